@@ -1,0 +1,105 @@
+"""Move values between Arrow and NumPy.
+
+`Array.to_numpy`, `pa.array` and `pa.scalar` import pandas when it is installed, which takes longer
+than reading a small file. These functions go through the buffers instead.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from downslope.data.categories import MISSING
+from downslope.data.columns import Column, as_column, with_levels, with_missing
+
+
+def from_arrow(values: pa.Array | pa.ChunkedArray, name: str) -> Column:
+    """Convert an Arrow array as `as_column` describes."""
+    array = contiguous(values)
+    kind = array.type
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        column = as_column(stored_values(array), name)
+    elif pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
+        unit = getattr(kind, "unit", "D" if pa.types.is_date32(kind) else "ms")
+        ticks = stored_values(array.view(pa.int32() if kind.bit_width == 32 else pa.int64()))
+        column = as_column(ticks.astype(f"m8[{unit}]"), name)
+    elif pa.types.is_decimal(kind):
+        return from_arrow(array.cast(pa.float64()), name)
+    elif pa.types.is_null(kind):
+        return np.full(len(array), np.nan)
+    elif is_text(kind):
+        return from_arrow(array.cast(pa.large_string()).dictionary_encode(), name)
+    elif pa.types.is_dictionary(kind):
+        return with_levels(dictionary_codes(array), array.dictionary.to_pylist())
+    elif pa.types.is_fixed_size_list(kind) and not array.null_count:
+        entries = from_arrow(array.flatten(), name)
+        if not isinstance(entries, np.ndarray):
+            raise TypeError(f"Column {name!r} holds lists of text; it needs numbers or text.")
+        return entries.reshape(len(array), kind.list_size, *entries.shape[1:])
+    else:
+        return as_column(array.to_pylist(), name)
+    return with_missing(column, null_mask(array)) if array.null_count else column
+
+
+def contiguous(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Join an array's chunks, without a copy if there is only one."""
+    if isinstance(values, pa.Array):
+        return values
+    if values.num_chunks == 0:
+        return pa.nulls(0, values.type)
+    if values.num_chunks == 1:
+        return values.chunk(0)
+    # Joined text may pass the 2 GB that short offsets reach.
+    return (values.cast(pa.large_string()) if is_text(values.type) else values).combine_chunks()
+
+
+def is_text(kind: pa.DataType) -> bool:
+    """Whether this is one of Arrow's string types."""
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def stored_values(array: pa.Array) -> np.ndarray:
+    """View an array of numbers or booleans in NumPy. Null entries hold anything."""
+    buffer = array.buffers()[1] or b""
+    if pa.types.is_boolean(array.type):
+        return _bits(buffer, array)
+    letter = "f" if pa.types.is_floating(array.type) else str(array.type)[0]
+    dtype = np.dtype(f"{letter}{array.type.byte_width}")
+    return np.frombuffer(buffer, dtype, array.offset + len(array))[array.offset :]
+
+
+def null_mask(array: pa.Array) -> np.ndarray:
+    """Mark the null entries."""
+    if array.null_count in (0, len(array)):
+        return np.full(len(array), array.null_count > 0)
+    return ~_bits(array.buffers()[0], array)
+
+
+def dictionary_codes(array: pa.DictionaryArray) -> np.ndarray:
+    """Return the indices of a dictionary array, with -1 for nulls."""
+    codes = stored_values(array.indices)
+    if array.null_count:
+        return np.where(null_mask(array), MISSING, codes.astype(np.int32))
+    return codes
+
+
+def text_array(texts: Sequence[str]) -> pa.Array:
+    """Build an Arrow array of strings."""
+    encoded = [text.encode(errors="replace") for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.large_string(), len(encoded), buffers)
+
+
+def keep(array: pa.Array, mask: np.ndarray) -> pa.Array:
+    """Return the entries that `mask` marks."""
+    if mask.all():
+        return array
+    bits = pa.py_buffer(np.packbits(mask, bitorder="little"))
+    return array.filter(pa.Array.from_buffers(pa.bool_(), len(mask), [None, bits]))
+
+
+def _bits(buffer: pa.Buffer, array: pa.Array) -> np.ndarray:
+    first_byte, first_bit = divmod(array.offset, 8)
+    packed = np.frombuffer(buffer, np.uint8)[first_byte:]
+    return np.unpackbits(packed, count=first_bit + len(array), bitorder="little")[first_bit:] == 1

@@ -1,0 +1,141 @@
+"""Columns of labels, stored as integer codes into a sorted tuple of levels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from downslope.data.scratch import allocate, chunks
+
+MISSING = -1
+
+# Whole numbers within a span this short are their own codes, which saves a search for each row.
+_DIRECT_SPAN = 1 << 16
+
+
+@dataclass(frozen=True)
+class Categories:
+    """Row `i` holds `levels[codes[i]]`, or nothing where the code is -1.
+
+    The levels are plain Python values, sorted, and each occurs in some row.
+    """
+
+    codes: np.ndarray
+    levels: tuple
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+
+def from_codes(codes: np.ndarray, levels: Sequence) -> Categories:
+    """Build categories from levels that may be unsorted, repeated, unused or None (missing)."""
+    counts = count_codes(codes, len(levels))
+    kept = sorted({level for level, count in zip(levels, counts, strict=True) if count} - {None})
+    if kept == list(levels) and codes.dtype.kind == "i":
+        return Categories(codes, tuple(kept))
+    position = {level: code for code, level in enumerate(kept)}
+    table = [position.get(level, MISSING) for level in levels]
+    return Categories(_renumber(codes, table, len(kept)), tuple(kept))
+
+
+def as_categories(column: np.ndarray | Categories) -> Categories:
+    """Treat each distinct number as a label. NaN is missing, and whole floats give int levels."""
+    if isinstance(column, Categories):
+        return column
+    distinct = _distinct(column)
+    codes = allocate(column.shape, _code_type(len(distinct)))
+    levels = distinct.tolist()
+    whole = all(float(level).is_integer() for level in levels)
+    if whole and column.dtype.kind == "f":
+        levels = [int(level) for level in levels]
+
+    if whole and levels and -_DIRECT_SPAN < levels[0] and levels[-1] < _DIRECT_SPAN:
+        table = np.empty(2 * _DIRECT_SPAN, codes.dtype)  # Negative levels index from its end.
+        table[distinct.astype(np.intp)] = np.arange(len(levels))
+
+        def encode(values: np.ndarray) -> np.ndarray:
+            return table.take(np.nan_to_num(values).astype(np.intp))
+    else:
+
+        def encode(values: np.ndarray) -> np.ndarray:
+            return np.searchsorted(distinct, values)
+
+    for part in chunks(len(column)):
+        values = column[part]
+        codes[part] = encode(values)
+        codes[part][np.isnan(values)] = MISSING
+    return Categories(codes, tuple(levels))
+
+
+def recode(categories: Categories, levels: Sequence, name: str) -> np.ndarray:
+    """Return the codes that the rows have in `levels`, which an earlier fit remembered."""
+    if categories.levels == tuple(levels):
+        return categories.codes
+    position = {level: code for code, level in enumerate(levels)}
+    # The label 7 is text in a file that also holds the label 7b, and a number in one that does not.
+    twins = {_as_number(level): code for level, code in position.items()}
+    table = []
+    for level in categories.levels:
+        code = position.get(level)
+        if code is None:
+            code = twins.get(_as_number(level))
+            if code is None or isinstance(level, str) == isinstance(levels[code], str):
+                raise ValueError(
+                    f"Column {name!r} holds {level!r}, which the fit has not seen. "
+                    f"It knows {listing(levels)}."
+                )
+        table.append(code)
+    return _renumber(categories.codes, table, len(levels))
+
+
+def count_codes(codes: np.ndarray, level_count: int) -> np.ndarray:
+    """Count the rows of each level."""
+    counts = np.zeros(level_count + 1, np.int64)
+    for part in chunks(len(codes)):
+        counts += np.bincount(codes[part].ravel().astype(np.intp) + 1, minlength=len(counts))
+    return counts[1:]
+
+
+def look_up(codes: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """Return `table[codes]` in bounded memory. Missing rows get the table's last entry."""
+    result = allocate(codes.shape, table.dtype)
+    for part in chunks(len(codes)):
+        result[part] = table.take(codes[part])
+    return result
+
+
+def listing(values: Sequence, limit: int = 12) -> str:
+    """Spell out names or labels for a message, cutting a long list short."""
+    shown = ", ".join(repr(value) for value in values[:limit]) or "none"
+    return shown if len(values) <= limit else f"{shown} and {len(values) - limit} more"
+
+
+def _code_type(level_count: int) -> np.dtype:
+    return np.min_scalar_type(-level_count - 1)
+
+
+def _renumber(codes: np.ndarray, table: list[int], level_count: int) -> np.ndarray:
+    return look_up(codes, np.array([*table, MISSING], _code_type(level_count)))
+
+
+def _distinct(column: np.ndarray) -> np.ndarray:
+    distinct = np.empty(0, column.dtype)
+    pending: list[np.ndarray] = []
+    for part in chunks(len(column)):
+        pending.append(np.unique(column[part]))
+        # Merging only once the backlog is as long as the result keeps the total work n log n.
+        if sum(map(len, pending)) >= len(distinct):
+            distinct, pending = np.unique(np.concatenate([distinct, *pending])), []
+    distinct = np.unique(np.concatenate([distinct, *pending]))
+    return distinct[~np.isnan(distinct)]
+
+
+def _as_number(level: Any) -> Any:
+    if isinstance(level, str):
+        for number_type in (int, float):
+            try:
+                return number_type(level)
+            except ValueError:
+                continue
+    return level

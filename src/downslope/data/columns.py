@@ -1,0 +1,176 @@
+"""Turn any array-like into one of two kinds of column: an array of numbers, or categories."""
+
+import datetime
+import numbers
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from downslope.data.categories import MISSING, Categories, as_categories, from_codes, recode
+from downslope.data.scratch import allocate, chunks
+
+__all__ = ["Categories", "Column", "as_categories", "as_column", "is_categorical", "recode"]
+
+Column = np.ndarray | Categories
+
+_USABLE_TYPES = frozenset(np.dtype(code) for code in "?bBhHiIlLqQfd")
+_NUMBERS = (numbers.Real, Decimal, np.bool_)
+_TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
+_DAY = datetime.timedelta(days=1)
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+
+
+def as_column(values: Any, name: str) -> Column:
+    """Convert `values`, without a copy where possible. `name` is for messages.
+
+    Numbers and booleans keep their type, and nulls become NaN. Text becomes `Categories`.
+    Dates become days since 1970-01-01 UTC; durations and times of day become days.
+    """
+    if isinstance(values, np.ndarray):
+        return _from_array(values, name)
+    if isinstance(values, Categories):
+        return values
+    library = type(values).__module__.partition(".")[0]
+    is_frame = hasattr(values, "columns")
+    if library == "pandas" and not is_frame:
+        return _from_pandas(values, name)
+    if library in ("polars", "pyarrow", "narwhals") and not is_frame:
+        from downslope.data.arrow import from_arrow
+
+        return from_arrow(values if library == "pyarrow" else values.to_arrow(), name)
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise ValueError(f"The rows of {name!r} have different lengths.") from None
+    if array.dtype.kind in "US":
+        # NumPy would spell a NaN among words as the word "nan".
+        array = np.asarray(values, object)
+    return _from_array(array, name)
+
+
+def is_categorical(values: Any) -> bool:
+    """Whether the user declared these values to be categories, whatever they look like."""
+    declared = getattr(values, "dtype", getattr(values, "type", ""))
+    return isinstance(values, Categories) or str(declared).lower().startswith(
+        ("categor", "enum", "dictionary")
+    )
+
+
+def with_missing(column: Column, missing: np.ndarray) -> Column:
+    """Return `column` with the entries marked in `missing` blanked out."""
+    if not missing.any():
+        return column
+    if isinstance(column, Categories):
+        return from_codes(np.where(missing, MISSING, column.codes), column.levels)
+    return np.where(missing, np.nan, column)
+
+
+def _from_array(array: np.ndarray, name: str) -> Column:
+    if type(array) not in (np.ndarray, np.memmap):
+        if isinstance(array, np.ma.MaskedArray):
+            return with_missing(_from_array(array.data, name), np.ma.getmaskarray(array))
+        array = np.asarray(array)
+    if array.dtype in _USABLE_TYPES and array.flags.aligned:
+        return array
+    match array.dtype.kind:
+        case "b" | "i" | "u" | "f":
+            converted = allocate(array.shape, np.float64)
+            converted[...] = array
+            return converted
+        case "M" | "m":
+            return _days(np.atleast_1d(array)).reshape(array.shape)
+        case "O" | "S" | "T" | "U":
+            return _from_objects(array.ravel().tolist(), array.shape, name)
+        case "c":
+            raise _complex_error(name)
+    raise TypeError(f"Column {name!r} holds {array.dtype}, which is neither numbers nor text.")
+
+
+def _days(times: np.ndarray) -> np.ndarray:
+    days = allocate(times.shape, np.float64)
+    for part in chunks(len(times)):
+        piece = times[part]
+        if np.datetime_data(piece.dtype)[0] in ("Y", "M", "generic"):
+            piece = piece.astype(f"{piece.dtype.kind}8[s]")
+        if piece.dtype.kind == "M":
+            piece = piece - np.datetime64(0, "D")
+        days[part] = piece / np.timedelta64(1, "D")
+    return days
+
+
+def _from_pandas(values: Any, name: str) -> Column:
+    if isinstance(values.dtype, np.dtype) or str(values.dtype).startswith(("Sparse", "interval")):
+        return _from_array(np.asarray(values), name)
+    if values.dtype.name == "category":
+        categorical = getattr(values, "array", values)
+        return with_levels(categorical.codes, categorical.categories.tolist())
+    if values.dtype.name.startswith("period"):
+        return _from_array(np.asarray(getattr(values, "array", values).to_timestamp()), name)
+    import pyarrow as pa
+
+    return as_column(pa.array(values), name)
+
+
+def with_levels(codes: np.ndarray, levels: list) -> Categories:
+    """Build categories from levels of any type, which become plain numbers or text."""
+    plain = [None if _is_null(level) else _plain(level) for level in levels]
+    if any(isinstance(level, str) for level in plain):
+        plain = [None if level is None else str(level) for level in plain]
+    elif all(level.is_integer() for level in plain if isinstance(level, float)):
+        plain = [int(level) if isinstance(level, float) else level for level in plain]
+    return from_codes(codes, plain)
+
+
+def _from_objects(items: list, shape: tuple[int, ...], name: str) -> Column:
+    types = set(map(type, items))
+    if any(issubclass(kind, (complex, np.complexfloating)) for kind in types):
+        raise _complex_error(name)
+    if len(shape) == 1 and types and types <= {list, np.ndarray}:
+        return as_column(items, name)
+    present = (type(item) for item in items if not _is_null(item))
+    if all(issubclass(kind, _NUMBERS + _TIMES) for kind in present):
+        array = np.array([np.nan if _is_null(item) else _plain(item) for item in items])
+        return (array.astype(np.float64) if array.dtype == object else array).reshape(shape)
+    position: dict[Any, int] = {}
+    try:
+        codes = [position.setdefault(item, len(position)) for item in items]
+    except TypeError:
+        kinds = " and ".join(sorted(kind.__name__ for kind in types))
+        raise TypeError(f"Column {name!r} holds {kinds}; it needs numbers or text.") from None
+    return with_levels(np.array(codes, np.int32).reshape(shape), list(position))
+
+
+def _is_null(item: Any) -> bool:
+    if item is None or type(item).__name__ in ("NAType", "NaTType", "MaskedConstant"):
+        return True
+    return isinstance(item, _NUMBERS + _TIMES) and bool(item != item)
+
+
+def _plain(item: Any) -> bool | int | float | str:
+    match item:
+        case np.datetime64() | np.timedelta64():
+            return _days(np.array([item])).item()
+        case bool() | np.bool_():
+            return bool(item)
+        case numbers.Integral():
+            return int(item)
+        case numbers.Real() | Decimal():
+            return float(item)
+        case datetime.datetime():
+            return ((item if item.tzinfo else item.replace(tzinfo=datetime.UTC)) - _EPOCH) / _DAY
+        case datetime.date():
+            return float((item - _EPOCH.date()).days)
+        case datetime.time():
+            return _plain(datetime.datetime.combine(_EPOCH, item))
+        case datetime.timedelta():
+            return item / _DAY
+        case bytes():
+            return item.decode(errors="backslashreplace")
+    return str(item)
+
+
+def _complex_error(name: str) -> TypeError:
+    return TypeError(
+        f"Column {name!r} holds complex numbers. Fit its real and imaginary parts as two columns."
+    )
