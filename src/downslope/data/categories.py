@@ -50,7 +50,7 @@ def as_categories(column: np.ndarray | Categories) -> Categories:
     if whole and column.dtype.kind == "f":
         levels = [int(level) for level in levels]
 
-    if whole and levels and -_DIRECT_SPAN < levels[0] and levels[-1] < _DIRECT_SPAN:
+    if whole and levels and max(-levels[0], levels[-1]) < _DIRECT_SPAN:
         table = np.empty(2 * _DIRECT_SPAN, codes.dtype)  # Negative levels index from its end.
         table[distinct.astype(np.intp)] = np.arange(len(levels))
 

@@ -24,7 +24,7 @@ class Reading:
 
     values: np.ndarray
     unreadable: np.ndarray
-    form: "Form"
+    form: str
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def read_cells(cells: pa.Array, notation: Notation) -> Reading:
     else:
         values = np.full(len(present), np.nan)
         values[np.flatnonzero(present)[recognised]] = converted
-    return Reading(values, present & np.isnan(values), form)
+    return Reading(values, present & np.isnan(values), form.name)
 
 
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:

@@ -51,7 +51,7 @@ class Files:
             raise ValueError(f"The `decimal` option must be '.' or ',', not {decimal!r}.")
         if footer is not None and not (isinstance(footer, int) and footer >= 0):
             raise ValueError(f"The `footer` option must be a number of lines, not {footer!r}.")
-        self.paths = tuple(map(os.fspath, paths))
+        self.paths = tuple(os.fspath(path) for path in paths)
         self.encoding = _checked_encoding(encoding)
         self.separator = _checked_separator(separator)
         self.header = _checked_header(header)

@@ -46,10 +46,7 @@ class Table(ABC):
 
     def match(self, name: str) -> str | None:
         """Return the column `name`, or else the only one that differs from it by letter case."""
-        if name in self.names:
-            return name
-        similar = [other for other in self.names if other.casefold() == name.casefold()]
-        return similar[0] if len(similar) == 1 else None
+        return match_name(name, self.names)
 
     @abstractmethod
     def _read(self, roles: dict[str, Role]) -> dict[str, Column]:
@@ -124,6 +121,14 @@ def as_table(data: Any, wanted: Collection[str] = ()) -> Table | None:
 
         return FileTable(data, wanted)
     return _as_frame_table(data)
+
+
+def match_name(name: str, names: Sequence[str]) -> str | None:
+    """Find `name` among `names`: exactly, or else as the only one in another letter case."""
+    if name in names:
+        return name
+    similar = [other for other in names if other.casefold() == name.casefold()]
+    return similar[0] if len(similar) == 1 else None
 
 
 def _are_paths(items: Sequence) -> bool:

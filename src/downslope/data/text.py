@@ -30,7 +30,7 @@ def settle(
     Text among numbers is an error. `notation` is given for text that came from a file.
     """
     if not all(isinstance(level, str) for level in column.levels):
-        return _spread(np.array(column.levels), column) if role is Role.NUMBERS else column
+        return spread(np.array(column.levels), column) if role is Role.NUMBERS else column
     column = from_codes(
         column.codes,
         [None if level.strip() in MISSING_LABELS else level for level in column.levels],
@@ -51,7 +51,7 @@ def settle(
     if reading.unreadable.any():
         row, code = _first_row(column.codes, reading.unreadable)
         raise not_a_number(column.levels[code], name, role, locate(row), notation is not None)
-    return _spread(reading.values, column)
+    return spread(reading.values, column)
 
 
 def not_a_number(value: str, name: str, role: Role, place: str, from_file: bool) -> ValueError:
@@ -75,7 +75,7 @@ def not_a_number(value: str, name: str, role: Role, place: str, from_file: bool)
     )
 
 
-def _spread(level_values: np.ndarray, column: Categories) -> np.ndarray:
+def spread(level_values: np.ndarray, column: Categories) -> np.ndarray:
     """Give each row the value of its level."""
     if column.codes.size and column.codes.min() < 0:
         level_values = np.append(level_values, np.nan)

@@ -1,0 +1,127 @@
+"""Read one sheet of a workbook. A sheet has at most a million rows, so it is a single block."""
+
+from collections.abc import Collection, Generator, Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import fastexcel
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from downslope.data import layout
+from downslope.data.arrow import keep, null_mask
+from downslope.data.blocks import Block
+from downslope.data.categories import listing
+from downslope.data.cells import matches
+from downslope.data.files import Files
+from downslope.data.sources import Source
+from downslope.data.text import Role
+
+
+class WorkbookReader:
+    """The sheet that the options name, or else the one with the most of the `wanted` names."""
+
+    def __init__(self, source: Source, options: Files, wanted: Collection[str]) -> None:
+        self.name = source.name
+        self.notation = options.notation
+        self._options = options
+        with self._reading(), source.open_raw() as raw:
+            self._book = fastexcel.read_excel(raw.read())
+        self._sheet = self._stated_sheet() or self._likely_sheet(wanted)
+        self._text = self._load(self._sheet, "string")
+        self._layout = layout.checked_layout(
+            self._find_layout(self._text, wanted), options, f"Sheet {self._sheet!r} of {self.name}"
+        )
+        self.names = self._layout.names
+
+    def locate(self, line: int) -> str:
+        return f"row {line} of sheet {self._sheet!r} in {self.name}"
+
+    def blocks(self, roles: dict[str, Role]) -> Generator[Block]:
+        is_data = self._data_rows()
+        numbers = self._load(self._sheet, "float")
+        columns = {}
+        for name in roles:
+            position = self.names.index(name)
+            cells = self._exact(self._text.column(position), numbers.column(position))
+            columns[name] = keep(cells, is_data)
+        yield Block(columns, np.flatnonzero(is_data) + 1)
+
+    def _stated_sheet(self) -> str | None:
+        sheet, names = self._options.sheet, self._book.sheet_names
+        if sheet is None or sheet in names:
+            return sheet
+        if str(sheet).isdecimal() and 1 <= int(sheet) <= len(names):
+            return names[int(sheet) - 1]
+        raise ValueError(
+            f"The `sheet` option is {sheet!r}, but {self.name} has the sheets {listing(names)}."
+        )
+
+    def _likely_sheet(self, wanted: Collection[str]) -> str:
+        names = self._book.sheet_names
+        if len(names) == 1:
+            return names[0]
+        merits = {}
+        for name in names:
+            found = self._find_layout(self._load(name, "string"), wanted)
+            is_table = found is not None and bool(found.sample) and found.header.filled > 1
+            merits[name] = (found.header.count_names(wanted) if found else -1, is_table)
+        best = [name for name in names if merits[name] == max(merits.values())]
+        if len(best) > 1:
+            raise ValueError(
+                f"The data could be in any of the sheets {listing(best)} of {self.name}. "
+                "Choose one with the `sheet` option."
+            )
+        return best[0]
+
+    def _find_layout(self, text: pa.RecordBatch, wanted: Collection[str]) -> layout.Layout | None:
+        rows = _rows(text, 0, layout.sample_length(self._options))
+        return layout.find_layout(rows, wanted, self._options)
+
+    def _data_rows(self) -> np.ndarray:
+        """Mark the rows between header and footer that are not blank."""
+        blank = [null_mask(column) | matches(column, r"\s*") for column in self._text.columns]
+        is_data = ~np.all(blank, axis=0)
+        is_data[: self._layout.header.line] = False
+        filled = np.flatnonzero(is_data)
+        if self._options.footer:
+            is_data[filled[-self._options.footer :]] = False
+        elif self._options.footer is None and len(filled):
+            for last in _rows(self._text, int(filled[-1]), 1):
+                layout.check_not_totals(last, self._layout, self.locate(last.line))
+        return is_data
+
+    def _exact(self, text: pa.Array, numbers: pa.Array) -> pa.Array:
+        """Put back the digits that fastexcel rounds away when it gives a number as text."""
+        exact = numbers.cast(pa.string())
+        if self.notation.decimal == ",":
+            exact = pc.replace_substring(exact, ".", ",")
+        # With at most 15 digits and no leading zero, a text cell loses nothing by this either.
+        is_number = pc.match_substring_regex(text, r"^-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?$")
+        cells = pc.if_else(is_number, exact, text)
+        # A time of day is stored as a moment on the day before the calendar starts.
+        return pc.replace_substring_regex(cells, "^(1899-12-3[01]|1904-01-01) ", "")
+
+    def _load(self, sheet: str, cell_type: Literal["string", "float"]) -> pa.RecordBatch:
+        with self._reading():
+            return self._book.load_sheet(
+                sheet, header_row=None, skip_rows=0, dtypes=cell_type, eager=True
+            )
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except fastexcel.FastExcelError as error:
+            reason = str(error).partition("\n")[0]
+            raise ValueError(f"{self.name} cannot be read as a workbook: {reason}") from None
+
+
+def _rows(text: pa.RecordBatch, start: int, count: int) -> list[layout.Row]:
+    columns = [column.to_pylist() for column in text.slice(start, count).columns]
+    rows = (
+        layout.Row(line, [(cell or "").strip() for cell in cells])
+        for line, cells in enumerate(zip(*columns, strict=True), start + 1)
+    )
+    return [row for row in rows if row.filled]
