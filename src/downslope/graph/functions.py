@@ -1,0 +1,230 @@
+"""NumPy functions that are no single operation, each written in terms of simpler ones."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from downslope.graph import build, indexing
+from downslope.graph.tracer import RULES, Traced, UntraceableError, elementwise, lift
+
+
+def _axes(array: Traced, axis: Any) -> tuple[int, ...]:
+    return normalize_axis_tuple(range(array.ndim) if axis is None else axis, array.ndim)
+
+
+def _reduction(how: str) -> Callable[..., Traced]:
+    def rule(array: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
+        axes = _axes(array, axis)
+        own, node = sorted(array.own_axis(each) for each in axes), array.node
+        if how.startswith("arg") and len(own) > 1:
+            raise UntraceableError(f"{how} needs an axis")
+        for group in [own] if how == "sum" else [[each] for each in reversed(own)]:
+            node = build.reduce(node, how, group)
+        rows = array.row_axis
+        result = Traced(node, None if rows is None else rows - sum(each < rows for each in axes))
+        return indexing.expand_dims(result, axes) if keepdims else result
+
+    return rule
+
+
+def _count(array: Traced, axis: Any) -> int:
+    return math.prod(array.node.shape[array.own_axis(each)] for each in _axes(array, axis))
+
+
+def _mean(array: Traced, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return array.sum(axis, keepdims=keepdims) / _count(array, axis)
+
+
+def _var(array: Traced, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+    squares = (array - array.mean(axis, keepdims=True)) ** 2
+    return squares.sum(axis, keepdims=keepdims) / (_count(array, axis) - ddof)
+
+
+def _prod(array: Traced, axis: Any = None, *, keepdims: bool = False) -> Any:
+    axes = _axes(array, axis)
+    for each in sorted(axes, reverse=True):
+        array = functools.reduce(operator.mul, indexing.moveaxis(array, each, 0))
+    return indexing.expand_dims(array, axes) if keepdims else array
+
+
+def _cumsum(array: Traced, axis: int | None = None) -> Any:
+    if axis is None:
+        array, axis = array.ravel(), 0
+    last = indexing.moveaxis(array, axis, -1)
+    earlier = np.tri(_count(last, -1), dtype=bool)
+    return indexing.moveaxis(_where(earlier, last[..., None, :], 0).sum(-1), -1, axis)
+
+
+def _diff(array: Traced, n: int = 1, axis: int = -1) -> Any:
+    last = indexing.moveaxis(array, axis, -1)
+    for _ in range(n):
+        last = last[..., 1:] - last[..., :-1]
+    return indexing.moveaxis(last, -1, axis)
+
+
+def _norm(array: Traced, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    if ord is not None and (len(_axes(array, axis)) > 1 or not 0 < ord < math.inf):
+        raise UntraceableError("this kind of norm is not supported")
+    if ord in (None, 2):
+        return np.sqrt((array**2).sum(axis, keepdims=keepdims))
+    return (abs(array) ** ord).sum(axis, keepdims=keepdims) ** (1 / ord)
+
+
+def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Any:
+    given, arrow, wanted = subscripts.replace(" ", "").partition("->")
+    terms = given.split(",")
+    if "." in subscripts or any(len(set(term)) < len(term) for term in terms):
+        raise UntraceableError("einsum with an ellipsis or a diagonal is not supported")
+    if not arrow:
+        wanted = "".join(
+            sorted(letter for letter in given if letter != "," and given.count(letter) == 1)
+        )
+    letters = list(dict.fromkeys(wanted + "".join(terms)))
+    factors = [
+        indexing.transpose(operand, [term.index(letter) for letter in letters if letter in term])[
+            tuple(slice(None) if letter in term else None for letter in letters)
+        ]
+        for operand, term in zip(operands, terms, strict=True)
+    ]
+    return functools.reduce(operator.mul, factors).sum(tuple(range(len(wanted), len(letters))))
+
+
+def _matmul(left: Any, right: Any) -> Any:
+    a, b = lift(left), lift(right)
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(2, b.ndim)]:
+        raise ValueError(f"cannot multiply shapes {a.shape} and {b.shape}")
+    if b.ndim == 1:
+        return (a * b).sum(-1)
+    return (a[..., None] * (b if a.ndim == 1 else b[..., None, :, :])).sum(-2)
+
+
+def _dot(left: Any, right: Any) -> Any:
+    a, b = lift(left), lift(right)
+    if b.ndim > 2:
+        raise UntraceableError("dot with more than two axes is not supported")
+    return _matmul(a, b) if a.ndim and b.ndim else a * b
+
+
+def _outer(name: str) -> Callable[..., Any]:
+    return lambda a, b: elementwise(name, lift(a)[(..., *[None] * np.ndim(b))], b)
+
+
+def _where(condition: Any, chosen: Any, other: Any) -> Traced:
+    return elementwise("where", condition, chosen, other)
+
+
+def _select(conditions: Sequence[Any], choices: Sequence[Any], default: Any = 0) -> Any:
+    for condition, choice in reversed(list(zip(conditions, choices, strict=True))):
+        default = _where(condition, choice, default)
+    return default
+
+
+def _clip(array: Any, a_min: Any = None, a_max: Any = None, **limits: Any) -> Any:
+    low, high = limits.get("min", a_min), limits.get("max", a_max)
+    array = array if low is None else np.maximum(array, low)
+    return array if high is None else np.minimum(array, high)
+
+
+def _polyval(coefficients: Any, x: Any) -> Any:
+    value = functools.reduce(lambda partial, coefficient: partial * x + coefficient, coefficients)
+    return value + np.zeros_like(x) if len(coefficients) == 1 else value
+
+
+def _searchsorted(knots: Any, x: Any, side: str = "left") -> Any:
+    """A binary search with a fixed number of steps, so that it has no branches."""
+    knots, passed = lift(knots), lift(0)
+    count = len(knots)
+    for bit in reversed(range(count.bit_length())):
+        further = passed + 2**bit
+        knot = knots[np.minimum(further, count) - 1]
+        beyond = ~(knot >= x) if side == "left" else ~(knot > x)
+        passed = _where(beyond & (further <= count), further, passed)
+    return passed
+
+
+def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    knots, values = lift(xp), lift(fp)
+    piece = np.clip(_searchsorted(knots, x, "right") - 1, 0, len(knots) - 2)
+    slopes = _diff(values) / _diff(knots)
+    inside = slopes[piece] * (x - knots[piece]) + values[piece]
+    return _select(
+        [x < knots[0], x > knots[-1], x == knots[-1]],
+        [values[0] if left is None else left, values[-1] if right is None else right, values[-1]],
+        inside,
+    )
+
+
+def _sinc(x: Traced) -> Any:
+    return _where(x == 0, 1, np.sin(np.pi * x) / (np.pi * x))
+
+
+def _logical(name: str) -> Callable[..., Traced]:
+    def rule(*values: Any) -> Traced:
+        if any(lift(value).node.type != "bool" for value in values):
+            raise UntraceableError("it works on the bits of whole numbers")
+        return elementwise(name, *values)
+
+    return rule
+
+
+RULES.update(
+    {
+        **{getattr(np, how): _reduction(how) for how in ("sum", "min", "max", "argmin", "argmax")},
+        np.amin: _reduction("min"),
+        np.amax: _reduction("max"),
+        np.mean: _mean,
+        np.var: _var,
+        np.std: lambda *args, **keywords: np.sqrt(_var(*args, **keywords)),
+        np.prod: _prod,
+        np.any: lambda array, *args, **keywords: (array != 0).sum(*args, **keywords) > 0,
+        np.all: lambda array, *args, **keywords: (array == 0).sum(*args, **keywords) == 0,
+        np.cumsum: _cumsum,
+        np.diff: _diff,
+        np.linalg.norm: _norm,
+        np.einsum: _einsum,
+        np.dot: _dot,
+        np.inner: lambda a, b: _dot(a, indexing.transpose(b)),
+        np.outer: lambda a, b: lift(a).ravel()[:, None] * lift(b).ravel(),
+        np.where: _where,
+        np.select: _select,
+        np.clip: _clip,
+        np.polyval: _polyval,
+        np.searchsorted: _searchsorted,
+        np.interp: _interp,
+        np.sinc: _sinc,
+        np.round: lambda x, decimals=0: np.rint(x * 10.0**decimals) / 10.0**decimals,
+        # Ufuncs go by name, since naming SciPy's would import it.
+        **{f"{name}.outer": _outer(name) for name in ("add", "subtract", "multiply", "power")},
+        "add.reduce": lambda array, axis=0: lift(array).sum(axis),
+        "matmul": _matmul,
+        "vecdot": lambda a, b: (a * b).sum(-1),
+        "positive": lambda x: x.copy(),
+        "fabs": abs,
+        "reciprocal": lambda x: 1 / x,
+        "float_power": operator.pow,
+        "floor_divide": lambda a, b: np.rint((a - a % b) / b),
+        "fmax": lambda a, b: _select([a != a, b != b], [b, a], np.maximum(a, b)),
+        "fmin": lambda a, b: _select([a != a, b != b], [b, a], np.minimum(a, b)),
+        "heaviside": lambda x, middle: _where(x == 0, middle, np.maximum(np.sign(x), 0)),
+        **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (np.pi / 180)),
+        **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / np.pi)),
+        "isnan": lambda x: x != x,
+        "isinf": lambda x: abs(x) == np.inf,
+        "isfinite": lambda x: abs(x) < np.inf,
+        "bitwise_and": _logical("logical_and"),
+        "bitwise_or": _logical("logical_or"),
+        "bitwise_xor": _logical("logical_xor"),
+        "invert": _logical("logical_not"),
+        "logit": lambda p: np.log(p / (1 - p)),
+        "log_expit": lambda x: -np.logaddexp(0, -x),
+        "xlogy": lambda x, y: _where((x == 0) & ~(y > 0), 0, x * np.log(y)),
+        "xlog1py": lambda x, y: _where((x == 0) & ~(y > -1), 0, x * np.log1p(y)),
+    }
+)

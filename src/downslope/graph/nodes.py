@@ -1,0 +1,141 @@
+"""The graph: array-valued nodes that describe the work for one row.
+
+A node's shape leaves the row axis out; `per_row` says whether its value differs between rows.
+Nodes are interned, so equal expressions are one object and identity is equality.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Kind = Literal["input", "constant", "map", "view", "reduce", "scatter", "opaque"]
+Type = Literal["float", "index", "bool"]
+
+ENTRIES = -1
+"""The extent of the axis over a sparse row's stored entries, which differs between rows."""
+
+DTYPES: dict[Type, type] = {"float": np.float64, "index": np.int64, "bool": np.bool_}
+
+
+class Node:
+    """One array in a graph. `detail` holds what its kind needs: a name, an operation, axes."""
+
+    __slots__ = ("__weakref__", "detail", "inputs", "kind", "per_row", "shape", "type")
+
+    kind: Kind
+    detail: Any
+    inputs: tuple[Node, ...]
+    shape: Shape
+    type: Type
+    per_row: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def value(self) -> np.ndarray:
+        """A constant's array."""
+        return np.frombuffer(self.detail, DTYPES[self.type]).reshape(self.shape)
+
+    @property
+    def over_rows(self) -> bool:
+        """Whether this node adds up the rows of a batch."""
+        return self.kind in ("reduce", "scatter") and self.detail.over_rows
+
+    def __repr__(self) -> str:
+        label = self.detail if self.kind in ("input", "map") else ""
+        return f"<{self.kind} {label} {self.shape}{' per row' * self.per_row}>"
+
+
+class Coordinate(NamedTuple):
+    """A position along one axis: an offset plus multiples of loop axes and of index nodes."""
+
+    offset: int = 0
+    terms: tuple[tuple[int | Node, int], ...] = ()
+
+
+Mapping = tuple[Coordinate, ...]
+
+
+class Reduction(NamedTuple):
+    how: Literal["sum", "min", "max", "argmin", "argmax"]
+    axes: tuple[int, ...]
+    over_rows: bool = False
+    upper: bool = False  # A symmetric matrix: entries below the diagonal may be left out.
+
+
+class Scattering(NamedTuple):
+    mappings: tuple[Mapping, ...]  # One for each of the leading inputs.
+    over_rows: bool = False
+    tiles: bool = False  # Every entry is written exactly once, as in a concatenation.
+
+
+_interned: WeakValueDictionary[tuple, Node] = WeakValueDictionary()
+_interning = threading.RLock()
+
+
+def make(
+    kind: Kind, detail: Any, inputs: tuple[Node, ...], shape: Shape, type: Type, per_row: bool
+) -> Node:
+    key = (kind, detail, inputs, shape, type, per_row)
+    known = _interned.get(key)
+    if known is not None:
+        return known
+    node = Node()
+    node.kind, node.detail, node.inputs, node.shape, node.type, node.per_row = key
+    with _interning:
+        return _interned.setdefault(key, node)
+
+
+def variable(name: str, shape: Shape = (), type: Type = "float") -> Node:
+    """An input that all rows share: a parameter, a learning rate."""
+    return make("input", name, (), shape, type, False)
+
+
+def column(name: str, shape: Shape = (), type: Type = "float") -> Node:
+    """An input read from the data, of `shape` for each row."""
+    return make("input", name, (), shape, type, True)
+
+
+def constant(value: Any, type: Type = "float") -> Node:
+    array = np.asarray(value, DTYPES[type])
+    return make("constant", array.tobytes(), (), array.shape, type, False)
+
+
+ROW_COUNT = variable("rows in batch", type="index")
+STEP = variable("steps taken", type="index")
+ZERO, ONE = constant(0), constant(1)
+
+
+def ancestry(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> list[Node]:
+    """The roots and all that they depend on, inputs first, in an order fixed by the graph alone."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if enter is None or enter(node):
+                stack.extend((source, False) for source in reversed(node.inputs))
+    return order
+
+
+def dependents(order: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
+    """The `sources`, and the nodes of an ancestry that depend on them."""
+    found = set(sources)
+    for node in order:
+        if not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found

@@ -1,0 +1,142 @@
+"""Runs folds and loops with NumPy: the native engine's reference, and the home of opaque nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from downslope.graph.interpret import Values, evaluate
+from downslope.graph.nodes import DTYPES, ENTRIES, ROW_COUNT, STEP, Node, ancestry
+from downslope.graph.programs import Columns, Cursor, Fold, Loop
+
+_CHUNK_CELLS = 1 << 21  # Of the widest value, so that memory stays bounded.
+_CHUNK_ROWS = 1 << 14  # Narrow values stay in cache.
+
+
+class _Outline(NamedTuple):
+    variables: list[Node]
+    columns: list[Node]
+    totals: list[Node]
+    chunk: int
+
+
+@lru_cache(maxsize=256)
+def _outline(roots: tuple[Node, ...]) -> _Outline:
+    order = ancestry(roots)
+    inputs = [node for node in order if node.kind == "input" and node not in (ROW_COUNT, STEP)]
+    widest = max((abs(node.size) for node in order if node.per_row), default=1)
+    return _Outline(
+        [node for node in inputs if not node.per_row],
+        [node for node in inputs if node.per_row],
+        [node for node in order if node.over_rows],
+        int(np.clip(_CHUNK_CELLS // widest, 1, _CHUNK_ROWS)),
+    )
+
+
+def _read(nodes: Sequence[Node], columns: Columns, rows: Any) -> tuple[Values, int]:
+    """The columns' values at some rows, and the length to which sparse ones are padded."""
+    taken = {node: columns[node.detail][rows] for node in nodes}
+    ragged = {node: np.diff(taken[node].indptr) for node in nodes if ENTRIES in node.shape}
+    entries = max((int(counts.max(initial=1)) for counts in ragged.values()), default=0)
+    for node, block in taken.items():
+        if node in ragged:
+            padded: np.ndarray = np.zeros((block.shape[0], entries), DTYPES[node.type])
+            stored = block.indices if node.type == "index" else block.data
+            padded[np.arange(entries) < ragged[node][:, None]] = stored
+            taken[node] = padded.T
+        elif isinstance(block, np.ndarray):  # A sparse block goes to an opaque node as it is.
+            taken[node] = np.moveaxis(block.astype(DTYPES[node.type], copy=False), 0, -1)
+    return taken, entries
+
+
+def _run(
+    roots: tuple[Node, ...],
+    columns: Columns,
+    variables: Mapping[str, Any],
+    chunks: Sequence[Any],
+    step: int = 0,
+    out: Sequence[np.ndarray] = (),
+) -> list[np.ndarray]:
+    outline = _outline(roots)
+    count = sum(
+        len(rows) if isinstance(rows, np.ndarray) else rows.stop - rows.start for rows in chunks
+    )
+    known: Values = {ROW_COUNT: np.array([count]), STEP: np.array([step])}
+    for node in outline.variables:
+        known[node] = np.asarray(variables[node.detail], DTYPES[node.type])[..., None]
+    written = [root for root in roots if root.per_row]
+    sums = [np.zeros((*node.shape, 1)) for node in outline.totals]
+    for rows in chunks:
+        block, entries = _read(outline.columns, columns, rows)
+        results = evaluate([*outline.totals, *written], known | block, entries)
+        for so_far, part in zip(sums, results, strict=False):
+            with np.errstate(all="ignore"):
+                so_far += part
+        for target, part in zip(out, results[len(sums) :], strict=True):
+            target[rows] = np.moveaxis(part, -1, 0)
+    known.update(zip(outline.totals, sums, strict=True))
+    shared = evaluate([root for root in roots if not root.per_row], known)
+    return [np.array(value[..., 0], np.float64) for value in shared]
+
+
+class NumPyFold:
+    def __init__(
+        self, fold: Fold, columns: Columns, out: Sequence[np.ndarray] = (), whole: bool = False
+    ) -> None:
+        """With `whole`, rows are never split into chunks: the model mixes them."""
+        self.roots, self.columns, self.out = fold.outputs, columns, out
+        self.chunk = 1 << 62 if whole else _outline(self.roots).chunk
+
+    def __call__(self, values: Mapping[str, Any], spans: np.ndarray) -> list[np.ndarray]:
+        chunks: list[Any]
+        if len(spans) == 1:
+            chunks = [
+                slice(start, min(start + self.chunk, stop))
+                for first, stop in spans.tolist()
+                for start in range(first, stop, self.chunk)
+            ]
+        else:
+            rows = span_rows(spans)
+            chunks = [rows[start : start + self.chunk] for start in range(0, len(rows), self.chunk)]
+        return _run(self.roots, self.columns, values, chunks, out=self.out)
+
+
+def span_rows(spans: np.ndarray) -> np.ndarray:
+    """Every row number in some (start, stop) spans."""
+    lengths = spans[:, 1] - spans[:, 0]
+    return np.repeat(spans[:, 1] - lengths.cumsum(), lengths) + np.arange(lengths.sum())
+
+
+class NumPyLoop:
+    def __init__(self, loop: Loop, columns: Columns, whole: bool = False) -> None:
+        self.loop, self.columns = loop, columns
+        self.roots = (*(new for _, new in loop.updates), *loop.records)
+        self.chunk = 1 << 62 if whole else _outline(self.roots).chunk
+        everything = (*self.roots, *dict(loop.updates), *filter(None, [loop.stop]))
+        self.values = {node.detail: np.zeros(node.shape) for node in _outline(everything).variables}
+
+    def __call__(
+        self, cursor: Cursor, end: int, order: np.ndarray | None, first: int, log: np.ndarray
+    ) -> None:
+        while cursor.position < end and not cursor.stopped and cursor.recorded < len(log):
+            # A batch is never split between calls: Python sees Ctrl-C between chunks anyway.
+            start = cursor.position % cursor.rows
+            count = min(cursor.batch_size, cursor.rows - start)
+            batch = np.arange(start, start + count)
+            if order is not None:
+                batch = order[cursor.position - first :][:count]
+            chunks = [batch[at : at + self.chunk] for at in range(0, count, self.chunk)]
+            results = _run(self.roots, self.columns, self.values, chunks, cursor.step)
+            for (variable, _), value in zip(self.loop.updates, results, strict=False):
+                self.values[variable.detail][...] = value
+            cursor.position += count
+            cursor.step += 1
+            if self.loop.stop is not None:
+                cursor.stopped = bool(_run((self.loop.stop,), {}, self.values, [], cursor.step)[0])
+            if self.loop.records and cursor.step % cursor.record_every == 0:
+                records = results[len(self.loop.updates) :]
+                log[cursor.recorded] = np.concatenate([each.ravel() for each in records])
+                cursor.recorded += 1

@@ -1,0 +1,190 @@
+"""The table of elementwise operations: each one's NumPy function and partial derivatives.
+
+A partial is NumPy code that takes the result and then the arguments. None means zero.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import scipy
+
+from downslope.graph.nodes import Type
+
+Partial = Callable[..., Any] | None
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    partials: tuple[Partial, ...]
+    takes: tuple[Type, ...]
+    gives: Type
+    growth: Literal["bounded", "tame", "wild"]  # Finite always, for finite arguments, or neither.
+    own: Callable[..., Any] | None = None
+    special: bool = False
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        # scipy.special loads on first use, so models without it never pay for its import.
+        return self.own or getattr(scipy.special if self.special else np, self.name)
+
+
+OPERATIONS: dict[str, Operation] = {}
+
+
+def _define(
+    name: str,
+    *partials: Partial,
+    takes: tuple[Type, ...] = (),
+    gives: Type = "float",
+    growth: Literal["bounded", "tame", "wild"] = "wild",
+    own: Callable[..., Any] | None = None,
+    special: bool = False,
+) -> None:
+    takes = takes or ("float",) * len(partials)
+    OPERATIONS[name] = Operation(name, partials, takes, gives, growth, own, special)
+
+
+def _special(name: str, *partials: Partial) -> None:
+    _define(name, *partials, special=True)
+
+
+def _differenced(name: str, position: int) -> Partial:
+    """A partial with no closed form, by central differences of that one function."""
+
+    def partial(_: Any, *args: Any) -> Any:
+        at = args[position]
+        step = 6e-6 * np.where(at == 0, 1.0, np.abs(at))  # The cube root of the rounding error.
+        above, below = (
+            OPERATIONS[name].function(*args[:position], at + shift, *args[position + 1 :])
+            for shift in (step, -step)
+        )
+        return (above - below) / (2 * step)
+
+    return partial
+
+
+def _share(a: Any, b: Any) -> Any:
+    """How much of max(a, b) is a's: half at a tie, which keeps a start at a kink moving."""
+    return np.where(a > b, 1.0, np.where(a == b, 0.5, 0.0))
+
+
+def _index(position: Any, extent: Any) -> Any:
+    wrapped = np.where(position < 0, position + extent, position)
+    return np.fmin(np.fmax(wrapped, 0), extent - 1).astype(np.int64)
+
+
+def _expit(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def expit(x: Any) -> Any:
+    """The logistic function, for arrays and traced values alike, without importing SciPy's."""
+    return x.apply("expit") if hasattr(x, "apply") else _expit(x)
+
+
+# Arithmetic
+_define("add", lambda r, a, b: 1, lambda r, a, b: 1, growth="tame")
+_define("subtract", lambda r, a, b: 1, lambda r, a, b: -1, growth="tame")
+_define("multiply", lambda r, a, b: b, lambda r, a, b: a, growth="tame")
+_define("divide", lambda r, a, b: 1 / b, lambda r, a, b: r * (-1 / b))
+_define("negative", lambda r, x: -1, growth="tame")
+_define("square", lambda r, x: 2 * x, growth="tame")
+_define("sqrt", lambda r, x: 0.5 / r)
+_define("cbrt", lambda r, x: 1 / (3 * r**2))
+_define("hypot", lambda r, a, b: a * (1 / r), lambda r, a, b: b * (1 / r), growth="tame")
+_define(
+    "power",
+    lambda r, a, b: np.where(a == 0, np.where(b > 1, 0, np.where(b == 1, 1, np.inf)), r / a) * b,
+    lambda r, a, b: np.where(r == 0, 0, r * np.log(a)),
+)
+_define("remainder", lambda r, a, b: 1, lambda r, a, b: -np.rint((a - r) / b))
+_define("fmod", lambda r, a, b: 1, lambda r, a, b: -np.rint((a - r) / b))
+
+# Kinks and steps
+_define("absolute", lambda r, x: np.sign(x), growth="tame")
+_define("maximum", lambda r, a, b: _share(a, b), lambda r, a, b: _share(b, a), growth="tame")
+_define("minimum", lambda r, a, b: _share(b, a), lambda r, a, b: _share(a, b), growth="tame")
+_define("copysign", lambda r, a, b: np.sign(r) * np.sign(a), None, growth="tame")
+_define("sign", None, growth="bounded")
+for _name in ("floor", "ceil", "trunc", "rint"):
+    _define(_name, None, growth="tame")
+
+# Exponentials and logarithms
+_define("exp", lambda r, x: r)
+_define("exp2", lambda r, x: r * math.log(2))
+_define("expm1", lambda r, x: np.exp(x))
+_define("log", lambda r, x: 1 / x)
+_define("log1p", lambda r, x: 1 / (1 + x))
+_define("log2", lambda r, x: 1 / (x * math.log(2)))
+_define("log10", lambda r, x: 1 / (x * math.log(10)))
+_define("logaddexp", lambda r, a, b: expit(a - b), lambda r, a, b: expit(b - a), growth="tame")
+_define("expit", lambda r, x: r * expit(-x), growth="bounded", own=_expit, special=True)
+
+# Trigonometric and hyperbolic functions
+_define("sin", lambda r, x: np.cos(x), growth="tame")
+_define("cos", lambda r, x: -np.sin(x), growth="tame")
+_define("tan", lambda r, x: 1 + r**2)
+_define("arcsin", lambda r, x: 1 / np.sqrt((1 - x) * (1 + x)))
+_define("arccos", lambda r, x: -1 / np.sqrt((1 - x) * (1 + x)))
+_define("arctan", lambda r, x: 1 / (1 + x**2), growth="bounded")
+_define("arctan2", lambda r, y, x: x / (x**2 + y**2), lambda r, y, x: -y / (x**2 + y**2))
+_define("sinh", lambda r, x: np.cosh(x))
+_define("cosh", lambda r, x: np.sinh(x))
+_define("tanh", lambda r, x: 1 - r**2, growth="bounded")
+_define("arcsinh", lambda r, x: 1 / np.sqrt(x**2 + 1), growth="tame")
+_define("arccosh", lambda r, x: 1 / np.sqrt((x - 1) * (x + 1)))
+_define("arctanh", lambda r, x: 1 / ((1 - x) * (1 + x)))
+
+# SciPy's special functions
+_ERF_SLOPE, _NORMAL_PEAK = 2 / math.sqrt(math.pi), 1 / math.sqrt(2 * math.pi)
+_special("erf", lambda r, x: _ERF_SLOPE * np.exp(-(x**2)))
+_special("erfc", lambda r, x: -_ERF_SLOPE * np.exp(-(x**2)))
+_special("erfcx", lambda r, x: 2 * x * r - _ERF_SLOPE)
+_special("erfinv", lambda r, x: np.exp(r**2) / _ERF_SLOPE)
+_special("dawsn", lambda r, x: 1 - 2 * x * r)
+_special("ndtr", lambda r, x: _NORMAL_PEAK * np.exp(-0.5 * x**2))
+_special("log_ndtr", lambda r, x: _NORMAL_PEAK * np.exp(-0.5 * x**2 - r))
+_special("ndtri", lambda r, x: np.exp(0.5 * r**2) / _NORMAL_PEAK)
+_special("gamma", lambda r, x: r * scipy.special.psi(x))
+_special("gammaln", lambda r, x: scipy.special.psi(x))
+_special("exp1", lambda r, x: -np.exp(-x) / x)
+_special("expi", lambda r, x: np.exp(x) / x)
+_special("j0", lambda r, x: -scipy.special.j1(x))
+_special("j1", lambda r, x: np.where(x == 0, 0.5, scipy.special.j0(x) - r / x))
+_special("y0", lambda r, x: -scipy.special.y1(x))
+_special("y1", lambda r, x: scipy.special.y0(x) - r / x)
+_special("i0", lambda r, x: scipy.special.i1(x))
+_special("i1", lambda r, x: np.where(x == 0, 0.5, scipy.special.i0(x) - r / x))
+_special("k0", lambda r, x: -scipy.special.k1(x))
+_special("k1", lambda r, x: -scipy.special.k0(x) - r / x)
+for _arity, _names in {
+    1: ("psi", "i0e", "i1e", "exprel", "ellipk", "ellipe"),
+    2: ("jv", "yv", "iv", "kv", "gammainc", "gammaincc", "beta", "betaln", "stdtr", "binom"),
+    3: ("betainc", "voigt_profile"),
+}.items():
+    for _name in _names:
+        _special(_name, *(_differenced(_name, position) for position in range(_arity)))
+
+# Conditions and conversions
+for _name in ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"):
+    _define(_name, None, None, gives="bool", growth="bounded")
+for _name in ("logical_and", "logical_or", "logical_xor"):
+    _define(_name, None, None, takes=("bool", "bool"), gives="bool", growth="bounded")
+_define("logical_not", None, takes=("bool",), gives="bool", growth="bounded")
+_define(
+    "where",
+    None,
+    lambda r, condition, a, b: condition,
+    lambda r, condition, a, b: ~condition,
+    takes=("bool", "float", "float"),
+    growth="tame",
+)
+_define("float", None, growth="bounded", own=lambda x: np.asarray(x, np.float64))
+# A position along an axis. It is clamped, so that no index reaches outside an array.
+_define("index", None, None, gives="index", growth="bounded", own=_index)

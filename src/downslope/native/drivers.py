@@ -1,0 +1,266 @@
+"""Writes the whole function for a fold or a loop: the nests, inside loops over tiles and steps."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from downslope.graph import build
+from downslope.graph.nodes import ENTRIES, ROW_COUNT, STEP, Node, Shape, ancestry, constant, make
+from downslope.graph.programs import Fold, Loop
+from downslope.graph.rewrite import rebuild
+from downslope.native.elementary import where
+from downslope.native.ir import BITS, Cell, Code, Value
+from downslope.native.memory import LINE, Buffer, ColumnLayout, Memory, element_of, row_bytes
+from downslope.native.nests import NestWriter, Tile, data_row, sparse_span
+from downslope.native.plan import Plan, Planner
+from downslope.native.schedule import Schedule, Stage, overwritten_too_soon
+
+Slot = IntEnum(
+    "Slot",
+    "POSITION STEP RECORDED STOPPED END ROWS BATCH_SIZE RECORD_EVERY ORDER FIRST LOG LOG_ROWS",
+    start=0,
+)
+"""The fixed arguments. A fold uses two: ORDER points to its spans, and END counts them."""
+
+_ROWS_AHEAD = 16  # A shuffled row is asked for this long before it is needed.
+_MOST_LINES_AHEAD = 32
+
+
+class Output(NamedTuple):
+    name: str
+    shape: Shape
+    per_row: bool
+
+
+class _Driver:
+    def __init__(
+        self, dtype: type, layouts: dict[str, ColumnLayout], indirect: bool, one_row: bool
+    ) -> None:
+        self.code = Code()
+        self.memory = Memory(self.code, dtype, layouts, len(Slot))
+        self.planner = Planner(self.memory, indirect, one_row)
+        self.real = element_of(dtype)
+        self.recording: Value | None = None
+
+    def argument(self, slot: int, element: str = "i64") -> Value:
+        return self.code.load(self.memory.slot(slot), element)
+
+    def run(self, plans: Iterable[Plan], stage: Stage, tile: Tile = Tile(), real: str = "") -> None:  # noqa: B008
+        chosen = (plan for plan in plans if plan.nest.stage == stage)
+        for optional, group in itertools.groupby(chosen, lambda plan: plan.nest.optional):
+            with self.code.when(self.recording, rare=True) if optional else nullcontext():  # type: ignore[arg-type]
+                for plan in group:
+                    NestWriter(plan, self.memory, tile, real or self.real).write()
+
+    def give(self, variable: Node, value: Value) -> None:
+        if variable in self.memory.buffers:
+            self.code.store(self.memory.buffers[variable].pointer, value)
+
+    def tiles(self, start: Value, stop: Value) -> Iterator[tuple[Value, Value | int]]:
+        if self.planner.one_row:
+            yield start, 1
+            return
+        with self.code.loop(start, stop, self.memory.tile) as at:
+            yield at, self.code.intrinsic("smin", stop - at, self.memory.tile)
+
+
+def output_name(position: int) -> str:
+    return f"output {position}"
+
+
+class FoldDriver(_Driver):
+    def __init__(self, fold: Fold, layouts: dict[str, ColumnLayout]) -> None:
+        super().__init__(fold.dtype, layouts, indirect=False, one_row=False)
+        schedule = Schedule()
+        self.results = []
+        for position, node in enumerate(fold.outputs):
+            output = Output(output_name(position), node.shape, node.per_row)
+            schedule.write(output, node, Stage.ROWS if node.per_row else Stage.AFTER)
+            if node.per_row:
+                self.memory.buffers[output] = self.memory.column(output.name, node.shape)
+            else:
+                self.memory.allocate(output, node.shape, np.dtype(np.float64))
+                self.results.append(output)
+        plans = self.planner.plan_all(schedule.finish())
+
+        self.run(plans, Stage.BEFORE)
+        self.run(plans, Stage.CLEAR)
+        spans = self.argument(Slot.ORDER, "ptr")
+        with self.code.loop(0, self.argument(Slot.END)) as span:
+            start, stop = (
+                self.code.load(self.code.offset(spans, "i64", span * 2 + i), "i64") for i in (0, 1)
+            )
+            for first, count in self.tiles(start, stop):
+                self.run(plans, Stage.ROWS, Tile(count, first))
+        self.run(plans, Stage.AFTER, real="double")
+        self.memory.keep(lambda key: isinstance(key, Output))
+
+
+class LoopDriver(_Driver):
+    def __init__(
+        self, loop: Loop, layouts: dict[str, ColumnLayout], indirect: bool, one_row: bool
+    ) -> None:
+        super().__init__(loop.dtype, layouts, indirect, one_row)
+        self.loop = _for_one_row(loop) if one_row else loop
+        self.records = [Output(output_name(i), x.shape, False) for i, x in enumerate(loop.records)]
+        for variable, _ in loop.updates:
+            self.memory.source(variable)
+        for record in self.records:
+            packed = tuple(math.prod(record.shape[axis + 1 :]) for axis in range(len(record.shape)))
+            self.memory.buffers[record] = Buffer(self.code.arena, "double", packed)
+        nests = self.schedule(staged=False).finish()
+        if any(overwritten_too_soon(nests)):
+            nests = self.schedule(staged=True).finish()
+        self.plans = self.planner.plan_all(nests)
+        self.stop = Output("stop", (), False)
+        stopping = Schedule(one_row)
+        if loop.stop is not None:
+            stopping.write(self.stop, loop.stop, Stage.AFTER)
+            self.memory.allocate(self.stop, (), np.dtype(np.uint8))
+        self.stop_plans = self.planner.plan_all(stopping.finish())
+        self.write_steps()
+        state = {variable for variable, _ in loop.updates}
+        self.memory.keep(lambda key: key in state or (isinstance(key, Node) and key.over_rows))
+
+    def schedule(self, staged: bool) -> Schedule:
+        """With `staged`, the new state is finished aside before any of the old is replaced."""
+        schedule = Schedule(self.planner.one_row)
+        updates = dict(self.loop.updates)
+        for scattered, variables in self.loop.sparse:
+            schedule.touch(scattered, [(variable, updates.pop(variable)) for variable in variables])
+        for variable, value in updates.items():
+            if staged:
+                value = make("map", "float", (value,), value.shape, "float", value.per_row)
+                schedule.kept_apart.add(value)
+            schedule.write(variable, value, Stage.COMMIT)
+        for record, value in zip(self.records, self.loop.records, strict=True):
+            schedule.write(record, value, Stage.AFTER, optional=True)
+        return schedule
+
+    def write_steps(self) -> None:
+        code = self.code
+        carried = {slot: Cell(self.argument(slot)) for slot in list(Slot)[: Slot.END]}
+        position, step, recorded, stopped = carried.values()
+        end, rows, batch_size, every = (
+            self.argument(slot) for slot in list(Slot)[Slot.END : Slot.ORDER]
+        )
+        log, log_rows = self.argument(Slot.LOG, "ptr"), self.argument(Slot.LOG_ROWS)
+        self.order = code.offset(
+            self.argument(Slot.ORDER, "ptr"), "i32", 0 - self.argument(Slot.FIRST)
+        )
+        epoch_start = Cell(position.get() - position.get() % rows)
+        batch_start = Cell(position.get() - position.get() % rows % batch_size)
+        until_record = Cell(every - step.get() % every)
+
+        with code.forever() as done:
+            here, start, origin = position.get(), batch_start.get(), epoch_start.get()
+            code.jump(done, unless=(here < end) & (recorded.get() < log_rows))
+            batch_end = code.intrinsic("smin", start + batch_size, origin + rows)
+            self.recording = until_record.get().equals(1)
+            self.give(ROW_COUNT, batch_end - start)
+            self.give(STEP, step.get())
+            self.point_records_at(log, recorded.get())
+
+            self.run(self.plans, Stage.BEFORE)
+            with code.when(here.equals(start)):  # Otherwise it resumes a batch that was cut.
+                self.run(self.plans, Stage.CLEAR)
+            reached = code.intrinsic("smin", batch_end, end)
+            for at, count in self.tiles(here, reached):
+                self.prefetch(at, count, end)
+                self.run(self.plans, Stage.ROWS, self.tile(at, count, origin))
+            position.set(reached)
+            code.jump(done, unless=reached.equals(batch_end))
+            only_row = self.tile(start, 1, origin)
+            self.run(self.plans, Stage.AFTER, only_row)
+            for at, count in self.tiles(start, batch_end) if self.loop.sparse else ():
+                self.run(self.plans, Stage.TOUCH, self.tile(at, count, origin))
+            self.run(self.plans, Stage.COMMIT, only_row)
+
+            step.set(step.get() + 1)
+            batch_start.set(batch_end)
+            epoch_start.set(where(batch_end.equals(origin + rows), batch_end, origin))
+            until_record.set(where(self.recording, every, until_record.get() - 1))
+            if self.records:
+                recorded.set(recorded.get() + self.recording.to("i64"))
+            if self.loop.stop is not None:
+                self.give(STEP, step.get())
+                for stage in (Stage.BEFORE, Stage.AFTER):
+                    self.run(self.stop_plans, stage)
+                stopped.set(code.load(self.memory.buffers[self.stop].pointer, "i8").to("i64"))
+                code.jump(done, unless=stopped.get().equals(0))
+        for slot, cell in carried.items():
+            code.store(self.memory.slot(slot), cell.get())
+
+    def tile(self, at: Value, count: Value | int, epoch_start: Value) -> Tile:
+        if self.planner.indirect:
+            return Tile(count, order=self.code.offset(self.order, "i32", at))
+        return Tile(count, at - epoch_start)
+
+    def point_records_at(self, log: Value, row: Value) -> None:
+        sizes = [math.prod(record.shape) for record in self.records]
+        for record, offset in zip(
+            self.records, itertools.accumulate(sizes, initial=0), strict=False
+        ):
+            self.memory.buffers[record].pointer = self.code.offset(
+                log, "double", row * sum(sizes) + offset
+            )
+
+    def prefetch(self, at: Value, count: Value | int, end: Value) -> None:
+        """Ask early for shuffled rows, which the processor cannot foresee."""
+        if not self.planner.indirect:
+            return
+        code = self.code
+        columns = {
+            x: buffer
+            for x, buffer in self.memory.buffers.items()
+            if isinstance(x, Node) and x.kind == "input" and x.per_row
+        }
+
+        def row_at(position: Value) -> Value | int:
+            return data_row(code, Tile(order=self.order), code.intrinsic("smin", position, end - 1))
+
+        ahead = at + code.intrinsic("smax", code.typed(count, "i64"), _ROWS_AHEAD)
+        with code.loop(ahead, ahead + count) as position:
+            for node, buffer in columns.items():
+                per_line = 8 * LINE // BITS[buffer.element]
+                if ENTRIES in node.shape and buffer.row_starts:
+                    starts = buffer.row_starts
+                    code.prefetch(
+                        code.offset(starts.pointer, starts.element, row_at(position + _ROWS_AHEAD))
+                    )
+                    first, last = sparse_span(code, buffer, row_at(position))
+                    with code.loop(first, last + (per_line - 1), per_line) as entry:
+                        code.prefetch(code.offset(buffer.pointer, buffer.element, entry))
+                    continue
+                row = code.offset(
+                    buffer.pointer, buffer.element, row_at(position) * buffer.row_stride
+                )
+                size = min(row_bytes(buffer, node.shape), _MOST_LINES_AHEAD * LINE)
+                for offset in sorted({*range(0, size, LINE), size - BITS[buffer.element] // 8}):
+                    code.prefetch(code.offset(row, "i8", offset))
+
+
+def _for_one_row(loop: Loop) -> Loop:
+    """Drop the sums over rows, so that a step's whole work can fuse and stay in registers."""
+    new = {ROW_COUNT: constant(1, "index")}
+    for node in ancestry([*(value for _, value in loop.updates), *loop.records]):
+        rebuilt = rebuild(node, new)
+        if rebuilt.over_rows and rebuilt.kind == "reduce":
+            rebuilt = build.reduce(rebuilt.inputs[0], "sum", rebuilt.detail.axes)
+        elif rebuilt.over_rows:
+            rebuilt = build.scatter(build.parts(rebuilt), rebuilt.shape)
+        new.setdefault(node, rebuilt)
+    return Loop(
+        tuple((variable, new[value]) for variable, value in loop.updates),
+        tuple(new[record] for record in loop.records),
+        loop.stop,
+        tuple((new[scattered], variables) for scattered, variables in loop.sparse),
+        loop.dtype,
+    )

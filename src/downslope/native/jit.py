@@ -1,0 +1,92 @@
+"""LLVM text -> a callable function. The only module that touches llvmlite."""
+
+from __future__ import annotations
+
+import ctypes
+import ctypes.util
+import os
+import threading
+from collections.abc import Iterable
+from functools import cache
+
+import llvmlite.binding as llvm
+
+_compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child forked in mid-compile would wait for LLVM forever.
+    os.register_at_fork(
+        before=_compiling.acquire,
+        after_in_parent=_compiling.release,
+        after_in_child=_compiling.release,
+    )
+
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+
+
+@cache
+def _host() -> tuple[str, str]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
+@cache
+def vector_registers() -> tuple[int, int]:
+    """The width in bytes of this processor's vector registers, and how many it has."""
+    features = _host()[1].split(",")
+    if "+avx512dq" in features:
+        return 64, 32
+    return (32, 16) if "+avx2" in features else (16, 16)
+
+
+@cache
+def _address(symbol: str) -> int:
+    """Where a function lives: `special.NAME.ARITY` in SciPy, anything else in the C library."""
+    if not symbol.startswith("special."):
+        library = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
+        return int(ctypes.cast(library[symbol], ctypes.c_void_p).value or 0)
+
+    from scipy.special import cython_special
+
+    _, name, arity = symbol.split(".")
+    signature = f"double ({'double, ' * int(arity)}int __pyx_skip_dispatch)".encode()
+    is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    for exported, capsule in cython_special.__pyx_capi__.items():
+        plain = exported.removeprefix("__pyx_fuse_").lstrip("0123456789_")
+        if plain == name and is_valid(("PyCapsule_IsValid", ctypes.pythonapi))(capsule, signature):
+            return int(pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature))
+    raise LookupError(f"SciPy has no compiled {name} for real numbers")
+
+
+class MachineCode:
+    """The function `run(arguments, arena)` of a module. It releases the GIL while it runs."""
+
+    def __init__(self, text: str, symbols: Iterable[str]) -> None:
+        with _compiling:
+            for symbol in symbols:  # One left unresolved would be a crash, not an exception.
+                llvm.add_symbol(symbol, _address(symbol))
+            cpu, features = _host()
+            target = llvm.Target.from_triple(llvm.get_process_triple())
+            machine = target.create_target_machine(cpu, features, opt=1, jit=True)
+            # A context of its own, so that LLVM frees its types and constants with the code.
+            self._context = llvm.create_context()
+            module = llvm.parse_assembly(text, self._context)
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.verify()
+            _optimise(module, machine)
+            self._engine = llvm.create_mcjit_compiler(module, machine)
+            self._engine.finalize_object()
+            self.run = _SIGNATURE(self._engine.get_function_address("run"))
+
+    def __del__(self) -> None:
+        if hasattr(self, "_engine"):  # Before its context, whatever order the collector picks.
+            self._engine.close()
+
+
+def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    """The text is already vectorised and unrolled, so a few cheap passes finish it."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))

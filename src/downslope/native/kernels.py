@@ -1,0 +1,95 @@
+"""Compiles folds and loops, once for each layout of the data, and calls them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from downslope.graph.nodes import ROW_COUNT, STEP, Node
+from downslope.graph.programs import Columns, Cursor, Fold, Loop
+from downslope.native.drivers import FoldDriver, LoopDriver, Slot, output_name
+from downslope.native.jit import MachineCode
+from downslope.native.memory import LINE, ColumnLayout
+
+
+class _Compiled:
+    """Machine code, and what a caller must know to lay out its memory."""
+
+    def __init__(self, driver: FoldDriver | LoopDriver) -> None:
+        memory = driver.memory
+        self.code = MachineCode(driver.code.text(), driver.code.symbols)
+        self.size, self.arguments = memory.size, memory.arguments
+        nodes = {key: region for key, region in memory.regions.items() if isinstance(key, Node)}
+        self.constants = [(x.value, region) for x, region in nodes.items() if x.kind == "constant"]
+        self.variables = {x.detail: region for x, region in nodes.items() if x.kind == "input"}
+        self.results = [memory.regions[result] for result in getattr(driver, "results", [])]
+
+
+# Nodes are interned with their constants, so equal programs are the same computation.
+@lru_cache(maxsize=128)
+def _compile(
+    program: Fold | Loop, layouts: tuple[tuple[str, ColumnLayout], ...], *variant: bool
+) -> _Compiled:
+    if isinstance(program, Fold):
+        return _Compiled(FoldDriver(program, dict(layouts)))
+    return _Compiled(LoopDriver(program, dict(layouts), *variant))
+
+
+class _Instance:
+    """Compiled code with memory of its own: one thread may use it at a time."""
+
+    def __init__(self, program: Fold | Loop, columns: Columns, *variant: bool) -> None:
+        layouts = tuple((name, ColumnLayout.of(array)) for name, array in columns.items())
+        self.compiled = compiled = _compile(program, layouts, *variant)
+        self.columns = columns  # Keeps alive what the arguments point to.
+        memory = np.zeros(compiled.size + LINE, np.uint8)
+        address = memory.ctypes.data
+        self.arena = memory[-address % LINE :]
+        for value, region in compiled.constants:
+            region.view(self.arena)[...] = value
+        self.values = {name: region.view(self.arena) for name, region in compiled.variables.items()}
+        self.arguments = np.array([0] * len(Slot) + [read(columns) for read in compiled.arguments])
+        self.pointers = self.arguments.ctypes.data, address + -address % LINE
+
+
+class NativeFold(_Instance):
+    def __init__(self, fold: Fold, columns: Columns, out: Sequence[np.ndarray] = ()) -> None:
+        written = (output_name(i) for i, node in enumerate(fold.outputs) if node.per_row)
+        super().__init__(fold, {**columns, **dict(zip(written, out, strict=True))})
+        self.results = [region.view(self.arena) for region in self.compiled.results]
+        self.count = self.values.pop(ROW_COUNT.detail, None)
+        self.spans: np.ndarray | None = None
+
+    def __call__(self, values: Mapping[str, Any], spans: np.ndarray) -> list[np.ndarray]:
+        for name, array in self.values.items():
+            array[...] = values[name]
+        if spans is not self.spans:
+            self.spans = spans = np.ascontiguousarray(spans, np.int64)
+            self.arguments[Slot.ORDER], self.arguments[Slot.END] = spans.ctypes.data, len(spans)
+            if self.count is not None:
+                self.count[...] = (spans[:, 1] - spans[:, 0]).sum()
+        self.compiled.code.run(*self.pointers)
+        return [result.copy() for result in self.results]
+
+
+class NativeLoop(_Instance):
+    def __init__(self, loop: Loop, columns: Columns, ordered: bool, one_row: bool) -> None:
+        """`ordered` loops are given an order of rows; `one_row` ones have batches of one."""
+        super().__init__(loop, columns, ordered, one_row)
+        for given_by_the_loop in (ROW_COUNT, STEP):
+            self.values.pop(given_by_the_loop.detail, None)
+
+    def __call__(
+        self, cursor: Cursor, end: int, order: np.ndarray | None, first: int, log: np.ndarray
+    ) -> None:
+        self.arguments[: len(Slot)] = (
+            *(cursor.position, cursor.step, cursor.recorded, cursor.stopped),
+            *(end, cursor.rows, cursor.batch_size, cursor.record_every),
+            *(0 if order is None else order.ctypes.data, first, log.ctypes.data, len(log)),
+        )
+        self.compiled.code.run(*self.pointers)
+        cursor.position, cursor.step, cursor.recorded, stopped = self.arguments[: Slot.END].tolist()
+        cursor.stopped = bool(stopped)

@@ -1,0 +1,83 @@
+"""The instructions for each elementwise operation of the graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+from downslope.graph.operations import OPERATIONS
+from downslope.native import elementary
+from downslope.native.elementary import by_lanes, in_double, where
+from downslope.native.ir import FLOATS, Value
+
+
+def _intrinsic(name: str) -> Callable[..., Value]:
+    return lambda *args: args[0].code.intrinsic(name, *args)
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    rest = by_lanes("fmod", [a, b])
+    return where(rest.differs(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+
+
+def _index(position: Value, extent: Value) -> Value:
+    if position.element in FLOATS:
+        position = where(abs(position) < 2.0**62, position, 0).to("i64")
+    extent = extent.to("i64")
+    wrapped = where(position < 0, position + extent, position)
+    return extent.code.intrinsic("umin", wrapped, extent - 1)
+
+
+_CHEAP: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "square": lambda x: x * x,
+    "absolute": abs,
+    "maximum": lambda a, b: where(a.is_nan(), a, where(a > b, a, b)),
+    "minimum": lambda a, b: where(a.is_nan(), a, where(a < b, a, b)),
+    "sign": lambda x: where(x > 0, 1, where(x < 0, -1, abs(x))),
+    **{name: _intrinsic(name) for name in ("sqrt", "copysign", "floor", "ceil", "trunc", "rint")},
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": Value.equals,
+    "not_equal": Value.differs,
+    "logical_and": operator.and_,
+    "logical_or": operator.or_,
+    "logical_xor": operator.xor,
+    "logical_not": operator.invert,
+    "where": where,
+    "float": lambda x: x,  # Every result is converted to its node's type.
+    "index": _index,
+}
+_LONG: dict[str, Callable[..., Value]] = {
+    **{
+        name: getattr(elementary, name)
+        for name in ("exp", "expm1", "expit", "tanh", "log", "log1p", "logaddexp")
+    },
+    **{
+        name: in_double(getattr(elementary, name))
+        for name in ("exp2", "power", "sinh", "cosh", "sin", "cos", "tan", "arctan")
+    },
+    "log2": in_double(lambda x: elementary.scaled_log(x, elementary.LOG2_E)),
+    "log10": in_double(lambda x: elementary.scaled_log(x, elementary.LOG10_E)),
+    "remainder": _remainder,
+}
+
+
+def lower(name: str, args: list[Value]) -> Value:
+    inline = _CHEAP.get(name) or _LONG.get(name)
+    if inline is not None:
+        return inline(*args)
+    if OPERATIONS[name].special:
+        return by_lanes(f"special.{name}.{len(args)}", args, [args[0].code.typed(0, "i32")])
+    return by_lanes(name.replace("arc", "a"), args)  # The C library's name.
+
+
+def cost(name: str) -> int:
+    """Roughly, in instructions."""
+    return 1 if name in _CHEAP else 30

@@ -1,0 +1,301 @@
+"""Writes one planned nest: its loops, reads, arithmetic, accumulators and writes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from downslope.graph.nodes import ENTRIES
+from downslope.native import lowering
+from downslope.native.elementary import where
+from downslope.native.ir import Cell, Code, Value
+from downslope.native.memory import Buffer, Memory
+from downslope.native.plan import Plan, is_literal, lane_stride
+from downslope.native.schedule import ROW, Entry, Statement
+
+_MOST_WRITTEN_OUT = 4  # Shorter loops are written out in full.
+
+
+class Tile(NamedTuple):
+    """The rows in hand: `count` of them, from row `first` on or as listed at `order`."""
+
+    count: Value | int = 1
+    first: Value | int = 0
+    order: Value | None = None
+
+
+class Place(NamedTuple):
+    """A position along one loop axis: of the first lane, if the axis fills the lanes."""
+
+    at: Value | int
+    mask: Value | None = None
+
+
+Point = dict[int, Place]
+
+
+def data_row(
+    code: Code, tile: Tile, row: Value | int, width: int = 1, mask: Value | None = None
+) -> Value | int:
+    if tile.order is None:
+        return tile.first + row
+    return code.load(code.offset(tile.order, "i32", row), "i32", width, mask).to(
+        "i64", signed=False
+    )
+
+
+def sparse_span(code: Code, buffer: Buffer, row: Value | int) -> tuple[Value, Value]:
+    starts = buffer.row_starts
+    assert starts is not None
+    first, last = (
+        code.load(code.offset(starts.pointer, starts.element, row + i), starts.element)
+        for i in (0, 1)
+    )
+    return first.to("i64"), last.to("i64")
+
+
+class NestWriter:
+    def __init__(self, plan: Plan, memory: Memory, tile: Tile, real: str) -> None:
+        self.plan, self.nest, self.memory, self.tile = plan, plan.nest, memory, tile
+        self.code = memory.code
+        self.elements = {"float": real, "index": "i64", "bool": "i1"}
+        self.reducing = [
+            x for x in self.nest.statements if self.nest.extents.keys() - x.target.axes()
+        ]
+        self.entries_start: Value | int = 0
+        self.axes = {item: sorted(item.axes() & self.nest.extents.keys()) for item in plan.body}
+        self.operands = {item: item.operands for item in plan.body if item in self.nest.computes}
+
+    def write(self) -> None:
+        kept = [axis for axis in self.nest.extents if axis not in self.nest.reduced]
+        if ENTRIES not in self.nest.extents.values():
+            kept.sort(key=lambda axis: axis == self.plan.lane and axis != ROW)
+        for outer in self.blocks(kept, {}):
+            sums: dict[tuple[int, int], list[list[Cell]]] = {}
+            reduced = sorted(self.nest.reduced)
+            copies = math.prod(self.plan.unroll[axis] for axis in reduced)
+            points = _points(outer)
+            for position, (number, statement) in itertools.product(
+                range(len(points)), enumerate(self.reducing)
+            ):
+                sums[position, number] = [self.accumulator(statement) for _ in range(copies)]
+            for inner in self.blocks(reduced, outer):
+                known: dict[tuple, Value] = {}
+                for (copy, extra), (position, point) in itertools.product(
+                    enumerate(_points(inner)), enumerate(points)
+                ):
+                    cells = [sums[position, number][copy] for number in range(len(self.reducing))]
+                    self.iteration(point | extra, cells, known)
+            for (position, number), cells_by_copy in sums.items():
+                self.finish(self.reducing[number], points[position], cells_by_copy)
+
+    # Loops
+
+    def blocks(
+        self, axes: Sequence[int], around: dict[int, list[Place]]
+    ) -> Iterator[dict[int, list[Place]]]:
+        """Open loops over `axes`, and yield inside each copy of their body."""
+        if not axes:
+            yield {}
+            return
+        for places in self.strips(axes[0], around):
+            for rest in self.blocks(axes[1:], around | {axes[0]: places}):
+                yield {axes[0]: places} | rest
+
+    def strips(self, axis: int, around: dict[int, list[Place]]) -> Iterator[list[Place]]:
+        """One axis, as a loop over whole blocks and then what is left."""
+        width = self.plan.width if axis == self.plan.lane else 1
+        block = width * self.plan.unroll[axis]
+        extent = self.extent(axis, around)
+        if isinstance(extent, int):
+            yield from self.fixed_strips(self.diagonal(axis, around, block), extent, block, width)
+            return
+        start: Value | int = 0
+        if block > width or (width > 1 and self.plan.is_light):
+            start = extent & -block
+            with self.code.loop(0, start, block) as at:
+                yield [Place(at + shift) for shift in range(0, block, width)]
+        with self.code.loop(start, extent, width) as at:
+            left = (extent - at).to("i32")
+            yield [Place(at, self.code.vector(range(width), "i32") < left if width > 1 else None)]
+
+    def fixed_strips(
+        self, start: Value | int, extent: int, block: int, width: int
+    ) -> Iterator[list[Place]]:
+        end = extent - extent % block
+        written_out = _MOST_WRITTEN_OUT if self.plan.is_light and block == width else 1
+        if isinstance(start, int) and end - start <= written_out * block:
+            for first in range(start, end, block):
+                yield [Place(first + shift) for shift in range(0, block, width)]
+        else:
+            with self.code.loop(start, end, block) as at:
+                yield [Place(at + shift) for shift in range(0, block, width)]
+        if end < extent:
+            last = self.code.vector([-(lane < extent % width) for lane in range(width)], "i1")
+            yield [
+                Place(first, last if first + width > extent else None)
+                for first in range(end, extent, width)
+            ]
+
+    def extent(self, axis: int, around: dict[int, list[Place]]) -> Value | int:
+        if axis == ROW:
+            return self.tile.count
+        if self.nest.extents[axis] != ENTRIES:
+            return self.nest.extents[axis]
+        matrix = next(
+            self.memory.source(x.node) for x in self.plan.reads if ENTRIES in x.node.shape
+        )
+        row = data_row(self.code, self.tile, around[ROW][0].at if ROW in around else 0)
+        self.entries_start, end = sparse_span(self.code, matrix, row)
+        return end - self.entries_start
+
+    def diagonal(self, axis: int, around: dict[int, list[Place]], block: int) -> Value | int:
+        """Where the columns of a symmetric matrix start, in the current row."""
+        if not (self.nest.upper and axis == 1 and 0 in around):
+            return 0
+        row = around[0][0].at
+        return row - row % block
+
+    # One iteration
+
+    def iteration(self, point: Point, sums: list[list[Cell]], known: dict[tuple, Value]) -> None:
+        values: dict[Entry, Value] = {}
+        for item in self.plan.body:
+            key = (item, *(id(point[axis]) for axis in self.axes[item]))
+            if key not in known or self.nest.irregular:
+                known[key] = self.evaluate(item, point, values).to(self.elements[item.node.type])
+            values[item] = known[key]
+        accumulators = iter(sums)
+        for statement in self.nest.statements:
+            if statement in self.reducing:
+                self.accumulate(statement, next(accumulators), values[statement.value], point)
+            else:
+                self.store(statement, values[statement.value], point, values)
+
+    def evaluate(self, item: Entry, point: Point, values: dict[Entry, Value]) -> Value:
+        node = item.node
+        if item in self.operands:
+            args = [values[operand] for operand in self.operands[item]]
+            if node.detail == "index":  # float32 could not hold the extent.
+                args[1] = self.code.typed(node.inputs[1].value, "i64")
+            return lowering.lower(node.detail, args)
+        if is_literal(node):
+            return self.code.typed(node.value.item(), self.elements[node.type])
+        source = self.plan.reads[item]
+        buffer = self.memory.source(source.node)
+        pointer, width, mask = self.address(source, buffer, point, values)
+        return self.code.load(pointer, buffer.element, width, mask).to(
+            self.elements[node.type], buffer.signed
+        )
+
+    def address(
+        self, item: Entry, buffer: Buffer, point: Point, values: dict[Entry, Value]
+    ) -> tuple[Value, int, Value | None]:
+        """A pointer (or one for each lane), the number of lanes, and which of them are valid."""
+        lane, width = self.plan.lane, self.plan.width
+        stride = lane_stride(item, buffer, lane, self.tile.order is not None)
+        mask = point[lane].mask if stride != 0 and lane in point else None
+
+        def position(key: int | Entry) -> Value | int:
+            if isinstance(key, Entry):
+                return values[key]
+            spread = key == lane and stride not in (0, 1)
+            return (
+                self.code.vector(range(width), "i64") + point[key].at if spread else point[key].at
+            )
+
+        offset: Value | int = self.entries_start if buffer.row_starts else 0
+        for (start, terms), step in zip(item.mapping, buffer.strides, strict=True):
+            offset += sum((position(key) * by for key, by in terms), start) * step  # type: ignore[arg-type]
+        if item.node.per_row and not buffer.row_starts:
+            row = position(ROW) if ROW in point else 0
+            if buffer.is_data and self.tile.order is not None and lane == ROW:
+                row = data_row(self.code, self.tile, point[ROW].at, width, mask)
+            elif buffer.is_data:
+                row = data_row(self.code, self.tile, row)
+            offset += row * buffer.row_stride
+        if stride == 1 and self.has_room(item, buffer):
+            mask = None
+        return (
+            self.code.offset(buffer.pointer, buffer.element, offset),
+            width if stride != 0 else 1,
+            mask,
+        )
+
+    def has_room(self, item: Entry, buffer: Buffer) -> bool:
+        """Whether lanes past the end of the loop fall in the buffer's padding."""
+        lane = self.plan.lane
+        return buffer.padded and (
+            lane == ROW
+            or any(
+                each == (0, ((lane, 1),)) and n == self.nest.extents[lane]  # type: ignore[index]
+                for each, n in zip(item.mapping, item.node.shape, strict=True)
+            )
+        )
+
+    def store(
+        self, statement: Statement, value: Value, point: Point, values: dict[Entry, Value]
+    ) -> None:
+        buffer = self.memory.source(statement.target.node)
+        pointer, width, mask = self.address(statement.target, buffer, point, values)
+        value = value.to(buffer.element).widened(width)
+        if statement.adds:
+            value += self.code.load(pointer, buffer.element, width, mask)
+        self.code.store(pointer, value, mask)
+
+    # Reductions
+
+    def accumulator(self, statement: Statement) -> list[Cell]:
+        """The running value and, for argmin and argmax, its position."""
+        first = {"min": math.inf, "max": -math.inf}.get(statement.how[-3:], 0)
+        cells = [self.code.typed(first, self.elements["float"])]
+        cells += [self.code.typed(0, "i32")] * statement.how.startswith("arg")
+        return [Cell(each.widened(self.plan.width)) for each in cells]
+
+    def accumulate(
+        self, statement: Statement, cells: list[Cell], value: Value, point: Point
+    ) -> None:
+        lane, new = self.plan.lane, [value]
+        if len(cells) > 1:
+            (axis,) = self.nest.reduced
+            at = self.code.typed(point[axis].at, "i64").to("i32")
+            new.append(self.code.vector(range(self.plan.width), "i32") + at if axis == lane else at)
+        old = [cell.get() for cell in cells]
+        mask = point[lane].mask if lane in self.nest.reduced else None
+        for cell, before, after in zip(cells, old, _combined(statement.how, old, new), strict=True):
+            cell.set(after if mask is None else where(mask, after, before))
+
+    def finish(self, statement: Statement, point: Point, copies: list[list[Cell]]) -> None:
+        result, *others = ([cell.get() for cell in cells] for cells in copies)
+        for other in others:
+            result = _combined(statement.how, result, other)
+        while self.plan.lane in self.nest.reduced and result[0].width > 1:
+            half = result[0].width // 2
+            low, high = ([x.lanes(range(at, at + half)) for x in result] for at in (0, half))
+            result = _combined(statement.how, low, high, break_ties=True)
+        indices = {}
+        for item in self.plan.body:
+            if statement.target.indices and set(self.axes[item]) <= point.keys():
+                indices[item] = self.evaluate(item, point, indices).to(
+                    self.elements[item.node.type]
+                )
+        self.store(statement, result[-1], point, indices)
+
+
+def _points(block: dict[int, list[Place]]) -> list[Point]:
+    return [dict(zip(block, places, strict=True)) for places in itertools.product(*block.values())]
+
+
+def _combined(
+    how: str, old: list[Value], new: list[Value], break_ties: bool = False
+) -> list[Value]:
+    if how == "sum":
+        return [old[0] + new[0]]
+    # As in NumPy, a NaN wins, and so does the first of equals.
+    wins = ~(new[0] >= old[0] if how.endswith("min") else new[0] <= old[0]) & ~old[0].is_nan()
+    if break_ties and len(old) > 1:
+        tied = new[0].equals(old[0]) | (new[0].is_nan() & old[0].is_nan())
+        wins |= tied & (new[1] < old[1])
+    return [where(wins, a, b) for a, b in zip(new, old, strict=True)]
