@@ -87,7 +87,7 @@ class DelimitedReader:
 
     def _head(self) -> list[str]:
         with self._source.open() as stream, self._decoding():
-            text = io.TextIOWrapper(stream, self._options.encoding, newline="")  # type: ignore[type-var]
+            text = io.TextIOWrapper(stream, self._options.encoding, newline="")
             head = list(islice(text, layout.sample_length(self._options)))
             text.detach()
             if head and "\0" in head[0]:
@@ -98,13 +98,10 @@ class DelimitedReader:
     def _open(self) -> Iterator[Callable[[int], bytes]]:
         """Give a function that reads the next bytes, in UTF-8."""
         with self._source.open() as stream, self._decoding():
-            yield (
-                pa.transcoding_input_stream(
-                    pa.PythonFile(stream, "r"), self._options.encoding, "utf-8"
-                ).read
-                if self._options.encoding != "utf-8"
-                else stream.read
-            )
+            if self._options.encoding != "utf-8":
+                raw = pa.PythonFile(stream, "r")
+                stream = pa.transcoding_input_stream(raw, self._options.encoding, "utf-8")
+            yield stream.read
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:

@@ -161,17 +161,17 @@ def _find_header(rows: list[Row], wanted: Collection[str]) -> Row:
         return row.filled + has_unnamed_index >= fullness
 
     first_full = next(filter(fills_table, body))
-    above = [_uncommented(row) for row in rows if row.line < first_full.line]
-    if first_full.has_values and above and not above[-1].has_values:
-        # The header may be a comment, as np.savetxt writes it, or be short of a cell.
-        close_enough = above[-1].filled >= max(fullness - 1, min(fullness, 2))
-        first_full = above[-1] if close_enough else first_full
+    words = [_uncommented(row) for row in rows if not row.has_values]
+    candidates = [first_full, *words]
+    above = [row for row in words if row.line < first_full.line]
+    # The header may be a comment, as np.savetxt writes it, or be short of a cell.
+    if first_full.has_values and above and above[-1].filled >= max(fullness - 1, min(fullness, 2)):
+        first_full = above[-1]
 
-    candidates = [first_full, *(_uncommented(row) for row in rows if not row.has_values)]
     named = [row for row in candidates if row.count_names(wanted)]
     return max(
         sorted(named, key=lambda row: row.line),
-        key=lambda row: (row.count_names(wanted), len(row.cells) == width, fills_table(row)),
+        key=lambda row: (len(row.cells) == width, row.count_names(wanted), fills_table(row)),
         default=first_full,
     )
 

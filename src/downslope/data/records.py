@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-BLOCK_SIZE = 2 << 20
+BLOCK_SIZE = 4 << 20
 
+_LONGEST_FIELD = 16 << 20
 _NEWLINE, _SPACE = b"\n "
 _BLANKS = bytes.maketrans(b"\t", b" ")
 
@@ -41,10 +42,9 @@ class Records:
             end = text.rfind(b"\n") + 1 or text.rfind(b"\r", 0, -1) + 1
             run = text[:end]
             opening = self._open_quote(run)
-            if opening is not None:
+            # Past the longest field, the run goes out as it is, to be reported as never closed.
+            if opening is not None and end - opening < _LONGEST_FIELD:
                 run = run[: self._record_start(run, opening)]
-                if not run and len(text) > 16 * BLOCK_SIZE:
-                    break  # No field is this long: the quote is never closed.
             if run:
                 yield run, False
             text = text[len(run) :] + ahead

@@ -4,7 +4,6 @@ import bz2
 import errno
 import glob
 import gzip
-import io
 import lzma
 import os
 import re
@@ -59,7 +58,7 @@ class Source:
         return open(self.name, "rb")
 
     @contextmanager
-    def open(self) -> Iterator[io.BufferedIOBase]:
+    def open(self) -> Iterator[IO[bytes]]:
         """Open the decompressed bytes."""
         with self.reading(), ExitStack() as stack:
             stream = stack.enter_context(self.open_raw())

@@ -18,6 +18,14 @@ from downslope.data.files import Files
 from downslope.data.sources import Source
 from downslope.data.text import Role
 
+_CellType = Literal["string", "float", "boolean", "duration"]
+
+# How fastexcel prints a number. Text that looks like this loses nothing by being taken for one.
+_PRINTED_NUMBER = r"^-?(0|[1-9][0-9]{0,14})(\.[0-9]*[1-9])?$"
+# Durations and times of day are stored as moments at the start of the workbook's calendar.
+_FIRST_WEEKS = "(1899-12-3[01]|190[04]-0[12]-..) .*"
+_DAY_ZERO = "^(1899-12-3[01]|1904-01-01) "
+
 
 class WorkbookReader:
     """The sheet that the options name, or else the one with the most of the `wanted` names."""
@@ -29,7 +37,8 @@ class WorkbookReader:
         with self._reading(), source.open_raw() as raw:
             self._book = fastexcel.read_excel(raw.read())
         self._sheet = self._stated_sheet() or self._likely_sheet(wanted)
-        self._text = self._load(self._sheet, "string")
+        self._loaded: dict[_CellType, pa.RecordBatch] = {}
+        self._text = self._cells_as("string")
         self._layout = layout.checked_layout(
             self._find_layout(self._text, wanted), options, f"Sheet {self._sheet!r} of {self.name}"
         )
@@ -40,12 +49,7 @@ class WorkbookReader:
 
     def blocks(self, roles: dict[str, Role]) -> Generator[Block]:
         is_data = self._data_rows()
-        numbers = self._load(self._sheet, "float")
-        columns = {}
-        for name in roles:
-            position = self.names.index(name)
-            cells = self._exact(self._text.column(position), numbers.column(position))
-            columns[name] = keep(cells, is_data)
+        columns = {name: self._column(self.names.index(name), is_data) for name in roles}
         yield Block(columns, np.flatnonzero(is_data) + 1)
 
     def _stated_sheet(self) -> str | None:
@@ -92,18 +96,31 @@ class WorkbookReader:
                 layout.check_not_totals(last, self._layout, self.locate(last.line))
         return is_data
 
-    def _exact(self, text: pa.Array, numbers: pa.Array) -> pa.Array:
-        """Put back the digits that fastexcel rounds away when it gives a number as text."""
-        exact = numbers.cast(pa.string())
+    def _column(self, position: int, is_data: np.ndarray) -> pa.Array:
+        """Give a column as text, with the digits that fastexcel's own text rounds away."""
+
+        def cells(cell_type: _CellType) -> pa.Array:
+            return keep(self._cells_as(cell_type).column(position), is_data)
+
+        text = cells("string")
+        if text.null_count < len(text) and (matches(text, _FIRST_WEEKS) | null_mask(text)).all():
+            durations = cells("duration")
+            if durations.null_count == text.null_count:
+                return durations
+        exact = cells("float").cast(pa.string())
+        is_number = pc.match_substring_regex(text, _PRINTED_NUMBER)
         if self.notation.decimal == ",":
             exact = pc.replace_substring(exact, ".", ",")
-        # With at most 15 digits and no leading zero, a text cell loses nothing by this either.
-        is_number = pc.match_substring_regex(text, r"^-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?$")
-        cells = pc.if_else(is_number, exact, text)
-        # A time of day is stored as a moment on the day before the calendar starts.
-        return pc.replace_substring_regex(cells, "^(1899-12-3[01]|1904-01-01) ", "")
+            # Only text cells have no truth value, which tells the text 1.234 from that number.
+            is_number = pc.and_(is_number, cells("boolean").is_valid())
+        return pc.replace_substring_regex(pc.if_else(is_number, exact, text), _DAY_ZERO, "")
 
-    def _load(self, sheet: str, cell_type: Literal["string", "float"]) -> pa.RecordBatch:
+    def _cells_as(self, cell_type: _CellType) -> pa.RecordBatch:
+        if cell_type not in self._loaded:
+            self._loaded[cell_type] = self._load(self._sheet, cell_type)
+        return self._loaded[cell_type]
+
+    def _load(self, sheet: str, cell_type: _CellType) -> pa.RecordBatch:
         with self._reading():
             return self._book.load_sheet(
                 sheet, header_row=None, skip_rows=0, dtypes=cell_type, eager=True
