@@ -56,9 +56,7 @@ def operation_case(name):
     params = {
         f"p{position}": 0.171 * position + 0.05 for position in range(len(operation.partials))
     }
-    function = (
-        getattr(special, name) if operation.special else operation.function
-    )
+    function = getattr(special, name) if operation.special else operation.function
     return (lambda x, **shifts: function(*(x + each for each in shifts.values()))), {"x": x}, params
 
 

@@ -5,7 +5,7 @@ import pytest
 from expressions import run, trace
 from scipy import special
 
-UNARY = "exp exp2 expm1 log log1p log2 log10 sin cos tan arctan sinh cosh tanh sqrt sign".split()
+UNARY = ["exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan", "arctan", "sinh", "cosh", "tanh", "sqrt", "sign"]
 
 
 def numbers(dtype, seed):
@@ -75,4 +75,4 @@ def test_power_near_overflow():
 def test_logarithms_are_exact_at_powers_of_their_base():
     columns = {"x": 10.0 ** np.arange(23), "y": 2.0 ** np.arange(23)}
     node, _ = trace(lambda x, y: np.stack([np.log10(x), np.log2(y)], 1), columns, {})
-    assert (run("native", [node], columns, {})[0].T == np.arange(23)).all()
+    assert (np.arange(23) == run("native", [node], columns, {})[0].T).all()

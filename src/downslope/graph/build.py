@@ -269,3 +269,9 @@ def add_all(terms: Sequence[Node]) -> Node:
 def opaque(function: Any, inputs: Sequence[Node], shape: Shape) -> Node:
     """A call back to Python; see `graph.opaque`."""
     return make("opaque", function, tuple(inputs), shape, "float", any(x.per_row for x in inputs))
+
+
+def flattened(nodes: Sequence[Node], lead: int = 0) -> Node:
+    """Arrays laid end to end along one axis, after the `lead` axes that they share."""
+    flat = [reshape(x, (*x.shape[:lead], int(np.prod(x.shape[lead:])))) for x in nodes]
+    return concatenate(flat, lead)

@@ -12,7 +12,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from downslope.graph import build, indexing
-from downslope.graph.tracer import RULES, Traced, UntraceableError, elementwise, lift
+from downslope.graph.tracer import (
+    RULES,
+    MixesRowsError,
+    Traced,
+    UntraceableError,
+    elementwise,
+    lift,
+)
 
 
 def _axes(array: Traced, axis: Any) -> tuple[int, ...]:
@@ -143,7 +150,7 @@ def _searchsorted(knots: Any, x: Any, side: str = "left") -> Any:
     count = len(knots)
     for bit in reversed(range(count.bit_length())):
         further = passed + 2**bit
-        knot = knots[np.minimum(further, count) - 1]
+        knot = indexing.look_up(knots, further - 1)
         beyond = ~(knot >= x) if side == "left" else ~(knot > x)
         passed = _where(beyond & (further <= count), further, passed)
     return passed
@@ -151,9 +158,12 @@ def _searchsorted(knots: Any, x: Any, side: str = "left") -> Any:
 
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
     knots, values = lift(xp), lift(fp)
-    piece = np.clip(_searchsorted(knots, x, "right") - 1, 0, len(knots) - 2)
+    if knots.row_axis is not None or values.row_axis is not None:
+        raise MixesRowsError("it interpolates between rows")
+    piece = np.maximum(_searchsorted(knots, x, "right") - 1, 0)
     slopes = _diff(values) / _diff(knots)
-    inside = slopes[piece] * (x - knots[piece]) + values[piece]
+    slope, knot, value = (indexing.look_up(each, piece) for each in (slopes, knots, values))
+    inside = slope * (x - knot) + value
     return _select(
         [x < knots[0], x > knots[-1], x == knots[-1]],
         [values[0] if left is None else left, values[-1] if right is None else right, values[-1]],

@@ -23,6 +23,12 @@ def _checked_index(positions: Node, extent: int) -> Node:
     return build.apply("index", positions, constant(extent))
 
 
+def look_up(table: Traced, position: Traced) -> Traced:
+    """`table[position]`, for a position that is in range by construction and needs no check."""
+    index = build.apply("clamp", position.node, constant(len(table)))
+    return Traced(build.view(table.node, (build.along(index),), index.shape), position.row_axis)
+
+
 def _spelled_out(key: Any, ndim: int) -> list[Any]:
     items = list(key) if isinstance(key, tuple) else [key]
     if not any(item is Ellipsis for item in items):

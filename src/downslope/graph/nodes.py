@@ -50,6 +50,9 @@ class Node:
         """Whether this node adds up the rows of a batch."""
         return self.kind in ("reduce", "scatter") and self.detail.over_rows
 
+    def __reduce__(self) -> tuple:
+        return make, (self.kind, self.detail, self.inputs, self.shape, self.type, self.per_row)
+
     def __repr__(self) -> str:
         label = self.detail if self.kind in ("input", "map") else ""
         return f"<{self.kind} {label} {self.shape}{' per row' * self.per_row}>"

@@ -79,13 +79,12 @@ def _index(position: Any, extent: Any) -> Any:
     return np.fmin(np.fmax(wrapped, 0), extent - 1).astype(np.int64)
 
 
-def _expit(x: Any) -> Any:
-    return 1 / (1 + np.exp(-x))
-
-
 def expit(x: Any) -> Any:
     """The logistic function, for arrays and traced values alike, without importing SciPy's."""
-    return x.apply("expit") if hasattr(x, "apply") else _expit(x)
+    if hasattr(x, "node"):
+        return x.apply("expit")
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-x))
 
 
 # Arithmetic
@@ -124,7 +123,7 @@ _define("log1p", lambda r, x: 1 / (1 + x))
 _define("log2", lambda r, x: 1 / (x * math.log(2)))
 _define("log10", lambda r, x: 1 / (x * math.log(10)))
 _define("logaddexp", lambda r, a, b: expit(a - b), lambda r, a, b: expit(b - a), growth="tame")
-_define("expit", lambda r, x: r * expit(-x), growth="bounded", own=_expit, special=True)
+_define("expit", lambda r, x: r * expit(-x), growth="bounded", own=expit, special=True)
 
 # Trigonometric and hyperbolic functions
 _define("sin", lambda r, x: np.cos(x), growth="tame")
@@ -186,5 +185,7 @@ _define(
     growth="tame",
 )
 _define("float", None, growth="bounded", own=lambda x: np.asarray(x, np.float64))
-# A position along an axis. It is clamped, so that no index reaches outside an array.
-_define("index", None, None, gives="index", growth="bounded", own=_index)
+# A position along an axis. Both are clamped, so that nothing reaches outside an array; an `index`
+# comes from the user, for whom being out of range is an error to report.
+for _name in ("index", "clamp"):
+    _define(_name, None, None, gives="index", growth="bounded", own=_index)

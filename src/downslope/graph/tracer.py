@@ -22,6 +22,18 @@ class UntraceableError(TypeError):
     """The function did something that a graph cannot express."""
 
 
+class MixesRowsError(UntraceableError):
+    """One row's result depends on other rows."""
+
+
+class NumberIndexedError(IndexError):
+    """A single number was indexed by a traced value, so it should have been an array."""
+
+    def __init__(self, number: Node, index: Node) -> None:
+        super().__init__("a single number cannot be indexed")
+        self.number, self.index = number, index
+
+
 class _RowCount:
     """The number of rows in a traced shape: good for passing to `reshape`, and no more."""
 
@@ -92,7 +104,7 @@ class Traced(NDArrayOperatorsMixin):
         """The node's axis for one of NumPy's, which must not be the rows."""
         axis = normalize_axis_index(axis, self.ndim)
         if axis == self.row_axis:
-            raise UntraceableError("it combines different rows")
+            raise MixesRowsError("it combines different rows")
         return axis - (self.row_axis is not None and axis > self.row_axis)
 
     def apply(self, name: str) -> Traced:
@@ -117,6 +129,8 @@ class Traced(NDArrayOperatorsMixin):
         return _rule(function)(*args, **keywords)
 
     def __getitem__(self, key: Any) -> Traced:
+        if not self.ndim and isinstance(key, Traced):
+            raise NumberIndexedError(self.node, key.node)
         return RULES["getitem"](self, key)
 
     def __len__(self) -> int:

@@ -53,6 +53,7 @@ _CHEAP: dict[str, Callable[..., Value]] = {
     "where": where,
     "float": lambda x: x,  # Every result is converted to its node's type.
     "index": _index,
+    "clamp": _index,
 }
 _LONG: dict[str, Callable[..., Value]] = {
     **{

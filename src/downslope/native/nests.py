@@ -178,7 +178,7 @@ class NestWriter:
         node = item.node
         if item in self.operands:
             args = [values[operand] for operand in self.operands[item]]
-            if node.detail == "index":  # float32 could not hold the extent.
+            if node.type == "index":  # float32 could not hold the extent.
                 args[1] = self.code.typed(node.inputs[1].value, "i64")
             return lowering.lower(node.detail, args)
         if is_literal(node):

@@ -1,0 +1,1 @@
+"""downslope beside its fastest peers. Each topic is a module with `rows()`."""

@@ -1,0 +1,61 @@
+"""Timing, and the row of results that every benchmark yields."""
+
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Timing:
+    first: float  # Seconds, with any compiling.
+    best: float  # Of the calls after the first; the first's, if that took long.
+    result: Any
+
+
+def timed(function: Callable[[], Any], seconds: float = 1.0) -> Timing:
+    """Call once, then repeat for about `seconds`. A call of over five times that is not repeated."""
+    gc.collect()
+    times = []
+    while not times or (sum(times[1:]) < seconds and times[0] < 5 * seconds):
+        began = time.perf_counter()
+        result = function()
+        times.append(time.perf_counter() - began)
+    return Timing(times[0], min(times[1:] or times), result)
+
+
+@dataclass
+class Row:
+    job: str
+    ours: float  # Seconds.
+    peer: str
+    theirs: float
+    as_good: bool  # Whether our answer was checked to be at least as good as the peer's.
+    first: float | None = None  # Our first call.
+    target: float | None = None  # The ratio that we aim for.
+
+    @property
+    def ratio(self) -> float:
+        return self.theirs / self.ours
+
+
+def race(
+    job: str,
+    ours: Callable[[], Any],
+    peers: dict[str, Callable[[], Any]],
+    loss: Callable[[Any], float],
+    tolerance: float = 1e-6,
+    target: float | None = None,
+) -> Row:
+    """Against the fastest peer whose loss is within a relative `tolerance` of the best one.
+
+    If no peer gets there, against the one that comes nearest.
+    """
+    mine, others = timed(ours), {name: timed(peer) for name, peer in peers.items()}
+    my_loss, losses = loss(mine.result), {name: loss(x.result) for name, x in others.items()}
+    best = min(my_loss, *losses.values())
+    enough = best + tolerance * abs(best)
+    name = min(others, key=lambda x: (max(losses[x], enough), others[x].best))
+    label = name if losses[name] <= enough else f"{name} (worse answer)"
+    return Row(job, mine.best, label, others[name].best, my_loss <= enough, mine.first, target)

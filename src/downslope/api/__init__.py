@@ -1,0 +1,1 @@
+"""The facade: `Problem` says what to fit, and `Fit` is the result."""

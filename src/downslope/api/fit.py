@@ -1,0 +1,106 @@
+"""`Fit`, the result of a fit, and the errors that carry one."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from downslope.problem.objective import Objective
+from downslope.results import prediction
+from downslope.results.pages import render
+from downslope.results.result import History, Result
+from downslope.results.summary import Summary
+
+
+class Fit:
+    """Parameters, their errors, the verdict, and how the descent went.
+
+    Attributes:
+        loss: The objective on all rows, at `params`.
+        status: "converged", "stopped", "budget" or "unbounded".
+        rows: How many were used; `dropped` more were left out for missing values.
+        passes: Row evaluations divided by rows.
+        seconds: Without compiling.
+        classes: The labels, sorted, if the loss is one of classes.
+        levels: For each text column, its sorted levels.
+    """
+
+    def __init__(self, result: Result, objective: Objective | None = None) -> None:
+        self.objective = objective  # For pictures. A saved or pickled fit has none: it holds rows.
+        self.result, solution = result, result.solution
+        self.loss, self.status, self.steps = solution.loss, solution.status, solution.steps
+        self.rows, self.dropped = result.rows, result.dropped
+        self.passes, self.seconds = result.passes, result.seconds
+        self.classes, self.levels = result.model.classes, result.model.levels
+
+    @cached_property
+    def params(self) -> dict[str, Any]:
+        return self.result.model.parameters.named(self.result.solution.theta)
+
+    @cached_property
+    def stderr(self) -> dict[str, Any]:
+        """Infinite where the data cannot determine a parameter; NaN on a bound or away from an
+        optimum; zero for a fixed one.
+        """
+        layout = self.result.model.parameters
+        return layout.named(
+            np.where(layout.low == layout.high, 0, self.result.uncertainty.errors), fixed=0.0
+        )
+
+    @cached_property
+    def covariance(self) -> np.ndarray | None:
+        """In the order of `params`, with arrays flattened. None for too many parameters."""
+        return self.result.covariance()
+
+    @property
+    def chi_square(self) -> float | None:
+        """The sum of squared residuals over error bars, if `sigma` was given."""
+        return self.result.uncertainty.chi_square
+
+    @cached_property
+    def history(self) -> History:
+        return History.of(self.result)
+
+    def predict(self, data: Any) -> np.ndarray:
+        """The model's output, with no hidden transform. A row with a missing value gives NaN."""
+        return prediction.predict(self.result, data)
+
+    def probability(self, data: Any) -> np.ndarray:
+        """Of two classes, that of the later one; under softmax, a column for each class."""
+        return prediction.probability(self.result, data)
+
+    def classify(self, data: Any) -> np.ndarray:
+        """The likeliest class, as the label that the data had."""
+        return prediction.classify(self.result, data)
+
+    def interval(
+        self, data: Any, level: float = 0.95, kind: str = "confidence", sigma: Any = None
+    ) -> prediction.Interval:
+        """(low, high) for the model's output ("confidence") or a new observation ("prediction").
+
+        `sigma` gives the new observations' error bars, where the fit does not imply them.
+        """
+        return prediction.interval(self.result, data, level, kind, sigma)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"objective": None}
+
+    def __repr__(self) -> str:
+        return Summary.of(self.result).text()
+
+    def _repr_html_(self) -> str:
+        return render("summary.html", summary=Summary.of(self.result))
+
+
+class FitError(RuntimeError):
+    """A fit blew up, or could not reach a minimum. `fit` holds the best point seen."""
+
+    def __init__(self, message: str, fit: Fit | None = None) -> None:
+        super().__init__(message)
+        self.fit = fit
+
+
+class UnboundedWarning(UserWarning):
+    """The loss has no finite optimum, as when classes can be separated."""

@@ -1,0 +1,1 @@
+"""Rows from anywhere: arrays, data frames and files become named columns."""

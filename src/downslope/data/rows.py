@@ -1,0 +1,97 @@
+"""The rows of a fit: numeric columns of one length, in memory or mapped from disk."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from downslope.data.scratch import allocate
+
+_CHUNK_CELLS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Each column is a NumPy array with the rows first, or a CSR matrix."""
+
+    columns: Mapping[str, Any]
+    count: int
+
+    def take(self, positions: np.ndarray) -> Rows:
+        taken = {name: _take(column, positions) for name, column in self.columns.items()}
+        return Rows(taken, len(positions))
+
+    def scattered(self, most: int) -> Rows:
+        """At most so many rows, in order, from all over: the same ones every time."""
+        if self.count <= most:
+            return self
+        jitter = np.arange(most) ** 2 * 0.6180339887498949 % 1  # Does not resonate with periods.
+        edges = np.arange(most + 1) * self.count // most
+        return self.take(edges[:-1] + (jitter * np.diff(edges)).astype(np.intp))
+
+
+def is_sparse(column: Any) -> bool:
+    return type(column).__module__.startswith("scipy.sparse")
+
+
+def row_slices(column: np.ndarray, rows: int) -> Iterator[slice]:
+    """Cover `rows` rows in pieces whose temporaries stay small."""
+    length = max(1, _CHUNK_CELLS * len(column) // max(column.size, 1))
+    return (slice(start, start + length) for start in range(0, rows, length))
+
+
+def _take(column: Any, positions: np.ndarray) -> Any:
+    if is_sparse(column):
+        return column[positions]
+    taken = allocate((len(positions), *column.shape[1:]), column.dtype)
+    for part in row_slices(column, len(positions)):
+        taken[part] = column[positions[part]]
+    return taken
+
+
+def as_csr(matrix: Any, name: str) -> Any:
+    """A sparse matrix by rows, checked so that generated code can trust its indices."""
+    import scipy.sparse
+
+    if matrix.ndim != 2 or matrix.dtype.kind == "c":
+        raise ValueError(f"The sparse matrix {name!r} must have rows and columns of real numbers.")
+    try:
+        if hasattr(matrix, "indptr"):  # Checked on a shallow copy, since checking can prune it.
+            matrix = type(matrix)((matrix.data, matrix.indices, matrix.indptr), matrix.shape)
+            matrix.check_format(full_check=True)
+        matrix = scipy.sparse.csr_array(matrix)
+    except ValueError as error:
+        raise ValueError(f"The sparse matrix {name!r} is malformed: {error}.") from None
+    if matrix.dtype.itemsize > 8:
+        matrix = matrix.astype(np.float64)
+    for part in ("data", "indices", "indptr"):
+        setattr(matrix, part, np.ascontiguousarray(getattr(matrix, part)))
+    return matrix
+
+
+def rows_where(test: np.ufunc, column: Any) -> np.ndarray:
+    """The rows that hold an entry for which `test`, `np.isnan` or `np.isinf`, is true."""
+    values = column.data if is_sparse(column) else column
+    found = [np.empty(0, np.intp)]
+    for part in row_slices(values, len(values)) if values.dtype.kind == "f" else ():
+        hits = test(values[part])
+        found.append(part.start + np.flatnonzero(hits.any(axis=tuple(range(1, hits.ndim)))))
+    positions = np.concatenate(found)
+    if is_sparse(column):
+        return np.unique(np.searchsorted(column.indptr, positions, "right") - 1)
+    return positions
+
+
+def looks_finite(column: Any) -> bool:
+    """A quick test that never passes a NaN or an infinity, but may fail on huge numbers."""
+    values = column.data if is_sparse(column) else column
+    if values.dtype.kind != "f":
+        return True
+    if not values.flags.forc:
+        with np.errstate(all="ignore"):
+            return bool(np.isfinite(values.sum()))
+    flat = values.ravel("K")
+    return bool(np.vdot(flat, flat) < np.inf)

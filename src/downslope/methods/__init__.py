@@ -1,0 +1,1 @@
+"""Objective -> Solution: the default method, update rules, sampling and stop rules."""

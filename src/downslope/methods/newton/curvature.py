@@ -1,0 +1,161 @@
+"""Graphs for the sums over rows that a Newton step needs."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from downslope.graph import build
+from downslope.graph.gradient import gradient, jacobian
+from downslope.graph.nodes import Node, ancestry, constant, variable
+from downslope.graph.rewrite import narrow_extrema
+from downslope.graph.tracer import Traced, lift
+from downslope.problem.engines import outline
+from downslope.problem.losses import Squared
+from downslope.problem.objective import RowGraph
+
+BASIS = "basis"
+# Where a loss is straight or concave, a step uses this share of the curvature of the parabola
+# that has the same slope and value: enough to scale the step, too little to slow the last ones.
+_FLOOR = 0.01
+
+
+class Sums(NamedTuple):
+    """Over the rows, in the coordinates `theta = basis @ u` if whitened."""
+
+    totals: Any  # The loss, then its squared slope, curvature, and curvature × prediction².
+    gradient: Any
+    hessian: Any  # Only its upper triangle is valid.
+    by_entry: Any  # Rows that depend on each entry; for an exact Hessian, the squared gradients.
+    diagonal: Any  # The Hessian's, in theta's own coordinates. Only when whitened.
+
+
+def _size(graph: RowGraph) -> int:
+    return sum(node.size for node in graph.variables)
+
+
+def _total(graph: RowGraph, value: Any, upper: bool = False) -> Node:
+    return build.total(graph.weighted(lift(value).node), upper)
+
+
+def _gram(left: Any, right: Any) -> Node:
+    """The sum over rows of left.T @ right, for (outputs, parameters) matrices: a symmetric one."""
+    return build.total((left.T[:, None] * right.T).sum(2).node, upper=True)
+
+
+@lru_cache(maxsize=256)
+def model_slopes(graph: RowGraph) -> tuple[Node, ...]:
+    """For each variable, the prediction's derivatives, of shape (outputs, entries)."""
+    flat = narrow_extrema(build.reshape(graph.prediction, (graph.prediction.size,)))
+    return tuple(
+        build.reshape(x, (flat.size, x.size // flat.size)) for x in jacobian(flat, graph.variables)
+    )
+
+
+@lru_cache(maxsize=256)
+def dependence(graph: RowGraph) -> np.ndarray:
+    """Entry (i, j) says whether the slope in variable i changes with variable j."""
+    needs = [set(ancestry([slope])) for slope in model_slopes(graph)]
+    return np.array([[node in each for node in graph.variables] for each in needs])
+
+
+def is_linear(graph: RowGraph) -> bool:
+    return graph.loss.target != "none" and not dependence(graph).any()
+
+
+def _loss_derivatives(graph: RowGraph, for_steps: bool) -> tuple[Traced, Traced]:
+    """In the prediction: the slope (outputs,) and the curvature (outputs, outputs)."""
+    prediction, outputs = graph.prediction, graph.prediction.size
+    (slope,) = gradient(graph.unweighted, [prediction])
+    stand_in = graph.loss.curvature(Traced(prediction), Traced(graph.target))
+    if stand_in is not None:
+        return Traced(slope).ravel(), np.eye(outputs) * stand_in.ravel()
+    curvature = Traced(jacobian(slope, [prediction])[0]).reshape(outputs, outputs)
+    if for_steps and not graph.loss.is_likelihood and not isinstance(graph.loss, Squared):
+        slopes, loss = Traced(slope).ravel(), abs(Traced(graph.unweighted))
+        floor = np.where(loss > 0, _FLOOR / 2 * slopes**2 / loss, 0)
+        curvature = np.where(np.eye(outputs, dtype=bool) & (curvature <= 0), floor, curvature)
+    return Traced(slope).ravel(), curvature
+
+
+def _basis(graph: RowGraph) -> Traced:
+    return Traced(variable(BASIS, (_size(graph),) * 2))
+
+
+def _pulled_back(graph: RowGraph, seed: Any, summed: bool) -> Traced:
+    """seed @ J for a (k, outputs) seed, without forming J."""
+    shaped = seed.reshape(len(seed), *graph.prediction.shape).node
+    return Traced(
+        build.flattened(gradient(graph.prediction, graph.variables, shaped, summed=summed), 1)
+    )
+
+
+@lru_cache(maxsize=256)
+def gauss_newton(graph: RowGraph, whitened: bool) -> Sums:
+    slope, curvature = _loss_derivatives(graph, for_steps=True)
+    own = slopes = Traced(build.concatenate(model_slopes(graph), 1))
+    if whitened:  # For each row, before any product: that is what keeps the digits.
+        slopes = slopes @ _basis(graph)
+    if graph.weight.per_row:
+        slopes = np.where(Traced(graph.weight) != 0, slopes, 0)
+    weighted = Traced(graph.weighted(curvature.node))
+    if len(slope) == 1 and not weighted.node.per_row:
+        hessian = (Traced(_gram(slopes, slopes)) * weighted).node
+    else:
+        hessian = _gram(weighted @ slopes, slopes)
+    summed = build.total((Traced(graph.weighted(slope.node)) @ slopes).node)
+    if not whitened and _size(graph) > 32:
+        # Two sweeps back through the model keep the structure of classes, groups and sparse rows.
+        swept = _pulled_back(graph, _pulled_back(graph, weighted, False).T, True).node
+        if outline((swept,)).work(16) < outline((hessian,)).work(16) / 2:
+            hessian = swept
+            summed = _pulled_back(graph, Traced(graph.weighted(slope.node))[None], True)[0].node
+            own = _pulled_back(graph, np.ones_like(slope)[None], False)
+    own_curvature = np.where(np.eye(len(slope), dtype=bool), curvature, 0).sum(1)
+    sizes = own_curvature * Traced(graph.prediction).ravel() ** 2
+    totals = (graph.unweighted, (slope**2).sum().node, own_curvature.sum().node, sizes.sum().node)
+    return Sums(
+        build.flattened([_total(graph, Traced(each)) for each in totals]),
+        summed,
+        hessian,
+        None if isinstance(graph.loss, Squared) else build.total((own != 0).sum(0).node),
+        _total(graph, own_curvature @ own**2) if whitened else None,
+    )
+
+
+def _row_gradient(graph: RowGraph) -> Node:
+    return build.flattened(
+        gradient(narrow_extrema(graph.weighted(graph.unweighted)), graph.variables)
+    )
+
+
+def _exact_hessian(graph: RowGraph) -> Node:
+    identity = constant(np.eye(_size(graph)))
+    return build.flattened(
+        gradient(_row_gradient(graph), graph.variables, identity, summed=True), 1
+    )
+
+
+@lru_cache(maxsize=64)
+def exact_newton(graph: RowGraph) -> Sums:
+    """For a model that is its own loss, and wherever Gauss-Newton gets no further."""
+    slopes, loss = Traced(_row_gradient(graph)), Traced(graph.unweighted)
+    totals = build.flattened([_total(graph, each) for each in (loss, abs(loss))])
+    return Sums(
+        totals, build.total(slopes.node), _exact_hessian(graph), build.total((slopes**2).node), None
+    )
+
+
+@lru_cache(maxsize=64)
+def sandwich(graph: RowGraph) -> tuple[Node, Node]:
+    """The curvature and the gradients' outer products, whitened; upper triangles."""
+    basis = _basis(graph)
+    if graph.loss.target == "none":
+        pull = (Traced(_row_gradient(graph)) @ basis)[None]
+        return (basis.T @ Traced(_exact_hessian(graph)) @ basis).node, _gram(pull, pull)
+    slope, curvature = _loss_derivatives(graph, for_steps=False)
+    slopes = Traced(build.concatenate(model_slopes(graph), 1)) @ basis
+    pull = Traced(graph.weighted((slope @ slopes).node))[None]
+    return _gram(Traced(graph.weighted((curvature @ slopes).node)), slopes), _gram(pull, pull)

@@ -1,0 +1,337 @@
+"""The policy: where to start, what to try when a descent falls short, and the verdict."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from downslope.data.categories import listing
+from downslope.methods.newton.curvature import is_linear
+from downslope.methods.newton.information import information_at
+from downslope.methods.newton.kinks import Sharpening, has_corners, is_piecewise_linear, rounded
+from downslope.methods.newton.ladder import Solver, batch_sizes, climb
+from downslope.methods.newton.starts import known_start, search
+from downslope.methods.newton.surface import Point, Surface
+from downslope.methods.newton.trust_region import Goal, Outcome, minimise
+from downslope.methods.solution import Progress, Run, Solution, Status, Trail
+from downslope.problem.losses import Softmax
+from downslope.problem.objective import Objective
+
+NAME = "Auto: trust-region Gauss-Newton steps"
+_MOST_TRAIL_CELLS = 1 << 19
+
+
+def tolerance_for(rows: int) -> float:
+    """In standard errors. On few rows further digits cost nothing; on many, each costs a pass."""
+    return 1e-7 if rows <= 10_000 else 1e-4 if rows <= 200_000 else 0.03
+
+
+def step_budget(rows: int) -> int:
+    """NIST's hardest start takes over a thousand steps."""
+    return 3000 if rows <= 10_000 else 300 if rows <= 200_000 else 60
+
+
+def solve(
+    objective: Objective, run: Run, tolerance: float | None = None, most_steps: int | None = None
+) -> Solution:
+    if objective.engine.dtype is not np.float64:  # Sums of products need the digits.
+        objective = replace(
+            objective.on(objective.rows, dtype=np.float64), counted=objective.counted
+        )
+    with np.errstate(all="ignore"):
+        return _Attempts(objective, run, tolerance, most_steps).solution()
+
+
+def _smoothly(objective: Objective, theta: np.ndarray, goal: Goal) -> Outcome:
+    return minimise(Surface(objective), theta, goal)
+
+
+class _Attempts:
+    def __init__(
+        self, objective: Objective, run: Run, tolerance: float | None, most_steps: int | None
+    ) -> None:
+        self.objective, self.run, self.layout = objective, run, objective.parameters
+        rows = objective.count
+        self.goal = Goal(
+            tolerance or tolerance_for(rows),
+            most_steps or step_budget(rows),
+            on_step=self.record,
+            on_start=self.note_start,
+        )
+        self.first: tuple[float, np.ndarray] | None = None
+        self.persists = most_steps is None
+        self.entries: list[tuple[int, float, float, np.ndarray, np.ndarray]] = []
+        self.steps, self.every = 0, 1
+        self.notes: list[str] = []
+        self.start = known_start(objective, run.seed)
+        self.is_convex = (
+            is_linear(objective.graph)
+            and objective.graph.loss.name != "own"
+            and not objective.penalty.own_slopes
+        )
+
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng([self.run.seed, self.steps])
+
+    def descend(self, theta: np.ndarray, by_ladder: bool = True) -> Outcome:
+        objective, graph = self.objective, self.objective.graph
+        solver: Solver = Sharpening(objective, theta) if is_piecewise_linear(graph) else _smoothly
+        if by_ladder and batch_sizes(objective):
+            outcome = climb(objective, theta, solver, self.goal, self.rng())
+        else:
+            outcome = solver(objective, theta, self.goal)
+        if outcome.verdict not in ("stalled", "budget") or not self.persists:
+            return outcome
+        theta = outcome.point.theta
+        if solver is _smoothly and rounded(graph)[1] and not graph.loss.is_likelihood:
+            outcome = _better(outcome, Sharpening(objective, theta)(objective, theta, self.goal))
+        if (
+            outcome.verdict in ("stalled", "budget")
+            and not outcome.surface.is_exact
+            and solver is _smoothly
+        ):
+            # Large residuals, or a slope that vanishes at the optimum, need the whole Hessian.
+            goal = replace(self.goal, most_steps=min(self.goal.most_steps, 100))
+            outcome = _better(outcome, minimise(Surface(objective, exact=True), theta, goal))
+        if outcome.verdict == "stalled" and has_corners(graph) and self.is_cornered(outcome):
+            outcome.verdict = "converged"
+        return outcome
+
+    def is_cornered(self, outcome: Outcome) -> bool:
+        """At a corner the slope never vanishes, so only trial can show that it is a minimum."""
+        point, layout = outcome.point, self.layout
+        if not outcome.distance < 1 + len(point.theta) ** 0.5:
+            return False
+        errors = point.quadratic.inverse * point.dispersion**0.5
+        least = self.objective.value(point.theta) - 1e-4 * point.dispersion / point.count
+        trials = (point.theta + size * each for each in errors.T for size in (0.01, -0.01))
+        return not any(
+            self.objective.value(np.clip(x, layout.low, layout.high)) < least for x in trials
+        )
+
+    def doubtful(self, outcome: Outcome) -> np.ndarray | None:
+        """The entries to guess anew: the slope also vanishes at saddles and on plateaus."""
+        if outcome.verdict == "interrupted" or not self.persists:
+            return None
+        everything = self.layout.low < self.layout.high
+        if outcome.verdict == "not finite":
+            return everything
+        if self.is_convex:
+            return None
+        if outcome.verdict != "converged" or self.is_saddle(outcome):
+            return everything
+        model = outcome.point.quadratic
+        unsure = model.idle & everything
+        if not model.is_precise or model.basis is not None:
+            free = everything & ~model.idle
+            unsure[free] = model.spectrum(free).undetermined(
+                max(outcome.surface.resolution(outcome.point), 1e-10)
+            )
+        # A peak far from the data has slopes that are tiny, but not zero.
+        point = outcome.point
+        if (
+            not point.is_exact
+            and (np.abs(point.theta) * model.scale < 1e-8 * point.dispersion**0.5).any()
+            and not is_linear(self.objective.graph)
+        ):
+            unsure |= (
+                everything
+                & (np.abs(point.theta) * model.scale < 1e-8 * point.dispersion**0.5)
+                & (point.theta != 0)
+            )
+        return unsure if unsure.any() else None
+
+    def is_saddle(self, outcome: Outcome) -> bool:
+        point, step = outcome.point, outcome.step
+        free = ~point.quadratic.idle if step is None or step.free is None else step.free
+        return point.is_exact and point.quadratic.curves_down(free)
+
+    def best_outcome(self) -> Outcome:
+        outcome = self.descend(self.start)
+        if outcome.verdict in ("stalled", "budget", "not finite") and batch_sizes(self.objective):
+            outcome = _better(outcome, self.descend(self.start, by_ladder=False))
+        for _ in range(3):
+            entries = self.doubtful(outcome)
+            guess = (
+                None
+                if entries is None
+                else search(self.objective, outcome.point.theta, entries, self.rng(), rounds=3)
+            )
+            if guess is None:
+                break
+            other = self.descend(guess)
+            margin = (
+                1e-6 * outcome.point.dispersion + 100 * outcome.point.noise
+                if outcome.point.is_finite
+                else 0
+            )
+            is_rescue = outcome.verdict != "converged" and _better(outcome, other) is other
+            if not (is_rescue or other.total < outcome.total - margin):
+                break
+            outcome = other
+            self.notes = [
+                "The descent from the starting values found no clear minimum, so others were searched for."
+            ]
+        if outcome.verdict == "not finite":
+            raise self.objective.not_finite_error(self.start)
+        return outcome
+
+    def record(self, point: Point) -> bool:
+        self.steps += 1
+        if self.steps % self.every == 0:
+            self.entries.append(
+                (
+                    self.steps,
+                    self.objective.visits[0],
+                    point.loss,
+                    point.theta,
+                    point.gradient / point.count,
+                )
+            )
+        if len(self.entries) * len(point.theta) > _MOST_TRAIL_CELLS:
+            self.entries, self.every = self.entries[1::2], 2 * self.every
+        run = self.run
+        if run.on_progress is None and run.on_epoch is None:
+            return False
+
+        def snapshot() -> Solution:
+            loss = self.objective.value(point.theta)
+            return Solution(
+                point.theta, loss, "running", "the fit is under way", NAME, self.steps, self.trail()
+            )
+
+        progress = Progress(None, point.loss, snapshot, self.trail)
+        if run.on_progress:
+            run.on_progress(progress)
+        return bool(run.on_epoch and point.count == self.objective.count and run.on_epoch(progress))
+
+    def trail(self, *last: tuple[int, float, float, np.ndarray, np.ndarray]) -> Trail:
+        first = self.first or (np.nan, np.full(len(self.start), np.nan))
+        entries = [(0, 0, first[0], self.start, first[1]), *self.entries, *last]
+        step, visits, loss, theta, gradient = map(np.array, zip(*entries, strict=True))
+        strides = np.linalg.norm(np.diff(theta, axis=0, prepend=theta[:1]), axis=1)
+        return Trail(
+            step,
+            visits / self.objective.count,
+            loss,
+            np.linalg.norm(gradient, axis=1),
+            strides,
+            theta,
+            gradient,
+        )
+
+    def solution(self) -> Solution:
+        objective = self.objective
+        outcome = self.best_outcome()
+        point, step = outcome.point, outcome.step
+        theta, loss = point.theta, point.loss
+        is_rounded = outcome.surface.objective.graph is not objective.graph
+        if (
+            outcome.verdict == "converged"
+            and step is not None
+            and not is_rounded
+            and self.can_take(outcome)
+        ):
+            theta, loss = step.to, (point.total - step.drop) / point.count
+        elif is_rounded or point.count != objective.count:
+            loss = objective.value(theta)
+        theta = self.centred(theta)
+        last = []
+        if theta is not (self.entries[-1][3] if self.entries else self.start):
+            self.steps += 1
+            last = [(self.steps, objective.visits[0], loss, theta, point.gradient / point.count)]
+        status, verdict = self.verdict(outcome)
+        name = NAME + " on growing random batches" * bool(batch_sizes(objective))
+        solution = Solution(
+            theta, loss, status, verdict, name, self.steps, self.trail(*last), notes=self.notes
+        )
+        solution.no_errors = (
+            "there is no finite optimum"
+            if status == "unbounded"
+            else "the fit did not end at an optimum"
+        )
+        if status == "converged" and self.run.errors:
+            solution.information = information_at(
+                objective, solution, self.run.sandwich, (outcome.surface, point)
+            )
+        if solution.information and centres_classes(objective):
+            solution.information.classes = objective.graph.prediction.size
+        return solution
+
+    def note_start(self, point: Point) -> None:
+        self.first = self.first or (point.loss, point.gradient / point.count)
+
+    def can_take(self, outcome: Outcome) -> bool:
+        """Whether the last Newton step is so short that the loss which it predicts is exact."""
+        assert outcome.step is not None
+        point = outcome.point
+        is_exact = (
+            self.is_convex
+            and self.objective.graph.loss.name == "squared"
+            and outcome.step.drop <= 1e-2 * point.total
+        )
+        return point.count > 10_000 and (is_exact or outcome.distance <= self.goal.distance)
+
+    def centred(self, theta: np.ndarray) -> np.ndarray:
+        """Only differences between classes matter to softmax, so `linear` makes them sum to zero."""
+        objective = self.objective
+        if not centres_classes(objective):
+            return theta
+        by_class = theta.reshape(-1, objective.graph.prediction.size)
+        return (by_class - by_class.mean(1, keepdims=True)).ravel()
+
+    def verdict(self, outcome: Outcome) -> tuple[Status, str]:
+        advice = "Try other starting values, bounds, or a model with fewer parameters"
+        match outcome.verdict:
+            case "converged" if self.is_saddle(outcome):
+                return (
+                    "failed",
+                    f"it came to a saddle, where the slope is zero but the loss is no minimum. {advice}",
+                )
+            case "converged":
+                return "converged", "a minimum, checked on all rows"
+            case "interrupted":
+                return "stopped", "the callback ended the fit"
+            case "unbounded":
+                names = listing(np.array(self.layout.entry_names())[outcome.running].tolist(), 6)
+                cause = (
+                    " The classes can be separated;"
+                    * ("classes" in self.objective.graph.loss.target)
+                    or " Perhaps"
+                )
+                return (
+                    "unbounded",
+                    f"the loss falls without end as {names} grow.{cause} a penalty or bounds would give a finite answer",
+                )
+            case "stalled":
+                return (
+                    "failed",
+                    f"no step lowers the loss, though its slope is not zero. Is the model smooth in its parameters? {advice}",
+                )
+        return (
+            "failed",
+            f"the loss was still falling after {self.steps:,} steps; a parameter may be going to infinity. {advice}",
+        )
+
+
+def centres_classes(objective: Objective) -> bool:
+    layout, penalty = objective.parameters, objective.penalty
+    is_plain = not (layout.is_bounded or layout.fixed or penalty.has_l1 or penalty.own_slopes)
+    from_formula = all(each.role != "own" for each in layout.declared)
+    return (
+        isinstance(objective.graph.loss, Softmax)
+        and is_plain
+        and from_formula
+        and is_linear(objective.graph)
+    )
+
+
+def _better(first: Outcome, second: Outcome) -> Outcome:
+    """The lower one; but a verdict is worth a trifle of loss."""
+    trifle = (
+        1e-2 * second.point.dispersion
+        if second.verdict in ("converged", "unbounded", "interrupted")
+        else 0
+    )
+    return second if second.total <= first.total + trifle else first

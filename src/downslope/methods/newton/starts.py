@@ -1,0 +1,217 @@
+"""The search for starting values: many guesses on a few rows, and steps for the best of them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from downslope.data.rows import is_sparse
+from downslope.graph.gradient import gradient
+from downslope.graph.tracer import Traced
+from downslope.methods.newton.curvature import dependence, is_linear
+from downslope.methods.newton.guesses import Guesser
+from downslope.methods.newton.kinks import WIDTHS, is_piecewise_linear, rounded
+from downslope.methods.newton.steps import Stepper
+from downslope.methods.newton.surface import Surface
+from downslope.methods.newton.trust_region import Goal, Outcome, minimise
+from downslope.problem.losses import Squared
+from downslope.problem.objective import Objective
+
+MOST_PARAMETERS = 600  # Beyond this, a Hessian costs more than it saves.
+
+
+class Round(NamedTuple):
+    guesses: int
+    tried: int  # The best guesses get a few steps,
+    finished: int  # and the best of those get many.
+    wild: float
+
+
+# Each round runs only if the ones before left a pattern in the residuals, or did not agree.
+_ROUNDS = (
+    Round(24, 3, 3, 0.0),
+    Round(128, 12, 4, 0.1),
+    Round(512, 32, 6, 0.15),
+    Round(1024, 48, 8, 0.3),
+)
+_FEW_STEPS, _MANY_STEPS = 12, 150
+
+
+def known_start(objective: Objective, seed: int) -> np.ndarray:
+    """The start, with a value found for each entry that has none."""
+    layout = objective.parameters
+    unknown = np.isnan(layout.start)
+    if not unknown.any():
+        return layout.start
+    theta = np.clip(np.nan_to_num(layout.start), layout.low, layout.high)
+    if layout.size > MOST_PARAMETERS or (
+        is_linear(objective.graph) and _is_valid(objective, theta)
+    ):
+        return theta
+    with np.errstate(all="ignore"):
+        found = search(objective, theta, unknown, np.random.default_rng(seed))
+    if found is None:
+        names = dict.fromkeys(np.array(layout.entry_names())[unknown].tolist())
+        raise ValueError(
+            f"No starting values were found at which the model and its {objective.model.loss} loss "
+            f"are finite. Give {', '.join(names)} in init."
+        )
+    return found
+
+
+def _is_valid(objective: Objective, theta: np.ndarray) -> bool:
+    graph = objective.graph
+    return graph.loss.name not in ("poisson", "bernoulli", "own") or bool(
+        np.isfinite(objective.sample(256, native=False).value(theta))
+    )
+
+
+def search(
+    objective: Objective,
+    theta: np.ndarray,
+    unknown: np.ndarray,
+    rng: np.random.Generator,
+    rounds: int = len(_ROUNDS),
+) -> np.ndarray | None:
+    """The best point found by guessing the `unknown` entries."""
+    return _Search(objective, theta, unknown, rng).run(rounds)
+
+
+class _Search:
+    def __init__(
+        self, objective: Objective, theta: np.ndarray, unknown: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        self.theta, self.unknown, self.rng = theta, unknown, rng
+        self.rows = max(256 if objective.calls_python else 2048, 8 * len(theta))
+        sample, graph, variables = objective.sample(self.rows), objective.graph, {}
+        self.guesser = Guesser(sample.on(sample.rows, native=False), rng)
+        if graph.loss.of_residual and not isinstance(graph.loss, Squared):
+            squares = ((Traced(graph.prediction) - Traced(graph.target)) ** 2).sum().node
+            sample = replace(sample, graph=replace(graph, loss=Squared(), unweighted=squares))
+        elif is_piecewise_linear(graph):
+            sample = replace(sample, graph=rounded(graph)[0])
+            variables = {WIDTHS: np.full(len(rounded(graph)[1]), self.guesser.spreads[-1])}
+        self.surface = Surface(sample, **variables)
+        self.linear = self.linear_entries() & unknown
+        # Each guess costs a factorisation, so many parameters get fewer.
+        self.thrift = max(1, len(theta) // 24) ** 2
+
+    def linear_entries(self) -> np.ndarray:
+        """Entries in which the model is jointly linear: they are solved for, and not guessed."""
+        objective = self.surface.objective
+        graph, chosen = objective.graph, np.zeros(len(self.theta), bool)
+        if self.surface.is_exact or graph.loss.name in ("poisson", "bernoulli"):
+            return chosen
+        if objective.model.untraced is not None or objective.calls_python:
+            return self.linear_by_trial()
+        depends, kept = dependence(graph), list[int]()
+        for number in range(len(depends)):
+            if not depends[np.ix_([*kept, number], [*kept, number])].any():
+                kept.append(number)
+        return np.repeat(
+            [number in kept for number in range(len(depends))], [x.size for x in graph.variables]
+        )
+
+    def linear_by_trial(self) -> np.ndarray:
+        few, chosen = self.guesser.sample.sample(32), np.zeros(len(self.theta), bool)
+        points = self.guesser.draw(6, 0)
+        for entry in np.flatnonzero(self.unknown)[:24]:
+            trial = chosen | (np.arange(len(chosen)) == entry)
+            lines = (
+                [few.by_row([few.graph.prediction], x * (1 + k * trial))[0] for k in range(3)]
+                for x in points
+            )
+            if not any(
+                np.abs(a - 2 * b + c).max() > 1e-7 * np.abs(c - a).max() + 1e-13 * np.abs(a).max()
+                for a, b, c in lines
+            ):
+                chosen = trial
+        return chosen
+
+    def run(self, rounds: int) -> np.ndarray | None:
+        found: list[Outcome] = []
+        for each in _ROUNDS[:rounds]:
+            guesses = self.guesses(max(each.guesses // self.thrift, 4), each.wild, found)
+            ranked = sorted(filter(None, map(self.completed, guesses)), key=lambda pair: pair[0])
+            starts = [theta for _, theta in ranked[: max(each.tried // self.thrift, 2)]]
+            if len(starts) > each.finished:
+                starts = [x.point.theta for x in self.stepped(starts, _FEW_STEPS)[: each.finished]]
+            found = sorted([*found, *self.stepped(starts, _MANY_STEPS)], key=lambda x: x.total)
+            if found and self.is_settled(found):
+                break
+        return self.with_plain_signs(found[0]) if found else None
+
+    def guesses(self, count: int, wild: float, found: list[Outcome]) -> np.ndarray:
+        guesses = np.where(self.unknown, self.guesser.draw(count, wild), self.theta)
+        if found:  # Half keep most of the best point: often only one peak or wave is misplaced.
+            curved = self.unknown & ~self.linear
+            kept = self.rng.random(guesses[::2].shape) > min(2 / max(curved.sum(), 1), 0.5)
+            guesses[::2] = np.where(kept, found[0].point.theta, guesses[::2])
+        else:
+            guesses[0] = np.where(self.unknown, 1.0, self.theta)
+            guesses[1:4] *= self.rng.random(guesses[1:4].shape) < np.where(self.unknown, 0.5, 1)
+        layout = self.surface.objective.parameters
+        return np.clip(guesses, layout.low, layout.high)
+
+    def completed(self, guess: np.ndarray) -> tuple[float, np.ndarray] | None:
+        """The guess with its linear entries solved for, and its loss."""
+        objective = self.surface.objective
+        layout = objective.parameters
+        point = self.surface.at(np.clip(np.where(self.linear, 0, guess), layout.low, layout.high))
+        if point.is_finite and self.linear.any():
+            step = Stepper(self.surface, point, ~self.linear).newton
+            if isinstance(objective.graph.loss, Squared) and not objective.calls_python:
+                return (point.total - step.drop, step.to) if np.isfinite(step.drop) else None
+            point = self.surface.at(step.to)
+        if not point.is_finite:
+            point = self.surface.at(guess)
+        return (point.total, point.theta) if point.is_finite else None
+
+    def stepped(self, starts: list[np.ndarray], steps: int) -> list[Outcome]:
+        goal = Goal(0.02, steps, precise=False, radius=1.0)
+        outcomes = (minimise(self.surface, theta, goal) for theta in starts)
+        return sorted((x for x in outcomes if x.point.is_finite), key=lambda x: x.total)
+
+    def is_settled(self, found: list[Outcome]) -> bool:
+        best, objective = found[0], self.surface.objective
+        if best.point.total <= 1e-20 * best.point.magnitude and isinstance(
+            objective.graph.loss, Squared
+        ):
+            return True
+        agreeing = sum(x.total <= best.total + 0.01 * best.point.dispersion for x in found)
+        if best.verdict not in ("converged", "unbounded") or best.point.quadratic.idle.any():
+            return agreeing >= 8
+        return agreeing >= 8 or (agreeing >= 2 and not self.has_pattern(best.point.theta))
+
+    def has_pattern(self, theta: np.ndarray) -> bool:
+        """Whether rows that are neighbours in some column have alike residuals."""
+        sample = self.guesser.sample
+        graph = self.surface.objective.graph
+        if self.surface.is_exact or self.surface.variables or sample.count < 20:
+            return True
+        (slopes,) = sample.by_row(gradient(graph.unweighted, [graph.prediction]), theta)
+        residuals = slopes.reshape(sample.count, -1)[:, 0]
+        columns = [sample.rows.columns[name] for name in sample.model.shapes]
+        for column in (x.reshape(len(x), -1)[:, 0] for x in columns if not is_sparse(x)):
+            ordered = residuals[np.argsort(column, kind="stable")]
+            smoothed = np.convolve(ordered, np.ones(window := max(2, sample.count // 64)), "valid")
+            excess = np.mean(smoothed**2) / (window * np.mean(ordered**2)) - 1
+            if not excess < 2.5 * (window / sample.count) ** 0.5:
+                return True
+        return False
+
+    def with_plain_signs(self, best: Outcome) -> np.ndarray:
+        """Where only its square matters, as with a width, an entry is given as positive."""
+        theta = best.point.theta
+        for entry in np.flatnonzero(
+            self.unknown
+            & ~self.linear
+            & (theta < 0)
+            & (-theta <= self.surface.objective.parameters.high)
+        )[:32]:
+            flipped = np.where(np.arange(len(theta)) == entry, -theta, theta)
+            if self.surface.at(flipped).total == best.total:
+                theta = flipped
+        return theta

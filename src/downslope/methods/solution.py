@@ -1,0 +1,96 @@
+"""What every method takes and returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from downslope.problem.objective import Objective
+
+Status = Literal["converged", "stopped", "budget", "unbounded", "running", "diverged", "failed"]
+
+
+@dataclass
+class Trail:
+    """Recorded steps. Entry 0 is the start. The loss and gradient are those of the step's batch."""
+
+    step: np.ndarray
+    epoch: np.ndarray
+    loss: np.ndarray
+    gradient_norm: np.ndarray
+    step_norm: np.ndarray
+    theta: np.ndarray  # After the step; a row for each entry.
+    gradient: np.ndarray | None = None  # Only for few parameters.
+    row_counts: np.ndarray | None = None
+
+
+@dataclass
+class Information:
+    """The sums at a fit's end from which its errors follow. Their size is in parameters alone."""
+
+    root: np.ndarray  # The mean loss has the curvature root.T @ root.
+    resolution: float  # Relative singular values under this cannot be told from zero.
+    held: np.ndarray  # Entries on a bound, fixed, or set to zero by an L1 penalty.
+    idle: np.ndarray  # Entries that no row depends on.
+    kind: Literal["residuals", "error bars", "likelihood", "sandwich"]
+    data_loss: float  # The mean loss, without the penalty.
+    classes: int = 0  # If not zero, each run of so many entries was made to sum to zero.
+    # For a sandwich, the curvature and the gradients' covariance, in the coordinates root @ theta.
+    bread: np.ndarray | None = None
+    meat: np.ndarray | None = None
+
+
+@dataclass
+class Bookmark:
+    """All that a hand-set run needs to go on to the same bits."""
+
+    seed: int
+    position: int  # Rows read, through all epochs.
+    step: int
+    values: dict[str, np.ndarray]  # The loop's variables: parameters, momenta, averages.
+    rows: int
+    average_from: int = 0
+
+
+@dataclass
+class Solution:
+    theta: np.ndarray
+    loss: float
+    status: Status
+    verdict: str  # Why it ended, in plain words.
+    method: str  # What ran.
+    steps: int = 0
+    trail: Trail | None = None
+    information: Information | None = None
+    no_errors: str = ""  # Why there is no information.
+    bookmark: Bookmark | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+class Progress(NamedTuple):
+    """A method's news, some twenty times a second and at the end of each epoch."""
+
+    done: float | None  # The share of the budget, if there is one.
+    loss: float  # A recent batch's.
+    snapshot: Callable[[], Solution]  # Costs a pass over the rows.
+    trail: Callable[[], Trail]
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a method is told besides the objective."""
+
+    seed: int = 0
+    sandwich: bool = False
+    on_progress: Callable[[Progress], None] | None = None
+    on_epoch: Callable[[Progress], Any] | None = None  # A true result ends the fit.
+    bookmark: Bookmark | None = None
+    errors: bool = True  # Whether to keep the sums for standard errors.
+
+
+class Method(Protocol):
+    def minimise(self, objective: Objective, run: Run) -> Solution:
+        """Failure is a status too, "diverged" or "failed", with the best point seen."""

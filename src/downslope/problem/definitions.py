@@ -1,0 +1,233 @@
+"""The two ways to write a model, a function and a formula, behind one interface."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from types import FunctionType
+from typing import Any, Protocol
+
+import numpy as np
+
+from downslope.data.categories import listing
+from downslope.data.tables import Table
+from downslope.graph.nodes import Shape
+from downslope.problem.names import lookalike, unknown
+from downslope.problem.parameters import Parameter
+from downslope.problem.syntax import LINEAR, Expression, Formula, Instruction, Name, parse
+
+Levels = Mapping[str, tuple]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where one of a model's inputs comes from: a column, and what it may hold."""
+
+    column: str
+    holds: str = "either"  # Or "numbers", "labels", or "categories", which numbers become too.
+
+
+class Definition(Protocol):
+    description: str
+    sources: dict[str, Source]  # By the name of the input.
+    constants: dict[str, Any]
+
+    def parameters(self, levels: Levels, classes: int | None) -> list[Parameter]:
+        """The parameters, as numbers unless the definition fixes their shape."""
+
+    def __call__(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Any: ...
+
+
+def arguments_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    if not callable(function):
+        raise TypeError(
+            f"The model must be a function or a formula, not {type(function).__name__}."
+        )
+    if type(function) is FunctionType and not vars(function):
+        try:
+            return _cached_arguments(function, function.__code__, function.__defaults__)
+        except TypeError:  # An array among the defaults.
+            pass
+    return list(inspect.signature(function).parameters.values())
+
+
+@lru_cache(maxsize=32)
+def _cached_arguments(function: Callable[..., Any], *_identity: Any) -> list[inspect.Parameter]:
+    return list(inspect.signature(function).parameters.values())
+
+
+class FunctionModel:
+    def __init__(
+        self, function: Callable[..., Any], columns: Collection[str] | None, named: Collection[str]
+    ) -> None:
+        """`columns` are the table's, or None for an array; `named` are the names given values."""
+        self.function = function
+        self.description = getattr(function, "__name__", type(function).__name__)
+        arguments = arguments_of(function)
+        if any(each.kind == each.VAR_POSITIONAL for each in arguments):
+            raise TypeError(
+                f"{self.description} takes *args. Name each parameter, or take one array and give it a shape in init."
+            )
+        open_ended = any(each.kind == each.VAR_KEYWORD for each in arguments)
+        arguments = [each for each in arguments if each.kind != each.VAR_KEYWORD]
+        names = [each.name for each in arguments]
+        self.positional = [each.name for each in arguments if each.kind == each.POSITIONAL_ONLY]
+        inputs = names[:1] if columns is None else [name for name in names if name in columns]
+        if not inputs:
+            raise ValueError(
+                f"No argument of {self.description}({', '.join(names)}) is named like a column"
+                + (f": {listing(list(columns))}." if columns else ".")
+            )
+        self.sources = {name: Source(name) for name in inputs}
+        self.constants = {
+            each.name: each.default
+            for each in arguments
+            if each.default is not each.empty and each.name not in inputs and each.name not in named
+        }
+        self.names = [name for name in names if name not in inputs and name not in self.constants]
+        self.names += [name for name in named if open_ended and name not in names]
+
+    def parameters(self, levels: Levels, classes: int | None) -> list[Parameter]:
+        return [Parameter(name) for name in self.names]
+
+    def __call__(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Any:
+        return self.call(self.function, inputs, params)
+
+    def call(
+        self, function: Callable[..., Any], inputs: Mapping[str, Any], params: Mapping[str, Any]
+    ) -> Any:
+        """Call the model, or another function with its arguments."""
+        values = {**inputs, **params} | {
+            x: self.constants[x] for x in self.positional if x in self.constants
+        }
+        return function(*[values.pop(name) for name in self.positional], **values)
+
+
+class FormulaModel:
+    def __init__(
+        self, text: str, table: Table, named: Collection[str], taken: Collection[str] = ()
+    ) -> None:
+        """`taken` are columns with another job, such as the weights."""
+        self.description, self.constants = text, {}
+        formula = parse(text)
+        self.sources: dict[str, Source] = {}
+        self.names = [name for name in formula.expression.names if name not in table.names]
+        self._use(formula.expression, {x: x for x in formula.expression.names if x in table.names})
+        self.target_columns = _columns_of(formula.target, table) if formula.target else {}
+        self.terms: list[tuple[str, Expression]] = []
+        for term in formula.terms or ():
+            self._add_term(term, _columns_of(term, table))
+        used = {*taken, *self.target_columns.values(), *(x.column for x in self.sources.values())}
+        unused = [name for name in table.names if name not in used]
+        for name in unused if formula.takes_the_rest else ():
+            self._add_term(Expression(name, [Instruction(None, operand=Name(name))]), {name: name})
+        self._check_names(formula, [] if formula.takes_the_rest else unused, named)
+        self.columns = list(table.names)
+        self.runs: list[tuple[Parameter, list[Expression]]] = []
+        self.per_class: Shape = ()
+
+    @property
+    def formula(self) -> Formula:
+        return parse(self.description)
+
+    def _use(
+        self, expression: Expression, columns: Mapping[str, str], holds: str = "numbers"
+    ) -> None:
+        for name, column in columns.items():
+            as_text = name in expression.compared_with_text
+            role = "labels" if as_text else "either" if name in expression.indices else holds
+            if name not in self.sources or self.sources[name].holds == "either":
+                self.sources[name] = Source(column, role)
+
+    def _add_term(self, term: Expression, columns: Mapping[str, str]) -> None:
+        label = columns[term.bare_name] if term.bare_name else term.text
+        if term.is_category:  # An input of its own: the formula may use the numbers too.
+            term = Expression(label, [Instruction(None, operand=Name(f"cat({label})"))])
+            self.sources[f"cat({label})"] = Source(label, "categories")
+        else:
+            self._use(term, columns, "either" if term.bare_name else "numbers")
+        if any(label == seen and term.names == other.names for seen, other in self.terms):
+            raise ValueError(f"linear(...) has the term {label!r} twice.")
+        self.terms.append((label, term))
+
+    def _check_names(self, formula: Formula, unused: Sequence[str], named: Collection[str]) -> None:
+        for name in self.names:
+            column = None if name in named else lookalike(name, unused)
+            if column is not None:
+                raise ValueError(
+                    f"The formula's {name!r} is not a column, but looks like the column {column!r}. "
+                    "Correct it, or name it in init if it is a parameter."
+                )
+        if formula.terms is not None and "intercept" in (*self.names, *dict(self.terms)):
+            raise ValueError("linear(...) has its own 'intercept'; give the other another name.")
+        if formula.terms is None and not self.names:
+            target = formula.target.text if formula.target else ""
+            raise ValueError(
+                "The formula has no parameters: all its names are columns. For a coefficient on "
+                f"each, write '{target} ~ linear({', '.join(formula.expression.names)})'."
+            )
+
+    def parameters(self, levels: Levels, classes: int | None) -> list[Parameter]:
+        own = [Parameter(name) for name in self.names]
+        if self.formula.terms is None:
+            return own
+        self.per_class = (classes,) if classes else ()
+        self.runs = []
+        # Neighbouring numeric terms share one array, and so one product.
+        for category, run in itertools.groupby(
+            self.terms, lambda x: x[1].bare_name in levels and x[1].bare_name
+        ):
+            labels, terms = zip(*run, strict=True)
+            name = f"levels of {category}" if category else f"terms from {labels[0]}"
+            if category:
+                labels = tuple(f"{labels[0]}[{level}]" for level in levels[category][1:])
+            if labels:
+                parameter = Parameter(name, (len(labels), *self.per_class), labels, "coefficient")
+                self.runs.append((parameter, list(terms)))
+        return [Parameter("intercept", self.per_class, role="intercept"), *dict(self.runs), *own]
+
+    def __call__(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Any:
+        values = {**params, **inputs}
+        if self.per_class:  # Scores have an axis of classes, for which columns must make room.
+            expression = self.formula.expression
+            values |= {x: inputs[x][:, None] for x in expression.names if x in inputs}
+        if self.formula.terms is not None:
+            values[LINEAR.text] = self._linear(inputs, params)
+        return self.formula.expression(values)
+
+    def _linear(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Any:
+        total = params["intercept"]
+        for parameter, terms in self.runs:
+            coefficients = params[parameter.name]
+            if parameter.name.startswith("levels of"):
+                with_reference = np.concatenate([np.zeros((1, *self.per_class)), coefficients])
+                total = total + with_reference[terms[0](inputs)]
+            else:
+                total = total + np.stack([term(inputs) for term in terms], 1) @ coefficients
+        return total
+
+
+def _columns_of(expression: Expression, table: Table) -> dict[str, str]:
+    """For names that must be columns, where another letter case will do."""
+    if not expression.names:
+        raise ValueError(f"{expression.text!r} in the formula uses no column.")
+    return {name: column_named(name, table, "The formula") for name in expression.names}
+
+
+def column_named(name: str, table: Table, where: str) -> str:
+    column = table.match(name)
+    if column is None:
+        raise unknown(name, where, "a column", table.names)
+    return column
+
+
+def names_in(model: Any) -> list[str]:
+    """Every name that a model mentions, columns and parameters alike."""
+    if not isinstance(model, str):
+        return [each.name for each in arguments_of(model)]
+    formula = parse(model)
+    parts = filter(None, [formula.target, formula.expression, *(formula.terms or ())])
+    return [name for part in parts for name in part.names]

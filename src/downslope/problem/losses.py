@@ -1,0 +1,203 @@
+"""Losses: short NumPy functions of a prediction and its target, for many rows at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from downslope.graph.operations import expit
+from downslope.problem.names import unknown
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What a fit needs to know of a loss. A new one needs only `__call__`."""
+
+    name: ClassVar[str]
+    target: ClassVar[Literal["numbers", "counts", "two classes", "classes", "none"]] = "numbers"
+    is_likelihood: ClassVar[bool] = False  # A negative log-likelihood, with nothing left to scale.
+    of_residual: ClassVar[bool] = False  # It depends on prediction − y alone.
+
+    def __call__(self, prediction: Any, y: Any) -> Any:
+        raise NotImplementedError
+
+    def curvature(self, prediction: Any, y: Any) -> Any:
+        """A stand-in for the second derivative in the prediction. None takes that itself."""
+
+    def probability(self, prediction: np.ndarray) -> np.ndarray:
+        raise TypeError(f"The {self.name} loss gives no probabilities.")
+
+    def __str__(self) -> str:
+        return self.name if not vars(self) else repr(self)
+
+
+class Squared(Loss):
+    name, of_residual = "squared", True
+
+    def __call__(self, prediction: Any, y: Any) -> Any:
+        return (prediction - y) ** 2
+
+
+@dataclass(frozen=True)
+class Huber(Loss):
+    """r²/2 for residuals within `delta`, and delta·(|r| − delta/2) beyond (Huber, 1964)."""
+
+    delta: float = 1.0
+    name, of_residual = "huber", True
+
+    def __post_init__(self) -> None:
+        if not 0 < self.delta < np.inf:
+            raise ValueError(f"Huber's delta must be positive, not {self.delta}.")
+
+    def __call__(self, prediction: Any, y: Any) -> Any:
+        r = prediction - y
+        return np.where(abs(r) <= self.delta, r**2 / 2, self.delta * (abs(r) - self.delta / 2))
+
+
+class Absolute(Loss):
+    name, of_residual = "absolute", True
+
+    def __call__(self, prediction: Any, y: Any) -> Any:
+        return abs(y - prediction)
+
+
+@dataclass(frozen=True)
+class Quantile(Loss):
+    """The pinball loss, max(q·r, (q − 1)·r) with r = y − prediction: fits the `q` quantile."""
+
+    q: float = 0.5
+    name, of_residual = "quantile", True
+
+    def __post_init__(self) -> None:
+        if not 0 < self.q < 1:
+            raise ValueError(f"The quantile must lie between 0 and 1, not {self.q}.")
+
+    def __call__(self, prediction: Any, y: Any) -> Any:
+        return abs(y - prediction) / 2 + (self.q - 0.5) * (y - prediction)
+
+
+@dataclass(frozen=True)
+class EpsilonInsensitive(Loss):
+    """max(|r| − epsilon, 0), as in support vector regression."""
+
+    epsilon: float = 0.1
+    name, of_residual = "epsilon_insensitive", True
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.epsilon < np.inf:
+            raise ValueError(f"epsilon must be zero or positive, not {self.epsilon}.")
+
+    def __call__(self, prediction: Any, y: Any) -> Any:
+        return np.maximum(y - prediction - self.epsilon, 0) + np.maximum(
+            prediction - y - self.epsilon, 0
+        )
+
+
+class Hinge(Loss):
+    name, target = "hinge", "two classes"
+
+    def __call__(self, prediction: Any, y: Any) -> Any:
+        return np.maximum(1 - (2 * y - 1) * prediction, 0)
+
+
+def _times_log(count: Any, chance: Any) -> Any:
+    """Zero for a count of zero, unless the chance is negative: that stays NaN."""
+    return np.where((count == 0) & (chance >= 0), 0, count * np.log(chance))
+
+
+class Poisson(Loss):
+    name, target, is_likelihood = "poisson", "counts", True
+
+    def __call__(self, prediction: Any, y: Any) -> Any:
+        return prediction - _times_log(y, prediction)
+
+    def curvature(self, prediction: Any, y: Any) -> Any:
+        return np.where(prediction > 0, 1 / prediction, 0)  # Fisher's information.
+
+
+class LogPoisson(Loss):
+    name, target, is_likelihood = "log_poisson", "counts", True
+
+    def __call__(self, prediction: Any, y: Any) -> Any:
+        return np.exp(prediction) - y * prediction
+
+
+class Bernoulli(Loss):
+    name, target, is_likelihood = "bernoulli", "two classes", True
+
+    def __call__(self, prediction: Any, y: Any) -> Any:
+        return -_times_log(y, prediction) - _times_log(1 - y, 1 - prediction)
+
+    def curvature(self, prediction: Any, y: Any) -> Any:
+        variance = prediction * (1 - prediction)
+        return np.where(variance > 0, 1 / variance, 0)
+
+    def probability(self, prediction: np.ndarray) -> np.ndarray:
+        return prediction
+
+
+class Logit(Loss):
+    name, target, is_likelihood = "logit", "two classes", True
+
+    def __call__(self, prediction: Any, y: Any) -> Any:
+        # By the margin of the likelier label, so that tiny losses and slopes keep their digits.
+        margin = np.where(y > 0.5, prediction, -prediction)
+        return np.logaddexp(0, -margin) + np.minimum(y, 1 - y) * margin
+
+    def probability(self, prediction: np.ndarray) -> np.ndarray:
+        return expit(prediction)
+
+
+class Softmax(Loss):
+    name, target, is_likelihood = "softmax", "classes", True
+
+    def __call__(self, prediction: Any, y: Any) -> Any:
+        scores = prediction - prediction.max(1, keepdims=True)
+        is_label = y[:, None] == np.arange(prediction.shape[1])
+        return np.log(np.exp(scores).sum(1)) - np.where(is_label, scores, 0).sum(1)
+
+    def probability(self, prediction: Any) -> Any:
+        odds = np.exp(prediction - prediction.max(-1, keepdims=True))
+        return odds / odds.sum(-1, keepdims=True)
+
+
+class ModelOutput(Loss):
+    name, target = "model", "none"
+
+    def __call__(self, prediction: Any, y: Any) -> Any:
+        return prediction
+
+
+@dataclass(frozen=True)
+class OwnLoss(Loss):
+    function: Callable[[Any, Any], Any] = field(compare=False)  # Its graph tells it from others.
+    name = "own"
+
+    def __call__(self, prediction: Any, y: Any) -> Any:
+        return self.function(prediction, y)
+
+    def __str__(self) -> str:
+        return getattr(self.function, "__name__", "own")
+
+
+_PLAIN = (Squared, Absolute, Poisson, Bernoulli, LogPoisson, Logit, Softmax, Hinge, ModelOutput)
+LOSSES: dict[str, type[Loss]] = {
+    each.name: each for each in (*_PLAIN, Huber, Quantile, EpsilonInsensitive)
+}
+
+
+def as_loss(loss: Any) -> Loss:
+    if isinstance(loss, Loss):
+        return loss
+    if isinstance(loss, str):
+        if loss not in LOSSES:
+            raise unknown(loss, "loss", "a loss", LOSSES)
+        return LOSSES[loss]()
+    if isinstance(loss, type) or not callable(loss):
+        raise TypeError(
+            f"loss must be a name, such as 'squared', ds.Huber(1.0) or a function, not {loss!r}."
+        )
+    return OwnLoss(loss)

@@ -1,0 +1,127 @@
+"""A model as a fit remembers it: its definition, and what its inputs and output look like."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from downslope.data.rows import Rows, is_sparse
+from downslope.data.tables import as_table
+from downslope.graph.nodes import Shape
+from downslope.problem.definitions import Definition, column_named
+from downslope.problem.losses import Loss
+from downslope.problem.parameters import Parameters
+from downslope.problem.reading import Reading
+from downslope.problem.text import TextArray
+
+
+@dataclass
+class Model:
+    """Holds no rows."""
+
+    definition: Definition
+    parameters: Parameters
+    loss: Loss
+    shapes: dict[str, Shape]  # Of one row of each input.
+    levels: dict[str, tuple] = field(default_factory=dict)
+    classes: tuple | None = None
+    target: str | None = None
+    output_shape: Shape = ()  # Of one row's prediction, as the loss takes it.
+    dtype: type = np.float64
+    # Inputs that the function needs as whole numbers or booleans; all others are passed as floats.
+    unconverted: frozenset[str] = frozenset()
+    untraced: str | None = None  # Why it is differentiated by differences, if it is.
+    mixes_rows: bool = False
+    indexed_by: dict[str, str] = field(default_factory=dict)  # Parameter -> the column in its [].
+
+    def call(self, columns: Mapping[str, Any], params: Mapping[str, Any]) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            result = np.asarray(self.definition(self.inputs(columns), params))
+        if result.dtype.kind not in "fiub":
+            what = "complex numbers" if result.dtype.kind == "c" else f"{result.dtype} values"
+            raise TypeError(f"The model must return real numbers, but returned {what}.")
+        return result.astype(np.float64, copy=False)
+
+    def inputs(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        """Copies of some rows, so that the user's function cannot change the data."""
+        return {name: self._argument(name, columns[name]) for name in self.shapes}
+
+    def _argument(self, name: str, column: Any) -> Any:
+        if is_sparse(column):
+            return column.astype(np.float64)
+        if name in self.levels:
+            return TextArray.of(
+                np.array(column, np.intp), self.definition.sources[name].column, self.levels[name]
+            )
+        if name in self.unconverted:
+            return np.array(column, bool if column.dtype == bool else np.intp)
+        return np.array(column, np.float64)
+
+    def output(
+        self, columns: Mapping[str, Any], params: Mapping[str, Any], count: int
+    ) -> np.ndarray:
+        """`call`, in the shape that the loss takes."""
+        result, shape = self.call(columns, params), (count, *self.output_shape)
+        if result.size == np.prod(shape):
+            return result.reshape(shape)
+        return np.broadcast_to(result, shape)  # It ignores the rows, as `y ~ c` does.
+
+    def entry_labels(self, name: str, shape: Shape) -> list[Sequence[Any]]:
+        """What the positions along each axis of a parameter stand for."""
+        labels: list[Sequence[Any]] = [range(extent) for extent in shape]
+        if self.indexed_by.get(name) in self.levels:
+            labels[0] = self.levels[self.indexed_by[name]]
+        if self.loss.target == "classes" and shape[-1:] == (len(self.classes or ()),):
+            labels[-1] = self.classes or ()
+        return labels
+
+    def read(self, data: Any) -> tuple[Rows, np.ndarray | None, Reading]:
+        """New rows for the inputs, and which of them have missing values."""
+        sources = self.definition.sources
+        reading = Reading(as_table(data, [source.column for source in sources.values()]))
+        if reading.table is not None:
+            if not sources:  # Only the number of rows matters.
+                reading.add(
+                    "",
+                    reading.table.read(
+                        reading.table.names[:1], labels=reading.table.names
+                    ).popitem()[1],
+                    "",
+                )
+            reading.read(
+                {
+                    name: replace(
+                        source,
+                        column=column_named(source.column, reading.table, "The fit"),
+                        holds="labels" if name in self.levels else "numbers",
+                    )
+                    for name, source in sources.items()
+                }
+            )
+        elif len({source.column for source in sources.values()}) > 1:
+            raise TypeError(f"The model needs a table with the columns {', '.join(sources)}.")
+        else:
+            for name in sources or [""]:
+                reading.add(name, data, name, "either" if name in self.levels else "numbers")
+        reading.levels(self.levels)
+        for name, shape in self.shapes.items():
+            self._match_shape(reading, name, shape)
+        return (
+            reading.rows(),
+            reading.missing_rows(True, finite=False) if sources else None,
+            reading,
+        )
+
+    @staticmethod
+    def _match_shape(reading: Reading, name: str, shape: Shape) -> None:
+        column = reading.columns[name]
+        found = getattr(column, "codes", column).shape[1:]
+        if found != shape:
+            if not isinstance(column, np.ndarray) or np.prod(found) != 1 or np.prod(shape) != 1:
+                raise ValueError(
+                    f"The fit had rows of shape {shape} in {name!r}, but these have {found}."
+                )
+            reading.columns[name] = column.reshape(-1, *shape)

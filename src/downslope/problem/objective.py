@@ -1,0 +1,159 @@
+"""What a method minimises: the weighted mean of the rows' losses, plus the penalty."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from downslope.data.rows import Rows
+from downslope.graph import build
+from downslope.graph.gradient import gradient
+from downslope.graph.nodes import ONE, ZERO, Node, variable
+from downslope.graph.rewrite import narrow_extrema
+from downslope.problem.engines import Engine, Pass, outline
+from downslope.problem.losses import Loss
+from downslope.problem.model import Model
+from downslope.problem.parameters import Parameters
+from downslope.problem.penalties import Penalty
+
+MEAN_WEIGHT = variable("mean weight")
+
+
+@dataclass(frozen=True)
+class RowGraph:
+    """One row's part in the objective. Equal for equal models, so it keys caches of graphs."""
+
+    variables: tuple[Node, ...]
+    prediction: Node  # What the loss takes: for `expit` under "bernoulli", the score inside.
+    target: Node
+    weight: Node  # Of mean 1.
+    loss: Loss
+    unweighted: Node  # The loss, summed over a row's outputs.
+
+    def weighted(self, node: Node) -> Node:
+        """A row of weight zero counts for nothing, even if its loss is not finite."""
+        if self.weight is ONE:
+            return node
+        return build.apply("where", self.weight, build.apply("multiply", self.weight, node), ZERO)
+
+
+@lru_cache(maxsize=256)
+def loss_sums(graph: RowGraph, with_gradient: bool) -> tuple[Node, ...]:
+    """The sum of the losses over rows, and then its gradient for each variable."""
+    loss = narrow_extrema(graph.weighted(graph.unweighted))
+    slopes = gradient(loss, graph.variables, summed=True) if with_gradient else []
+    return (build.total(loss), *slopes)
+
+
+def _no_data(*_: Any) -> Objective:
+    raise TypeError("This objective cannot read other data.")
+
+
+@dataclass
+class Objective:
+    model: Model
+    graph: RowGraph
+    penalty: Penalty
+    rows: Rows
+    engine: Engine
+    mean_weight: float = 1.0
+    counted: int = 0  # Rows whose weight is not zero.
+    precision: float | None = None  # With error bars, the sum of 1/sigma² over the rows.
+    dropped: int = 0
+    locate: Callable[[int], str] = "row {}".format  # Where the user finds a row.
+    for_other_data: Callable[..., Objective] = field(default=_no_data, repr=False)  # (data, y)
+    spans: np.ndarray | None = None  # The (start, stop) of the rows in use, if not all are.
+    visits: list[int] = field(default_factory=lambda: [0])  # Rows evaluated, by its copies too.
+    passes: dict[tuple[Node, ...], Pass] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        spans = self.spans
+        self.count = self.rows.count if spans is None else int((spans[:, 1] - spans[:, 0]).sum())
+
+    @property
+    def parameters(self) -> Parameters:
+        return self.model.parameters
+
+    @property
+    def calls_python(self) -> bool:
+        return outline((self.graph.unweighted,)).calls_python
+
+    def on(self, rows: Rows, **engine: Any) -> Objective:
+        """The same objective on other rows, and perhaps with other settings of the engine."""
+        changed = replace(self.engine, **engine)
+        return replace(self, rows=rows, counted=rows.count, spans=None, engine=changed, passes={})
+
+    def part(self, count: int, rng: np.random.Generator) -> Objective:
+        """On about `count` random rows, read in place: short runs, spread evenly over the data."""
+        if count >= self.rows.count or self.model.mixes_rows:
+            return self
+        run = min(max(count // 256, 1), 256)
+        edges = np.arange(count // run + 1) * self.rows.count // (count // run)
+        starts = edges[:-1] + (rng.random(len(edges) - 1) * (np.diff(edges) - run + 1)).astype(int)
+        return replace(self, spans=np.column_stack([starts, starts + run]))
+
+    def sample(self, most: int, **engine: Any) -> Objective:
+        """On a copy of a few rows from all over the data."""
+        return self.on(self.rows if self.model.mixes_rows else self.rows.scattered(most), **engine)
+
+    def inputs(self, theta: np.ndarray) -> dict[str, Any]:
+        values: dict[str, Any] = self.parameters.inputs(theta)
+        values[MEAN_WEIGHT.detail] = self.mean_weight
+        return values
+
+    def sums(
+        self, outputs: Sequence[Node], out: Sequence[np.ndarray] = ()
+    ) -> Callable[..., list[np.ndarray]]:
+        """A function `(theta, **variables)` that makes one pass over the rows in use."""
+        key = tuple(outputs)
+        over_rows = self.passes.get(key) or Pass(self.engine, key, self.rows, out)
+        if not out:
+            self.passes[key] = over_rows
+
+        def run(theta: np.ndarray, **more: Any) -> list[np.ndarray]:
+            self.visits[0] += self.count
+            return over_rows(self.inputs(theta) | more, self.spans)
+
+        return run
+
+    def by_row(self, nodes: Sequence[Node], theta: np.ndarray, **more: Any) -> list[np.ndarray]:
+        """Each node's value for every row. Meant for samples, or for narrow values."""
+        out = [np.empty((self.rows.count, *node.shape)) for node in nodes]
+        written = [array for array, node in zip(out, nodes, strict=True) if node.per_row]
+        shared = iter(self.sums(nodes, written)(theta, **more))
+        for array, node in zip(out, nodes, strict=True):
+            if not node.per_row:
+                array[...] = next(shared)
+        return out
+
+    def value(self, theta: np.ndarray) -> float:
+        (total,) = self.sums(loss_sums(self.graph, False))(theta)
+        return float(total) / self.count + self.penalty.value(theta)
+
+    def value_and_smooth_gradient(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
+        """The gradient leaves out an L1 penalty."""
+        total, *slopes = self.sums(loss_sums(self.graph, True))(theta)
+        slope = np.concatenate([np.empty(0), *(each.ravel() for each in slopes)]) / self.count
+        if self.penalty.given:
+            slope += self.penalty.smooth_gradient(theta)
+        return float(total) / self.count + self.penalty.value(theta), slope
+
+    def gradient(self, theta: np.ndarray) -> np.ndarray:
+        return self.value_and_smooth_gradient(theta)[1] + self.penalty.l1 * np.sign(theta)
+
+    def not_finite_error(self, theta: np.ndarray) -> ValueError:
+        graph = self.graph
+        nodes = [graph.weighted(graph.unweighted), graph.prediction]
+        losses, predictions = self.on(self.rows, native=False).by_row(nodes, theta)
+        bad = np.flatnonzero(~np.isfinite(losses))
+        place = (
+            f": at {self.locate(bad[0])} the model gives {predictions[bad[0]]}" if len(bad) else ""
+        )
+        return ValueError(
+            f"The {self.model.loss} loss, or its slope, is not finite at the starting values{place}. "
+            "Choose other values in init."
+        )

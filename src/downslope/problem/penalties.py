@@ -1,0 +1,149 @@
+"""Penalties on the parameters, added to the mean loss."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from downslope.graph import build
+from downslope.graph.gradient import gradient
+from downslope.graph.interpret import evaluate_variables
+from downslope.graph.nodes import ZERO, Node, constant
+from downslope.graph.tracer import Traced
+from downslope.problem.calls import trace_or_call
+from downslope.problem.parameters import Parameters, as_numbers
+
+Names = str | Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class ElasticNet:
+    """alpha·(l1_ratio·‖w‖₁ + (1 − l1_ratio)/2·‖w‖²) for the parameters `on`.
+
+    `on` defaults to the coefficients of a formula's `linear` term. An array `alpha` weighs each
+    entry of a parameter.
+    """
+
+    alpha: Any
+    l1_ratio: float = 0.5
+    _: KW_ONLY
+    on: Names = None
+
+    def __post_init__(self) -> None:
+        alpha = as_numbers(self.alpha, "alpha")
+        if not ((alpha >= 0) & (alpha < np.inf)).all():
+            raise ValueError(f"alpha must be zero or positive, not {self.alpha}.")
+        if not 0 <= self.l1_ratio <= 1:
+            raise ValueError(f"l1_ratio must lie between 0 and 1, not {self.l1_ratio}.")
+
+
+class L2(ElasticNet):
+    """alpha/2·‖w‖² for the parameters `on`."""
+
+    def __init__(self, alpha: Any, on: Names = None) -> None:
+        super().__init__(alpha, 0.0, on=on)
+
+
+class L1(ElasticNet):
+    """alpha·‖w‖₁ for the parameters `on`. It gives exact zeros."""
+
+    def __init__(self, alpha: Any, on: Names = None) -> None:
+        super().__init__(alpha, 1.0, on=on)
+
+
+class Penalty:
+    """All of a problem's penalties: `l1` and `l2` by entry of theta, and the user's `own`."""
+
+    def __init__(self, given: Any, parameters: Parameters) -> None:
+        self.parameters = parameters
+        self.l1 = self.l2 = np.broadcast_to(0.0, parameters.size)
+        self.own, self.constant = ZERO, 0.0
+        self.given = (
+            [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+        )
+        for each in self.given:
+            if isinstance(each, ElasticNet):
+                self._add_norms(each)
+            elif callable(each) and not isinstance(each, type):
+                self.own = build.apply("add", self.own, self._traced(each))
+            else:
+                raise TypeError(
+                    f"penalty must be ds.L2(alpha, on=...), ds.L1, ds.ElasticNet or a function, not {each!r}."
+                )
+        self.has_l1 = bool(self.given) and bool(self.l1.any())
+        self.own_slopes = gradient(self.own, parameters.variables) if self.own is not ZERO else []
+
+    def _add_norms(self, norms: ElasticNet) -> None:
+        layout = self.parameters
+        if norms.on is None:
+            names = [
+                label for x in layout.declared if x.role == "coefficient" for label in x.labels
+            ]
+            if not names:
+                raise ValueError('Say which parameters the penalty is on, as in on="w".')
+        else:
+            names = [norms.on] if isinstance(norms.on, str) else list(norms.on)
+        alpha, values = np.zeros(layout.size), layout.named(layout.start)
+        for name in names:
+            levels = (
+                [x for x in layout.places if x.startswith(f"{name}[")] if name not in values else []
+            )
+            for label in levels or [name]:
+                place, shape = layout.place(label, "The penalty")
+                weights = np.broadcast_to(norms.alpha, shape).ravel()
+                if place.start < layout.size:
+                    alpha[place] = weights
+                else:
+                    held = np.ravel(values[label])
+                    self.constant += weights @ (
+                        norms.l1_ratio * abs(held) + (1 - norms.l1_ratio) / 2 * held**2
+                    )
+        self.l1, self.l2 = self.l1 + alpha * norms.l1_ratio, self.l2 + alpha * (1 - norms.l1_ratio)
+
+    def _traced(self, function: Callable[..., Any]) -> Node:
+        layout = self.parameters
+        nodes = {name: constant(value) for name, value in layout.named(layout.start).items()}
+        for each, node in zip(layout.moving, layout.variables, strict=True):
+            rows = {label: Traced(node)[row].node for row, label in enumerate(each.labels)}
+            nodes |= rows or {each.name: node}
+        signature = inspect.signature(function).parameters.values()
+        names = [
+            x.name
+            for x in signature
+            if x.name in nodes or (x.default is x.empty and x.kind != x.VAR_KEYWORD)
+        ]
+        if any(x.kind == x.VAR_KEYWORD for x in signature):
+            names = list(dict.fromkeys([*names, *nodes]))
+        for name in names:
+            layout.place(name, "The penalty function")
+        return trace_or_call(
+            lambda *values: np.sum(function(**dict(zip(names, values, strict=True)))),
+            [nodes[name] for name in names],
+        )
+
+    def _evaluate(self, nodes: Sequence[Node], theta: np.ndarray) -> list[np.ndarray]:
+        values = self.parameters.inputs(theta).values()
+        return evaluate_variables(nodes, dict(zip(self.parameters.variables, values, strict=True)))
+
+    def value(self, theta: np.ndarray) -> float:
+        if not self.given:
+            return 0.0
+        own = self._evaluate([self.own], theta)[0] if self.own_slopes else self.own.value
+        norms = (self.l2 * theta) @ theta / 2 + (self.l1 @ abs(theta) if self.has_l1 else 0)
+        return float(norms + own + self.constant)
+
+    def smooth_gradient(self, theta: np.ndarray) -> np.ndarray:
+        """Of everything but the L1 part."""
+        own = self._evaluate(self.own_slopes, theta) if self.own_slopes else []
+        return self.l2 * theta + (np.concatenate([each.ravel() for each in own]) if own else 0)
+
+    def hessian(self, theta: np.ndarray) -> np.ndarray:
+        if not self.own_slopes:
+            return np.diag(self.l2)
+        flat = build.flattened(self.own_slopes)
+        rows = gradient(flat, self.parameters.variables, constant(np.eye(len(theta))))
+        return np.diag(self.l2) + self._evaluate([build.flattened(rows, 1)], theta)[0]

@@ -1,0 +1,253 @@
+"""Parses the two sides of a formula. Nothing in them is ever given to `eval`."""
+
+from __future__ import annotations
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from downslope.graph.operations import OPERATIONS
+from downslope.problem.names import unknown
+
+MOST_CHARACTERS = 50_000
+MOST_OPERATORS = 1_000
+MOST_BRACKETS = 50  # Inside one another.
+
+_WORD = re.compile(
+    r"""(?P<text>"[^"]*"|'[^']*')|(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"""
+    r"|`(?P<quoted>[^`]+)`|(?:np\.|numpy\.)?(?P<name>[^\W\d]\w*)"
+)
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.MatMult: operator.matmul,
+    ast.USub: lambda x: -1.0 * x,  # Also of a comparison, as in Python.
+    ast.UAdd: lambda x: 1.0 * x,
+    ast.BitAnd: np.logical_and,
+    ast.BitOr: np.logical_or,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+}
+_ALIASES = {"abs": "absolute", "pow": "power", "mod": "remainder", "round": "rint"}
+_ALIASES |= {f"a{x}": f"arc{x}" for x in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
+_COMPOSITES = {"clip": 3, "sinc": 1, "heaviside": 2, "deg2rad": 1, "rad2deg": 1, "reciprocal": 1}
+FUNCTIONS = sorted({*OPERATIONS, *_ALIASES, *_COMPOSITES} - {"float", "index", "clamp"})
+
+
+class Instruction(NamedTuple):
+    """Replaces the top `arity` values of a stack. Without a function, pushes `operand`."""
+
+    function: Callable[..., Any] | None
+    arity: int = 0
+    operand: Any = None
+
+
+class Name(NamedTuple):
+    text: str
+
+
+LINEAR = Name("linear(…)")
+
+
+@dataclass
+class Expression:
+    text: str
+    program: list[Instruction] = field(default_factory=list)
+    indices: list[str] = field(default_factory=list)  # Names that stand alone in [brackets].
+    compared_with_text: list[str] = field(default_factory=list)
+    is_category: bool = False  # The term was cat(...).
+
+    @property
+    def names(self) -> list[str]:
+        operands = (each.operand for each in self.program)
+        return list(dict.fromkeys(x.text for x in operands if isinstance(x, Name) and x != LINEAR))
+
+    @property
+    def bare_name(self) -> str | None:
+        return self.names[0] if len(self.program) == 1 and self.names else None
+
+    def __call__(self, values: Mapping[str, Any]) -> Any:
+        stack: list[Any] = []
+        for function, arity, operand in self.program:
+            if function is None:
+                stack.append(values[operand.text] if isinstance(operand, Name) else operand)
+            else:
+                stack[-arity:] = [function(*stack[-arity:])]
+        return stack[0]
+
+
+class Formula(NamedTuple):
+    text: str
+    target: Expression | None
+    expression: Expression
+    terms: list[Expression] | None  # Those of `linear`, if there is one.
+    takes_the_rest: bool  # It holds three dots.
+
+
+@lru_cache(maxsize=64)
+def parse(text: str) -> Formula:
+    if len(text) > MOST_CHARACTERS:
+        raise ValueError(f"The formula is longer than the limit of {MOST_CHARACTERS:,} characters.")
+    parser = _Parser()
+    plain = " ".join(_WORD.sub(parser.stand_in, text).replace("^", "**").split())
+    _check_limits(plain)
+    target, tilde, expression = plain.rpartition("~")
+    if not tilde or "~" in target:
+        raise ValueError(f"A formula has the form 'target ~ expression', with one ~: {text!r}.")
+    if expression.strip() == ".":
+        raise ValueError("To use all other columns, write linear(...), with the three dots.")
+    left = parser.side(target) if target.strip() else None
+    if parser.terms is not None:
+        raise ValueError("linear(...) belongs on the right of the ~.")
+    right = parser.side(expression)
+    return Formula(text, left, right, parser.terms, parser.takes_the_rest)
+
+
+def _check_limits(plain: str) -> None:
+    depth = np.cumsum([(each in "([{") - (each in ")]}") for each in plain] or [0])
+    if depth.max() > MOST_BRACKETS:
+        raise ValueError(f"The formula nests brackets deeper than the limit of {MOST_BRACKETS}.")
+    if len(re.findall(r"\*\*|[-+*/%@&|<>=!\[.(]", plain)) > MOST_OPERATORS:
+        raise ValueError(f"The formula has more than the limit of {MOST_OPERATORS:,} operations.")
+
+
+class _Parser:
+    """Each word becomes a stand-in such as `_3`, so that `lambda` or `°C` can name a column."""
+
+    def __init__(self) -> None:
+        self.words: list[re.Match[str]] = []
+        self.terms: list[Expression] | None = None
+        self.takes_the_rest = False
+
+    def stand_in(self, match: re.Match[str]) -> str:
+        self.words.append(match)
+        return f" _{len(self.words) - 1} "
+
+    def spelled(self, source: str | ast.AST) -> str:
+        text = source if isinstance(source, str) else ast.get_source_segment(self.source, source)
+        packed = (text or "").replace("**", "^").replace(" ", "").replace(",", ", ")
+        return re.sub(r"_(\d+)", lambda match: self.words[int(match[1])][0], packed)
+
+    def word(self, node: ast.AST, kind: str) -> str | None:
+        return self.words[int(node.id[1:])][kind] if isinstance(node, ast.Name) else None
+
+    def name(self, node: ast.AST) -> str | None:
+        return self.word(node, "quoted") or self.word(node, "name")
+
+    def side(self, source: str) -> Expression:
+        self.source = source.strip()
+        try:
+            if "#" in source or not source.isascii():
+                raise SyntaxError
+            return self.expression(ast.parse(self.source, mode="eval").body)
+        except (SyntaxError, MemoryError, RecursionError):
+            shown = re.sub(
+                r" ?_(\d+) ?", lambda match: self.words[int(match[1])][0], source
+            ).strip()
+            raise ValueError(
+                f"Cannot read {shown!r} in the formula. Check its brackets and operators, and put "
+                "`backticks` around a column name with spaces or signs in it."
+            ) from None
+
+    def expression(self, root: ast.expr) -> Expression:
+        result = Expression(self.name(root) or self.spelled(root))
+        pending: list[ast.expr] = [root]
+        while pending:  # In reverse, and without recursion: a long sum is a deep tree.
+            instruction, operands = self.instruction(pending.pop(), result)
+            result.program.append(instruction)
+            pending += operands
+        result.program.reverse()
+        return result
+
+    def instruction(self, node: ast.expr, within: Expression) -> tuple[Instruction, list[ast.expr]]:
+        match node:
+            case ast.Name():
+                return Instruction(None, operand=self.operand(node)), []
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
+                type(op) in _OPERATORS
+            ):
+                if self.word(left, "text") or self.word(right, "text"):
+                    if not isinstance(op, ast.Eq | ast.NotEq):
+                        raise SyntaxError
+                    within.compared_with_text += filter(None, map(self.name, (left, right)))
+                return Instruction(_OPERATORS[type(op)], 2), [left, right]
+            case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+                return Instruction(_OPERATORS[type(op)], 1), [operand]
+            case ast.Subscript(ast.Name() as table, index):
+                within.indices += filter(None, [self.name(index)])
+                return Instruction(_subscript, 2), [table, index]
+            case ast.Call(ast.Name() as function, args, []) if (
+                self.word(function, "name") == "linear"
+            ):
+                self.read_linear(args)
+                return Instruction(None, operand=LINEAR), []
+            case ast.Call(ast.Name() as function, args, []):
+                return Instruction(
+                    _function(self.spelled(function).rpartition(".")[2], len(args)), len(args)
+                ), args
+        raise ValueError(
+            f"A formula cannot hold {self.spelled(node)!r}: it has only columns, parameters, "
+            "numbers, arithmetic and NumPy's functions. Odd column names need `backticks`."
+        )
+
+    def operand(self, node: ast.Name) -> Any:
+        if number := self.word(node, "number"):
+            return np.float64(number)
+        if text := self.word(node, "text"):
+            return text[1:-1]
+        return np.float64(np.pi) if self.word(node, "name") == "pi" else Name(self.name(node) or "")
+
+    def read_linear(self, args: list[ast.expr]) -> None:
+        if self.terms is not None:
+            raise ValueError("A formula can have only one linear(...); put all its terms in one.")
+        self.terms = []
+        for arg in args:
+            match arg:
+                case ast.Constant():  # The three dots: every other literal has a stand-in.
+                    self.takes_the_rest = True
+                case ast.Call(function, [inner], []) if self.word(function, "name") == "cat":
+                    self.terms.append(self.expression(inner))
+                    self.terms[-1].is_category = True
+                    if self.terms[-1].bare_name is None:
+                        raise ValueError(f"cat() takes one column, not {self.spelled(inner)!r}.")
+                case ast.BinOp(op=ast.Add()) if len(args) == 1 and self.is_sum_of_names(arg):
+                    raise ValueError("Separate the terms of linear(...) with commas, not with +.")
+                case _:
+                    self.terms.append(self.expression(arg))
+
+    def is_sum_of_names(self, node: ast.expr) -> bool:
+        kinds = (ast.Add, ast.BinOp, ast.Load)
+        return all(isinstance(each, kinds) or self.name(each) for each in ast.walk(node))
+
+
+def _subscript(table: Any, index: Any) -> Any:
+    return table[int(index) if isinstance(index, float) and index.is_integer() else index]
+
+
+def _function(name: str, arity: int) -> Callable[..., Any]:
+    if name == "cat":
+        raise ValueError("cat() belongs directly inside linear(...), as in linear(x, cat(month)).")
+    if name not in FUNCTIONS:
+        if name == "ln":
+            raise ValueError("The natural logarithm is written log(...).")
+        raise unknown(name, "The formula", "a function that formulas have", FUNCTIONS)
+    operation = OPERATIONS.get(_ALIASES.get(name, name))
+    needed = len(operation.takes) if operation else _COMPOSITES[name]
+    if arity != needed:
+        raise ValueError(f"{name}() takes {needed} argument{'s' * (needed > 1)}, not {arity}.")
+    return operation.function if operation else getattr(np, name)

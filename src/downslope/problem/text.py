@@ -1,0 +1,62 @@
+"""A text column as a model sees it: good for indexing a parameter, and for `== "level"`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from downslope.graph.nodes import Node
+from downslope.graph.tracer import Traced
+from downslope.problem.names import unknown
+
+
+class TextError(TypeError):
+    """A text column was used as numbers."""
+
+
+class _Text:
+    name: str
+    levels: tuple
+    codes: Any
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
+        others = [arg for arg in args if arg is not self]
+        if ufunc not in (np.equal, np.not_equal) or len(others) != 1 or not np.isscalar(others[0]):
+            raise TextError(
+                f"Column {self.name!r} holds categories, not numbers. It can index a parameter, "
+                f"as in level[{self.name}], or be a term of linear(...)."
+            )
+        if others[0] not in self.levels:
+            raise unknown(
+                others[0], "The model", f"a level of {self.name!r}", map(str, self.levels)
+            )
+        return ufunc(self.codes, self.levels.index(others[0]))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+        if function is np.take and args[1] is self:
+            return np.take(args[0], self.codes, *args[2:], **keywords)
+        if function is np.isin and args[0] is self:
+            return sum(1.0 * (self == level) for level in args[1]) > 0
+        return self.__array_ufunc__(function, "__call__")
+
+
+class TracedText(_Text, Traced):  # type: ignore[misc]
+    def __init__(self, node: Node, name: str, levels: tuple) -> None:
+        super().__init__(node, 0)
+        self.name, self.levels, self.codes = name, levels, Traced(node, 0)
+
+
+class TextArray(_Text, np.ndarray):  # type: ignore[misc]
+    @classmethod
+    def of(cls, codes: np.ndarray, name: str, levels: tuple) -> TextArray:
+        array = codes.view(cls)
+        array.name, array.levels = name, levels
+        return array
+
+    def __array_finalize__(self, parent: Any) -> None:
+        self.name, self.levels = getattr(parent, "name", ""), getattr(parent, "levels", ())
+
+    @property
+    def codes(self) -> np.ndarray:  # type: ignore[override]
+        return self.view(np.ndarray)

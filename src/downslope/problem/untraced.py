@@ -1,0 +1,217 @@
+"""Models that are called as they are: what they return, and whether they mix rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from downslope.data.rows import Rows
+from downslope.graph import build
+from downslope.graph.nodes import Node, Shape, column
+from downslope.graph.opaque import Opaque
+from downslope.problem.calls import users_line
+from downslope.problem.definitions import FunctionModel
+from downslope.problem.model import Model
+
+_GUARD_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Differences:
+    """`gradient=ds.Differences(step)`: central differences with a set relative step."""
+
+    step: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.step is not None and not 0 < self.step < 1:
+            raise ValueError(f"The relative step must lie between 0 and 1, not {self.step}.")
+
+
+def input_node(name: str, values: Any) -> Node:
+    return column(name, values.shape[1:], "index" if values.dtype.kind in "iu" else "float")
+
+
+def trial_points(model: Model) -> Iterator[np.ndarray]:
+    """The start, and points around it: a start of zero hides most of what a model does."""
+    layout = model.parameters
+    start = np.nan_to_num(layout.start, nan=1.0)
+    wobble = 1 + 0.1 * np.cos(np.arange(1, layout.size + 1) ** 2)
+    guessed = (start == 0) | np.isnan(layout.start)
+    for theta in (start, *(np.where(guessed, size, start) * wobble for size in (0.7, 1e-3))):
+        yield np.clip(theta, layout.low, layout.high)
+
+
+def same_values(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:
+    size = np.abs(b[np.isfinite(b)]).max(initial=0)
+    return a.shape == b.shape and np.allclose(a, b, tolerance, tolerance * size, equal_nan=True)
+
+
+def _first_call(model: Model, rows: Rows) -> np.ndarray:
+    """Finds which inputs must stay whole numbers; the others are safer as floats."""
+    params = model.parameters.arguments(next(trial_points(model)))
+    whole = [name for name in model.shapes if rows.columns[name].dtype.kind != "f"]
+    try:
+        return model.call(rows.columns, params)
+    except (IndexError, TypeError):
+        if not whole:
+            raise
+    model.unconverted = frozenset(whole)
+    result = model.call(rows.columns, params)
+    for name in whole:
+        model.unconverted -= {name}
+        try:
+            model.call(rows.columns, params)
+        except (IndexError, TypeError):
+            model.unconverted |= {name}
+    return result
+
+
+def _output_shape(model: Model, rows: Rows) -> Shape:
+    sample = rows.scattered(_GUARD_ROWS)
+    try:
+        result = _first_call(model, sample)
+    except Exception:
+        result = None
+    if result is None or (sample is not rows and result.shape[:1] == (rows.count,)):
+        # It may hold arrays as long as the data, and then works only on all the rows.
+        model.mixes_rows, sample = True, rows
+        try:
+            result = _first_call(model, rows)
+        except Exception as error:
+            raise _model_failed(model, error) from error
+    if result.shape[:1] == (sample.count,):
+        return result.shape[1:]
+    if result.size == 1 or result.shape == (1, sample.count):
+        return ()
+    raise ValueError(
+        f"The model must return one prediction for each row, but for {sample.count:,} rows it "
+        f"returned shape {result.shape}."
+    )
+
+
+def _model_failed(model: Model, error: Exception) -> Exception:
+    line = users_line(error)
+    numbers = [each.name for each in model.parameters.declared if not each.shape]
+    hint = ""
+    if numbers and any(
+        word in str(error) for word in ("matmul", "scalar", "index", "unsized", "iterable")
+    ):
+        hint = f" To make one of {', '.join(numbers)} an array, give it an array in init."
+    kind = TypeError if isinstance(error, TypeError) else ValueError
+    return kind(
+        f"The model failed{f' at {line}' if line else ''}: {type(error).__name__}: {error}.{hint}"
+    )
+
+
+def _mixes_rows(model: Model, rows: Rows) -> bool:
+    """Whether some rows alone get other predictions than they do among the rest."""
+    sample = rows.scattered(_GUARD_ROWS)
+    everyone = np.arange(sample.count)
+    subsets = [
+        everyone[everyone % 3 > 0],
+        everyone[::3],
+        everyone[-1:],
+        everyone[sample.count // 2 :][:1],
+    ]
+    seen_to_vary = False
+    for theta in trial_points(model):
+        params = model.parameters.arguments(theta)
+        try:
+            together = model.output(sample.columns, params, sample.count)
+        except Exception:  # Not every point is valid for every model.
+            continue
+        seen_to_vary |= len(np.unique(together[np.isfinite(together)])) > 1
+        for subset in filter(len, subsets):
+            try:
+                alone = model.output(sample.take(subset).columns, params, len(subset))
+            except Exception:
+                return True
+            if not same_values(alone, together[subset], 1e-11):
+                return True
+    return not seen_to_vary and model.untraced is not None
+
+
+def opaque_node(model: Model, rows: Rows, gradient: Any) -> Node:
+    """Also notes on the model what it returns, and whether it mixes rows."""
+    model.output_shape = shape = _output_shape(model, rows)
+    if math.prod(shape) > 1 and shape[0] == min(rows.count, _GUARD_ROWS):
+        few = rows.scattered(shape[0] - 1)
+        if not model.mixes_rows and _first_call(model, few).shape[1] == few.count:
+            raise ValueError(
+                "The model pairs every row with every other: is one input a column vector and another flat?"
+            )
+    model.mixes_rows = model.mixes_rows or _mixes_rows(model, rows)
+    return calling_node(model, rows, gradient)
+
+
+def calling_node(model: Model, rows: Rows, gradient: Any) -> Node:
+    layout, shape = model.parameters, model.output_shape
+    names = list(model.shapes) or list(rows.columns)[:1]
+    dtypes = {name: rows.columns[name].dtype for name in names}
+
+    def split(args: tuple[Any, ...]) -> tuple[dict[str, Any], dict[str, Any], int]:
+        columns = {
+            name: x != 0 if dtypes[name] == bool else x
+            for name, x in zip(names, args, strict=False)
+        }
+        return columns, layout.arguments(args[-1]), args[0].shape[0]
+
+    def predict(*args: Any) -> np.ndarray:
+        return model.output(*split(args))
+
+    exact = {len(names): lambda *args: _own_jacobian(model, shape, gradient, *split(args))}
+    call = Opaque(
+        predict,
+        [True] * len(names) + [False],
+        getattr(gradient, "step", None),
+        {len(names): (layout.low, layout.high)},
+        exact if callable(gradient) else {},
+    )
+    inputs = [input_node(name, rows.columns[name]) for name in names]
+    return build.opaque(call, [*inputs, build.flattened(layout.variables)], shape)
+
+
+def _own_jacobian(
+    model: Model,
+    shape: Shape,
+    function: Callable[..., Any],
+    columns: Mapping[str, Any],
+    params: Mapping[str, Any],
+    count: int,
+) -> np.ndarray:
+    """The user's function returns a dict by name, a list in order, or one matrix."""
+    layout, lead = model.parameters, (count, *shape)
+    with np.errstate(all="ignore"):
+        inputs, definition = model.inputs(columns), model.definition
+        result = (
+            definition.call(function, inputs, params)
+            if isinstance(definition, FunctionModel)
+            else function(**inputs, **params)
+        )
+    if isinstance(result, list | tuple) and len(result) == len(layout.declared):
+        result = {each.name: value for each, value in zip(layout.declared, result, strict=True)}
+    try:
+        if not isinstance(result, Mapping):
+            sizes = [each.size for each in layout.declared]
+            if np.shape(result)[0] != count:
+                raise ValueError
+            blocks = np.split(np.reshape(result, (*lead, sum(sizes))), np.cumsum(sizes)[:-1], -1)
+            result = {
+                x.name: block.reshape(lead + x.shape)
+                for x, block in zip(layout.declared, blocks, strict=True)
+            }
+        slopes = [
+            np.broadcast_to(result[x.name], lead + x.shape).reshape(*lead, x.size)
+            for x in layout.moving
+        ]
+    except (KeyError, IndexError, ValueError):
+        raise ValueError(
+            f"The gradient function must return shape {(*lead, sum(x.size for x in layout.declared))} "
+            f"for {count:,} rows, or a dict with an array of slopes for each of "
+            f"{', '.join(x.name for x in layout.moving)}."
+        ) from None
+    return np.concatenate(slopes, -1, dtype=np.float64)

@@ -1,0 +1,1 @@
+"""What follows from a solution: uncertainty, predictions, reports and saved files."""

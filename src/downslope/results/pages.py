@@ -1,0 +1,16 @@
+"""HTML from templates. Everything that they are given is escaped."""
+
+from functools import cache
+from typing import Any
+
+
+@cache
+def _environment() -> Any:
+    import jinja2
+
+    loader = jinja2.PackageLoader("downslope.results")
+    return jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(**values)

@@ -1,0 +1,150 @@
+"""A fitted model's output on new rows, and intervals around it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy
+
+from downslope.data.rows import Rows
+from downslope.data.scratch import allocate
+from downslope.graph import build
+from downslope.graph.gradient import jacobian
+from downslope.graph.nodes import Node, constant
+from downslope.graph.tracer import Traced
+from downslope.problem.engines import Engine, Pass
+from downslope.problem.losses import LogPoisson, Poisson, Squared
+from downslope.problem.model import Model
+from downslope.problem.tracing import output_node
+from downslope.results.result import Result
+
+_MOST_CELLS_CALLED = 1 << 19  # On more, compiling the model repays its time.
+
+
+class Interval(NamedTuple):
+    low: np.ndarray
+    high: np.ndarray
+
+
+def _by_row(
+    model: Model,
+    theta: np.ndarray,
+    data: Any,
+    build_node: Callable[[Node], Node] | None = None,
+    threads: int | None = None,
+) -> np.ndarray:
+    """The model's output, or a function of its node. A row with a missing value gives NaN."""
+    if not isinstance(data, str) and np.isscalar(data):
+        return _by_row(model, theta, [data], build_node, threads)[0]
+    rows, missing, reading = model.read(data)
+    cells = sum(getattr(column, "nnz", column.size) for column in rows.columns.values())
+    is_large = cells > _MOST_CELLS_CALLED
+    if build_node is None and not is_large and not model.levels and not model.unconverted:
+        result = np.array(model.output(rows.columns, model.parameters.arguments(theta), rows.count))
+    else:
+        node = output_node(model, reading, rows)
+        result = _evaluate(
+            model,
+            theta,
+            build_node(node) if build_node else node,
+            rows,
+            Engine(is_large, model.dtype, model.mixes_rows, threads),
+        )
+    if missing is not None:
+        result[missing] = np.nan
+    return result.astype(model.dtype, copy=False)
+
+
+def _evaluate(
+    model: Model, theta: np.ndarray, node: Node, rows: Rows, engine: Engine
+) -> np.ndarray:
+    result = allocate((rows.count, *node.shape), model.dtype)
+    for shared in Pass(engine, [node], rows, [result] * node.per_row)(
+        model.parameters.inputs(theta)
+    ):
+        result[...] = shared
+    return result
+
+
+def predict(result: Result, data: Any, threads: int | None = None) -> np.ndarray:
+    return _by_row(result.model, result.solution.theta, data, threads=threads)
+
+
+def _classes(model: Model) -> tuple:
+    if model.classes is None:
+        raise TypeError(f"The {model.loss} loss has no classes; use predict.")
+    return model.classes
+
+
+def probability(result: Result, data: Any) -> np.ndarray:
+    _classes(result.model)
+    return result.model.loss.probability(predict(result, data))
+
+
+def classify(result: Result, data: Any) -> np.ndarray:
+    model, labels = result.model, np.array(_classes(result.model))
+    scores = predict(result, data)
+    if model.loss.target == "classes":
+        chosen, unknown = labels[scores.argmax(-1)], np.isnan(scores).any(-1)
+    else:
+        threshold = 0.5 if model.loss.name == "bernoulli" else 0
+        chosen, unknown = labels[(scores > threshold).astype(np.intp)], np.isnan(scores)
+    return np.where(unknown, None, chosen) if unknown.any() else chosen  # type: ignore[call-overload]
+
+
+def interval(result: Result, data: Any, level: float, kind: str, sigma: Any = None) -> Interval:
+    """By the delta method, on the scale of the model's output."""
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, as 0.95 does, not {level}.")
+    if kind not in ("confidence", "prediction"):
+        raise ValueError(f'kind must be "confidence" or "prediction", not {kind!r}.')
+    model, uncertainty = result.model, result.uncertainty
+    if uncertainty.why_none:
+        raise ValueError(f"This fit has no intervals: {uncertainty.why_none}.")
+
+    def centre_and_variance(node: Node) -> Node:
+        slopes = Traced(
+            build.flattened(jacobian(node, model.parameters.variables), len(node.shape))
+        )
+        spread = slopes @ Traced(
+            constant(np.hstack([uncertainty.factor, np.zeros((len(uncertainty.factor), 1))]))
+        )
+        return np.stack([Traced(node) + np.zeros(node.shape), (spread**2).sum(-1)], -1).node
+
+    centre, variance = np.moveaxis(
+        _by_row(model, result.solution.theta, data, centre_and_variance), -1, 0
+    )
+    if not uncertainty.kind or (
+        uncertainty.degrees_of_freedom <= 0 and uncertainty.kind == "residuals"
+    ):
+        variance = variance + np.inf
+    if kind == "prediction":
+        variance = variance + _noise_variance(result, centre, sigma)
+    tail = (1 + level) / 2
+    by_residuals = uncertainty.kind == "residuals" and uncertainty.degrees_of_freedom > 0
+    quantile = (
+        scipy.special.stdtrit(uncertainty.degrees_of_freedom, tail)
+        if by_residuals
+        else scipy.special.ndtri(tail)
+    )
+    reach = quantile * np.sqrt(variance)
+    return Interval(centre - reach, centre + reach)
+
+
+def _noise_variance(result: Result, centre: np.ndarray, sigma: Any) -> Any:
+    """Of one new observation about the curve."""
+    loss = result.model.loss
+    if sigma is not None:
+        return np.square(sigma)
+    if isinstance(loss, Squared):
+        if result.precision is not None:  # A typical error bar.
+            return result.counted / result.precision
+        return result.uncertainty.residual_variance
+    if isinstance(loss, Poisson):
+        return centre
+    hint = " Its model gives the logarithm of the rate." * isinstance(loss, LogPoisson)
+    raise ValueError(
+        f"The {loss} loss does not say how far new observations scatter.{hint} Give their sigma, or ask for a confidence interval."
+    )

@@ -1,0 +1,80 @@
+"""Everything that a fit keeps. It holds no rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from downslope.methods.newton.starts import MOST_PARAMETERS
+from downslope.methods.solution import Solution
+from downslope.problem.model import Model
+from downslope.results.uncertainty import Uncertainty
+
+
+@dataclass
+class Result:
+    model: Model
+    solution: Solution
+    rows: int
+    counted: int  # Rows whose weight is not zero.
+    dropped: int
+    precision: float | None  # With error bars, the sum of 1/sigma² over the rows.
+    passes: float
+    seconds: float
+    penalties: list[Any] = field(default_factory=list)
+
+    @cached_property
+    def uncertainty(self) -> Uncertainty:
+        return Uncertainty(self.model, self.solution, self.counted, self.precision)
+
+    def covariance(self) -> np.ndarray | None:
+        layout = self.model.parameters
+        if layout.size > MOST_PARAMETERS:
+            return None
+        order = np.concatenate(
+            [np.arange(place.start, place.stop) for place, _ in layout.places.values()]
+        )
+        matrix, varies = (
+            np.zeros((len(order), len(order))),
+            np.flatnonzero(layout.low < layout.high),
+        )
+        matrix[np.ix_(varies, varies)] = self.uncertainty.covariance[np.ix_(varies, varies)]
+        return matrix[np.ix_(order, order)]
+
+
+@dataclass(frozen=True)
+class History:
+    """Entry 0 is the start. Entry k has the parameters after `step[k]` steps, with the loss and
+    gradient of the batch that this step used.
+    """
+
+    step: np.ndarray
+    epoch: np.ndarray
+    params: dict[str, np.ndarray]
+    loss: np.ndarray
+    gradient_norm: np.ndarray
+    step_norm: np.ndarray
+    gradient: dict[str, np.ndarray] | None  # Only for few parameters.
+    row_counts: np.ndarray | None  # How often each row was drawn; only with record="all".
+
+    def __len__(self) -> int:
+        return len(self.step)
+
+    @classmethod
+    def of(cls, result: Result) -> History:
+        trail, layout = result.solution.trail, result.model.parameters
+        assert trail is not None
+        gradient = None if trail.gradient is None else layout.named(trail.gradient, fixed=0.0)
+        return cls(
+            trail.step,
+            trail.epoch,
+            layout.named(trail.theta),
+            trail.loss,
+            trail.gradient_norm,
+            trail.step_norm,
+            gradient,
+            trail.row_counts,
+        )

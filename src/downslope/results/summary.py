@@ -1,0 +1,177 @@
+"""What a report says about a fit, whatever it is then shown in."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from downslope.data.categories import listing
+from downslope.results.result import Result
+from downslope.results.uncertainty import KINDS
+
+_MOST_ROWS = 60
+_STRONG_CORRELATION = 0.95
+_HEADLINES = {
+    "converged": "Converged",
+    "stopped": "Stopped",
+    "budget": "Finished",
+    "unbounded": "No finite optimum",
+    "running": "Running",
+    "diverged": "Diverged",
+    "failed": "No minimum found",
+}
+
+
+class Row(NamedTuple):
+    name: str
+    value: str
+    error: str
+    remark: str
+
+
+def headline(result: Result) -> str:
+    return f"{_HEADLINES[result.solution.status]}: {result.solution.verdict}."
+
+
+def rounded(value: float, error: float) -> tuple[str, str]:
+    """The error to two digits, and the value to the same place."""
+    if not (0 < error < math.inf and math.isfinite(value)):
+        return f"{value:.6g}", "0" if error == 0 else ""
+    if error < 1e-12 * abs(value):
+        return f"{value:.12g}", f"{error:.1e}"
+    place = math.floor(math.log10(float(f"{error:.1e}"))) - 1
+    size = math.floor(math.log10(max(abs(value), error)))
+    if -5 < size < 7 or (size >= 7 and place < 3):
+        return tuple(f"{round(x, -place) + 0:.{max(-place, 0)}f}" for x in (value, error))  # type: ignore[return-value]
+    return tuple(f"{x / 10.0**size:.{size - place}f}e{size:+03d}" for x in (value, error))  # type: ignore[return-value]
+
+
+@dataclass
+class Summary:
+    headline: str
+    facts: list[tuple[str, str]]
+    rows: list[Row]
+    notes: list[str]
+
+    @classmethod
+    def of(cls, result: Result) -> Summary:
+        return cls(headline(result), _facts(result), _rows(result), _notes(result))
+
+    def text(self) -> str:
+        lines = [self.headline, "", *(f"{label:<11}{value}" for label, value in self.facts), ""]
+        name, value, error = (max((len(row[i]) for row in self.rows), default=0) for i in range(3))
+        for row in self.rows:
+            spread = f"± {row.error:<{error}}" if row.error else " " * (error + 2) * bool(error)
+            lines.append(
+                f"  {row.name:<{name}}  {row.value:>{value}} {spread}  {row.remark}".rstrip()
+            )
+        return "\n".join([*lines, *[""] * bool(self.notes), *self.notes])
+
+
+def _facts(result: Result) -> list[tuple[str, str]]:
+    model, solution, uncertainty = result.model, result.solution, result.uncertainty
+    definition = model.definition
+    columns = dict.fromkeys(source.column for source in definition.sources.values())
+    penalties = [
+        x if hasattr(x, "alpha") else getattr(x, "__name__", "own") for x in result.penalties
+    ]
+    chi_square = uncertainty.chi_square
+    facts = {
+        "Model": definition.description,
+        "Columns": _some(list(columns)) + f"; target {model.target}" * bool(model.target),
+        "Parameters": _some(list(model.parameters.places)),
+        "Constants": _some([f"{name} = {value!r}" for name, value in definition.constants.items()]),
+        "Classes": _some([str(each) for each in model.classes or ()]),
+        "Rows": f"{result.rows:,}"
+        + f" ({result.dropped:,} dropped for missing values)" * bool(result.dropped),
+        "Loss": f"{solution.loss:.6g} (mean {model.loss} loss{''.join(f' + {x}' for x in penalties)})",
+        "Chi-square": ""
+        if chi_square is None
+        else f"{chi_square:.4g} on {uncertainty.degrees_of_freedom:,} degrees of freedom",
+        "Method": solution.method,
+        "Work": f"{solution.steps:,} steps, {result.passes:,.1f} passes over the rows, {result.seconds:.2g} s",
+        "Errors": KINDS[uncertainty.kind] if uncertainty.kind else f"none: {uncertainty.why_none}",
+    }
+    return [(label, value) for label, value in facts.items() if value]
+
+
+def _some(items: list[str], most: int = 12) -> str:
+    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
+
+
+def _rows(result: Result) -> list[Row]:
+    layout, theta, uncertainty = result.model.parameters, result.solution.theta, result.uncertainty
+    values, rows = layout.named(theta), list[Row]()
+    for name, (place, shape) in layout.places.items():
+        if len(rows) >= _MOST_ROWS:
+            return [*rows, Row("…", "", "", "the rest are in params")]
+        if place.stop - place.start > _MOST_ROWS / 2:
+            extremes = f"from {np.min(values[name]):.4g} to {np.max(values[name]):.4g}"
+            rows.append(Row(name, "", "", f"{' × '.join(map(str, shape))} values {extremes}"))
+            continue
+        levels = result.model.entry_labels(name, shape)
+        for entry, index in enumerate(np.ndindex(shape), place.start):
+            label = (
+                f"{name}[{', '.join(str(x[i]) for x, i in zip(levels, index, strict=True))}]"
+                if shape
+                else name
+            )
+            value = float(np.asarray(values[name])[index])
+            if name in layout.fixed:
+                rows.append(Row(label, f"{value:.6g}", "", "fixed"))
+            else:
+                rows.append(
+                    Row(label, *rounded(value, uncertainty.errors[entry]), _remark(result, entry))
+                )
+    return rows
+
+
+def _remark(result: Result, entry: int) -> str:
+    layout, value, uncertainty = (
+        result.model.parameters,
+        result.solution.theta[entry],
+        result.uncertainty,
+    )
+    if value <= layout.low[entry] or value >= layout.high[entry]:
+        return f"on its {'lower' if value <= layout.low[entry] else 'upper'} bound"
+    if uncertainty.held[entry]:
+        return "set to zero by the penalty"
+    return "not determined by the data" if uncertainty.undetermined[entry] else ""
+
+
+def _notes(result: Result) -> list[str]:
+    model, uncertainty, notes = result.model, result.uncertainty, list(result.solution.notes)
+    if uncertainty.kind:
+        names = np.array(model.parameters.entry_names())
+        if uncertainty.undetermined.any():
+            cause = (
+                "There are no more rows than parameters"
+                if uncertainty.degrees_of_freedom <= 0 and uncertainty.kind == "residuals"
+                else "Other values fit as well"
+            )
+            notes.append(
+                f"The data cannot determine {listing(names[uncertainty.undetermined].tolist())}. {cause}."
+            )
+        if (np.isnan(uncertainty.errors) & ~uncertainty.held).any():
+            notes.append("The loss is too flat at its minimum to give errors.")
+        with np.errstate(all="ignore"):
+            correlation = np.triu(
+                uncertainty.covariance / np.outer(uncertainty.errors, uncertainty.errors), 1
+            )
+        pairs = sorted(
+            np.argwhere(np.abs(correlation) > _STRONG_CORRELATION),
+            key=lambda pair: -abs(correlation[*pair]),
+        )
+        if pairs:
+            shown = [f"{names[i]} and {names[j]} ({correlation[i, j]:+.3f})" for i, j in pairs]
+            notes.append(f"Strongly correlated: {_some(shown, 3)}.")
+        if result.penalties:
+            notes.append("The errors leave out the bias that the penalty brings.")
+    if model.untraced:
+        notes.append(f"The model could not be traced, so it ran in NumPy: {model.untraced}.")
+    if model.mixes_rows:
+        notes.append("Its rows depend on one another, so it was always given all of them.")
+    return notes
