@@ -1,0 +1,1 @@
+"""scikit-learn estimators: thin doors to the same problems and methods."""
