@@ -18,7 +18,7 @@ def vector_type(element: str, width: int) -> str:
 
 
 def mangled(element: str, width: int) -> str:
-    name = {"double": "f64", "float": "f32", "ptr": "p0"}.get(element, element)
+    name = {"double": "f64", "float": "f32"}.get(element, element)
     return name if width == 1 else f"v{width}{name}"
 
 
@@ -236,40 +236,40 @@ class Code:
         return pointer
 
     def offset(self, pointer: Value, element: str, by: int | Value) -> Value:
-        steps = self.typed(by, "i64")
-        return self.pure(f"getelementptr {element}, {pointer}, {steps}", "ptr", steps.width)
+        return self.pure(f"getelementptr {element}, {pointer}, {self.typed(by, 'i64')}", "ptr")
 
-    def load(
-        self, pointer: Value, element: str, width: int = 1, mask: Value | None = None
-    ) -> Value:
-        """From consecutive places, or through a vector of pointers. Masked-off lanes read zero."""
+    def load(self, pointer: Value, element: str, width: int = 1, mask: Value | None = None) -> Value:
+        """From consecutive places. Masked-off lanes read zero."""
         type = vector_type(element, width)
-        if mask is None and pointer.width == 1:
+        if mask is None:
             return self.emit(f"load {type}, {pointer}, align 1", element, width)
-        name, args = self._masked("load", "gather", pointer, element, width, mask)
-        zeros = self.typed(0, element).widened(width)
-        return self.emit(self.declared(name, [*args, zeros], type), element, width)
+        args = [pointer, self.typed(1, "i32"), mask, self.typed(0, element).widened(width)]
+        name = f"llvm.masked.load.{mangled(element, width)}.p0"
+        return self.emit(self.declared(name, args, type), element, width)
 
     def store(self, pointer: Value, value: Value, mask: Value | None = None) -> None:
-        if mask is None and pointer.width == 1:
+        if mask is None:
             self.lines.append(f"store {value}, {pointer}, align 1")
         else:
-            name, args = self._masked("store", "scatter", pointer, value.element, value.width, mask)
-            self.lines.append(self.declared(name, [value, *args], "void"))
+            name = f"llvm.masked.store.{mangled(value.element, value.width)}.p0"
+            self.lines.append(self.declared(name, [value, pointer, self.typed(1, "i32"), mask], "void"))
 
-    def _masked(
-        self,
-        together: str,
-        apart: str,
-        pointer: Value,
-        element: str,
-        width: int,
-        mask: Value | None,
-    ) -> tuple[str, list[Value]]:
-        how = together if pointer.width == 1 else apart
-        name = f"llvm.masked.{how}.{mangled(element, width)}.{mangled('ptr', pointer.width)}"
-        enabled = self.typed(-1, "i1").widened(width) if mask is None else mask
-        return name, [pointer, self.typed(BITS[element] // 8, "i32"), enabled]
+    # Lane by lane: the gather and scatter instructions are no faster, where they exist at all.
+
+    def gather(self, pointers: Sequence[Value], element: str, mask: Value | None) -> Value:
+        result = Value(self, "poison", element, len(pointers))
+        for lane, pointer in enumerate(self._diverted(pointers, mask, pointers[0])):
+            result = result.with_lane(lane, self.load(pointer, element))
+        return result
+
+    def scatter(self, pointers: Sequence[Value], value: Value, mask: Value | None) -> None:
+        for lane, pointer in enumerate(self._diverted(pointers, mask, self.local(value.element))):
+            self.store(pointer, value.lane(lane))
+
+    def _diverted(self, pointers: Sequence[Value], mask: Value | None, to: Value) -> Sequence[Value]:
+        if mask is None:
+            return pointers
+        return [self.select(mask.lane(lane), each, to) for lane, each in enumerate(pointers)]
 
     def prefetch(self, pointer: Value) -> None:
         reading, keep_close, data = (self.typed(flag, "i32") for flag in (0, 3, 1))

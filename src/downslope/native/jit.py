@@ -87,6 +87,5 @@ def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     """The text is already vectorised and unrolled, so a few cheap passes finish it."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))

@@ -78,7 +78,7 @@ class Memory:
             first_slot,
         )
         self.lanes = vector_registers()[0] // self.dtype.itemsize
-        self.tile = 1
+        self.tile = 0  # Rows in a tile. The planner settles it.
         self.size = 0
         self.buffers: dict[Hashable, Buffer] = {}
         self.regions: dict[Hashable, Region] = {}

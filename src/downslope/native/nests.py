@@ -19,9 +19,9 @@ _MOST_WRITTEN_OUT = 4  # Shorter loops are written out in full.
 
 
 class Tile(NamedTuple):
-    """The rows in hand: `count` of them, from row `first` on or as listed at `order`."""
+    """The rows in hand: so many, from row `first` on or as listed at `order`."""
 
-    count: Value | int = 1
+    rows: Value | int = 1
     first: Value | int = 0
     order: Value | None = None
 
@@ -36,14 +36,31 @@ class Place(NamedTuple):
 Point = dict[int, Place]
 
 
-def data_row(
-    code: Code, tile: Tile, row: Value | int, width: int = 1, mask: Value | None = None
-) -> Value | int:
+class Access(NamedTuple):
+    """Where the lanes of a value lie: after one pointer, or each at its own."""
+
+    pointers: list[Value]
+    element: str
+    width: int
+    mask: Value | None
+
+    def load(self) -> Value:
+        first = self.pointers[0]
+        if len(self.pointers) > 1:
+            return first.code.gather(self.pointers, self.element, self.mask)
+        return first.code.load(first, self.element, self.width, self.mask)
+
+    def store(self, value: Value) -> None:
+        if len(self.pointers) > 1:
+            value.code.scatter(self.pointers, value, self.mask)
+        else:
+            value.code.store(self.pointers[0], value, self.mask)
+
+
+def data_row(code: Code, tile: Tile, row: Value | int) -> Value | int:
     if tile.order is None:
         return tile.first + row
-    return code.load(code.offset(tile.order, "i32", row), "i32", width, mask).to(
-        "i64", signed=False
-    )
+    return code.load(code.offset(tile.order, "i32", row), "i32").to("i64", signed=False)
 
 
 def sparse_span(code: Code, buffer: Buffer, row: Value | int) -> tuple[Value, Value]:
@@ -141,7 +158,7 @@ class NestWriter:
 
     def extent(self, axis: int, around: dict[int, list[Place]]) -> Value | int:
         if axis == ROW:
-            return self.tile.count
+            return self.tile.rows
         if self.nest.extents[axis] != ENTRIES:
             return self.nest.extents[axis]
         matrix = next(
@@ -184,45 +201,38 @@ class NestWriter:
         if is_literal(node):
             return self.code.typed(node.value.item(), self.elements[node.type])
         source = self.plan.reads[item]
-        buffer = self.memory.source(source.node)
-        pointer, width, mask = self.address(source, buffer, point, values)
-        return self.code.load(pointer, buffer.element, width, mask).to(
-            self.elements[node.type], buffer.signed
-        )
+        signed = self.memory.source(source.node).signed
+        return self.access(source, point, values).load().to(self.elements[node.type], signed)
 
-    def address(
-        self, item: Entry, buffer: Buffer, point: Point, values: dict[Entry, Value]
-    ) -> tuple[Value, int, Value | None]:
-        """A pointer (or one for each lane), the number of lanes, and which of them are valid."""
-        lane, width = self.plan.lane, self.plan.width
+    def access(self, item: Entry, point: Point, values: dict[Entry, Value]) -> Access:
+        buffer, lane = self.memory.source(item.node), self.plan.lane
         stride = lane_stride(item, buffer, lane, self.tile.order is not None)
-        mask = point[lane].mask if stride != 0 and lane in point else None
+        if stride == 0 or lane is None or self.plan.width == 1:
+            return Access([self.pointer(item, buffer, point, values)], buffer.element, 1, None)
+        width, mask = self.plan.width, point[lane].mask
+        if stride == 1:
+            mask = None if self.has_room(item, buffer) else mask
+            return Access([self.pointer(item, buffer, point, values)], buffer.element, width, mask)
+        pointers = []
+        for shift in range(width):
+            at = point[lane].at + shift
+            if lane == ROW and mask is not None:  # Lanes past the tile repeat its last row.
+                at = self.code.intrinsic("smin", at, self.tile.rows - 1)
+            pointers.append(self.pointer(item, buffer, point | {lane: Place(at)}, values, shift))
+        return Access(pointers, buffer.element, width, mask)
 
-        def position(key: int | Entry) -> Value | int:
-            if isinstance(key, Entry):
-                return values[key]
-            spread = key == lane and stride not in (0, 1)
-            return (
-                self.code.vector(range(width), "i64") + point[key].at if spread else point[key].at
-            )
-
-        offset: Value | int = self.entries_start if buffer.row_starts else 0
-        for (start, terms), step in zip(item.mapping, buffer.strides, strict=True):
-            offset += sum((position(key) * by for key, by in terms), start) * step  # type: ignore[arg-type]
+    def pointer(self, item: Entry, buffer: Buffer, point: Point, values: dict[Entry, Value], lane: int = 0) -> Value:
+        offset = self.entries_start if buffer.row_starts else 0
+        for (start, terms), stride in zip(item.mapping, buffer.strides, strict=True):
+            offset += start * stride
+            for key, by in terms:
+                at = values[key].lane(lane) if isinstance(key, Entry) else point[key].at
+                offset += at * (by * stride)
         if item.node.per_row and not buffer.row_starts:
-            row = position(ROW) if ROW in point else 0
-            if buffer.is_data and self.tile.order is not None and lane == ROW:
-                row = data_row(self.code, self.tile, point[ROW].at, width, mask)
-            elif buffer.is_data:
-                row = data_row(self.code, self.tile, row)
+            row = point[ROW].at if ROW in point else 0
+            row = data_row(self.code, self.tile, row) if buffer.is_data else row
             offset += row * buffer.row_stride
-        if stride == 1 and self.has_room(item, buffer):
-            mask = None
-        return (
-            self.code.offset(buffer.pointer, buffer.element, offset),
-            width if stride != 0 else 1,
-            mask,
-        )
+        return self.code.offset(buffer.pointer, buffer.element, offset)
 
     def has_room(self, item: Entry, buffer: Buffer) -> bool:
         """Whether lanes past the end of the loop fall in the buffer's padding."""
@@ -238,12 +248,9 @@ class NestWriter:
     def store(
         self, statement: Statement, value: Value, point: Point, values: dict[Entry, Value]
     ) -> None:
-        buffer = self.memory.source(statement.target.node)
-        pointer, width, mask = self.address(statement.target, buffer, point, values)
-        value = value.to(buffer.element).widened(width)
-        if statement.adds:
-            value += self.code.load(pointer, buffer.element, width, mask)
-        self.code.store(pointer, value, mask)
+        access = self.access(statement.target, point, values)
+        value = value.to(access.element).widened(access.width)
+        access.store(value + access.load() if statement.adds else value)
 
     # Reductions
 
@@ -275,7 +282,7 @@ class NestWriter:
             half = result[0].width // 2
             low, high = ([x.lanes(range(at, at + half)) for x in result] for at in (0, half))
             result = _combined(statement.how, low, high, break_ties=True)
-        indices = {}
+        indices: dict[Entry, Value] = {}
         for item in self.plan.body:
             if statement.target.indices and set(self.axes[item]) <= point.keys():
                 indices[item] = self.evaluate(item, point, indices).to(

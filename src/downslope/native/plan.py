@@ -85,11 +85,11 @@ class Planner:
                 x for x in plan.body if x not in plan.nest.computes and not is_literal(x.node)
             ]
             plan.reads = {item: item for item in stored}
-        if not self.one_row:
+        if not self.memory.tile:  # Once only: buffers are made to its size.
             arrays = {item.node for plan in plans for item in plan.reads if item.node.per_row}
             row_bytes = sum(abs(node.size) for node in arrays) * self.memory.dtype.itemsize
             fitting = max(_TILE_BYTES // max(row_bytes, 1), 16)
-            self.memory.tile = max(self.memory.tile, min(1 << fitting.bit_length() - 1, 256))
+            self.memory.tile = 1 if self.one_row else min(1 << fitting.bit_length() - 1, 256)
         self.plans = []
         for plan in plans:
             self.plan(plan)
