@@ -1,0 +1,97 @@
+"""The list of commands, and the one place where errors become messages."""
+
+import io
+import re
+import sys
+import traceback
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+import downslope as ds
+from downslope.cli import fitting
+from downslope.cli.groups import SectionedCommand, with_groups
+from downslope.cli.values import USERS_MODULE
+
+BAD_INPUT, NO_FIT = 1, 3  # Exit codes. Typer gives 2 for a command line that it cannot parse.
+
+# The library's messages name Python's keywords. Here they name the options.
+_RESPELLINGS = {
+    r"`(encoding|separator|decimal|header|footer|sheet)`": r"--\1",
+    r"`date_format`": "--date-format",
+    r"""\b(missing|loss|engine|sampling)=["'](\w+)["']""": r"--\1 \2",
+    r"\bbatch_size=": "--batch-size ",
+    r"\b(in|unless) init\b": r"\1 --init",
+    r"^(init|bounds|fixed|weights|sigma|seed|threads|epochs|steps|level|errors)\b(?= [mn]|\[)": r"--\1",
+    r'\bon="(\w+)"': r"--penalty-on \1",
+    r"\bmodel=": "--model FILE.py:NAME",
+}
+
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
+)
+for command in (fitting.fit,):
+    app.command(cls=SectionedCommand)(with_groups(command))
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"downslope {ds.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def downslope(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Fit models to files of any size, with no learning rate and no starting values.
+
+    \b
+    Examples:
+      downslope fit decay.csv 'signal ~ a*exp(-k*t) + c' --save decay.fit
+      downslope predict decay.fit new.csv --interval prediction
+      downslope cluster points.csv -k 5 --plot clusters.png
+      downslope study line.csv 'y ~ a*x + b' --learning-rates 0.01,0.1 --batch-sizes 10,100
+    """
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run the command line, and exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Not every console can show ± or a column's name.
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            app(arguments, prog_name="downslope")
+        except Exception as error:
+            print(f"Error: {_explained(error)}", file=sys.stderr)
+            sys.exit(NO_FIT if isinstance(error, ds.FitError) else BAD_INPUT)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
+
+
+def _explained(error: Exception) -> str:
+    """The message for a mistake of the user's. Any other error is ours, and keeps its traceback."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    if isinstance(error, MemoryError):
+        return f"There is not enough memory. {error}"
+    if isinstance(error, ValueError | TypeError | OSError | ds.FitError):
+        message = str(error)
+        for pattern, spelling in _RESPELLINGS.items():
+            message = re.sub(pattern, spelling, message)
+        return message
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__") == USERS_MODULE:
+            place = f"line {line} of {frame.f_code.co_filename}"
+            return f"Your function failed at {place}: {type(error).__name__}: {error}"
+    raise error

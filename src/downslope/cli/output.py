@@ -1,0 +1,100 @@
+"""What commands print and write."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from downslope.cli.options import Showing
+
+
+def check_destinations(destinations: Iterable[Path | None], inputs: Iterable[Any]) -> None:
+    """Before any work is done: that each file can be written, and would destroy no input."""
+    taken = {os.path.realpath(path): "is read by this command" for path in inputs}
+    for path in filter(None, destinations):
+        if path.is_dir():
+            raise ValueError(f"Cannot write {path}: it is a folder.")
+        if not path.parent.is_dir():
+            raise ValueError(f"Cannot write {path}: there is no folder {path.parent}.")
+        if os.path.realpath(path) in taken:
+            raise ValueError(f"Will not write {path}: it {taken[os.path.realpath(path)]}.")
+        taken[os.path.realpath(path)] = "is named for two outputs"
+
+
+def input_names(files: Any) -> list[str]:
+    return [source.name for source in files.sources]
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(_plain(value), indent=2, allow_nan=False))
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no infinity and no NaN, so they become null."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: _plain(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(entry) for entry in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def fit_as_dict(fit: Any) -> dict[str, Any]:
+    from downslope.results.summary import Summary
+
+    summary, result = Summary.of(fit.result), fit.result
+    return {
+        "status": fit.status,
+        "verdict": summary.headline,
+        "params": fit.params,
+        "stderr": fit.stderr,
+        "errors": result.uncertainty.kind,
+        "loss": fit.loss,
+        "chi_square": fit.chi_square,
+        "rows": fit.rows,
+        "dropped": fit.dropped,
+        "classes": fit.classes,
+        "levels": fit.levels,
+        "method": result.solution.method,
+        "steps": fit.steps,
+        "passes": fit.passes,
+        "seconds": fit.seconds,
+        "notes": summary.notes,
+    }
+
+
+def deliver(run: Callable[[], Any], showing: Showing, save: Path | None) -> None:
+    """Run a fit and hand it over. What is quick and cannot fail comes first."""
+    from downslope.api.fit import FitError
+
+    try:
+        fit = run()
+    except FitError as error:
+        if showing.json and error.fit is not None:
+            print_json(fit_as_dict(error.fit))
+        raise
+    try:
+        if showing.json:
+            print_json(fit_as_dict(fit))
+        else:
+            print(fit)
+    finally:  # A reader that closed the pipe early must not cost the user the fit.
+        if save is not None:
+            fit.save(save)
+        draw(fit, showing)
+
+
+def draw(result: Any, showing: Showing) -> None:
+    """Write the picture and the page of a fit or a study."""
+    if showing.plot is not None or showing.report is not None:
+        import matplotlib
+
+        matplotlib.use("agg")  # No window, even where there is a screen.
+    if showing.plot is not None:
+        import numpy as np
+
+        np.ravel(result.plot())[0].figure.savefig(showing.plot, dpi=150, bbox_inches="tight")
+    if showing.report is not None:
+        result.report(showing.report)

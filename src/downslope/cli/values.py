@@ -1,0 +1,103 @@
+"""The spelling of options' values: `k=0.5`, `k=0:10`, `huber:1.5` and `model.py:decay`."""
+
+import inspect
+import json
+import re
+import runpy
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+_USERS_CODE = re.compile(r"(?P<path>.+\.py):(?P<name>\w+)")
+USERS_MODULE = "__downslope_model__"  # Not "__main__", so that a script's own work does not run.
+
+
+def items(texts: Iterable[str] | None) -> list[str]:
+    """Split at commas, but not inside brackets, as in `w=[1,2]` or `hypot(x, y)=0`."""
+    found = []
+    for text in texts or ():
+        depth, start = 0, 0
+        for position, sign in enumerate(text):
+            depth += (sign in "([") - (sign in ")]")
+            if sign == "," and depth == 0:
+                found.append(text[start:position])
+                start = position + 1
+        found.append(text[start:])
+    return [item.strip() for item in found if item.strip()]
+
+
+def value(text: str) -> Any:
+    """A number, a truth value, an array in brackets, a range `low:high`, or else the text."""
+    if text.count(":") == 1:
+        return tuple(value(side) if side.strip() else None for side in text.split(":"))
+    for read in (int, float, json.loads):
+        try:
+            return read(text.lower())
+        except (ValueError, RecursionError):
+            continue
+    return text
+
+
+def by_name(texts: Iterable[str] | None, option: str, example: str) -> dict[str, Any]:
+    values = {}
+    for item in items(texts):
+        name, _, text = (part.strip() for part in item.rpartition("="))
+        if not name or not text or (":" in example) != isinstance(value(text), tuple):
+            raise ValueError(f"{option} takes values such as {example}, not {item!r}.")
+        if name in values:
+            raise ValueError(f"{option} names {name!r} twice.")
+        values[name] = value(text)
+    return values
+
+
+def numbers(text: str, option: str) -> list[Any]:
+    found = [value(item) for item in items([text])]
+    if not found or not all(type(each) in (int, float) for each in found):
+        raise ValueError(f"{option} takes numbers with commas between them, not {text!r}.")
+    return found
+
+
+def built(text: str, option: str, makers: Mapping[str, Callable[..., Any]], /, **given: Any) -> Any:
+    """Call the maker that `name:1.5,key=2` names, or fetch what `file.py:name` does."""
+    from downslope.problem.names import unknown
+
+    if _USERS_CODE.fullmatch(text):
+        own = from_users_file(text, option)
+        return own(**given) if isinstance(own, type) else own
+    name, _, rest = text.partition(":")
+    maker = makers.get(name.strip().lower().replace("-", "_"))
+    if maker is None:
+        raise unknown(name, option, "one of its choices", makers)
+    settings = [item.rpartition("=") for item in items([rest])]
+    unnamed = [value(setting) for key, _, setting in settings if not key]
+    named = {key: value(setting) for key, _, setting in settings if key}
+    try:
+        return maker(*unnamed, **named, **given)
+    except TypeError:
+        taken = inspect.signature(maker).parameters.values()
+        names = [x.name for x in taken if x.kind == x.POSITIONAL_OR_KEYWORD and x.name not in given]
+        usage = f"Its numbers are {name}:{','.join(names)}." if names else "It takes no numbers."
+        raise ValueError(f"Cannot make sense of {option} {text}. {usage}") from None
+
+
+def from_users_file(text: str, option: str) -> Any:
+    """Run the user's Python file, and return what it calls by the name after the colon."""
+    from downslope.problem.calls import users_line
+    from downslope.problem.names import unknown
+
+    match = _USERS_CODE.fullmatch(text)
+    if match is None:
+        raise ValueError(f"{option} takes a file and a name, as in model.py:decay, not {text!r}.")
+    path = Path(match["path"]).expanduser()
+    path.stat()  # A missing file is reported as such, and not as a fault inside it.
+    sys.path.insert(0, str(path.resolve().parent))  # As for a script: it may import its neighbours.
+    try:
+        names = runpy.run_path(str(path), run_name=USERS_MODULE)
+    except Exception as error:
+        place = "" if isinstance(error, SyntaxError) else f" at {users_line(error)}"
+        raise ValueError(f"{path} failed{place}: {type(error).__name__}: {error}") from None
+    functions = [name for name, found in names.items() if callable(found)]
+    if match["name"] not in functions:
+        raise unknown(match["name"], option, f"a function in {path}", functions)
+    return names[match["name"]]

@@ -1,0 +1,25 @@
+"""How many threads may work at once."""
+
+import os
+from contextvars import ContextVar
+from numbers import Integral
+
+# Set by callers that know the user's `threads` before a table is read.
+reading_threads: ContextVar[int | None] = ContextVar("reading_threads", default=None)
+
+
+def available_threads() -> int:
+    """The cores that this process may use. joblib and Dask state a worker's share for OpenMP."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    share = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(cores or 1, int(share) if share.isdigit() else 1 << 30))
+
+
+def threads_for_reading() -> int:
+    return reading_threads.get() or available_threads()
+
+
+def checked_threads(threads: int | None) -> int | None:
+    if threads is not None and (not isinstance(threads, Integral) or threads < 1):
+        raise ValueError(f"threads must be a whole number from 1 up, not {threads!r}.")
+    return threads
