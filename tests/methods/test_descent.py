@@ -151,8 +151,8 @@ def test_a_batch_cut_into_pieces_gives_the_same_bits(monkeypatch):
     t, y = noisy_decay(30_000)
     method = ds.SGD(0.1, batch_size=20_000, epochs=2)
     whole = ds.fit(decay, t, y, init=START, method=method)
-    monkeypatch.setattr("downslope.methods.descent._FIRST_WORK", 1)
-    monkeypatch.setattr("downslope.methods.descent._PAUSE_SECONDS", 0)
+    monkeypatch.setattr("downslope.methods.looping._FIRST_WORK", 1)
+    monkeypatch.setattr("downslope.methods.looping._PAUSE_SECONDS", 0)
     cut = ds.fit(decay, t, y, init=START, method=method)
     assert cut.params == whole.params
     assert_array_equal(cut.history.loss, whole.history.loss)

@@ -35,6 +35,9 @@ class Recorder:
             )
         cursor.record_every = every
         self.log = np.empty((room, width))
+        # Two records that thinning must not lose: the first step's, and that of `last_step`.
+        self.opening, self.last = np.full((2, 1, width), np.nan)
+        self.last_step = -1
         self.row_counts = np.zeros(cursor.rows, np.int64) if record == "all" else None
 
     @property
@@ -47,8 +50,20 @@ class Recorder:
         recent = self.log[max(self.cursor.recorded - 16, 0) : self.cursor.recorded, 0]
         return float(recent.mean()) if len(recent) else np.nan
 
+    def keep_last(self) -> None:
+        """The step just taken was recorded in `last`, not in the log."""
+        cursor = self.cursor
+        self.last_step = cursor.step
+        if cursor.step == self.start_step + 1:
+            self.opening[...] = self.last
+        if cursor.step % cursor.record_every == 0:
+            self.log[cursor.recorded] = self.last[0]
+            cursor.recorded += 1
+
     def make_room(self) -> None:
         cursor = self.cursor
+        if cursor.record_every == 1 and cursor.recorded:
+            self.opening[0] = self.log[0]
         if cursor.recorded < len(self.log):
             return
         if self.thins:
@@ -67,26 +82,23 @@ class Recorder:
             )
             np.add.at(self.row_counts, drawn, 1)
 
-    def trail(
-        self, start: np.ndarray, opening: np.ndarray, last: np.ndarray, steps_per_epoch: int
-    ) -> Trail:
-        """`opening` and `last` are the records of the first and the latest step."""
-        steps, log = self.steps, self.log[: self.cursor.recorded]
-        if self.cursor.step > (steps[-1] if len(steps) else self.start_step):
-            steps, log = np.append(steps, self.cursor.step), np.vstack([log, last])
-        steps, log = np.append(self.start_step, steps), np.vstack([opening, log])
-        theta, gradient = (
-            self.graph.in_order(x) if x.size else None for x in np.split(log[:, 3:], [self.size], 1)
-        )
-        assert theta is not None
+    def trail(self, start: np.ndarray, steps_per_epoch: int) -> Trail:
+        """It ends with the latest step, whose entry is NaN if that step was not recorded."""
+        cursor, steps = self.cursor, [np.array([self.start_step]), self.steps]
+        entries = [self.opening, self.log[: cursor.recorded]]
+        if cursor.step > self.start_step and cursor.step % cursor.record_every:
+            steps.append(np.array([cursor.step]))
+            entries.append(self.last if self.last_step == cursor.step else self.last * np.nan)
+        step, log = np.concatenate(steps), np.concatenate(entries)
+        theta, gradient = self.graph.in_order(log[:, 3 : 3 + self.size]), log[:, 3 + self.size :]
         theta[0], log[0, 2] = start, 0
-        counts = None if self.row_counts is None else self.row_counts.copy()
         return Trail(
-            steps,
-            steps / steps_per_epoch,
-            log[:, 0],
-            *np.sqrt(log[:, 1:3].T),
+            step,
+            step / steps_per_epoch,
+            log[:, 0].copy(),
+            np.sqrt(log[:, 1]),
+            np.sqrt(log[:, 2]),
             theta,
-            gradient,
-            counts,
+            self.graph.in_order(gradient) if gradient.size else None,
+            None if self.row_counts is None else self.row_counts.copy(),
         )

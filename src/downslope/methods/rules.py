@@ -60,7 +60,8 @@ class Descent:
         is_rate = isinstance(learning_rate, int | float | np.number) and 0 < learning_rate < np.inf
         if not is_rate and not callable(learning_rate):
             raise ValueError(
-                f"learning_rate must be a positive number or a function of the step, not {learning_rate!r}."
+                "learning_rate must be a positive number or a function of the step, "
+                f"not {learning_rate!r}."
             )
         if sampling not in SAMPLINGS:
             raise unknown(sampling, "sampling", "a kind of sampling", SAMPLINGS)
@@ -80,6 +81,8 @@ class Descent:
         for rule in self.stop:
             if not isinstance(rule, Box | GradientNorm | Plateau):
                 raise TypeError(f"stop takes ds.Box, ds.GradientNorm or ds.Plateau, not {rule!r}.")
+        if sum(isinstance(rule, Plateau) for rule in self.stop) > 1:
+            raise ValueError("stop takes one Plateau at most, since each has its own best point.")
 
     def init(self, params: np.ndarray) -> State:
         """The rule's state at the start: arrays shaped like `params`, or numbers."""
@@ -102,7 +105,7 @@ class Descent:
         shown = (
             f"{key}={value!r}"
             for key, value in vars(self).items()
-            if value not in (None, False, [])
+            if value is not None and value is not False and not (key == "stop" and not value)
         )
         return f"{type(self).__name__}({', '.join(shown)})"
 

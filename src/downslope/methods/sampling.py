@@ -11,13 +11,36 @@ from downslope.data.scratch import allocate, chunks
 
 MOST_ORDERED_ROWS = 2**32 - 1  # An order holds 32-bit row numbers.
 _GROUP_ROWS = 1 << 14  # Short epochs are drawn together, so that Python's cost is shared.
+_PIECE = 1 << 15  # Row numbers that stay in cache while they are hashed.
+_ROUNDS = 4  # After two, neighbours are still related.
 _BLOCK, _BLOCKS_IN_BUFFER = 64, 256  # A block repays its first cache miss; a buffer fits in cache.
 
 
 def _shuffle(order: np.ndarray, rng: np.random.Generator) -> None:
-    for part in chunks(order.shape[1]):
-        order[:, part] = np.arange(*part.indices(order.shape[1]), dtype=order.dtype)
-    rng.permuted(order, axis=1, out=order)
+    if order.shape[1] > _PIECE:
+        _scramble(order[0], rng)
+    else:
+        order[...] = np.arange(order.shape[1], dtype=order.dtype)
+        rng.permuted(order, axis=1, out=order)
+
+
+def _scramble(order: np.ndarray, rng: np.random.Generator) -> None:
+    """Count to the next power of two through a random one-to-one hash, and keep what are rows.
+
+    Swapping entries instead costs a random number and a cache miss for each row.
+    """
+    bits = (len(order) - 1).bit_length()
+    keys, filled = rng.integers(1 << 32, size=(_ROUNDS, 2), dtype=np.uint32), 0
+    for first in range(0, 1 << bits, _PIECE):
+        numbers = np.arange(first, first + _PIECE, dtype=np.uint32)
+        for offset, factor in keys:
+            numbers += offset
+            numbers *= factor | 1
+            numbers &= (1 << bits) - 1
+            numbers ^= numbers >> (bits // 2)
+        kept = numbers.compress(numbers < len(order))
+        order[filled : filled + len(kept)] = kept
+        filled += len(kept)
 
 
 def _replace(order: np.ndarray, rng: np.random.Generator) -> None:

@@ -53,10 +53,11 @@ class Block:
 
 
 class StepGraph:
-    def __init__(self, rule: Rule, objective: Objective) -> None:
+    def __init__(self, rule: Rule, objective: Objective, records: bool = True) -> None:
         self.rule, self.objective, self.layout = rule, objective, objective.parameters
         self.blocks = self._blocks()
         self.updates: dict[Node, Node] = {}
+        self.strengths: dict[str, Any] = {}
         self.sparse: list[tuple[Node, tuple[Node, ...]]] = []
         schedule = rule.learning_rate
         self.step = Traced(build.convert(STEP, "float"))
@@ -72,27 +73,37 @@ class StepGraph:
         loss = Traced(total) * self.per_row + Traced(own_value) + penalty.constant
         gradients = []
         for block in self.blocks:
-            params, l1, l2 = (
-                Traced(block.params),
-                block.setting(penalty.l1),
-                block.setting(penalty.l2),
+            params = Traced(block.params)
+            l1, l2 = (
+                self._strength(block, "L1", penalty.l1),
+                self._strength(block, "L2", penalty.l2),
             )
             summed = self._joined(block, sums)
             gradient = Traced(summed) * self.per_row
             if penalty.own_slopes:
                 gradient = gradient + Traced(self._joined(block, own_slopes))
-            if np.any(l1) or np.any(l2):
-                loss = loss + (l1 * abs(params) + l2 / 2 * params**2).sum()
+            if l1 is not None:
+                loss = loss + (l1 * abs(params)).sum()
+            if l2 is not None:
+                loss = loss + (l2 / 2 * params**2).sum()
                 gradient = gradient + l2 * params
             gradients.append(self._update(block, gradient, l1, summed))
-        records = self._records(loss, gradients)
+        self.new_values = tuple(self.updates.values())
         self.loop = Loop(
             tuple(self.updates.items()),
-            records,
+            self._records(loss, gradients) if records else (),
             self._stop(),
             tuple(self.sparse),
             objective.engine.dtype,
         )
+
+    def _strength(self, block: Block, kind: str, by_entry: np.ndarray) -> Traced | None:
+        """A penalty's strength is a variable, so that a search over it compiles once."""
+        value, name = block.setting(by_entry), f"{block.params.detail}, {kind} strength"
+        if not np.any(value):
+            return None
+        self.strengths[name] = value
+        return Traced(variable(name, np.shape(value)))
 
     def _blocks(self) -> list[Block]:
         """Small parameters share a block. So do all, if the rule looks across entries."""
@@ -169,14 +180,14 @@ class StepGraph:
         """Note the block's new values. Returns the gradient that the rule was given."""
         params, layout = Traced(block.params), self.layout
         low, high = block.setting(layout.low), block.setting(layout.high)
-        if np.any(l1):  # Zero holds an entry until its gradient outweighs the penalty.
+        if l1 is not None:  # Zero holds an entry until its gradient outweighs the penalty.
             at_zero = gradient - np.clip(gradient, -l1, l1)
             gradient = np.where(params == 0, at_zero, gradient + l1 * np.sign(params))
         if np.any(low == high):
             gradient = np.where(low == high, 0, gradient)
         inputs = (block.params, gradient.node, self.rate.node, self.step.node, *block.state)
         moved, *state = map(Traced, self._apply_rule(*inputs))
-        if np.any(l1):  # A step that would cross zero ends there.
+        if l1 is not None:  # A step that would cross zero ends there.
             side = np.where(params == 0, -gradient, params)
             moved = np.where((moved * side <= 0) & (l1 > 0), 0, moved)
         if np.any(np.isfinite(low)) or np.any(np.isfinite(high)):
@@ -212,7 +223,7 @@ class StepGraph:
         )
 
     def _rests_without_gradient(self) -> bool:
-        """Whether a zero gradient leaves all as it is, so that sparse updates are the textbook's."""
+        """Whether a zero gradient changes nothing, so that sparse updates are the textbook's."""
         params = np.linspace(0.3, 1.7, 3)
         state = tuple(params + i for i in range(len(self.rule.init(params))))
         moved, new_state = self.rule.update(params.copy(), np.zeros(3), state, 0.1, 5.0)
@@ -241,6 +252,7 @@ class StepGraph:
         return None if inside_any is None else inside_any.node
 
     def first_values(self, theta: np.ndarray) -> dict[str, Any]:
+        """The loop's variables at the start of a run from `theta`."""
         values: dict[str, Any] = {}
         for block in self.blocks:
             first = (block.of(theta), *self.rule.init(block.of(theta)), block.of(theta))
@@ -252,7 +264,7 @@ class StepGraph:
 
     def settings(self, rule: Rule, average_from: int) -> dict[str, Any]:
         rate = 1.0 if callable(rule.learning_rate) else rule.learning_rate
-        return {
+        return self.strengths | {
             RATE.detail: rate,
             AVERAGE_FROM.detail: average_from,
             MEAN_WEIGHT.detail: self.objective.mean_weight,
@@ -262,10 +274,8 @@ class StepGraph:
         """The point to report."""
         theta = np.empty(self.layout.size)
         for block in self.blocks:
-            params, state = (
-                values[(block.mean or block.params).detail],
-                tuple(values[x.detail] for x in block.state),
-            )
+            params = values[(block.mean or block.params).detail]
+            state = tuple(values[x.detail] for x in block.state)
             theta[block.entries] = self.rule.result(params, state).ravel()
         return theta
 

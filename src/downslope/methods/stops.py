@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from downslope.data.rows import Rows
 from downslope.problem.objective import Objective
 from downslope.problem.parameters import Parameters
+from downslope.problem.penalties import Penalty
 
 
 class Box:
@@ -31,16 +31,6 @@ class Box:
         return f"Box({', '.join(f'{name}={pair}' for name, pair in self.limits.items())})"
 
 
-class Watch:
-    """One run's use of a rule that is tested once an epoch."""
-
-    best: np.ndarray | None = None  # The point to return, if not the last.
-
-    def __call__(self, theta: np.ndarray) -> str | None:
-        """The reason to stop, if there is one."""
-        raise NotImplementedError
-
-
 @dataclass(frozen=True)
 class GradientNorm:
     """Stop once the gradient on all rows is shorter than `tolerance`. Tested once an epoch."""
@@ -51,16 +41,11 @@ class GradientNorm:
         if not self.tolerance > 0:
             raise ValueError(f"The tolerance must be positive, not {self.tolerance}.")
 
-
-class GradientWatch(Watch):
-    def __init__(self, rule: GradientNorm, objective: Objective) -> None:
-        self.rule, self.objective = rule, objective
-
-    def __call__(self, theta: np.ndarray) -> str | None:
-        slope = self.objective.value_and_smooth_gradient(theta)[1]
-        l1 = self.objective.penalty.l1
-        norm = np.linalg.norm(self.objective.parameters.feasible_slope(theta, slope, l1))
-        if norm < self.rule.tolerance:
+    def reason_to_stop(self, objective: Objective, theta: np.ndarray) -> str | None:
+        slope = objective.value_and_smooth_gradient(theta)[1]
+        feasible = objective.parameters.feasible_slope(theta, slope, objective.penalty.l1)
+        norm = np.linalg.norm(feasible)
+        if norm < self.tolerance:
             return f"the gradient's length on all rows fell to {norm:.3g}"
         return None
 
@@ -80,41 +65,78 @@ class Plateau:
     def __post_init__(self) -> None:
         if not isinstance(self.patience, int | np.integer) or self.patience < 1:
             raise ValueError(f"patience must be a whole number of epochs, not {self.patience!r}.")
-        if np.isscalar(self.validation) and not isinstance(self.validation, str):
-            if not 0 < self.validation < 1:  # type: ignore[operator]
-                raise ValueError(f"validation must lie between 0 and 1, not {self.validation}.")
+        if self._holds_out and not 0 < self.validation < 1:
+            raise ValueError(f"validation must lie between 0 and 1, not {self.validation}.")
+        if not 0 <= self.tolerance < np.inf:
+            raise ValueError(f"The tolerance must be zero or positive, not {self.tolerance}.")
+
+    @property
+    def _holds_out(self) -> bool:
+        return isinstance(self.validation, int | float | np.number)
 
     def split(self, objective: Objective, seed: int) -> tuple[Objective, Objective]:
         """The objective to train on, and the one to judge by."""
         if self.validation is None:
             return objective, objective
-        if isinstance(self.validation, float | np.floating):
-            rows: Rows = objective.rows
+        if self._holds_out:
+            rows = objective.rows
+            if rows.count < 2:
+                raise ValueError("A validation share needs at least two rows.")
             order = np.random.default_rng(seed).permutation(rows.count)
             held = int(np.clip(round(self.validation * rows.count), 1, rows.count - 1))
-            judge, objective = (
-                objective.on(rows.take(np.sort(x))) for x in np.split(order, [held])
-            )
+            judge = objective.on(rows.take(np.sort(order[:held])))
+            objective = objective.on(rows.take(np.sort(order[held:])))
         else:
             pair = self.validation if isinstance(self.validation, tuple) else (self.validation,)
             judge = objective.for_other_data(*pair)
-        return objective, replace(judge, penalty=type(judge.penalty)(None, judge.parameters))
+        return objective, replace(judge, penalty=Penalty(None, judge.parameters))
+
+    def __repr__(self) -> str:
+        """A fit keeps this text, so it must show no rows."""
+        shown = self.validation if self.validation is None or self._holds_out else "<data>"
+        return f"Plateau({self.patience}, validation={shown}, tolerance={self.tolerance})"
 
 
-class PlateauWatch(Watch):
-    def __init__(self, rule: Plateau, loss: Callable[[np.ndarray], float]) -> None:
-        self.rule, self.loss = rule, loss
-        self.least = self.mark = np.inf
-        self.waited = 0
+_BEST, _STANDING = "plateau, best point", "plateau, standing"
+
+
+class PlateauWatch:
+    """One run's use of a Plateau. A gain counts if it passes the rule's tolerance plus `slack`."""
+
+    def __init__(
+        self, rule: Plateau, loss: Callable[[np.ndarray], float], slack: float = 0.0
+    ) -> None:
+        self.rule, self.loss, self.slack = rule, loss, slack
+
+    def begin(self, theta: np.ndarray, memory: Mapping[str, np.ndarray] | None = None) -> None:
+        """`memory` is of use only if its best point has the same loss, so the rows are the same."""
+        if memory and _BEST in memory and self.loss(memory[_BEST]) == memory[_STANDING][0]:
+            self.best, (self.least, self.mark, waited) = memory[_BEST], memory[_STANDING]
+            self.waited = int(waited) if waited < self.rule.patience else 0
+        else:
+            self.best, self.waited = theta, 0
+            self.least = self.mark = float(np.nan_to_num(self.loss(theta), nan=np.inf))
+        self.latest = self.least
+
+    def memory(self) -> dict[str, np.ndarray]:
+        return {_BEST: self.best, _STANDING: np.array([self.least, self.mark, self.waited])}
 
     def __call__(self, theta: np.ndarray) -> str | None:
-        loss = self.loss(theta)
+        """Take the point at an epoch's end. Returns the reason to stop, if there is one."""
+        self.latest = loss = self.loss(theta)
         if loss < self.least:
             self.least, self.best = loss, theta
         self.waited += 1
-        if loss + self.rule.tolerance * abs(loss) < self.mark:
+        if self.gains(loss, self.mark):
             self.mark, self.waited = loss, 0
         if self.waited < self.rule.patience:
             return None
         which = "loss" if self.rule.validation is None else "validation loss"
-        return f"the {which} gained nothing in {self.waited} epochs; the best point is returned"
+        return f"the {which} stopped falling for {self.waited} epochs; the best point is returned"
+
+    def gains(self, loss: float, before: float) -> bool:
+        return loss + self.rule.tolerance * abs(loss) + self.slack < before
+
+    def best_with(self, theta: np.ndarray) -> np.ndarray:
+        """The best point, counting one more that may lie within an epoch."""
+        return theta if self.loss(theta) < self.least else self.best
