@@ -1,0 +1,1 @@
+"""k-means: the model, and the method that minimises it."""

@@ -1,0 +1,53 @@
+"""The k-means model: each row's squared distance from the nearest centre."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from downslope.data.rows import is_sparse
+from downslope.graph.tracer import SparseRows, Traced
+from downslope.problem.definitions import Levels, Source
+from downslope.problem.parameters import Parameter
+
+ARRAY, CENTRES = "X", "centres"
+
+
+def squared_distances(X: Any, centres: Any) -> Any:
+    """From every row to every centre."""
+    if isinstance(X, SparseRows):
+        lengths = Traced((Traced(X.values) ** 2).sum().node, 0)
+    elif is_sparse(X):
+        lengths = X.power(2).sum(1)
+    else:
+        return ((X[:, None] - centres) ** 2).sum(2)
+    return lengths[:, None] - 2 * (X @ centres.T) + (centres**2).sum(1)
+
+
+def coordinates(inputs: Sequence[Any]) -> Any:
+    """One matrix, from itself or from a table's columns."""
+    return inputs[0] if len(inputs) == 1 and inputs[0].ndim == 2 else np.column_stack(inputs)
+
+
+class NearestCentre:
+    """The model's definition, for one array or for some named `columns` of a table."""
+
+    description = "k-means: the squared distance from the nearest centre"
+
+    def __init__(self, columns: Sequence[str] | None = None) -> None:
+        self.columns = None if columns is None else tuple(columns)
+        self.constants: dict[str, Any] = {}
+        # A column's own name could be that of the parameter.
+        self.sources = {
+            ARRAY if columns is None else f"column {name}": Source(name, "numbers")
+            for name in columns or [ARRAY]
+        }
+
+    def parameters(self, levels: Levels, classes: int | None) -> list[Parameter]:
+        return [Parameter(CENTRES)]
+
+    def __call__(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Any:
+        X = coordinates([inputs[name] for name in self.sources])
+        return squared_distances(X, params[CENTRES]).min(1)
