@@ -1,0 +1,29 @@
+"""Pictures of fits, descents and studies. Each takes `ax=` and returns Matplotlib axes."""
+
+from downslope.plot.centres import clusters
+from downslope.plot.choice import picture
+from downslope.plot.classes import classifier
+from downslope.plot.curves import curve, predicted, residuals
+from downslope.plot.histories import history, parameters, row_counts
+from downslope.plot.landscapes import animation, landscape, volume
+from downslope.plot.reports import write_report, write_study_report
+from downslope.plot.sweeps import paths, sweep
+
+__all__ = [
+    "animation",
+    "classifier",
+    "clusters",
+    "curve",
+    "history",
+    "landscape",
+    "parameters",
+    "paths",
+    "picture",
+    "predicted",
+    "residuals",
+    "row_counts",
+    "sweep",
+    "volume",
+    "write_report",
+    "write_study_report",
+]

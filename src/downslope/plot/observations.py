@@ -1,0 +1,141 @@
+"""The rows that a picture shows, in the user's terms again, and the model's output for them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from downslope.data.rows import Rows, is_sparse
+from downslope.plot.style import sample_note
+from downslope.plot.subjects import FitLike
+from downslope.problem.assemble import Options, assemble
+from downslope.problem.definitions import FunctionModel
+from downslope.problem.model import Model
+from downslope.problem.objective import Objective
+from downslope.problem.reading import SIGMA, TARGET, WEIGHTS
+from downslope.results.result import Result
+
+_MOST_ROWS = 100_000  # Enough for a smooth density, and for an accuracy to a tenth of a percent.
+_MOST_CELLS = 1 << 23
+_CURVE_POINTS = 400
+
+
+class Feature(NamedTuple):
+    """One number of each row: a column, or one entry of a column of arrays."""
+
+    title: str
+    values: np.ndarray
+
+
+@dataclass
+class Observations:
+    model: Model
+    rows: Rows
+    total: int  # The rows that these are a sample of.
+
+    @classmethod
+    def of(cls, fit: FitLike, data: Any = None, y: Any = None) -> Observations:
+        """The fit's own rows, unless others are given."""
+        if isinstance(data, Observations):  # They were read to choose the picture.
+            return data
+        if data is None and y is not None:
+            raise TypeError("y was given without data.")
+        objective = fit.objective if data is None else _objective_on(fit.result, data, y)
+        if objective is None:
+            raise ValueError("A saved or pickled fit holds no rows. Give the picture data, and y.")
+        model = fit.result.model
+        width = sum(math.prod(shape) for shape in model.shapes.values())
+        rows = objective.sample(int(np.clip(_MOST_CELLS // (width + 1), 2000, _MOST_ROWS))).rows
+        total = objective.count if rows.count < objective.count else 0
+        if WEIGHTS in rows.columns and not model.mixes_rows:  # Rows of no weight had no say.
+            rows = rows.take(np.flatnonzero(rows.columns[WEIGHTS]))
+        return cls(model, rows, total)
+
+    @property
+    def note(self) -> str:
+        return sample_note(self.rows.count, self.total)
+
+    @property
+    def y(self) -> np.ndarray:
+        """The target; for classes, their positions in `model.classes`."""
+        if TARGET not in self.rows.columns:
+            raise ValueError('This picture needs a target, which a fit with loss="model" lacks.')
+        return np.asarray(self.rows.columns[TARGET], float)
+
+    @property
+    def sigma(self) -> np.ndarray | None:
+        return self.rows.columns.get(SIGMA)
+
+    @cached_property
+    def groups(self) -> list[str]:
+        """The inputs that say which group a row is in."""
+        model = self.model
+        return [x for x in model.shapes if x in model.levels or x in model.unconverted]
+
+    @cached_property
+    def numbers(self) -> list[str]:
+        return [name for name in self.model.shapes if name not in self.groups]
+
+    @property
+    def width(self) -> int:
+        """How many features a row has."""
+        return sum(math.prod(self.model.shapes[name]) for name in self.numbers)
+
+    def title(self, name: str) -> str:
+        return self.model.definition.sources[name].column
+
+    def level(self, name: str, code: Any) -> Any:
+        return self.model.levels[name][code] if name in self.model.levels else code
+
+    def features(self) -> list[Feature]:
+        features = []
+        for name in self.numbers:
+            column, title = self.rows.columns[name], self.title(name)
+            column = column.toarray() if is_sparse(column) else column
+            table = np.asarray(column, float).reshape(self.rows.count, -1)
+            for i, values in enumerate(table.T):
+                features.append(Feature(f"{title}[:, {i}]" if len(table.T) > 1 else title, values))
+        return features
+
+    def data(self, columns: Mapping[str, Any] | None = None) -> Any:
+        """Columns, by default these rows', in a form that `predict` reads."""
+        columns = self.rows.columns if columns is None else columns
+        table = {}
+        for name in (*self.groups, *self.numbers):
+            levels = self.model.levels.get(name)
+            values = columns[name] if levels is None else np.array(levels, object)[columns[name]]
+            table[self.title(name)] = values
+        return table if len(table) > 1 else next(iter(table.values()), np.zeros(self.rows.count))
+
+    def data_at(self, points: np.ndarray, group: Any = None) -> Any:
+        """Made-up rows: `points` has a column for each feature, and all are in one group."""
+        columns = {name: np.full(len(points), group) for name in self.groups}
+        for name in self.numbers:
+            shape = self.model.shapes[name]
+            own, points = np.split(points, [math.prod(shape)], axis=1)
+            columns[name] = own.reshape(-1, *shape)
+        return self.data(columns)
+
+    def along(self, x: np.ndarray) -> np.ndarray:
+        """Places for a curve: evenly spread, and more where the rows are dense."""
+        shares = np.linspace(0, 1, _CURVE_POINTS)
+        even = np.linspace(x.min(), x.max(), _CURVE_POINTS)
+        return np.union1d(even, np.quantile(x, shares))
+
+
+def _objective_on(result: Result, data: Any, y: Any) -> Objective:
+    model, layout = result.model, result.model.parameters
+    written: Any = model.definition.description
+    if isinstance(model.definition, FunctionModel):
+        written = model.definition.function
+        is_named = y is None and not isinstance(data, np.ndarray)
+        y = model.target if is_named else y
+    values = layout.named(result.solution.theta)
+    init = {name: value for name, value in values.items() if name not in layout.fixed}
+    options = Options(init=init, fixed=layout.fixed, loss=model.loss, missing="drop")
+    return assemble(written, data, y, options, model)

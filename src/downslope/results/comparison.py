@@ -1,0 +1,159 @@
+"""The runs of a study side by side: their table, the best setting, and the words for both."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from downslope.methods.rules import Descent
+from downslope.results.result import Result
+
+MEASURES = ("steps", "passes", "seconds", "loss")
+_SCALINGS = {
+    "linear": "Each rate was multiplied by the batch size, as if the loss were summed over the "
+    "batch. Larger batches then take longer steps, and need fewer for that reason alone.",
+    "sqrt": "Each rate was multiplied by the square root of the batch size.",
+}
+
+
+def short_names(methods: Sequence[str]) -> list[str]:
+    """For each description of a method, its name and the settings that set it apart."""
+    names = [re.split(r"[(,:]| on ", method)[0] for method in methods]
+    keywords = [re.findall(r"\w+=(?:[^,()[\]]|\(.*?\)|\[.*?\])+", method) for method in methods]
+    labels = []
+    for name, own in zip(names, keywords, strict=True):
+        kin = [other for each, other in zip(names, keywords, strict=True) if each == name]
+        apart = [x for x in own if not all(x in other for other in kin)]
+        words = [re.sub("learning_|_size|sampling=|'", "", x).replace("=", " ") for x in apart]
+        labels.append(", ".join([name, *words]))
+    return [
+        f"{label} ({labels[: i + 1].count(label)})" if labels.count(label) > 1 else label
+        for i, label in enumerate(labels)
+    ]
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, float | np.floating):
+        return f"{value:,.0f}" if 1000 <= value < 1e12 else f"{value:.4g}"
+    if isinstance(value, int | np.integer):
+        return f"{value:,}"
+    return getattr(value, "__name__", str(value))
+
+
+@dataclass(eq=False)
+class Setting:
+    name: str
+    rate: Any  # As it was given, before any scaling.
+    method: Descent
+
+
+@dataclass
+class Comparison:
+    settings: list[Setting]
+    results: list[Result]  # Those of the first setting, by seed; then those of the second.
+    first_seed: int
+    has_goal: bool  # Whether "stopped" means that a run reached a target.
+    scaling: str | None
+
+    @property
+    def repeats(self) -> int:
+        return len(self.results) // len(self.settings)
+
+    @cached_property
+    def described(self) -> dict[str, list[Any]]:
+        """What each setting was. The method and the sampling are listed only if they vary."""
+        columns: dict[str, list[Any]] = {
+            "learning_rate": [x.rate for x in self.settings],
+            "batch_size": [x.method.batch_size for x in self.settings],
+        }
+        optional = {
+            "method": [x.name for x in self.settings],
+            "sampling": [x.method.sampling for x in self.settings],
+        }
+        return columns | {key: values for key, values in optional.items() if len(set(values)) > 1}
+
+    @cached_property
+    def table(self) -> dict[str, np.ndarray]:
+        settings = {key: np.repeat(values, self.repeats) for key, values in self.described.items()}
+        solutions = [result.solution for result in self.results]
+        return {
+            "learning_rate": settings["learning_rate"],
+            "batch_size": settings["batch_size"],
+            "seed": self.first_seed + np.arange(len(solutions)) % self.repeats,
+            "steps": np.array([x.steps for x in solutions]),
+            "passes": np.array([x.passes for x in self.results]),
+            "seconds": np.array([x.seconds for x in self.results]),
+            "loss": np.array([np.inf if x.status == "diverged" else x.loss for x in solutions]),
+            "status": np.array([x.status for x in solutions]),
+        } | settings
+
+    def by_setting(self, column: str) -> np.ndarray:
+        """A row for each setting, and a column for each seed."""
+        return self.table[column].reshape(-1, self.repeats)
+
+    def medians(self, setting: Setting) -> dict[str, Any]:
+        place = self.settings.index(setting)
+        return {key: values[place] for key, values in self.described.items()} | {
+            key: float(np.median(self.by_setting(key)[place])) for key in MEASURES
+        }
+
+    @cached_property
+    def reached(self) -> np.ndarray:
+        """The settings that met the stop rule with every seed."""
+        return (self.by_setting("status") == "stopped").all(1) & self.has_goal
+
+    @cached_property
+    def best(self) -> Setting | None:
+        """By passes and not by seconds, so that a study always names the same one."""
+        if self.reached.any():
+            eligible, measure = self.reached, "passes"
+        else:
+            eligible, measure = (self.by_setting("status") != "diverged").all(1), "loss"
+        scores = np.where(eligible, np.median(self.by_setting(measure), 1), np.inf)
+        return self.settings[scores.argmin()] if eligible.any() else None
+
+    @property
+    def headline(self) -> str:
+        if self.best is None:
+            return "Every setting diverged. Try lower learning rates."
+        best = self.medians(self.best)
+        which = ", ".join(f"{key.replace('_', ' ')} {shown(best[key])}" for key in self.described)
+        if self.reached.any():
+            work = f"{shown(best['passes'])} passes over the rows, {shown(best['steps'])} steps"
+            return f"Best: {which}. It met the stop rule with the least work: {work}."
+        return f"Best: {which}. It ended with the lowest loss: {best['loss']:.6g}."
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [_SCALINGS[self.scaling]] if self.scaling else []
+        if self.has_goal and not self.reached.any():
+            notes.append("No setting met the stop rule with every seed.")
+        if self.repeats > 1:
+            notes.append(f"Each figure is the median over {self.repeats} seeds.")
+        return notes
+
+    @property
+    def header(self) -> list[str]:
+        return [key.replace("_", " ") for key in (*self.described, *MEASURES, "status")]
+
+    @property
+    def lines(self) -> list[list[str]]:
+        lines = []
+        for setting, statuses in zip(self.settings, self.by_setting("status"), strict=True):
+            kinds, counts = np.unique(statuses, return_counts=True)
+            mixed = ", ".join(f"{n} {kind}" for kind, n in zip(kinds, counts, strict=True))
+            status = mixed if len(kinds) > 1 else str(kinds[0])
+            cells = [shown(value) for value in self.medians(setting).values()]
+            lines.append([*cells, status + " (best)" * (setting is self.best)])
+        return lines
+
+    def text(self) -> str:
+        lines = [self.header, *self.lines]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        table = ["  ".join([*map(str.rjust, line[:-1], widths), line[-1]]) for line in lines]
+        return "\n".join([self.headline, *self.notes, "", *table])

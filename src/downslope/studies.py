@@ -1,0 +1,219 @@
+"""`study`: one problem fitted with many learning rates, batch sizes, samplings and seeds."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+import os
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from downslope.api.fit import Fit, FitError
+from downslope.api.problem import Problem
+from downslope.methods.descent import descend
+from downslope.methods.rules import Descent
+from downslope.methods.schedules import Schedule
+from downslope.methods.solution import Progress, Run, Solution
+from downslope.methods.step import StepGraph
+from downslope.methods.stops import Plateau
+from downslope.problem.engines import available_threads, in_order
+from downslope.problem.names import unknown
+from downslope.problem.objective import Objective
+from downslope.results.comparison import Comparison, Setting, short_names
+from downslope.results.pages import render
+
+_POWERS = {None: 0.0, "sqrt": 0.5, "linear": 1.0}
+_SLOW_SECONDS = 0.003  # Quicker runs are mostly Python, and threads would only queue for its lock.
+
+
+class Study:
+    """The runs of `study`.
+
+    Attributes:
+        table: A dict of columns, with an entry for each run.
+        fits: Each run's fit, in the table's order. A diverged one holds the best point seen.
+    """
+
+    def __init__(self, objective: Objective, comparison: Comparison, fits: list[Fit]) -> None:
+        self.objective, self.comparison, self.fits = objective, comparison, fits
+        self.table = comparison.table
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The best setting, with its medians over the seeds. None if every setting diverged."""
+        best = self.comparison.best
+        return None if best is None else self.comparison.medians(best)
+
+    @property
+    def best_method(self) -> Descent | None:
+        """The best setting as a method, ready for `problem.fit`."""
+        best = self.comparison.best
+        return None if best is None else best.method
+
+    def plot(self, show: str | None = None, **keywords: Any) -> Any:
+        """See `ds.plot.sweep`; `show="paths"` is `ds.plot.paths`."""
+        from downslope import plot
+
+        if show == "paths":
+            return plot.paths(self, **keywords)
+        return plot.sweep(self, show, **keywords)
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained page with the best setting, the pictures and the table."""
+        from downslope import plot
+
+        plot.write_study_report(self, path)
+
+    def __repr__(self) -> str:
+        return self.comparison.text()
+
+    def _repr_html_(self) -> str:
+        return render("comparison.html", comparison=self.comparison)
+
+
+def study(
+    problem: Problem,
+    method: Descent | Iterable[Descent],
+    learning_rates: Any = None,
+    batch_sizes: Any = None,
+    repeats: int = 1,
+    *,
+    samplings: Any = None,
+    scale_rate: str | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+) -> Study:
+    """Fit with every combination of the settings. A run that diverges is recorded as such.
+
+    Args:
+        method: A hand-set method, or several. Each gives the budget, the stop rule, and any
+            setting that is not varied.
+        learning_rates: Numbers or schedules. A number replaces the rate of a ready schedule.
+        repeats: Runs for each setting, with the seeds `seed`, `seed + 1` and so on.
+        scale_rate: "linear" multiplies each rate by the batch size, as summing the loss over the
+            batch does; "sqrt" multiplies it by the square root.
+        threads: How many runs go side by side at most. Only `seconds` depends on it.
+    """
+    if not isinstance(problem, Problem):
+        raise TypeError(f"study takes a ds.Problem first, not {type(problem).__name__}.")
+    if isinstance(repeats, bool) or not isinstance(repeats, int | np.integer) or repeats < 1:
+        raise ValueError(f"repeats must be a whole number from 1 up, not {repeats!r}.")
+    if scale_rate not in _POWERS:
+        raise unknown(scale_rate, "scale_rate", "a way to scale", filter(None, _POWERS))
+    methods = _listed(method, "method")
+    for each in methods:
+        if not isinstance(each, Descent):
+            raise TypeError(f"study varies hand-set methods, such as ds.SGD(0.1), not {each!r}.")
+    rates, batches = _listed(learning_rates, "learning_rates"), _listed(batch_sizes, "batch_sizes")
+    kinds = _listed(samplings, "samplings")
+
+    settings, cells = [], []
+    for name, base in zip(short_names([repr(each) for each in methods]), methods, strict=True):
+        graphs: dict[int, StepGraph] = {}
+        for sampling, rate, batch in itertools.product(kinds, rates, batches):
+            changed = _changed(base, sampling, rate, batch)
+            given = changed.learning_rate if rate is None else rate
+            if scale_rate:
+                factor = min(changed.batch_size, problem.objective.count) ** _POWERS[scale_rate]
+                changed.learning_rate = _with_rate(changed.learning_rate, factor, multiply=True)
+            settings.append(Setting(name, given, changed))
+            cells += [_Cell(changed, seed + repeat, graphs) for repeat in range(repeats)]
+
+    fits = _run_all(problem, cells, threads)
+    has_goal = all(any(not isinstance(x, Plateau) for x in each.stop) for each in methods)
+    results = [fit.result for fit in fits]
+    comparison = Comparison(settings, results, seed, has_goal, scale_rate)
+    return Study(problem.objective, comparison, fits)
+
+
+def _listed(values: Any, name: str) -> list[Any]:
+    if isinstance(values, np.ndarray):
+        values = values.tolist()
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        return [values]
+    listed = list(values)
+    if not listed:
+        raise ValueError(f"{name} is empty.")
+    return listed
+
+
+def _changed(base: Descent, sampling: Any, rate: Any, batch: Any) -> Descent:
+    """A copy of the method with other settings, where they are not None."""
+    checked = Descent(
+        base.learning_rate if rate is None else rate,
+        batch_size=base.batch_size if batch is None else batch,
+        sampling=base.sampling if sampling is None else sampling,
+    )
+    changed = copy.copy(base)
+    changed.batch_size, changed.sampling = checked.batch_size, checked.sampling
+    if rate is not None:
+        changed.learning_rate = rate if callable(rate) else _with_rate(base.learning_rate, rate)
+    return changed
+
+
+def _with_rate(old: Any, rate: float, multiply: bool = False) -> Any:
+    """A learning rate like `old`, be that a number or a schedule, at another level."""
+    if isinstance(old, Schedule):
+        return replace(old, rate=_with_rate(old.rate, rate, multiply))  # type: ignore[call-arg, attr-defined]
+    if not callable(old):
+        return old * rate if multiply else rate
+    if multiply:
+        return lambda step: rate * old(step)
+    raise ValueError(
+        "The method's learning rate is a function, which a number cannot adjust. "
+        "Give learning_rates a list of functions, or give the method a number."
+    )
+
+
+@dataclass
+class _Cell:
+    """One run, as a method that shares its step graph with the other runs of its rule."""
+
+    method: Descent
+    seed: int
+    graphs: dict[int, StepGraph]
+    abandoned: threading.Event | None = None
+
+    def minimise(self, objective: Objective, run: Run) -> Solution:
+        rate = self.method.learning_rate
+        key = id(rate) if callable(rate) else 0  # A schedule is part of the graph; a number is not.
+        if key not in self.graphs:
+            with objective.engine.preparing():
+                self.graphs[key] = StepGraph(self.method, objective)
+        if self.abandoned:
+            run = replace(run, on_progress=self._leave_if_abandoned)
+        return descend(self.method, objective, run, self.graphs[key])
+
+    def _leave_if_abandoned(self, _: Progress) -> None:
+        if self.abandoned and self.abandoned.is_set():
+            raise KeyboardInterrupt
+
+    def fit(self, problem: Problem, threads: int | None) -> Fit:
+        try:
+            return problem.fit(self, seed=self.seed, threads=threads, errors=None)
+        except FitError as error:
+            assert error.fit is not None
+            return error.fit
+
+
+def _run_all(problem: Problem, cells: list[_Cell], threads: int | None) -> list[Fit]:
+    """One run after another, until one proves slow enough for threads to pay."""
+    # The user's own function may not be safe to call from two threads.
+    workers = 1 if problem.objective.calls_python else threads or available_threads()
+    slow = _SLOW_SECONDS if workers != 1 else math.inf
+    fits: list[Fit] = []
+    for cell in cells:
+        fits.append(cell.fit(problem, threads))
+        if fits[-1].seconds > slow:
+            break
+    abandoned = threading.Event()  # Ctrl-C reaches only the main thread.
+    rest = [replace(cell, abandoned=abandoned) for cell in cells[len(fits) :]]
+    try:
+        return fits + list(in_order(lambda cell: cell.fit(problem, 1), rest, workers))
+    finally:
+        abandoned.set()
