@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 from downslope.problem.objective import Objective
 from downslope.results import prediction
 from downslope.results.pages import render
+from downslope.results.recipes import described, rebuilt
 from downslope.results.result import History, Result
 from downslope.results.summary import Summary
 
@@ -27,7 +30,13 @@ class Fit:
         levels: For each text column, its sorted levels.
     """
 
-    def __init__(self, result: Result, objective: Objective | None = None) -> None:
+    def __init__(
+        self,
+        result: Result,
+        objective: Objective | None = None,
+        setup: dict[str, Any] | None = None,
+    ) -> None:
+        self.setup = setup or {}  # The keywords that it was made with, for `resume`.
         self.objective = objective  # For pictures. A saved or pickled fit has none: it holds rows.
         self.result, solution = result, result.solution
         self.loss, self.status, self.steps = solution.loss, solution.status, solution.steps
@@ -84,8 +93,70 @@ class Fit:
         """
         return prediction.interval(self.result, data, level, kind, sigma)
 
+    def plot(self, data: Any = None, y: Any = None, ax: Any = None, **keywords: Any) -> Any:
+        """Draw the picture that suits this fit, and return its Matplotlib axes.
+
+        The fit is drawn over its own rows, or over `data` and `y`. A loaded fit has no rows.
+        """
+        from downslope.plot import picture
+
+        return picture(self, data, y, ax=ax, **keywords)
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained HTML page with the verdict, the parameters and pictures."""
+        from downslope.plot import write_report
+
+        write_report(self, path)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `ds.load`, whole or not at all. It holds no code and no rows."""
+        from downslope.results.saving import save
+
+        save(path, self.result, self.setup)
+
+    def resume(
+        self,
+        data: Any,
+        y: Any = None,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        method: Any = None,
+        loss: Any = None,
+        penalty: Any = None,
+        weights: Any = None,
+        sigma: Any = None,
+        gradient: Any = None,
+        threads: int | None = None,
+        progress: bool | int | None = None,
+        callback: Callable[[Fit], Any] | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+    ) -> Fit:
+        """Go on, and return a new fit. A hand-set run gets the same bits as if it had not paused.
+
+        Args:
+            epochs, steps: How many more. By default a checkpoint finishes its run, and a finished
+                run gets its budget once again.
+            method, loss, penalty, weights, sigma, gradient: By default, as before. Arrays of rows
+                must be given again, and so must functions of your own if the fit was saved.
+        """
+        from downslope.api.resuming import resume
+
+        rows = {"y": y, "weights": weights, "sigma": sigma}
+        return resume(
+            self,
+            data,
+            rows | {"method": method, "loss": loss, "penalty": penalty, "gradient": gradient},
+            (epochs, steps),
+            threads=threads,
+            progress=progress,
+            callback=callback,
+            checkpoint=checkpoint,
+        )
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"objective": None}
+        setup = {name: rebuilt(described(value)) for name, value in self.setup.items()}
+        return vars(self) | {"objective": None, "setup": setup}
 
     def __repr__(self) -> str:
         return Summary.of(self.result).text()

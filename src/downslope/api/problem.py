@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import time
-import warnings
+import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from downslope.api.fit import Fit, FitError, UnboundedWarning
+from downslope.api.fit import Fit
+from downslope.api.running import Running
+from downslope.data.threads import reading_with
 from downslope.methods.auto import Auto
-from downslope.methods.solution import Method, Progress, Run, Solution
+from downslope.methods.solution import Method
 from downslope.problem.assemble import Options, assemble
 from downslope.problem.names import unknown
-from downslope.problem.objective import Objective
-from downslope.results.result import Result
-from downslope.results.summary import headline
-
-_OPTIONS = tuple(Options.__dataclass_fields__)
+from downslope.results.recipes import Absent
 
 
 class Problem:
@@ -42,15 +39,43 @@ class Problem:
     """
 
     def __init__(
-        self, model: Callable[..., Any] | str, data: Any, y: Any = None, **options: Any
+        self,
+        model: Callable[..., Any] | str,
+        data: Any,
+        y: Any = None,
+        *,
+        init: Mapping[str, Any] | None = None,
+        loss: Any = "squared",
+        penalty: Any = None,
+        weights: Any = None,
+        sigma: Any = None,
+        bounds: Mapping[str, Any] | None = None,
+        fixed: Mapping[str, Any] | None = None,
+        missing: Literal["raise", "drop"] = "raise",
+        gradient: Any = "auto",
+        dtype: DTypeLike = np.float64,
+        engine: Literal["native", "numpy"] | None = None,
     ) -> None:
-        for name in options:
-            if name not in _OPTIONS:
-                raise TypeError(
-                    *unknown(name, "The call", "a keyword", _OPTIONS + _FIT_KEYWORDS).args
-                )
-        self.options = Options(**options)
+        self._setup: dict[str, Any] = {
+            "loss": loss,
+            "penalty": penalty,
+            "missing": missing,
+            "gradient": gradient,
+            "engine": engine,
+        }
+        self.options = Options(
+            init=init,
+            weights=weights,
+            sigma=sigma,
+            bounds=bounds,
+            fixed=fixed,
+            dtype=dtype,
+            **self._setup,
+        )
         self.objective = assemble(model, data, y, self.options)
+        for name, value in (("y", y), ("weights", weights), ("sigma", sigma)):
+            holds_rows = not (value is None or np.isscalar(value))
+            self._setup[name] = Absent(f"the array {name}") if holds_rows else value
 
     def loss(self, params: Mapping[str, Any]) -> float:
         """The objective on all rows."""
@@ -68,8 +93,10 @@ class Problem:
         *,
         seed: int = 0,
         threads: int | None = None,
+        progress: bool | int | None = None,
         callback: Callable[[Fit], Any] | None = None,
-        errors: str | None = "auto",
+        checkpoint: str | os.PathLike[str] | None = None,
+        errors: Literal["auto", "sandwich"] | None = "auto",
     ) -> Fit:
         """Minimise the objective.
 
@@ -77,86 +104,43 @@ class Problem:
             method: `Auto()` by default, or a hand-set one such as `Adam(0.01)`.
             seed: One seed gives one result.
             threads: How many to use at most; by default, all available cores.
+            progress: Whether a fit that lasts over a second shows a bar; by default, in terminals
+                and notebooks. A number n prints a table of every nth step instead.
             callback: Called with the fit so far after each epoch. A true result ends the fit.
+            checkpoint: A file in which the fit is saved as it goes, for `load` and `resume`.
             errors: "sandwich" asks for robust standard errors, and None for none at all.
         """
         method = Auto() if method is None else method
-        if isinstance(method, type) or not hasattr(method, "minimise"):
-            raise TypeError(
-                f"method must be ds.Auto(), ds.SGD(rate), ds.Adam() or their like, not {method!r}."
-            )
-        if not isinstance(seed, int | np.integer) or seed < 0:
-            raise ValueError(f"seed must be a whole number from 0 up, not {seed!r}.")
-        if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
-            raise ValueError(f"threads must be a whole number from 1 up, not {threads!r}.")
-        if errors not in ("auto", "sandwich", None):
-            raise unknown(errors, "errors", "a kind of errors", ["auto", "sandwich"])
-        # A copy of its own, so that fits of one problem can run side by side.
-        engine = replace(self.objective.engine, threads=threads, compiling=[0.0])
-        objective = replace(self.objective, engine=engine, visits=[0], passes={})
-        began = time.perf_counter()
-
-        def as_fit(solution: Solution) -> Fit:
-            seconds = time.perf_counter() - began - engine.compiling[0]
-            return Fit(_result(objective, solution, seconds), self.objective)
-
-        def on_epoch(progress: Progress) -> Any:
-            return callback and callback(as_fit(progress.snapshot()))
-
-        run = Run(
-            int(seed),
-            errors == "sandwich",
-            None,
-            on_epoch if callback else None,
-            errors=errors is not None,
-        )
-        solution = (
-            method.minimise(objective, run) if objective.parameters.size else _all_fixed(objective)
-        )
-        if errors is None:
-            solution.no_errors = "none were asked for"
-        return _judged(as_fit(solution))
+        setup = self._setup | {"method": method, "seed": seed, "errors": errors}
+        return Running(self.objective, setup, threads, progress, callback, checkpoint).finish()
 
 
-_FIT_KEYWORDS = ("method", *(Problem.fit.__kwdefaults__ or ()))
-
-
-def fit(model: Callable[..., Any] | str, data: Any, y: Any = None, **keywords: Any) -> Fit:
+def fit(
+    model: Callable[..., Any] | str,
+    data: Any,
+    y: Any = None,
+    *,
+    method: Method | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    progress: bool | int | None = None,
+    callback: Callable[[Fit], Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    errors: Literal["auto", "sandwich"] | None = "auto",
+    **options: Any,
+) -> Fit:
     """Short for `Problem(model, data, y, ...).fit(...)`, with the keywords of both."""
-    for_fit = {name: keywords.pop(name) for name in _FIT_KEYWORDS if name in keywords}
-    return Problem(model, data, y, **keywords).fit(**for_fit)
-
-
-def _all_fixed(objective: Objective) -> Solution:
-    theta = np.empty(0)
-    return Solution(
-        theta,
-        objective.value(theta),
-        "converged",
-        "every parameter is fixed",
-        "none",
-        no_errors="nothing was fitted",
+    for name in options.keys() - Options.__dataclass_fields__.keys():
+        known = [*Options.__dataclass_fields__, *(fit.__kwdefaults__ or ())]
+        raise TypeError(*unknown(name, "The call", "a keyword", known).args)
+    with reading_with(threads):
+        problem = Problem(model, data, y, **options)
+    return problem.fit(
+        method,
+        seed=seed,
+        threads=threads,
+        progress=progress,
+        callback=callback,
+        checkpoint=checkpoint,
+        errors=errors,
     )
-
-
-def _result(objective: Objective, solution: Solution, seconds: float) -> Result:
-    rows, passes = objective.count, objective.visits[0] / objective.count
-    return Result(
-        objective.model,
-        solution,
-        rows,
-        objective.counted,
-        objective.dropped,
-        objective.precision,
-        passes,
-        seconds,
-        objective.penalty.given,
-    )
-
-
-def _judged(fit: Fit) -> Fit:
-    if fit.status in ("diverged", "failed"):
-        raise FitError(headline(fit.result), fit)
-    if fit.status == "unbounded":
-        warnings.warn(headline(fit.result), UnboundedWarning, stacklevel=4)
-    return fit

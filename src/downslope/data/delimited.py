@@ -1,7 +1,6 @@
 """Read CSV, TSV and aligned text on all cores, a run of records at a time."""
 
 import io
-import os
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator
@@ -22,6 +21,7 @@ from downslope.data.notation import MISSING_LABELS, MISSING_NUMBERS, find_decima
 from downslope.data.records import LineError, Records, single_spaced
 from downslope.data.sources import Source
 from downslope.data.text import Role
+from downslope.data.threads import threads_for_reading
 
 _MAX_THREADS = 8  # More would wait for the one thread that reads, and hold runs in memory.
 _SAMPLE_CELLS = 20_000
@@ -69,10 +69,11 @@ class DelimitedReader:
             for position, role in zip(positions, roles.values(), strict=True)
         }
         first = self._layout.header.line + 1
-        with self._open() as read, ThreadPoolExecutor(_thread_count()) as pool:
+        threads = min(threads_for_reading(), _MAX_THREADS)
+        with self._open() as read, ThreadPoolExecutor(threads) as pool:
             read(self._preamble_size)
             tasks = (pool.submit(self._parse, *run, types) for run in self._records.runs(read))
-            for task in _started_ahead(tasks, _thread_count() + 1):
+            for task in _started_ahead(tasks, threads + 1):
                 try:
                     parsed = task.result()
                 except LineError as fault:
@@ -222,11 +223,6 @@ class DelimitedReader:
 
 def _last_line_start(run: bytes) -> int:
     return max(run.rfind(b"\n", 0, -1), run.rfind(b"\r", 0, -1)) + 1
-
-
-def _thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MAX_THREADS)
 
 
 def _started_ahead(tasks: Iterator[Future], count: int) -> Iterator[Future]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Generator
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from downslope.data.blocks import Block
 from downslope.data.notation import Notation
 from downslope.data.sources import Source
 from downslope.data.text import Role
+from downslope.data.threads import threads_for_reading
 
 _BATCH_CELLS = 1 << 20
 
@@ -36,7 +38,8 @@ class ParquetReader:
             # Without a buffer size, Arrow loads a whole row group however large it is.
             file = pq.ParquetFile(raw, buffer_size=1 << 18, pre_buffer=False)
             batch_size = max(_BATCH_CELLS // len(roles), 1024)
-            for batch in file.iter_batches(batch_size, columns=list(stored.values())):
+            keys, shares = list(stored.values()), threads_for_reading() >= pa.cpu_count()
+            for batch in file.iter_batches(batch_size, columns=keys, use_threads=shares):
                 columns = {name: batch.column(key) for name, key in stored.items()}
                 yield Block(columns, range(first, first + len(batch)))
                 first += len(batch)

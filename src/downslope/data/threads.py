@@ -1,6 +1,8 @@
 """How many threads may work at once."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Integral
 
@@ -23,3 +25,13 @@ def checked_threads(threads: int | None) -> int | None:
     if threads is not None and (not isinstance(threads, Integral) or threads < 1):
         raise ValueError(f"threads must be a whole number from 1 up, not {threads!r}.")
     return threads
+
+
+@contextmanager
+def reading_with(threads: int | None) -> Iterator[None]:
+    """Limit the threads that read files inside the block."""
+    token = reading_threads.set(checked_threads(threads))
+    try:
+        yield
+    finally:
+        reading_threads.reset(token)

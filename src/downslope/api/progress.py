@@ -1,0 +1,125 @@
+"""What a running fit shows: a bar once it has lasted a second, or a table of steps."""
+
+from __future__ import annotations
+
+import copy
+import math
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+from downslope.methods.solution import Method, Progress, Trail
+from downslope.problem.parameters import Parameters
+
+_PATIENCE = 1.0  # Seconds before the bar appears.
+_REFRESH = 0.1  # Seconds between drawings.
+_FEW_PARAMETERS = 4  # With their slopes, more would not fit on a line.
+
+
+def display_for(progress: bool | int | None, parameters: Parameters) -> Bar | StepTable | None:
+    if progress is None:
+        progress = _in_notebook() or bool(getattr(sys.stderr, "isatty", bool)())
+    if isinstance(progress, bool | np.bool_):
+        return Bar() if progress else None
+    if not isinstance(progress, int | np.integer) or progress < 1:
+        raise ValueError(
+            f"progress must be True, False, or a number of steps from 1 up, not {progress!r}."
+        )
+    return StepTable(int(progress), parameters)
+
+
+def _in_notebook() -> bool:
+    return type(sys.stdout).__module__.startswith("ipykernel")
+
+
+class Bar:
+    def __init__(self) -> None:
+        self._due = time.perf_counter() + _PATIENCE
+        self._bar: Any = None
+
+    def show(self, progress: Progress) -> None:
+        now = time.perf_counter()
+        if now < self._due:
+            return
+        self._due = now + _REFRESH
+        if self._bar is None:
+            self._bar = _new_bar(has_end=progress.done is not None)
+            self._bar.start()
+        (task,) = self._bar.task_ids
+        self._bar.update(task, completed=progress.done, loss=progress.loss, refresh=True)
+
+    def close(self, trail: Trail | None) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+
+def _new_bar(has_end: bool) -> Any:
+    from rich import progress
+    from rich.console import Console
+
+    # A notebook paints standard error red, and needs no widget to redraw one line.
+    stream = sys.stdout if _in_notebook() else sys.stderr
+    console = Console(file=stream, force_terminal=True, force_jupyter=False)
+    left = (progress.TaskProgressColumn(), progress.TimeRemainingColumn(), "left")
+    bar = progress.Progress(
+        "Fitting",
+        progress.BarColumn(30),
+        "loss {task.fields[loss]:<11.6g}",
+        *(left if has_end else [progress.TimeElapsedColumn()]),
+        console=console,
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=sys.stdout.isatty(),  # Else what a callback prints would leave its pipe.
+    )
+    bar.add_task("", total=1 if has_end else None, loss=math.nan)
+    return bar
+
+
+class StepTable:
+    """The start, every nth step and the last, on standard error."""
+
+    def __init__(self, every: int, parameters: Parameters) -> None:
+        self._every, self._parameters = every, parameters
+        self._shown_step, self._due = -1, 0.0
+
+    def recording(self, method: Any) -> Method:
+        """The method, made to record the steps that the table needs."""
+        if getattr(method, "record", "all") == "all":
+            return method
+        method = copy.copy(method)
+        method.record = math.gcd(self._every, method.record or 0)
+        return method
+
+    def show(self, progress: Progress) -> None:
+        if time.perf_counter() >= self._due:
+            self._print(progress.trail(), is_final=False)
+            self._due = time.perf_counter() + _REFRESH
+
+    def close(self, trail: Trail | None) -> None:
+        if trail is not None:
+            self._print(trail, is_final=True)
+
+    def _print(self, trail: Trail, is_final: bool) -> None:
+        columns = [
+            ("epoch", trail.epoch),
+            ("step", trail.step),
+            ("loss", trail.loss),
+            ("gradient norm", trail.gradient_norm),
+            ("step length", trail.step_norm),
+        ]
+        if self._parameters.size <= _FEW_PARAMETERS:
+            names = self._parameters.entry_names()
+            columns += zip(names, trail.theta.T, strict=True)
+            if trail.gradient is not None:
+                columns += zip([f"d/d {name}" for name in names], trail.gradient.T, strict=True)
+        wanted = trail.step % self._every == 0
+        wanted[0], wanted[-1] = True, wanted[-1] | is_final
+        lines = [[title for title, _ in columns]] if self._shown_step < 0 else []
+        for entry in np.flatnonzero(wanted & (trail.step > self._shown_step)):
+            lines.append([f"{x[entry]:{'d' if x is trail.step else '.6g'}}" for _, x in columns])
+            self._shown_step = trail.step[entry]
+        for cells in lines:
+            padded = (x.rjust(max(len(y), 12)) for x, (y, _) in zip(cells, columns, strict=True))
+            print("  ".join(padded), file=sys.stderr, flush=True)

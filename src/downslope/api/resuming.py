@@ -1,0 +1,125 @@
+"""Goes on from a fit, on the same rows or on others."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+
+from downslope.api.fit import Fit
+from downslope.api.running import Running
+from downslope.data.threads import reading_with
+from downslope.methods.rules import Descent
+from downslope.methods.solution import Solution, Trail
+from downslope.problem.assemble import Options, assemble
+from downslope.problem.definitions import FormulaModel
+from downslope.problem.objective import Objective
+from downslope.results.recipes import absent_from, described
+from downslope.results.result import Result
+
+# Settings of a method that can change while its momenta and averages carry on.
+_FREE = ("learning_rate", "batch_size", "sampling", "epochs", "steps", "stop", "record")
+_MOST_ENTRIES, _MOST_CELLS = 2048, 1 << 20  # Of a thinned history, however often it is resumed.
+
+
+def resume(
+    fit: Fit,
+    data: Any,
+    changes: dict[str, Any],
+    budget: tuple[int | None, int | None],
+    **watching: Any,
+) -> Fit:
+    """`changes` replace entries of the fit's setup; `budget` is in epochs and in steps."""
+    if not fit.setup:
+        raise TypeError("This fit does not know how it was made. Give its params as init instead.")
+    setup = fit.setup | {name: value for name, value in changes.items() if value is not None}
+    for name, value in setup.items():
+        for absent in absent_from(value):
+            raise TypeError(
+                f"A fit keeps no rows, and a saved one no code, so this one lacks {absent}. "
+                f"To resume it, give `{name}` again."
+            )
+    solution = fit.result.solution
+    bookmark = solution.bookmark if _is_same_rule(setup["method"], fit.setup["method"]) else None
+    if bookmark and solution.status == "running" and budget == (None, None):
+        budget = None, max(bookmark.last_step - bookmark.step, 0)
+    setup["method"] = _with_budget(setup["method"], *budget)
+    with reading_with(watching["threads"]):
+        objective = _objective(fit, data, setup)
+    return _Resumed(fit.result, objective, setup, **watching).finish(bookmark)
+
+
+def _is_same_rule(method: Any, earlier: Any) -> bool:
+    first, second = described(method), described(earlier)
+    for description in (first, second):
+        for name in _FREE if isinstance(description, dict) else ():
+            description.get("settings", {}).pop(name, None)
+    return first == second
+
+
+def _with_budget(method: Any, epochs: int | None, steps: int | None) -> Any:
+    if epochs is None and steps is None:
+        return method
+    if not isinstance(method, Descent):
+        raise ValueError(
+            "This fit's method sets its own budget. Leave out epochs and steps, or give a "
+            "hand-set method such as ds.Adam(0.01)."
+        )
+    checked, method = Descent(1.0, epochs=epochs, steps=steps), copy.copy(method)
+    method.epochs, method.steps = checked.epochs, checked.steps
+    return method
+
+
+def _objective(fit: Fit, data: Any, setup: dict[str, Any]) -> Objective:
+    model = fit.result.model
+    layout, definition = model.parameters, model.definition
+    options = Options(
+        init={name: value for name, value in fit.params.items() if name not in layout.fixed},
+        bounds=layout.bounds,
+        fixed=layout.fixed,
+        dtype=model.dtype,
+        **{each.name: setup[each.name] for each in fields(Options) if each.name in setup},
+    )
+    given = definition.description if isinstance(definition, FormulaModel) else definition
+    return assemble(given, data, setup["y"], options, earlier=model)
+
+
+class _Resumed(Running):
+    """Its results count the earlier work too."""
+
+    def __init__(self, earlier: Result, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.earlier = earlier
+
+    def result(self, solution: Solution) -> Result:
+        earlier, result = self.earlier, super().result(solution)
+        if earlier.solution.trail is not None and solution.trail is not None:
+            thins = getattr(self.setup["method"], "record", None) is None
+            trail = _joined(earlier.solution.trail, solution.trail, thins)
+            result.solution = replace(solution, trail=trail, steps=int(trail.step[-1]))
+        result.passes += earlier.passes
+        result.seconds += earlier.seconds
+        return result
+
+
+def _joined(first: Trail, second: Trail, thins: bool) -> Trail:
+    """The second starts where the first ends, though it may count its steps from zero."""
+    second = replace(
+        second,
+        step=second.step + (first.step[-1] - second.step[0]),
+        epoch=second.epoch + (first.epoch[-1] - second.epoch[0]),
+    )
+    count = len(first.step) + len(second.step) - 1
+    room = max(min(_MOST_ENTRIES, _MOST_CELLS // max(first.theta.shape[1], 1)), 2)
+    kept = np.linspace(0, count - 1, min(count, room) if thins else count).round().astype(int)
+    joined: dict[str, Any] = {}
+    for each in fields(Trail):
+        before, after = getattr(first, each.name), getattr(second, each.name)
+        if each.name == "row_counts":
+            is_same_data = before is not None and np.shape(before) == np.shape(after)
+            joined[each.name] = before + after if is_same_data else after
+        elif before is not None and after is not None:
+            joined[each.name] = np.concatenate([before, after[1:]])[kept]
+    return Trail(**joined)

@@ -1,0 +1,134 @@
+"""One run of a method on an objective: what watches it, and the fit that it ends in."""
+
+from __future__ import annotations
+
+import os
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from downslope.api.checkpoints import Checkpoints
+from downslope.api.fit import Fit, FitError, UnboundedWarning
+from downslope.api.progress import StepTable, display_for
+from downslope.data.threads import checked_threads
+from downslope.methods.solution import Bookmark, Progress, Run, Solution
+from downslope.problem.names import unknown
+from downslope.problem.objective import Objective
+from downslope.results.result import Result
+from downslope.results.summary import headline
+
+
+class Running:
+    """`setup` has the method, the seed and the kind of errors, among what a fit remembers."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        setup: dict[str, Any],
+        threads: int | None = None,
+        progress: bool | int | None = None,
+        callback: Callable[[Fit], Any] | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+    ) -> None:
+        _check(setup["method"], setup["seed"], setup["errors"])
+        if callback is not None and not callable(callback):
+            raise TypeError(f"callback must be a function of the fit, not {callback!r}.")
+        self.given, self.setup, self.callback = objective, setup, callback
+        # A copy of its own, so that fits of one problem can run side by side.
+        engine = replace(objective.engine, threads=checked_threads(threads), compiling=[0.0])
+        self.objective = replace(objective, engine=engine, visits=[0], passes={})
+        self.display = display_for(progress, objective.parameters)
+        self.checkpoints = None if checkpoint is None else Checkpoints(checkpoint)
+        self.began = time.perf_counter()
+
+    def finish(self, bookmark: Bookmark | None = None) -> Fit:
+        fit = self._as_fit(self._solve(bookmark))
+        if fit.status in ("diverged", "failed"):
+            raise FitError(headline(fit.result), fit)
+        if self.checkpoints:
+            fit.save(self.checkpoints.path)
+        if fit.status == "unbounded":
+            warnings.warn(headline(fit.result), UnboundedWarning, stacklevel=4)
+        return fit
+
+    def _solve(self, bookmark: Bookmark | None) -> Solution:
+        if not self.objective.parameters.size:
+            return _all_fixed(self.objective)
+        method, errors = self.setup["method"], self.setup["errors"]
+        if isinstance(self.display, StepTable):
+            method = self.display.recording(method)
+        run = Run(
+            seed=int(self.setup["seed"]),
+            sandwich=errors == "sandwich",
+            on_progress=self._on_progress if self.display or self.checkpoints else None,
+            on_epoch=self._on_epoch if self.callback or self.checkpoints else None,
+            bookmark=bookmark,
+            errors=errors is not None,
+        )
+        trail = None
+        try:
+            solution = method.minimise(self.objective, run)
+            trail = solution.trail
+        finally:
+            if self.display:
+                self.display.close(trail)
+        if errors is None:
+            solution.no_errors = "none were asked for"
+        return solution
+
+    def _on_progress(self, progress: Progress) -> None:
+        if self.display:
+            self.display.show(progress)
+        if self.checkpoints:
+            self.checkpoints.offer(lambda: self._as_fit(progress.snapshot()), ends_epoch=False)
+
+    def _on_epoch(self, progress: Progress) -> Any:
+        snapshot = cache(lambda: self._as_fit(progress.snapshot()))
+        if self.checkpoints:
+            self.checkpoints.offer(snapshot, ends_epoch=True)
+        return self.callback and self.callback(snapshot())
+
+    def _as_fit(self, solution: Solution) -> Fit:
+        return Fit(self.result(solution), self.given, self.setup)
+
+    def result(self, solution: Solution) -> Result:
+        objective = self.objective
+        return Result(
+            objective.model,
+            solution,
+            objective.count,
+            objective.counted,
+            objective.dropped,
+            objective.precision,
+            passes=objective.visits[0] / objective.count,
+            seconds=time.perf_counter() - self.began - objective.engine.compiling[0],
+            penalties=objective.penalty.given,
+        )
+
+
+def _check(method: Any, seed: Any, errors: Any) -> None:
+    if isinstance(method, type) or not hasattr(method, "minimise"):
+        raise TypeError(
+            f"method must be ds.Auto(), ds.SGD(rate), ds.Adam() or their like, not {method!r}."
+        )
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise ValueError(f"seed must be a whole number from 0 up, not {seed!r}.")
+    if errors not in ("auto", "sandwich", None):
+        raise unknown(errors, "errors", "a kind of errors", ["auto", "sandwich"])
+
+
+def _all_fixed(objective: Objective) -> Solution:
+    theta = np.empty(0)
+    return Solution(
+        theta,
+        objective.value(theta),
+        "converged",
+        "every parameter is fixed",
+        "none",
+        no_errors="nothing was fitted",
+    )

@@ -1,0 +1,136 @@
+"""The container of a saved fit: an uncompressed zip of one JSON document and NumPy arrays.
+
+Reading follows the type hints of our own dataclasses, so a file can never choose what is built.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import json
+import math
+import os
+import zipfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import numpy as np
+
+from downslope import __version__
+from downslope.data.atomic import replacing
+
+FORMAT, VERSION = "downslope fit", 1
+_DOCUMENT = "fit.json"
+_hints = cache(get_type_hints)
+
+
+class ArchiveError(ValueError):
+    """A fault that is explained in full, in a file that may well be whole."""
+
+
+def fields_of(record: Any, but: Collection[str] = ()) -> dict[str, Any]:
+    names = (each.name for each in dataclasses.fields(record))
+    return {name: getattr(record, name) for name in names if name not in but}
+
+
+def write_archive(path: str | os.PathLike[str], document: dict[str, Any]) -> None:
+    arrays: dict[str, np.ndarray] = {}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            name = f"{len(arrays)}.npy"
+            arrays[name] = value
+            return name
+        if isinstance(value, np.generic):
+            return value.item()
+        return sorted(value) if isinstance(value, frozenset) else fields_of(value)
+
+    head = {"format": FORMAT, "version": VERSION, "written_by": f"downslope {__version__}"}
+    text = json.dumps(head | document, default=plain)
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(_DOCUMENT, text)
+        for name, array in arrays.items():
+            with archive.open(name, "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, (1, 0), allow_pickle=False)
+
+
+@contextmanager
+def read_archive(path: str | os.PathLike[str]) -> Iterator[Archive]:
+    """Whatever goes wrong inside the block is reported as damage to the file."""
+    path = os.path.expanduser(path)
+    with open(path, "rb") as file:
+        opening = file.read(30 + len(_DOCUMENT))  # A zip's first member is named at byte 30.
+        if not opening.startswith(b"PK") or not opening.endswith(_DOCUMENT.encode()):
+            raise ValueError(f"{path} is not a fit saved by downslope, or is damaged.")
+        try:
+            with zipfile.ZipFile(file) as members:
+                yield Archive(members, os.fstat(file.fileno()).st_size)
+        except ArchiveError as error:
+            raise ValueError(f"{path} {error}") from None
+        except Exception as error:
+            raise ValueError(f"{path} is damaged or cut short: {error}") from error
+
+
+class Archive:
+    def __init__(self, members: zipfile.ZipFile, size: int) -> None:
+        self._members, self._bytes_left = members, size
+        self.document = json.loads(self._read(_DOCUMENT))
+        if self.document.get("format") != FORMAT:
+            raise ArchiveError("is not a fit saved by downslope.")
+        version = self.typed(int, self.document["version"])
+        if version > VERSION:
+            raise ArchiveError(
+                f"has format version {version}, which is newer than the version {VERSION} that "
+                "this downslope reads. Upgrade downslope."
+            )
+        require(version == VERSION, "its version")
+
+    def _read(self, name: str) -> bytes:
+        member = self._members.getinfo(name)
+        self._bytes_left -= member.file_size  # So a small file cannot ask for much memory.
+        require(member.compress_type == zipfile.ZIP_STORED and self._bytes_left >= 0, name)
+        return self._members.read(member)
+
+    def _array(self, name: str) -> np.ndarray:
+        content = self._read(name)
+        stream = io.BytesIO(content)
+        np.lib.format.read_magic(stream)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+        require(dtype.kind in "fiub" and math.prod(shape) <= len(content), name)
+        stream.seek(0)
+        array = np.lib.format.read_array(stream, allow_pickle=False)
+        return array.astype(dtype.newbyteorder("="), copy=False)
+
+    def record(self, kind: Any, values: dict[str, Any], **ready: Any) -> Any:
+        """A dataclass from the document's `values`, and from fields that are `ready`."""
+        hints = _hints(kind)
+        return kind(**{name: self.typed(hints[name], x) for name, x in values.items()}, **ready)
+
+    def typed(self, hint: Any, value: Any) -> Any:
+        """`value` as the type that `hint` describes."""
+        kind, parts = get_origin(hint) or hint, get_args(hint)
+        if kind in (Union, UnionType):
+            return None if value is None and type(None) in parts else self.typed(parts[0], value)
+        if kind is np.ndarray:
+            return self._array(value)
+        if dataclasses.is_dataclass(kind):
+            return self.record(kind, value)
+        if kind is dict:
+            return {name: self.typed(parts[1], entry) for name, entry in value.items()}
+        if kind in (list, tuple, frozenset):
+            require(isinstance(value, list), "a list")
+            return kind(self.typed(parts[0] if parts else Literal, entry) for entry in value)
+        if kind is Literal:  # With no choices, any label will do.
+            is_label = isinstance(value, str | int | float)
+            require(is_label and (not parts or value in parts), "a label")
+        elif kind is not Any:
+            require(isinstance(value, int | float if kind is float else kind), f"a {kind.__name__}")
+        return value
+
+
+def require(is_right: Any, what: str) -> None:
+    if not is_right:
+        raise ValueError(f"{what} is not as it should be.")

@@ -1,0 +1,94 @@
+"""Methods, losses and penalties as plain data. Code and rows are left out, and only named."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from downslope.methods import rules, schedules, stops
+from downslope.methods.auto import Auto
+from downslope.problem import penalties
+from downslope.problem.losses import LOSSES, OwnLoss
+from downslope.problem.untraced import Differences
+
+# The only things that a saved file can ask to have built.
+_KINDS: dict[str, type] = {
+    kind.__name__: kind
+    for kind in (
+        *(Auto, rules.SGD, rules.Adam, rules.AdaGrad, rules.RMSProp),
+        *(stops.Box, stops.GradientNorm, stops.Plateau),
+        *(schedules.InversePower, schedules.Exponential, schedules.StepDecay),
+        *(schedules.Cosine, schedules.WarmUp),
+        *(penalties.L1, penalties.L2, penalties.ElasticNet),
+        *(*LOSSES.values(), Differences),
+    )
+}
+
+
+class Absent:
+    """Stands for a function of the user's, or an array of rows, that a fit did not keep."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, *_: Any, **__: Any) -> Any:
+        raise TypeError(f"The function {self.__name__} was not saved with the fit.")
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+
+def described(value: Any) -> Any:
+    """`value` in terms of numbers, text, lists and dicts."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [described(each) for each in value]
+    if isinstance(value, OwnLoss):
+        return described(value.function)
+    kind = type(value)
+    if _KINDS.get(kind.__name__) is not kind:
+        return {"absent": getattr(value, "__name__", kind.__name__)}
+    settings = {name: described(setting) for name, setting in _settings(value).items()}
+    return {"kind": kind.__name__, "settings": settings}
+
+
+def _settings(value: Any) -> dict[str, Any]:
+    """The keywords that would make it again."""
+    if isinstance(value, stops.Box):
+        return value.limits
+    taken = [*inspect.signature(type(value)).parameters]
+    if isinstance(value, rules.Descent):
+        taken += inspect.signature(rules.Descent).parameters
+    settings = {name: setting for name, setting in vars(value).items() if name in taken}
+    if not isinstance(settings.get("validation"), float | np.floating | None):
+        settings["validation"] = Absent("the validation rows")
+    return settings
+
+
+def rebuilt(description: Any) -> Any:
+    """The inverse of `described`."""
+    if isinstance(description, list):
+        return [rebuilt(each) for each in description]
+    if not isinstance(description, dict):
+        return description
+    if "absent" in description:
+        return Absent(str(description["absent"]))
+    settings = {name: rebuilt(setting) for name, setting in description["settings"].items()}
+    return _KINDS[description["kind"]](**settings)
+
+
+def absent_from(value: Any) -> Iterator[Absent]:
+    """What was left out of `value`, at any depth."""
+    if isinstance(value, Absent):
+        yield value
+    elif isinstance(value, list):
+        for each in value:
+            yield from absent_from(each)
+    elif type(value) in _KINDS.values():
+        yield from absent_from(list(vars(value).values()))

@@ -1,0 +1,164 @@
+"""A fitted model as plain data. Of a user's function, only its names and a few values are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from downslope.data.tables import MemoryTable
+from downslope.methods.clusters.model import NearestCentre
+from downslope.problem.definitions import Definition, FormulaModel, FunctionModel, Source
+from downslope.problem.losses import as_loss
+from downslope.problem.model import Model
+from downslope.problem.parameters import Parameter, Parameters
+from downslope.problem.untraced import same_values
+from downslope.results.archive import Archive, ArchiveError, fields_of, require
+from downslope.results.recipes import described, rebuilt
+
+# Inputs on which a function is tried when it is saved, and again when it is loaded.
+_MADE_UP = np.array([-1.3, 0.0, 0.0021, 0.37, 1.1, 2.9, 17.0, 130.0, 530.0, 2000.0])
+_MOST_TRIED_CELLS = 10_000  # In a row of input. A wider one is probably sparse.
+
+
+@dataclass
+class SavedDefinition:
+    kind: Literal["formula", "function", "clusters"]
+    description: str
+    sources: dict[str, Source]
+    columns: list[str] = field(default_factory=list)  # Those that it uses, in the table's order.
+    constants: dict[str, float] = field(default_factory=dict)
+    outputs: np.ndarray | None = None  # A function's, on made-up inputs.
+
+
+@dataclass
+class SavedParameters:
+    declared: list[Parameter]
+    lower: dict[str, np.ndarray | None]
+    upper: dict[str, np.ndarray | None]
+    fixed: dict[str, np.ndarray]
+
+
+def model_document(model: Model, theta: np.ndarray) -> dict[str, Any]:
+    layout = model.parameters
+    lower, upper = (
+        {name: _as_array(pair[side]) for name, pair in layout.bounds.items()} for side in (0, 1)
+    )
+    fixed = {
+        name: np.broadcast_to(np.asarray(value, float), layout.places[name][1])
+        for name, value in layout.fixed.items()
+    }
+    return fields_of(model) | {
+        "definition": _saved_definition(model, theta),
+        "parameters": SavedParameters(list(layout.declared), lower, upper, fixed),
+        "loss": described(model.loss),
+        "dtype": np.dtype(model.dtype).name,
+    }
+
+
+def _as_array(limit: Any) -> np.ndarray | None:
+    return None if limit is None else np.asarray(limit, float)
+
+
+def _saved_definition(model: Model, theta: np.ndarray) -> SavedDefinition:
+    definition = model.definition
+    saved = SavedDefinition("function", definition.description, definition.sources)
+    if isinstance(definition, FormulaModel):
+        used = {*definition.target_columns.values(), *(x.column for x in saved.sources.values())}
+        saved.kind, saved.columns = "formula", [x for x in definition.columns if x in used]
+    elif isinstance(definition, FunctionModel):
+        saved.constants = _numbers_among(definition.constants)
+        saved.outputs = _outputs(model, theta)
+    elif isinstance(definition, NearestCentre):
+        saved.kind, saved.columns = "clusters", list(definition.columns or ())
+    else:
+        raise TypeError(f"A fit of {definition.description} cannot be saved.")
+    return saved
+
+
+def _numbers_among(constants: dict[str, Any]) -> dict[str, float]:
+    return {name: float(x) for name, x in constants.items() if isinstance(x, int | float)}
+
+
+def _outputs(model: Model, theta: np.ndarray) -> np.ndarray | None:
+    """Only of a traced function: any other may take for ever on inputs that it does not expect."""
+    if model.untraced or any(np.prod(x) > _MOST_TRIED_CELLS for x in model.shapes.values()):
+        return None
+    columns = {}
+    for position, (name, shape) in enumerate(model.shapes.items()):
+        is_index = name in model.levels or name in model.unconverted
+        values = np.zeros(len(_MADE_UP)) if is_index else np.roll(_MADE_UP, position)
+        columns[name] = np.multiply.outer(values, np.ones(shape))
+    try:
+        return model.call(columns, model.parameters.arguments(theta))
+    except Exception:  # It need not accept these inputs.
+        return None
+
+
+def read_model(
+    archive: Archive, values: dict[str, Any], theta: np.ndarray, function: Callable[..., Any] | None
+) -> Model:
+    saved = archive.record(SavedDefinition, values.pop("definition"))
+    layout = _layout(archive.record(SavedParameters, values.pop("parameters")), theta)
+    loss = as_loss(rebuilt(values.pop("loss")))
+    dtype = {"float64": np.float64, "float32": np.float32}[values.pop("dtype")]
+    definition = _definition(saved, layout, function)
+    model = archive.record(
+        Model, values, definition=definition, parameters=layout, loss=loss, dtype=dtype
+    )
+    require(definition.sources == saved.sources, "the list of columns")
+    require(model.shapes.keys() == saved.sources.keys() >= model.levels.keys(), "the columns")
+    require(("classes" in loss.target) == (len(model.classes or ()) > 1), "the list of classes")
+    if isinstance(definition, FormulaModel):
+        per_class = len(model.classes or ()) if loss.target == "classes" else None
+        expected = definition.parameters(model.levels, per_class)
+        names = [[(x.name, x.labels) for x in each] for each in (expected, layout.declared)]
+        require(names[0] == names[1], "the list of parameters")
+    if saved.outputs is not None:
+        outputs = _outputs(model, theta)
+        if outputs is None or not same_values(outputs, saved.outputs, 1e-6):
+            raise ArchiveError(
+                f"is a fit of another function: {definition.description} does not give the values "
+                f"that {saved.description} gave when it was saved."
+            )
+    return model
+
+
+def _layout(saved: SavedParameters, theta: np.ndarray) -> Parameters:
+    stored = theta.size + sum(value.size for value in saved.fixed.values())
+    is_whole = all(extent > 0 for each in saved.declared for extent in each.shape)
+    require(is_whole and sum(x.size for x in saved.declared) <= stored, "a parameter's shape")
+    require(all(x.shape[:1] == (len(x.labels),) for x in saved.declared if x.labels), "a term")
+    bounds = {name: (saved.lower[name], saved.upper[name]) for name in saved.lower}
+    layout = Parameters(saved.declared, {}, bounds, saved.fixed)
+    require(theta.shape == (layout.size,) and theta.dtype == float, "the number of parameters")
+    return layout
+
+
+def _definition(saved: SavedDefinition, layout: Parameters, function: Any) -> Definition:
+    names = [each.name for each in layout.declared]
+    if saved.kind == "function":
+        return _function_model(saved, names, function)
+    if function is not None and function != saved.description:
+        raise ArchiveError(f"holds its own model, {saved.description}, and takes no other.")
+    if saved.kind == "formula":
+        return FormulaModel(saved.description, MemoryTable({}, saved.columns), names)
+    return NearestCentre(saved.columns or None)
+
+
+def _function_model(saved: SavedDefinition, names: list[str], function: Any) -> FunctionModel:
+    fitted = f"is a fit of the function {saved.description}({', '.join([*saved.sources, *names])})"
+    if not callable(function):
+        raise ArchiveError(f"{fitted}. A saved fit holds no code, so give it again with model=.")
+    try:
+        definition = FunctionModel(function, list(saved.sources), names)
+    except (TypeError, ValueError) as error:
+        raise ArchiveError(f"{fitted}. {error}") from None
+    if set(definition.names) != set(names) or definition.sources != saved.sources:
+        raise ArchiveError(f"{fitted}, but {definition.description} has other arguments.")
+    for name, value in saved.constants.items():
+        if not np.array_equal(definition.constants.get(name, np.inf), value, equal_nan=True):
+            raise ArchiveError(f"{fitted} in which {name} was {value}, as it no longer is.")
+    return definition
