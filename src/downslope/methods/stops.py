@@ -107,16 +107,16 @@ class PlateauWatch:
         self, rule: Plateau, loss: Callable[[np.ndarray], float], slack: float = 0.0
     ) -> None:
         self.rule, self.loss, self.slack = rule, loss, slack
+        self.best, self.waited = np.empty(0), 0
+        self.least = self.mark = self.latest = np.inf
 
     def begin(self, theta: np.ndarray, memory: Mapping[str, np.ndarray] | None = None) -> None:
-        """`memory` is of use only if its best point has the same loss, so the rows are the same."""
+        """Count the start as a point, or go on from a `memory` of a run on the same rows."""
         if memory and _BEST in memory and self.loss(memory[_BEST]) == memory[_STANDING][0]:
             self.best, (self.least, self.mark, waited) = memory[_BEST], memory[_STANDING]
             self.waited = int(waited) if waited < self.rule.patience else 0
         else:
-            self.best, self.waited = theta, 0
-            self.least = self.mark = float(np.nan_to_num(self.loss(theta), nan=np.inf))
-        self.latest = self.least
+            self.best, self.least = theta, np.fmin(self.loss(theta), np.inf)
 
     def memory(self) -> dict[str, np.ndarray]:
         return {_BEST: self.best, _STANDING: np.array([self.least, self.mark, self.waited])}

@@ -1,0 +1,243 @@
+"""The policy: choose a start and a rate, descend to a plateau, and go on with shorter steps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from downslope.methods.adaptive.bursts import RATE_FACTOR, Bursts, Launch
+from downslope.methods.adaptive.starts import shared_start, without_random_draws, without_symmetry
+from downslope.methods.adaptive.units import Gauge, indexed_axes
+from downslope.methods.newton.information import attach_information_if_at_optimum
+from downslope.methods.newton.kinks import has_corners
+from downslope.methods.solution import Progress, Run, Solution, Status, Trail
+from downslope.methods.stops import Plateau, PlateauWatch
+from downslope.methods.wide.search import Search
+from downslope.methods.wide.space import Space
+from downslope.problem.engines import work_per_row
+from downslope.problem.objective import Objective
+from downslope.problem.reading import TARGET
+
+NAME = "Auto: schedule-free Adam"
+_TOLERANCE = 1e-3
+_PATIENCE_STEPS, _LEAST_PATIENCE, _MOST_PATIENCE = 200, 3, 20  # The last two are in epochs.
+_STALE = 10  # Units are measured anew once the errors have shrunk so many times.
+_MOST_STAGES = 30  # By then the rate has fallen to nothing.
+_POLISH_TOLERANCE, _MOST_POLISH_STEPS = 1e-6, 1000
+_MOST_TRAIL_CELLS = 1 << 19
+
+Ending = Literal["flat", "stale", "blown up", "called off"]
+
+
+def solve(objective: Objective, run: Run) -> Solution:
+    return Adaptive().minimise(objective, run)
+
+
+@dataclass(frozen=True)
+class Adaptive:
+    """Descent with no learning rate. What is left as None is chosen from the problem.
+
+    Args:
+        epochs: A budget.
+        patience, validation: As in `Plateau`.
+        least_gain: What the loss must fall by in an epoch, on average, for a stage to go on.
+        units: Each entry's typical size, from a caller that has scaled the problem and drawn a
+            sound start. The descent is then a single stage.
+    """
+
+    batch_size: int | None = None
+    epochs: int | None = None
+    patience: int | None = None
+    validation: float | None = None
+    least_gain: float | None = None
+    units: np.ndarray | None = None
+
+    def minimise(self, objective: Objective, run: Run) -> Solution:
+        with np.errstate(all="ignore"):
+            solution = _Stages(self, objective, run).solution()
+        if run.errors and solution.status != "failed":
+            attach_information_if_at_optimum(solution, objective, run)
+        return solution
+
+
+def _negligible_gain(objective: Objective) -> tuple[float, float]:
+    """As a share of the loss, plus an amount for losses that may tend to zero."""
+    loss = objective.graph.loss
+    if loss.target == "counts":  # Its size is that of a constant; a row's deviance is about one.
+        return 0.0, _TOLERANCE / 2
+    if loss.of_residual:
+        y = objective.sample(1000).rows.columns[TARGET].astype(np.float64)
+        return _TOLERANCE, 1e-6 * float(np.nanmean(loss(np.nanmedian(y, axis=0), y)))
+    return _TOLERANCE, 1e-5 if loss.target.endswith("classes") else 0.0
+
+
+class _Stages:
+    def __init__(self, method: Adaptive, objective: Objective, run: Run) -> None:
+        self.method, self.objective, self.run = method, objective, run
+        self.rng = np.random.default_rng(run.seed)
+        self.start = shared_start(objective, run.seed)
+        self.training, self.judge = Plateau(1, method.validation).split(objective, run.seed)
+        self.bursts = Bursts(self.training, method.batch_size, run.seed)
+        self.best, self.least = self.start, self.judge.value(self.start)
+        self.watch = self._new_watch()
+        self.entries = [(0, 0.0, self.least, self.start)]
+        self.epochs, self.every = 0, 1
+        self.verdict = "the loss stopped falling; the best point is returned"
+        self.status: Status = "stopped"
+        self.notes: list[str] = []
+
+    def _new_watch(self) -> PlateauWatch:
+        method, epochs = self.method, _PATIENCE_STEPS // self.bursts.steps_per_epoch
+        patience = method.patience or min(max(epochs, _LEAST_PATIENCE), _MOST_PATIENCE)
+        if method.least_gain is None:
+            tolerance, slack = _negligible_gain(self.objective)
+        else:
+            tolerance, slack = 0.0, method.least_gain * patience
+        return PlateauWatch(Plateau(patience, None, tolerance), self.judge.value, slack)
+
+    def solution(self) -> Solution:
+        if not np.isfinite(self.least):
+            raise self.objective.not_finite_error(self.start)
+        if self.method.units is None:
+            self._descend_in_stages()
+        else:
+            launch = self.bursts.tuned(Launch(self.start, self.method.units))
+            while self._stage(launch, None) == "blown up" and launch.rate > 0:
+                launch = Launch(self.best, launch.units, launch.rate / RATE_FACTOR)
+        return self._solution(self.best, self.status, self.verdict)
+
+    def _descend_in_stages(self) -> None:
+        gauge, graph = Gauge(self.training, self.rng), self.objective.graph
+        # Tables of parameters have a well-defined optimum, which noisy steps near only slowly.
+        can_polish = any(indexed_axes(graph).values()) and not has_corners(graph)
+        launch = self._first_launch(gauge)
+        for _ in range(_MOST_STAGES):
+            before, ending = self.least, self._stage(launch, gauge)
+            if ending == "called off":
+                return
+            if ending == "flat" and can_polish and self.least < self.entries[0][2]:
+                self._polish()
+                return
+            # With a rate that is too high, the loss stays above its best and gains nothing either.
+            is_calm = not self.watch.gains(self.least, self.watch.latest)
+            if ending == "flat" and is_calm and not self.watch.gains(self.least, before):
+                break
+            if ending == "stale":
+                launch = self.bursts.tuned(Launch(self.best, gauge.units(self.best)))
+            else:
+                launch = Launch(self.best, launch.units, launch.rate / RATE_FACTOR)
+        if self.best is self.start:
+            self._judge_a_start_that_held(ending)
+
+    def _first_launch(self, gauge: Gauge) -> Launch:
+        def launch_from(theta: np.ndarray) -> Launch:
+            units = gauge.units(theta)
+            theta = without_symmetry(self.training, theta, units, self.rng)
+            return self.bursts.tuned(Launch(theta, units))
+
+        given = launch_from(self.start)
+        cleared = without_random_draws(self.objective.parameters, self.start)
+        # Random weights that are far beyond their units saturate a network, or swamp it.
+        if not (abs(self.start - cleared) > _STALE * given.units).any():
+            return given
+        fresh = launch_from(cleared)
+        if not fresh.loss < min(given.loss, self.least):
+            return given
+        self.notes.append(
+            "The random starting values did not suit the data's scale, so were redrawn."
+        )
+        return fresh
+
+    def _stage(self, launch: Launch, gauge: Gauge | None) -> Ending:
+        # A watch of its own, since a launch first jolts the loss upward.
+        bursts = self.bursts
+        self.watch = watch = self._new_watch()
+        bursts.launch(launch)
+        first_error = gauge.typical_error(launch.theta) if gauge else 0.0
+        on_pause = self._report if self.run.on_progress else None
+        while True:
+            theta = bursts.take(bursts.steps_per_epoch, on_pause)
+            flat = watch(theta)
+            if not np.isfinite(watch.latest):
+                return "blown up"
+            self.epochs += 1
+            if self._note(theta, watch.latest):
+                return "called off"
+            if flat:
+                return "flat"
+            if self.epochs == self.method.epochs:
+                self.status, self.verdict = (
+                    "budget",
+                    "the budget ran out with the loss still falling",
+                )
+                return "called off"
+            if gauge and theta is self.best and _STALE * gauge.typical_error(theta) < first_error:
+                return "stale"
+
+    def _polish(self) -> None:
+        """L-BFGS steps on all rows."""
+        exact = self.training.on(self.training.rows, dtype=np.float64)
+        space = Space(exact, self.best)
+
+        def on_step(search: Search) -> bool:
+            self.bursts.steps += 1
+            self.epochs += 1
+            return self._note(space.theta_of(search.point.position).copy(), search.point.loss)
+
+        work = work_per_row([exact.graph.unweighted], exact.rows) * exact.count
+        Search(space, work, _MOST_POLISH_STEPS, on_step).descend(0.0, _POLISH_TOLERANCE)
+
+    def _judge_a_start_that_held(self, ending: Ending) -> None:
+        if ending == "blown up":
+            self.status = "failed"
+            self.verdict = "every step from the start, however short, made the loss infinite or NaN"
+        elif (
+            self.least
+            and self.watch.latest == self.least
+            and not self.judge.gradient(self.start).any()
+        ):
+            self.status = "failed"
+            self.verdict = (
+                "the loss has no slope at the start, or near it. Give other values in init"
+            )
+
+    def _note(self, theta: np.ndarray, loss: float) -> bool:
+        """Take note of an epoch's end. Returns whether the callback ends the fit."""
+        if loss < self.least:
+            self.best, self.least = theta, loss
+        if self.epochs % self.every == 0:
+            self.entries.append((self.bursts.steps, self.epochs, loss, theta))
+        if len(self.entries) > max(_MOST_TRAIL_CELLS // len(theta), 2):
+            self.entries, self.every = self.entries[::2], 2 * self.every
+        self._report()
+        if self.run.on_epoch is None:
+            return False
+        loss = loss if self.judge is self.training else self.bursts.trial_loss(theta)
+        if is_called_off := bool(self.run.on_epoch(self._progress(loss))):
+            self.verdict = "the callback ended the fit"
+        return is_called_off
+
+    def _report(self) -> None:
+        if self.run.on_progress:
+            self.run.on_progress(self._progress(self.least))
+
+    def _progress(self, loss: float) -> Progress:
+        def snapshot() -> Solution:
+            return self._solution(self.best, "running", "the fit is under way")
+
+        return Progress(None, loss, snapshot, self._trail)
+
+    def _trail(self) -> Trail:
+        entries = self.entries
+        if entries[-1][3] is not self.best:
+            entries = [*entries, (self.bursts.steps, self.epochs, self.least, self.best)]
+        step, epoch, loss, theta = map(np.array, zip(*entries, strict=True))
+        strides = np.linalg.norm(np.diff(theta, axis=0, prepend=theta[:1]), axis=1)
+        return Trail(step, epoch, loss, np.full(len(step), np.nan), strides, theta)
+
+    def _solution(self, theta: np.ndarray, status: Status, verdict: str) -> Solution:
+        loss = self.least if self.judge is self.objective else self.objective.value(theta)
+        steps, trail = self.bursts.steps, self._trail()
+        return Solution(theta, loss, status, verdict, NAME, steps, trail, notes=self.notes)
