@@ -5,7 +5,24 @@ import pytest
 from expressions import run, trace
 from scipy import special
 
-UNARY = ["exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan", "arctan", "sinh", "cosh", "tanh", "sqrt", "sign"]
+UNARY = [
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "sin",
+    "cos",
+    "tan",
+    "arctan",
+    "sinh",
+    "cosh",
+    "tanh",
+    "sqrt",
+    "sign",
+]
 
 
 def numbers(dtype, seed):

@@ -9,7 +9,9 @@ import downslope as ds
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize(("inputs", "hidden", "classes", "batch"), [(700, 67, 10, 150), (33, 130, 3, 1)])
+@pytest.mark.parametrize(
+    ("inputs", "hidden", "classes", "batch"), [(700, 67, 10, 150), (33, 130, 3, 1)]
+)
 def test_a_network_steps_as_in_numpy(inputs, hidden, classes, batch, dtype):
     rng = np.random.default_rng(0)
     X, labels = rng.normal(size=(310, inputs)), np.arange(310) % classes
@@ -32,4 +34,4 @@ def test_a_network_steps_as_in_numpy(inputs, hidden, classes, batch, dtype):
         for engine in ("native", "numpy")
     )
     assert_allclose(values(native), values(reference), atol=100 * np.finfo(dtype).eps)
-    assert native.loss == pytest.approx(reference.loss, rel=100 * np.finfo(dtype).eps)
+    assert native.loss == pytest.approx(reference.loss, rel=100 * float(np.finfo(dtype).eps))

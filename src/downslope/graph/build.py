@@ -224,8 +224,8 @@ def total(source: Node, upper: bool = False) -> Node:
         return scatter(parts(source), source.shape, over_rows=True)
     if source.kind == "view" and squeezed(source.shape) == squeezed(source.inputs[0].shape):
         inner = source.inputs[0]
-        if len(source.inputs) == 1:  # Look through a reshape or transpose, to merge with a sum.
-            return view(total(inner), source.detail, source.shape)
+        if reshape(inner, source.shape) is source:  # Look through unit axes, to merge with a sum.
+            return reshape(total(inner, upper), source.shape)
     return reduce(source, "sum", (), over_rows=True, upper=upper)
 
 

@@ -53,6 +53,7 @@ class Bookmark:
     values: dict[str, np.ndarray]  # The loop's variables: parameters, momenta, averages.
     rows: int
     average_from: int = 0
+    last_step: int = 0  # At which the run's budget ends.
 
 
 @dataclass

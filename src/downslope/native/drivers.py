@@ -12,14 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from downslope.graph import build
-from downslope.graph.nodes import ENTRIES, ROW_COUNT, STEP, Node, Shape, ancestry, constant, make
+from downslope.graph.nodes import ROW_COUNT, STEP, Node, Shape, ancestry, constant, make
 from downslope.graph.programs import Fold, Loop
 from downslope.graph.rewrite import rebuild
 from downslope.native.elementary import where
-from downslope.native.ir import BITS, Cell, Code, Value
-from downslope.native.memory import LINE, Buffer, ColumnLayout, Memory, element_of, row_bytes
-from downslope.native.nests import NestWriter, Tile, data_row, sparse_span
+from downslope.native.ir import Cell, Code, Value
+from downslope.native.memory import Buffer, ColumnLayout, Memory, element_of
+from downslope.native.nests import NestWriter, Tile
 from downslope.native.plan import Plan, Planner
+from downslope.native.prefetch import Prefetcher
 from downslope.native.schedule import Schedule, Stage, overwritten_too_soon
 
 Slot = IntEnum(
@@ -28,9 +29,6 @@ Slot = IntEnum(
     start=0,
 )
 """The fixed arguments. A fold uses two: ORDER points to its spans, and END counts them."""
-
-_ROWS_AHEAD = 16  # A shuffled row is asked for this long before it is needed.
-_MOST_LINES_AHEAD = 32
 
 
 class Output(NamedTuple):
@@ -108,6 +106,7 @@ class LoopDriver(_Driver):
         self, loop: Loop, layouts: dict[str, ColumnLayout], indirect: bool, one_row: bool
     ) -> None:
         super().__init__(loop.dtype, layouts, indirect, one_row)
+        self.planner.interleaves = True
         self.loop = _for_one_row(loop) if one_row else loop
         self.records = [Output(output_name(i), x.shape, False) for i, x in enumerate(loop.records)]
         for variable, _ in loop.updates:
@@ -173,7 +172,8 @@ class LoopDriver(_Driver):
                 self.run(self.plans, Stage.CLEAR)
             reached = code.intrinsic("smin", batch_end, end)
             for at, count in self.tiles(here, reached):
-                self.prefetch(at, count, end)
+                if self.planner.indirect:
+                    Prefetcher(self.memory, self.plans, self.order, end).ahead_of(at, count)
                 self.run(self.plans, Stage.ROWS, self.tile(at, count, origin))
             position.set(reached)
             code.jump(done, unless=reached.equals(batch_end))
@@ -211,40 +211,6 @@ class LoopDriver(_Driver):
             self.memory.buffers[record].pointer = self.code.offset(
                 log, "double", row * sum(sizes) + offset
             )
-
-    def prefetch(self, at: Value, count: Value | int, end: Value) -> None:
-        """Ask early for shuffled rows, which the processor cannot foresee."""
-        if not self.planner.indirect:
-            return
-        code = self.code
-        columns = {
-            x: buffer
-            for x, buffer in self.memory.buffers.items()
-            if isinstance(x, Node) and x.kind == "input" and x.per_row
-        }
-
-        def row_at(position: Value) -> Value | int:
-            return data_row(code, Tile(order=self.order), code.intrinsic("smin", position, end - 1))
-
-        ahead = at + code.intrinsic("smax", code.typed(count, "i64"), _ROWS_AHEAD)
-        with code.loop(ahead, ahead + count) as position:
-            for node, buffer in columns.items():
-                per_line = 8 * LINE // BITS[buffer.element]
-                if ENTRIES in node.shape and buffer.row_starts:
-                    starts = buffer.row_starts
-                    code.prefetch(
-                        code.offset(starts.pointer, starts.element, row_at(position + _ROWS_AHEAD))
-                    )
-                    first, last = sparse_span(code, buffer, row_at(position))
-                    with code.loop(first, last + (per_line - 1), per_line) as entry:
-                        code.prefetch(code.offset(buffer.pointer, buffer.element, entry))
-                    continue
-                row = code.offset(
-                    buffer.pointer, buffer.element, row_at(position) * buffer.row_stride
-                )
-                size = min(row_bytes(buffer, node.shape), _MOST_LINES_AHEAD * LINE)
-                for offset in sorted({*range(0, size, LINE), size - BITS[buffer.element] // 8}):
-                    code.prefetch(code.offset(row, "i8", offset))
 
 
 def _for_one_row(loop: Loop) -> Loop:

@@ -7,9 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
-from downslope.native.ir import Cell, Value
+from numpy.polynomial import chebyshev
+
+from downslope.native.ir import BITS, Cell, Value
+from downslope.native.jit import vector_registers
 
 
 class _Format(NamedTuple):
@@ -28,9 +32,9 @@ class _Format(NamedTuple):
 
 _FORMATS = {
     "double": _Format(
-        "i64", 52, 1023, 13, 10, (6.93147180369123816490e-01, 1.90821492927058770002e-10)
+        "i64", 52, 1023, 10, 10, (6.93147180369123816490e-01, 1.90821492927058770002e-10)
     ),
-    "float": _Format("i32", 23, 127, 7, 4, (0.693359375, -2.12194440e-4)),
+    "float": _Format("i32", 23, 127, 5, 4, (0.693359375, -2.12194440e-4)),
 }
 # Constants as sums of doubles, to more digits than one holds.
 _HALF_PI = (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33)
@@ -102,16 +106,29 @@ def in_double(function: Callable[..., Value]) -> Callable[..., Value]:
     return lambda *args: function(*(each.to("double") for each in args)).to(args[0].element)
 
 
+@cache
+def _exp_series(terms: int) -> list[float]:
+    """For (exp(r) - 1 - r) / r²: Taylor's series, with its last terms spread over the others."""
+    reach = _LN2[0] / 2
+    taylor = [reach**k / math.factorial(k + 2) for k in range(terms + 4)]
+    kept = chebyshev.poly2cheb(taylor)[:terms]
+    return [each / reach**k for k, each in enumerate(chebyshev.cheb2poly(kept))]
+
+
 def _split_exp(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
-    """n and q with exp(x + tail) = 2**n * (1 + q)."""
+    """n plus the format's rounder, and q, with exp(x + tail) = 2**n * (1 + q)."""
     form = _FORMATS[x.element]
     shifted = x * LOG2_E[0] + form.rounder
     n = shifted - form.rounder
     r = (x - n * form.ln2[0]) - n * form.ln2[1]
     r = r if tail is None else r + tail
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
-    rounder_bits = x.code.typed(form.rounder, x.element).cast("bitcast", form.bits)
-    return shifted.cast("bitcast", form.bits) - rounder_bits, r * r * series + r
+    return shifted, r * r * _polynomial(r, _exp_series(form.exp_terms)) + r
+
+
+def _exponent(shifted: Value) -> Value:
+    form = _FORMATS[shifted.element]
+    rounder = shifted.code.typed(form.rounder, shifted.element)
+    return shifted.cast("bitcast", form.bits) - rounder.cast("bitcast", form.bits)
 
 
 def _two_to(n: Value, element: str) -> Value:
@@ -120,15 +137,22 @@ def _two_to(n: Value, element: str) -> Value:
 
 
 def exp(x: Value, tail: Value | None = None) -> Value:
-    limit = 1.5 * _FORMATS[x.element].bias * _LN2[0]
-    n, q = _split_exp(_clamp(x, -limit, limit), tail)
+    code, form = x.code, _FORMATS[x.element]
+    limit = 1.5 * form.bias * _LN2[0]
+    shifted, q = _split_exp(_clamp(x, -limit, limit), tail)
+    if x.width * BITS[x.element] == 512 == 8 * vector_registers()[0]:  # One instruction, not nine.
+        name = f"llvm.x86.avx512.mask.scalef.p{'d' if x.element == 'double' else 's'}.512"
+        every_lane, usual_rounding = code.typed(-1, f"i{x.width}"), code.typed(4, "i32")
+        args = [q + 1, shifted - form.rounder, q, every_lane, usual_rounding]
+        return code.call(name, args, x.element, x.width)
+    n = _exponent(shifted)
     first = _two_to(n >> 1, x.element)  # In two halves, to overflow and underflow gradually.
     return (q * first + first) * _two_to(n - (n >> 1), x.element)
 
 
 def expm1(x: Value) -> Value:
-    n, q = _split_exp(_clamp(x, -50, (_FORMATS[x.element].bias + 1.25) * _LN2[0]))
-    half = _two_to(n - 1, x.element)
+    shifted, q = _split_exp(_clamp(x, -50, (_FORMATS[x.element].bias + 1.25) * _LN2[0]))
+    half = _two_to(_exponent(shifted) - 1, x.element)
     return where(abs(x) < 1e-30, x, (half * q + (half - 0.5)) * 2)
 
 

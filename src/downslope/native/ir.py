@@ -171,7 +171,9 @@ class Code:
         return [name for name in self.declarations if not name.startswith("llvm.")]
 
     def text(self) -> str:
-        head = "define void @run(ptr noalias %arguments, ptr noalias %arena) nounwind {"
+        head = (
+            "define void @run(ptr noalias %arguments, ptr noalias %arena) nounwind alignstack(64) {"
+        )
         return "\n".join(
             [*self.declarations.values(), head, *self.locals, *self.lines, "ret void", "}"]
         )
@@ -238,7 +240,9 @@ class Code:
     def offset(self, pointer: Value, element: str, by: int | Value) -> Value:
         return self.pure(f"getelementptr {element}, {pointer}, {self.typed(by, 'i64')}", "ptr")
 
-    def load(self, pointer: Value, element: str, width: int = 1, mask: Value | None = None) -> Value:
+    def load(
+        self, pointer: Value, element: str, width: int = 1, mask: Value | None = None
+    ) -> Value:
         """From consecutive places. Masked-off lanes read zero."""
         type = vector_type(element, width)
         if mask is None:
@@ -252,7 +256,9 @@ class Code:
             self.lines.append(f"store {value}, {pointer}, align 1")
         else:
             name = f"llvm.masked.store.{mangled(value.element, value.width)}.p0"
-            self.lines.append(self.declared(name, [value, pointer, self.typed(1, "i32"), mask], "void"))
+            self.lines.append(
+                self.declared(name, [value, pointer, self.typed(1, "i32"), mask], "void")
+            )
 
     # Lane by lane: the gather and scatter instructions are no faster, where they exist at all.
 
@@ -266,7 +272,9 @@ class Code:
         for lane, pointer in enumerate(self._diverted(pointers, mask, self.local(value.element))):
             self.store(pointer, value.lane(lane))
 
-    def _diverted(self, pointers: Sequence[Value], mask: Value | None, to: Value) -> Sequence[Value]:
+    def _diverted(
+        self, pointers: Sequence[Value], mask: Value | None, to: Value
+    ) -> Sequence[Value]:
         if mask is None:
             return pointers
         return [self.select(mask.lane(lane), each, to) for lane, each in enumerate(pointers)]

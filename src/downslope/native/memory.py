@@ -11,7 +11,7 @@ import numpy as np
 
 from downslope.graph.nodes import ENTRIES, Node, Shape
 from downslope.graph.programs import Columns
-from downslope.native.ir import BITS, Code, Value
+from downslope.native.ir import Code, Value
 from downslope.native.jit import vector_registers
 
 LINE = 64  # Bytes in a cache line.
@@ -175,9 +175,3 @@ class Memory:
         for key, (home, pointer, size) in self._locals.items():
             if outlives_call(key):
                 self.code.copy(home, pointer, size)
-
-
-def row_bytes(buffer: Buffer, shape: Shape) -> int:
-    """The bytes that one row of a column spans, if it is one piece."""
-    packed = all(isinstance(stride, int) for stride in buffer.strides) and buffer.row_stride != 1
-    return BITS[buffer.element] // 8 * (math.prod(shape) if packed else 1)

@@ -15,6 +15,7 @@ from downslope.native.memory import Buffer, Memory
 from downslope.native.plan import Plan, is_literal, lane_stride
 from downslope.native.schedule import ROW, Entry, Statement
 
+_BYTES_AHEAD = 4096  # A long body leaves the processor no room to ask for the next rows itself.
 _MOST_WRITTEN_OUT = 4  # Shorter loops are written out in full.
 
 
@@ -34,6 +35,7 @@ class Place(NamedTuple):
 
 
 Point = dict[int, Place]
+Block = dict[int, list[Place]]  # The places along each axis that one copy of a body covers.
 
 
 class Access(NamedTuple):
@@ -43,6 +45,10 @@ class Access(NamedTuple):
     element: str
     width: int
     mask: Value | None
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.width > len(self.pointers)
 
     def load(self) -> Value:
         first = self.pointers[0]
@@ -87,32 +93,41 @@ class NestWriter:
 
     def write(self) -> None:
         kept = [axis for axis in self.nest.extents if axis not in self.nest.reduced]
-        if ENTRIES not in self.nest.extents.values():
-            kept.sort(key=lambda axis: axis == self.plan.lane and axis != ROW)
+        if ENTRIES not in self.nest.extents.values() and self.plan.lane != ROW:
+            # A product keeps one panel of its vector operand in cache; a plain loop reads in order.
+            is_product = bool(self.nest.reduced) and len(kept) > 1
+            kept.sort(key=lambda axis: (axis == self.plan.lane) != is_product)
         for outer in self.blocks(kept, {}):
-            sums: dict[tuple[int, int], list[list[Cell]]] = {}
-            reduced = sorted(self.nest.reduced)
-            copies = math.prod(self.plan.unroll[axis] for axis in reduced)
-            points = _points(outer)
-            for position, (number, statement) in itertools.product(
-                range(len(points)), enumerate(self.reducing)
-            ):
-                sums[position, number] = [self.accumulator(statement) for _ in range(copies)]
-            for inner in self.blocks(reduced, outer):
-                known: dict[tuple, Value] = {}
-                for (copy, extra), (position, point) in itertools.product(
-                    enumerate(_points(inner)), enumerate(points)
-                ):
-                    cells = [sums[position, number][copy] for number in range(len(self.reducing))]
-                    self.iteration(point | extra, cells, known)
-            for (position, number), cells_by_copy in sums.items():
-                self.finish(self.reducing[number], points[position], cells_by_copy)
+            needed = self.is_needed(outer)
+            if isinstance(needed, Value):
+                with self.code.when(needed):
+                    self.write_block(outer)
+            elif needed:
+                self.write_block(outer)
+
+    def is_needed(self, block: Block) -> Value | bool:
+        """A symmetric matrix needs no block that lies wholly below its diagonal."""
+        if not self.nest.upper or not block.keys() >= {0, 1}:
+            return True
+        return block[0][0].at < block[1][-1].at + (self.plan.width if self.plan.lane == 1 else 1)
+
+    def write_block(self, outer: Block) -> None:
+        points, reduced = _points(outer), sorted(self.nest.reduced)
+        copies = range(math.prod(self.plan.unroll[axis] for axis in reduced))
+        # By point, then by copy along the reduced axes, then by statement.
+        sums = [[list(map(self.accumulator, self.reducing)) for _ in copies] for _ in points]
+        for inner in self.blocks(reduced, outer):
+            known: dict[tuple, Value] = {}
+            for copy, extra in enumerate(_points(inner)):
+                for point, own in zip(points, sums, strict=True):
+                    self.iteration(point | extra, own[copy], known)
+        for point, own in zip(points, sums, strict=True):
+            for number, statement in enumerate(self.reducing):
+                self.finish(statement, point, [copy[number] for copy in own])
 
     # Loops
 
-    def blocks(
-        self, axes: Sequence[int], around: dict[int, list[Place]]
-    ) -> Iterator[dict[int, list[Place]]]:
+    def blocks(self, axes: Sequence[int], around: Block) -> Iterator[Block]:
         """Open loops over `axes`, and yield inside each copy of their body."""
         if not axes:
             yield {}
@@ -121,33 +136,40 @@ class NestWriter:
             for rest in self.blocks(axes[1:], around | {axes[0]: places}):
                 yield {axes[0]: places} | rest
 
-    def strips(self, axis: int, around: dict[int, list[Place]]) -> Iterator[list[Place]]:
+    def strips(self, axis: int, around: Block) -> Iterator[list[Place]]:
         """One axis, as a loop over whole blocks and then what is left."""
         width = self.plan.width if axis == self.plan.lane else 1
         block = width * self.plan.unroll[axis]
         extent = self.extent(axis, around)
         if isinstance(extent, int):
-            yield from self.fixed_strips(self.diagonal(axis, around, block), extent, block, width)
+            yield from self.fixed_strips(extent, block, width)
             return
         start: Value | int = 0
-        if block > width or (width > 1 and self.plan.is_light):
+        if self.plan.is_light and block > 1:
             start = extent & -block
             with self.code.loop(0, start, block) as at:
                 yield [Place(at + shift) for shift in range(0, block, width)]
-        with self.code.loop(start, extent, width) as at:
+            block = width
+        with self.code.loop(start, extent, block) as at:
             left = (extent - at).to("i32")
-            yield [Place(at, self.code.vector(range(width), "i32") < left if width > 1 else None)]
+            yield [
+                Place(
+                    at + shift,
+                    self.code.vector(range(shift, shift + width), "i32") < left
+                    if width > 1
+                    else None,
+                )
+                for shift in range(0, block, width)
+            ]
 
-    def fixed_strips(
-        self, start: Value | int, extent: int, block: int, width: int
-    ) -> Iterator[list[Place]]:
+    def fixed_strips(self, extent: int, block: int, width: int) -> Iterator[list[Place]]:
         end = extent - extent % block
         written_out = _MOST_WRITTEN_OUT if self.plan.is_light and block == width else 1
-        if isinstance(start, int) and end - start <= written_out * block:
-            for first in range(start, end, block):
+        if end <= written_out * block:
+            for first in range(0, end, block):
                 yield [Place(first + shift) for shift in range(0, block, width)]
         else:
-            with self.code.loop(start, end, block) as at:
+            with self.code.loop(0, end, block) as at:
                 yield [Place(at + shift) for shift in range(0, block, width)]
         if end < extent:
             last = self.code.vector([-(lane < extent % width) for lane in range(width)], "i1")
@@ -156,7 +178,7 @@ class NestWriter:
                 for first in range(end, extent, width)
             ]
 
-    def extent(self, axis: int, around: dict[int, list[Place]]) -> Value | int:
+    def extent(self, axis: int, around: Block) -> Value | int:
         if axis == ROW:
             return self.tile.rows
         if self.nest.extents[axis] != ENTRIES:
@@ -167,13 +189,6 @@ class NestWriter:
         row = data_row(self.code, self.tile, around[ROW][0].at if ROW in around else 0)
         self.entries_start, end = sparse_span(self.code, matrix, row)
         return end - self.entries_start
-
-    def diagonal(self, axis: int, around: dict[int, list[Place]], block: int) -> Value | int:
-        """Where the columns of a symmetric matrix start, in the current row."""
-        if not (self.nest.upper and axis == 1 and 0 in around):
-            return 0
-        row = around[0][0].at
-        return row - row % block
 
     # One iteration
 
@@ -201,8 +216,10 @@ class NestWriter:
         if is_literal(node):
             return self.code.typed(node.value.item(), self.elements[node.type])
         source = self.plan.reads[item]
-        signed = self.memory.source(source.node).signed
-        return self.access(source, point, values).load().to(self.elements[node.type], signed)
+        buffer, access = self.memory.source(source.node), self.access(source, point, values)
+        if buffer.is_data and self.tile.order is None and access.is_contiguous:
+            self.code.prefetch(self.code.offset(access.pointers[0], "i8", _BYTES_AHEAD))
+        return access.load().to(self.elements[node.type], buffer.signed)
 
     def access(self, item: Entry, point: Point, values: dict[Entry, Value]) -> Access:
         buffer, lane = self.memory.source(item.node), self.plan.lane
@@ -221,7 +238,9 @@ class NestWriter:
             pointers.append(self.pointer(item, buffer, point | {lane: Place(at)}, values, shift))
         return Access(pointers, buffer.element, width, mask)
 
-    def pointer(self, item: Entry, buffer: Buffer, point: Point, values: dict[Entry, Value], lane: int = 0) -> Value:
+    def pointer(
+        self, item: Entry, buffer: Buffer, point: Point, values: dict[Entry, Value], lane: int = 0
+    ) -> Value:
         offset = self.entries_start if buffer.row_starts else 0
         for (start, terms), stride in zip(item.mapping, buffer.strides, strict=True):
             offset += start * stride
@@ -291,7 +310,7 @@ class NestWriter:
         self.store(statement, result[-1], point, indices)
 
 
-def _points(block: dict[int, list[Place]]) -> list[Point]:
+def _points(block: Block) -> list[Point]:
     return [dict(zip(block, places, strict=True)) for places in itertools.product(*block.values())]
 
 

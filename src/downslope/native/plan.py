@@ -15,10 +15,12 @@ from downslope.native.schedule import ROW, Entry, Nest, Stage, Statement
 
 # Costs, in vector instructions.
 _SCATTERED_ENTRY = 2.0  # Reading or writing one entry that is not next to the previous one.
+_INDEXED_ENTRY = 5.0  # The same, at a place that must first be taken out of a vector.
 _SUM_ACROSS_LANES = 8.0
 _TYPICAL_EXTENT = 64  # Of rows in a tile, and of entries in a sparse row.
 _LARGEST_UNROLLED_BODY = 12
-_TILE_BYTES = 1 << 18  # A tile's data and temporaries stay in the second-level cache.
+_LARGEST_INTERLEAVED_BODY = 300
+_FIRST_CACHE, _SECOND_CACHE = 40_000, 600_000  # Bytes of them that a tile can count on.
 
 
 class Repacked(NamedTuple):
@@ -76,6 +78,7 @@ def lane_stride(item: Entry, buffer: Buffer, lane: int | None, indirect: bool) -
 class Planner:
     def __init__(self, memory: Memory, indirect: bool, one_row: bool) -> None:
         self.memory, self.indirect, self.one_row = memory, indirect, one_row
+        self.interleaves = False  # It gains a fifth, for half as much compiling again.
         self.plans: list[Plan] = []
 
     def plan_all(self, nests: list[Nest]) -> list[Plan]:
@@ -85,15 +88,23 @@ class Planner:
                 x for x in plan.body if x not in plan.nest.computes and not is_literal(x.node)
             ]
             plan.reads = {item: item for item in stored}
-        if not self.memory.tile:  # Once only: buffers are made to its size.
-            arrays = {item.node for plan in plans for item in plan.reads if item.node.per_row}
-            row_bytes = sum(abs(node.size) for node in arrays) * self.memory.dtype.itemsize
-            fitting = max(_TILE_BYTES // max(row_bytes, 1), 16)
-            self.memory.tile = 1 if self.one_row else min(1 << fitting.bit_length() - 1, 256)
+        # Once only, since buffers are made to its size.
+        self.memory.tile = self.memory.tile or (1 if self.one_row else self.tile_rows(plans))
         self.plans = []
         for plan in plans:
             self.plan(plan)
         return sorted(self.plans, key=lambda plan: plan.nest.stage)
+
+    def tile_rows(self, plans: list[Plan]) -> int:
+        """A tile stays in the first-level cache if it can, and else in the second."""
+        arrays = {item.node for plan in plans for item in plan.reads if item.node.per_row}
+        row_bytes = max(sum(abs(node.size) for node in arrays), 1) * self.memory.dtype.itemsize
+        rows = max(
+            min(_FIRST_CACHE // row_bytes, 256),
+            min(_SECOND_CACHE // row_bytes, 64),
+            2 * self.memory.lanes,
+        )
+        return 1 << rows.bit_length() - 1
 
     def plan(self, plan: Plan) -> None:
         nest = plan.nest
@@ -151,7 +162,8 @@ class Planner:
         for item in plan.reads:
             if self.is_scattered(item, lane):
                 once = self.is_reused(item, nest)
-                cost += _SCATTERED_ENTRY * self.points(nest, item.axes() if once else None)
+                each = _INDEXED_ENTRY if item.indices else _SCATTERED_ENTRY
+                cost += each * self.points(nest, item.axes() if once else None)
         for target in targets:
             each = _SCATTERED_ENTRY * self.is_scattered(target, lane)
             cost += self.points(nest, target.axes()) * (
@@ -194,6 +206,13 @@ class Planner:
         """Unroll so that one read serves many accumulators, and that their additions overlap."""
         nest = plan.nest
         unroll = dict.fromkeys(nest.extents, 1)
+        if (
+            self.interleaves
+            and plan.lane == ROW
+            and not plan.is_light
+            and _work(plan) <= _LARGEST_INTERLEAVED_BODY
+        ):
+            return unroll | {ROW: 2}  # Two long chains of dependencies fill each other's gaps.
         if (
             not nest.reduced
             or not plan.is_light

@@ -15,7 +15,13 @@ from downslope.graph import build
 from downslope.graph.nodes import ONE, ZERO, Node, column
 from downslope.graph.tracer import NumberIndexedError, Traced
 from downslope.problem.calls import trace_or_call
-from downslope.problem.definitions import Definition, FormulaModel, FunctionModel, names_in
+from downslope.problem.definitions import (
+    Definition,
+    FormulaModel,
+    FunctionModel,
+    is_definition,
+    names_in,
+)
 from downslope.problem.engines import Engine, can_compile
 from downslope.problem.losses import Bernoulli, Logit, Loss, OwnLoss, Softmax, as_loss
 from downslope.problem.model import Model
@@ -124,7 +130,8 @@ def assemble(
             declared = _one_for_each_level(fitted, rows, error)
     if not layout.declared:
         raise ValueError(
-            "The model has no parameters. An argument with a default is a constant, unless init names it."
+            "The model has no parameters. An argument with a default is a constant, unless init "
+            "names it."
         )
 
     fitted.dtype = np.dtype(options.dtype).type
@@ -147,6 +154,8 @@ def assemble(
 
 
 def _define(model: Any, table: Any, named: list[str], taken: list[str]) -> Definition:
+    if is_definition(model):
+        return model
     if not isinstance(model, str):
         return FunctionModel(model, None if table is None else table.names, named)
     if table is None:

@@ -41,6 +41,10 @@ class Definition(Protocol):
     def __call__(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Any: ...
 
 
+def is_definition(model: Any) -> bool:
+    return hasattr(model, "sources") and hasattr(model, "parameters")
+
+
 def arguments_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
     if not callable(function):
         raise TypeError(
@@ -69,7 +73,8 @@ class FunctionModel:
         arguments = arguments_of(function)
         if any(each.kind == each.VAR_POSITIONAL for each in arguments):
             raise TypeError(
-                f"{self.description} takes *args. Name each parameter, or take one array and give it a shape in init."
+                f"{self.description} takes *args. Name each parameter, or take one array and give "
+                "it a shape in init."
             )
         open_ended = any(each.kind == each.VAR_KEYWORD for each in arguments)
         arguments = [each for each in arguments if each.kind != each.VAR_KEYWORD]
@@ -158,7 +163,8 @@ class FormulaModel:
             column = None if name in named else lookalike(name, unused)
             if column is not None:
                 raise ValueError(
-                    f"The formula's {name!r} is not a column, but looks like the column {column!r}. "
+                    f"The formula's {name!r} is not a column, but looks like the column "
+                    f"{column!r}. "
                     "Correct it, or name it in init if it is a parameter."
                 )
         if formula.terms is not None and "intercept" in (*self.names, *dict(self.terms)):
@@ -226,6 +232,8 @@ def column_named(name: str, table: Table, where: str) -> str:
 
 def names_in(model: Any) -> list[str]:
     """Every name that a model mentions, columns and parameters alike."""
+    if is_definition(model):
+        return [source.column for source in model.sources.values()]
     if not isinstance(model, str):
         return [each.name for each in arguments_of(model)]
     formula = parse(model)

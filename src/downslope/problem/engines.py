@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,11 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from downslope.data.rows import Rows, is_sparse
+from downslope.data.threads import available_threads
 from downslope.graph.nodes import ENTRIES, Node, ancestry
 from downslope.graph.numpy_engine import NumPyFold, NumPyLoop
 from downslope.graph.programs import Fold, FoldKernel, Loop, LoopKernel
 
-_CHUNK_WORK = 1 << 22  # Operations: about a millisecond, against microseconds for a call.
+# Operations in a chunk. The least takes a millisecond, against microseconds for a call. Large sums
+# need more, to outweigh clearing and adding them; the most still lets Ctrl-C through.
+_LEAST_WORK, _WORK_PER_SUM, _MOST_WORK = 1 << 23, 512, 1 << 30
+_SPARSE_COST = 8  # An operation on a stored entry misses the cache and uses no vectors.
 
 
 class Outline(NamedTuple):
@@ -30,7 +33,7 @@ class Outline(NamedTuple):
     shared_size: int
 
     def work(self, entries_per_row: float) -> float:
-        return self.dense_work + self.sparse_work * entries_per_row
+        return self.dense_work + _SPARSE_COST * self.sparse_work * entries_per_row
 
 
 @lru_cache(maxsize=512)
@@ -55,13 +58,6 @@ def work_per_row(roots: Sequence[Node], rows: Rows) -> float:
 @cache
 def can_compile() -> bool:
     return importlib.util.find_spec("llvmlite") is not None
-
-
-def available_threads() -> int:
-    """The cores that this process may use. joblib and Dask state a worker's share for OpenMP."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    share = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(cores or 1, int(share) if share.isdigit() else 1 << 30))
 
 
 @dataclass
@@ -120,7 +116,7 @@ class Pass:
         self.make: Callable[[], FoldKernel] = lambda: engine.fold_kernel(self.outputs, rows, out)
         self.idle = [self.make()]
         self.everything = np.array([[0, rows.count]])
-        work = max(_CHUNK_WORK, 64 * outline(self.outputs).shared_size)
+        work = min(max(_LEAST_WORK, _WORK_PER_SUM * outline(self.outputs).shared_size), _MOST_WORK)
         self.chunk = (
             rows.count
             if engine.whole
@@ -181,4 +177,4 @@ def in_order(function: Callable[[Any], Any], items: Sequence[Any], threads: int)
             ]
             yield waiting.pop(0).result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)  # So that Ctrl-C need not wait.

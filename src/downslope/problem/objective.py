@@ -154,6 +154,7 @@ class Objective:
             f": at {self.locate(bad[0])} the model gives {predictions[bad[0]]}" if len(bad) else ""
         )
         return ValueError(
-            f"The {self.model.loss} loss, or its slope, is not finite at the starting values{place}. "
+            f"The {self.model.loss} loss, or its slope, is not finite at the starting "
+            f"values{place}. "
             "Choose other values in init."
         )

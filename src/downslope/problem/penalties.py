@@ -72,7 +72,8 @@ class Penalty:
                 self.own = build.apply("add", self.own, self._traced(each))
             else:
                 raise TypeError(
-                    f"penalty must be ds.L2(alpha, on=...), ds.L1, ds.ElasticNet or a function, not {each!r}."
+                    "penalty must be ds.L2(alpha, on=...), ds.L1, ds.ElasticNet or a function, "
+                    f"not {each!r}."
                 )
         self.has_l1 = bool(self.given) and bool(self.l1.any())
         self.own_slopes = gradient(self.own, parameters.variables) if self.own is not ZERO else []

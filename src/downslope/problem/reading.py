@@ -65,8 +65,8 @@ class Reading:
                 )
             if other[0] != shape[0]:
                 raise ValueError(
-                    f"{self.titles[first]} has {shape[0]:,} rows, but {self.titles[name]} has {other[0]:,}."
-                    + " Rows go along the first axis." * (other[0] in shape[1:])
+                    f"{self.titles[first]} has {shape[0]:,} rows, but {self.titles[name]} has "
+                    f"{other[0]:,}." + " Rows go along the first axis." * (other[0] in shape[1:])
                 )
             if 0 in other[1:]:
                 raise ValueError(f"{self.titles[name]} has no columns: its shape is {other}.")
@@ -234,7 +234,8 @@ def settle_weights(reading: Reading) -> tuple[float, int, float | None]:
         column = reading.columns[key]
         if column.size != count or is_sparse(column):
             raise ValueError(
-                f"{reading.titles[key]} needs one number for each row, but has shape {column.shape}."
+                f"{reading.titles[key]} needs one number for each row, but has shape "
+                f"{column.shape}."
             )
         reading.columns[key] = column.reshape(count)
     if not given:

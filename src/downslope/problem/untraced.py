@@ -142,7 +142,8 @@ def opaque_node(model: Model, rows: Rows, gradient: Any) -> Node:
         few = rows.scattered(shape[0] - 1)
         if not model.mixes_rows and _first_call(model, few).shape[1] == few.count:
             raise ValueError(
-                "The model pairs every row with every other: is one input a column vector and another flat?"
+                "The model pairs every row with every other: is one input a column vector and "
+                "another flat?"
             )
     model.mixes_rows = model.mixes_rows or _mixes_rows(model, rows)
     return calling_node(model, rows, gradient)
@@ -210,7 +211,8 @@ def _own_jacobian(
         ]
     except (KeyError, IndexError, ValueError):
         raise ValueError(
-            f"The gradient function must return shape {(*lead, sum(x.size for x in layout.declared))} "
+            "The gradient function must return shape "
+            f"{(*lead, sum(x.size for x in layout.declared))} "
             f"for {count:,} rows, or a dict with an array of slopes for each of "
             f"{', '.join(x.name for x in layout.moving)}."
         ) from None

@@ -146,5 +146,6 @@ def _noise_variance(result: Result, centre: np.ndarray, sigma: Any) -> Any:
         return centre
     hint = " Its model gives the logarithm of the rate." * isinstance(loss, LogPoisson)
     raise ValueError(
-        f"The {loss} loss does not say how far new observations scatter.{hint} Give their sigma, or ask for a confidence interval."
+        f"The {loss} loss does not say how far new observations scatter.{hint} Give their sigma, "
+        "or ask for a confidence interval."
     )

@@ -153,7 +153,8 @@ def _notes(result: Result) -> list[str]:
                 else "Other values fit as well"
             )
             notes.append(
-                f"The data cannot determine {listing(names[uncertainty.undetermined].tolist())}. {cause}."
+                f"The data cannot determine {listing(names[uncertainty.undetermined].tolist())}. "
+                f"{cause}."
             )
         if (np.isnan(uncertainty.errors) & ~uncertainty.held).any():
             notes.append("The loss is too flat at its minimum to give errors.")

@@ -171,7 +171,8 @@ class _Attempts:
                 break
             outcome = other
             self.notes = [
-                "The descent from the starting values found no clear minimum, so others were searched for."
+                "The descent from the starting values found no clear minimum, so others were "
+                "searched for."
             ]
         if outcome.verdict == "not finite":
             raise self.objective.not_finite_error(self.start)
@@ -287,7 +288,8 @@ class _Attempts:
             case "converged" if self.is_saddle(outcome):
                 return (
                     "failed",
-                    f"it came to a saddle, where the slope is zero but the loss is no minimum. {advice}",
+                    "it came to a saddle, where the slope is zero but the loss is no minimum. "
+                    f"{advice}",
                 )
             case "converged":
                 return "converged", "a minimum, checked on all rows"
@@ -302,16 +304,19 @@ class _Attempts:
                 )
                 return (
                     "unbounded",
-                    f"the loss falls without end as {names} grow.{cause} a penalty or bounds would give a finite answer",
+                    f"the loss falls without end as {names} grow.{cause} a penalty or bounds "
+                    "would give a finite answer",
                 )
             case "stalled":
                 return (
                     "failed",
-                    f"no step lowers the loss, though its slope is not zero. Is the model smooth in its parameters? {advice}",
+                    "no step lowers the loss, though its slope is not zero. Is the model smooth "
+                    f"in its parameters? {advice}",
                 )
         return (
             "failed",
-            f"the loss was still falling after {self.steps:,} steps; a parameter may be going to infinity. {advice}",
+            f"the loss was still falling after {self.steps:,} steps; a parameter may be going to "
+            f"infinity. {advice}",
         )
 
 

@@ -1,0 +1,60 @@
+"""Hand-set descent on curves beside a jitted JAX `lax.scan` with optax: one epoch, stored order."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import downslope as ds
+from benchmarks.harness import Row, timed
+from benchmarks.models import EIGHT_PARAMETERS
+
+ROWS = 2**21
+RATE = 1e-4
+TARGETS = {1: 4, 32: 4, 4096: 2}
+METHODS = {"SGD": (ds.SGD, optax.sgd), "Adam": (ds.Adam, optax.adam)}
+
+
+def jax_epoch(model, optimiser):
+    def step(carry, batch):
+        (theta, state), (x, y) = carry, batch
+        slope = jax.grad(lambda theta: jnp.mean((model(x, *theta) - y) ** 2))(theta)
+        change, state = optimiser.update(slope, state)
+        return (optax.apply_updates(theta, change), state), None
+
+    return jax.jit(
+        lambda theta, *data: jax.lax.scan(step, (theta, optimiser.init(theta)), data)[0][0]
+    )
+
+
+def contest(name, curve, method_name, batch):
+    x, y = curve.data(ROWS)
+    ours, theirs = METHODS[method_name]
+    model, method = curve.make(np), ours(RATE, batch_size=batch, epochs=1, sampling="sequential")
+    mine = timed(lambda: ds.fit(model, x, y, init=curve.start, method=method), 0.3)
+
+    batches = [jnp.asarray(column.reshape(-1, batch)) for column in (x, y)]
+    start = [jnp.asarray(value) for value in curve.start.values()]
+    runs, compile_times = [], []
+    for theta in (start, jnp.array(start)):  # Separate numbers or one vector: whichever is faster.
+        began = time.perf_counter()
+        epoch = jax_epoch(curve.make(jnp), theirs(RATE)).lower(theta, *batches).compile()
+        compile_times.append(time.perf_counter() - began)
+        runs.append(timed(lambda f=epoch, at=theta: np.array(f(at, *batches)), 0.3))
+    best = min(runs, key=lambda run: run.best)
+    same = np.allclose(list(mine.result.params.values()), best.result, rtol=1e-6)
+    job = f"{method_name}, batch {batch:,}, {name}"
+    yield Row(job, mine.best, "JAX", best.best, same, mine.first, TARGETS[batch])
+    if batch == 32:
+        compiling = mine.first - mine.best
+        yield Row(f"Compiling {job}", compiling, "JAX", min(compile_times), same, target=2)
+
+
+def rows():
+    jax.config.update("jax_enable_x64", True)
+    for name, curve in EIGHT_PARAMETERS.items():
+        for method_name in METHODS:
+            for batch in TARGETS:
+                yield from contest(name, curve, method_name, batch)
