@@ -1,18 +1,24 @@
-"""k-means on an array or on a table's columns."""
+"""k-means on an array or on a table's columns, and new rows' places among the centres."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from downslope.api.fit import Fit
 from downslope.api.problem import Problem
-from downslope.data.tables import as_table
+from downslope.data.categories import Categories, listing
+from downslope.data.rows import Rows, as_csr, is_sparse
+from downslope.data.scratch import allocate
+from downslope.data.tables import Table, as_table
 from downslope.methods.clusters.lloyd import Lloyd
 from downslope.methods.clusters.model import CENTRES, NearestCentre
+from downslope.methods.clusters.points import nearest, point_of
 from downslope.problem.definitions import column_named
+from downslope.problem.engines import Engine, Pass
 
 
 def cluster(
@@ -23,19 +29,95 @@ def cluster(
     missing: str = "raise",
     seed: int = 0,
     threads: int | None = None,
+    **keywords: Any,
 ) -> Fit:
-    """Find the `k` centres nearest to the rows. They are `params["centres"]`, one to a row."""
+    """Find the `k` centres nearest to the rows. They are `params["centres"]`, one to a row.
+
+    Args:
+        data: A matrix, dense or sparse; or a table, a path or a glob.
+        columns: A table's coordinates. By default, every column of numbers but the weights.
+        weights, missing: As for `Problem`.
+        seed, threads, keywords: As for `Problem.fit`.
+    """
+    if isinstance(k, bool) or not isinstance(k, Integral) or k < 1:
+        raise ValueError(f"The number of clusters must be a whole number from 1 up, not {k!r}.")
+    columns = [columns] if isinstance(columns, str) else columns
     table = as_table(data, columns or ())
     if table is not None:
-        names = columns or [x for x in table.names if not isinstance(weights, str) or x != weights]
-        columns = [column_named(name, table, "columns") for name in names]
-    width = np.shape(data)[1] if columns is None else len(columns)
-    problem = Problem(
-        NearestCentre(columns),
-        data if table is None else table,
-        init={CENTRES: np.zeros((k, width))},
-        loss="model",
-        weights=weights,
-        missing=missing,
-    )
-    return problem.fit(Lloyd(), seed=seed, threads=threads)
+        data, columns = table, _coordinates(table, columns, weights)
+        width = len(columns)
+    elif columns is not None:
+        raise TypeError("columns names the columns of a table, but the data is not one.")
+    elif np.ndim(data) != 2:
+        raise ValueError(f"The data needs rows and columns, but has shape {np.shape(data)}.")
+    else:
+        width = np.shape(data)[1]
+    problem = k_means(data, np.zeros((k, width)), columns, weights=weights, missing=missing)
+    return problem.fit(Lloyd("k-means++"), seed=seed, threads=threads, **keywords)
+
+
+def _coordinates(table: Table, columns: Sequence[str] | None, weights: Any) -> list[str]:
+    if columns is None:
+        taken = table.match(weights) if isinstance(weights, str) else None
+        found = table.read([name for name in table.names if name != taken])
+        columns = [name for name, column in found.items() if not isinstance(column, Categories)]
+    names = [column_named(name, table, "columns") for name in columns]
+    if not names:
+        raise ValueError(f"No column of numbers was chosen among {listing(table.names)}.")
+    if len(set(names)) < len(names):
+        raise ValueError(f"columns names {max(names, key=names.count)!r} twice.")
+    return names
+
+
+def k_means(
+    data: Any, centres: np.ndarray, columns: Sequence[str] | None = None, **options: Any
+) -> Problem:
+    """The problem of moving `centres` to the rows. `options` are those of `Problem`."""
+    model = NearestCentre(columns)
+    return Problem(model, one_entry_each(data), init={CENTRES: centres}, loss="model", **options)
+
+
+def one_entry_each(data: Any) -> Any:
+    """A sparse matrix may store a cell in several pieces, whose squares do not add up."""
+    if not is_sparse(data):
+        return data
+    data = as_csr(data, "X")
+    if not data.has_canonical_format:
+        data = data.copy()
+        data.sum_duplicates()
+    return data
+
+
+def labels(fit: Fit, data: Any, threads: int | None = None) -> np.ndarray:
+    """Each row's nearest centre, counted from 0. A row with a missing value gives -1."""
+    rows, missing, _ = fit.result.model.read(one_entry_each(data))
+    found = Measure(rows, fit.params[CENTRES], Engine(True, threads=threads)).labels()
+    if missing is not None:
+        found[missing] = -1
+    return found
+
+
+class Measure:
+    """Rows against some centres, by the arithmetic that a fit uses."""
+
+    def __init__(self, rows: Rows, centres: np.ndarray, engine: Engine) -> None:
+        self.rows, self.engine = rows, engine
+        point = point_of(rows, list(rows.columns))
+        self.nearest = nearest(point, len(centres))
+        origin = point.origin(lambda nodes: Pass(engine, nodes, rows)({}), rows.count)
+        self.values = {"centres": centres, "origin": origin}
+
+    def labels(self) -> np.ndarray:
+        return self._by_row((self.nearest.label, np.int32))[0]
+
+    def labels_and_losses(self) -> list[np.ndarray]:
+        losses = self.nearest.squared_distance.node
+        return self._by_row((self.nearest.label, np.int32), (losses, np.float64))
+
+    def distances(self, dtype: Any) -> np.ndarray:
+        return self._by_row((self.nearest.distances, dtype))[0]
+
+    def _by_row(self, *wanted: tuple[Any, Any]) -> list[np.ndarray]:
+        out = [allocate((self.rows.count, *node.shape), dtype) for node, dtype in wanted]
+        Pass(self.engine, [node for node, _ in wanted], self.rows, out)(self.values)
+        return out

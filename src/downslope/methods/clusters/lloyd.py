@@ -1,54 +1,215 @@
-"""Lloyd's steps on growing samples, with swaps that move centres to where they are needed."""
+"""The method for k-means: a search on growing samples, and at last on all rows."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from downslope.graph.tracer import Traced
+from downslope.methods.clusters.model import NearestCentre, squared_distances
+from downslope.methods.clusters.path import Path
+from downslope.methods.clusters.points import DensePoint, point_of
+from downslope.methods.clusters.search import Search, Settled, gains_under
 from downslope.methods.clusters.seeds import draw_centres
-from downslope.methods.clusters.survey import Cloud, Dividers
+from downslope.methods.clusters.survey import Cloud, Position
 from downslope.methods.clusters.swaps import Clusters
-from downslope.methods.solution import Run, Solution, Trail
+from downslope.methods.solution import Progress, Run, Solution, Status
+from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
+
+STARTS = ("init", "k-means++", "random")
+
+_FIRST_ROWS_EACH = 32  # For each cluster: enough to tell one group from two.
+_FEWEST_ROWS = 256  # Fewer take no less time.
+_GROWTH = 4
+_COPIED_SAMPLES = 2  # Small ones need single rows from all over; larger ones are read in place.
+_TRIAL_SAMPLE = 1  # The second sample: on the first, trials would fit its noise.
+# The centres of n rows have an excess loss of about k/n. A step that gains this share of it is
+# not worth taking.
+_SAMPLE_GAIN = 0.02
+_FINAL_GAIN = 1e-5  # On uniform noise, the hardest case, this ends as low as 300 plain steps do.
+_MOST_ROWS_SETTLED = 10_000  # So few are cheap to follow until no row changes its cluster.
+_ROUNDING = 1e-12
+
+
+@dataclass
+class Assignment:
+    """What the last pass found, for a caller who wants more than the centres."""
+
+    labels: np.ndarray | None = None  # To be filled with each row's cluster.
+    shares: np.ndarray = field(default_factory=lambda: np.empty(0))  # Of the weight.
 
 
 @dataclass(frozen=True)
 class Lloyd:
-    start: str = "k-means++"
-    labels: np.ndarray | None = field(default=None, repr=False)
+    """Minimises `((X[:, None] - centres)**2).sum(2).min(1)`, leaving no cluster empty.
+
+    Args:
+        start: "init" starts at the problem's values, and keeps to all rows. "k-means++" and
+            "random" draw rows, and do most of the work on samples.
+        steps: A limit on the steps.
+        tolerance: Stop when the squares of a step sum to less than this share of a column's mean
+            variance. By default it stops when a step gains under 1e-5 of the loss or, on up to
+            10,000 rows, when no row changes its cluster.
+    """
+
+    start: str = "init"
+    steps: int = 1000
+    tolerance: float | None = None
+    into: Assignment | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.start not in STARTS:
+            raise unknown(self.start, "start", "a kind of start", STARTS)
+        for name in ("steps", "tolerance"):
+            if getattr(self, name) is not None and not getattr(self, name) >= 0:
+                raise ValueError(f"{name} must not be negative, but is {getattr(self, name)}.")
 
     def minimise(self, objective: Objective, run: Run) -> Solution:
-        rng = np.random.default_rng(run.seed)
+        if not is_k_means(objective):
+            raise ValueError(
+                "Lloyd fits only ((X[:, None] - centres)**2).sum(2).min(1), with loss='model' and "
+                "no penalty or bounds. For a variant use ds.Adam or its like."
+            )
         cloud = Cloud.of(objective)
-        size = max(256, 32 * cloud.k)
-        centres = draw_centres(cloud.on(objective.sample(size)), rng, True)
-        normals = rng.normal(size=centres.shape)
-        dividers = Dividers(normals, centres, np.full(cloud.k, np.inf))
-        path = [centres.ravel()]
-        while True:
-            rung = cloud if 2 * size > cloud.count else cloud.on(objective.sample(size))
-            for _ in range(300):
-                clusters = Clusters(rung.survey(centres, dividers))
-                swaps = clusters.swaps()
-                centres, dividers = clusters.after(swaps, normals)
-                if not swaps and clusters.gain <= 2e-4 * clusters.loss:
-                    break
-            path.append(centres.ravel())
-            if rung is cloud:
-                break
-            size *= 4
-        _, loss = cloud.assign(centres, self.labels)
-        steps = np.arange(len(path))
-        trail = Trail(steps, steps, *np.full((3, len(path)), np.nan), np.array(path))
-        verdict = "no step or swap lowers the loss"
+        if objective.counted < cloud.k:
+            weighted = " with any weight" * (objective.counted < objective.count)
+            raise ValueError(
+                f"{cloud.k:,} clusters need as many rows, but there are {objective.counted:,}"
+                f"{weighted} (n_samples={objective.counted})."
+            )
+        return _Fitting(self, cloud, run).solve()
+
+
+def is_k_means(objective: Objective) -> bool:
+    """Whether `Lloyd` can minimise it. Equal expressions are one node, whoever wrote them."""
+    model, graph = objective.model, objective.graph
+    if graph.loss.target != "none" or objective.penalty.given or model.parameters.is_bounded:
+        return False
+    if isinstance(model.definition, NearestCentre):
+        return True
+    if [len(shape) for shape in model.shapes.values()] != [1] or len(graph.variables) != 1:
+        return False
+    point, (centres,) = point_of(objective.rows, list(model.shapes)), graph.variables
+    if not isinstance(point, DensePoint) or centres.shape[1:] != (point.width,):
+        return False
+    return squared_distances(Traced(point.node, 0), Traced(centres)).min(1).node is graph.prediction
+
+
+class _Fitting:
+    def __init__(self, method: Lloyd, cloud: Cloud, run: Run) -> None:
+        self.method, self.cloud, self.run = method, cloud, run
+        self.rng = np.random.default_rng(run.seed)
+        centres = cloud.objective.parameters.start.reshape(cloud.k, -1)
+        if method.start != "init":
+            self.first_size = max(_FEWEST_ROWS, _FIRST_ROWS_EACH * cloud.k)
+            self.first = cloud.on(cloud.objective.sample(self.first_size))
+            centres = draw_centres(self.first, self.rng, spread=method.start == "k-means++")
+        self.normals = self.rng.normal(size=centres.shape)
+        self.start = Position.undivided(centres, self.normals)
+        self.clusters: Clusters | None = None
+        self.path = Path(centres, cloud.objective)
+        self.status: Status = "converged" if method.steps else "budget"
+
+    @property
+    def position(self) -> Position:
+        return self.clusters.next_position((), self.normals) if self.clusters else self.start
+
+    def solve(self) -> Solution:
+        if self.method.steps:
+            if self.method.start != "init":
+                self._approach()
+            self._finish()
+        return self._solution(self.status, self.method.into or Assignment())
+
+    def _approach(self) -> None:
+        """Search on each sample in turn. None takes over half of the steps that are left."""
+        for number, sample in enumerate(self._samples()):
+            search, limit = Search(sample, self.normals), (self.path.steps + self.method.steps) // 2
+            settled = gains_under(_SAMPLE_GAIN * sample.k / sample.count)
+            self._follow(search.steps(self.position, settled), limit)
+            if self.clusters and (number == _TRIAL_SAMPLE or sample is self.cloud):
+                self._follow(search.trials(self.clusters, self.rng), limit)
+
+    def _samples(self) -> Iterator[Cloud]:
+        """Up to half of the rows. If that leaves no sample for the trials, they get all rows."""
+        objective, size, number = self.cloud.objective, self.first_size, 0
+        while 2 * size <= objective.count:
+            if number >= _COPIED_SAMPLES:
+                yield self.cloud.on(objective.part(size, self.rng))
+            else:
+                yield self.cloud.on(objective.sample(size)) if number else self.first
+            size, number = size * _GROWTH, number + 1
+        if number <= _TRIAL_SAMPLE:
+            yield self.cloud
+
+    def _follow(self, steps: Iterator[Clusters], limit: int) -> None:
+        while self.path.steps < limit and (clusters := next(steps, None)):
+            self._take(clusters)
+
+    def _finish(self) -> None:
+        for clusters in Search(self.cloud, self.normals).steps(self.position, self._settled()):
+            self._take(clusters)
+            if self.run.on_epoch and self.run.on_epoch(self._progress()):
+                self.status = "stopped"
+            elif self.path.steps >= self.method.steps:
+                self.status = "budget"
+            if self.status != "converged" and not clusters.has_empty:
+                return
+
+    def _settled(self) -> Settled:
+        tolerance = self.method.tolerance
+        if tolerance is not None:
+            return lambda x: np.vdot(x.shifts, x.shifts) <= tolerance * x.variance
+        return gains_under(_FINAL_GAIN if self.cloud.count > _MOST_ROWS_SETTLED else _ROUNDING)
+
+    def _take(self, clusters: Clusters) -> None:
+        self.clusters = clusters
+        self.path.add(clusters)
+        if self.run.on_progress:
+            self.run.on_progress(self._progress())
+
+    def _progress(self) -> Progress:
+        loss = self.clusters.loss if self.clusters else np.nan
+        return Progress(
+            None, loss, lambda: self._solution("running", Assignment()), self.path.trail
+        )
+
+    def _solution(self, status: Status, into: Assignment) -> Solution:
+        clusters = self.clusters
+        centres = self.cloud.rounded(clusters.means if clusters else self.start.centres)
+        into.shares, loss = self.cloud.assign(centres, into.labels)
+        if clusters and not clusters.has_empty and not into.shares.all():
+            centres = clusters.survey.centres  # The last step emptied a cluster: take it back.
+            into.shares, loss = self.cloud.assign(centres, into.labels)
+        verdicts = {
+            "converged": "neither a step nor a swap of centres lowers the loss",
+            "budget": f"took the {self.method.steps:,} steps allowed",
+            "stopped": "the callback asked for it",
+            "running": f"after {self.path.steps:,} steps",
+        }
+        notes = [
+            f"A cluster has from {into.shares.min():.1%} to {into.shares.max():.1%} of the rows."
+        ]
+        if clusters and not into.shares.all():
+            notes.append(few_points_note(into.shares))
         return Solution(
             centres.ravel(),
             loss,
-            "converged",
-            verdict,
-            "k-means",
-            len(path),
-            trail,
+            status,
+            verdicts[status],
+            "Lloyd's steps with swaps" + ", on growing samples" * (self.method.start != "init"),
+            self.path.steps,
+            self.path.trail(centres),
             no_errors="k-means gives none",
+            notes=notes,
         )
+
+
+def few_points_note(shares: np.ndarray) -> str:
+    return (
+        f"The number of distinct rows, {np.count_nonzero(shares):,}, is smaller than the number "
+        f"of clusters, {len(shares):,}. The spare centres have no rows."
+    )

@@ -6,6 +6,7 @@ sums give Lloyd's step, and also tell how much it would gain to split the cluste
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,60 +14,56 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from downslope.graph import build
-from downslope.graph.nodes import ONE, Node, constant
+from downslope.graph.nodes import Node, constant
 from downslope.graph.tracer import Traced
-from downslope.methods.clusters.points import Point, SparsePoint, binned, entry, given, point_of
+from downslope.methods.clusters.points import Point, binned, entry, given, nearest, point_of
 from downslope.problem.objective import Objective
 
 PARTS = 4
-"""Far behind the divider, behind it, ahead of it, and far ahead."""
+"""Far behind the cluster's divider, behind it, ahead of it, and far ahead."""
 
 
-@dataclass(frozen=True)
-class Dividers:
-    """For each cluster, a plane through it, and the squared distance beyond which a row is far."""
+class Position(NamedTuple):
+    """The centres, each with a plane that divides its cluster."""
 
+    centres: np.ndarray
     normal: np.ndarray
-    through: np.ndarray
-    far: np.ndarray
+    through: np.ndarray  # A point of the plane.
+    far: np.ndarray  # The squared distance from the centre beyond which a row is far.
+
+    @classmethod
+    def undivided(cls, centres: np.ndarray, normals: np.ndarray) -> Position:
+        return cls(centres, normals, centres, np.full(len(centres), np.inf))
 
 
 class Survey(NamedTuple):
-    """Sums for each part of each cluster. Weights are shares of the total."""
+    """Means over the rows, for each part of each cluster."""
 
     centres: np.ndarray
     weights: np.ndarray
-    offsets: np.ndarray  # Weighted, from the cluster's centre.
+    offsets: np.ndarray  # From the cluster's centre, and weighted.
     losses: np.ndarray
 
 
-class _Graphs(NamedTuple):
-    survey: tuple[Node, ...]
-    label: Node
-    distance: Node
-    distances: Node
-    totals: tuple[Node, ...]
+@lru_cache(maxsize=64)
+def _survey_sums(point: Point, weight: Node, k: int) -> tuple[Node, ...]:
+    own, share = nearest(point, k), Traced(weight)
+    normal = entry(given("normal", k, point.width), own.label, *point.positions)
+    ahead = (own.offset * normal).sum() > entry(given("level", k), own.label)
+    far = own.squared_distance > entry(given("far", k), own.label)
+    number: Any = np.where(ahead, np.where(far, 3, 2), np.where(far, 0, 1))
+    place = (own.label, build.apply("clamp", number.node, constant(PARTS)))
+    return (
+        binned(share, (k, PARTS), *place),
+        binned(share * own.offset, (k, PARTS, point.width), *place, *point.positions),
+        binned(share * own.squared_distance, (k, PARTS), *place),
+    )
 
 
 @lru_cache(maxsize=64)
-def _graphs(point: Point, weight: Node, k: int) -> _Graphs:
-    centres = given("centres", k, point.width)
-    label = point.distances(centres).argmin(0).node
-    offset, distance = point.offset(centres, label), point.distance(centres, label)
-    normal = entry(given("normal", k, point.width), label, *point.positions)
-    ahead = (offset * normal).sum() > entry(given("level", k), label)
-    far = distance > entry(given("far", k), label)
-    side = np.where(ahead, np.where(far, 3, 2), np.where(far, 0, 1))
-    part = build.apply("clamp", side.node, constant(PARTS))  # type: ignore[attr-defined]
-    share = Traced(weight)
-    loss: Any = distance if weight is ONE else np.where(share > 0, share * distance, 0)
-    survey = (
-        binned(share, (k, PARTS), label, part),
-        binned(share * offset, (k, PARTS, point.width), label, part, *point.positions),
-        binned(loss, (k, PARTS), label, part),
-    )
-    totals = (binned(share, (k,), label), build.total(loss.node))
-    return _Graphs(survey, label, distance.node, point.distances(centres).node, totals)
+def _totals(point: Point, weight: Node, k: int) -> tuple[Node, ...]:
+    own, share = nearest(point, k), Traced(weight)
+    return binned(share, (k,), own.label), build.total((share * own.squared_distance).node)
 
 
 @dataclass(frozen=True)
@@ -75,25 +72,14 @@ class Cloud:
 
     objective: Objective
     point: Point
-    graphs: _Graphs
     k: int
-    origin: Any = 0.0
+    origin: np.ndarray | None  # Without one, a row is measured from its centre.
 
     @classmethod
     def of(cls, objective: Objective) -> Cloud:
-        point = point_of(objective.rows, list(objective.model.shapes))
-        k = objective.parameters.size // point.width
-        cloud = cls(objective, point, _graphs(point, objective.graph.weight, k), k)
-        return cloud._with_origin() if isinstance(point, SparsePoint) else cloud
-
-    def _with_origin(self) -> Cloud:
-        """The mean of each column that every row stores: only those can have a large offset."""
-        point, count = self.point, self.objective.count
-        assert isinstance(point, SparsePoint)
-        values = (point.stored, point.stored != 0)
-        nodes = [binned(each, (point.width,), *point.positions) for each in values]
-        sums, stored = self.objective.sums(nodes)(self.objective.parameters.start)
-        return replace(self, origin=np.where(stored == count, sums / count, 0))
+        point, layout = point_of(objective.rows, list(objective.model.shapes)), objective.parameters
+        origin = point.origin(lambda nodes: objective.sums(nodes)(layout.start), objective.count)
+        return cls(objective, point, layout.size // point.width, origin)
 
     @property
     def count(self) -> int:
@@ -106,31 +92,29 @@ class Cloud:
         """The centres as the engine will see them."""
         return centres.astype(self.objective.engine.dtype, copy=False).astype(float, copy=False)
 
-    def survey(self, centres: np.ndarray, dividers: Dividers) -> Survey:
-        centres = self.rounded(centres)
-        anchors = self.point.anchors(centres, self.origin)
-        level = np.vecdot(dividers.through - anchors, dividers.normal)
-        weights, offsets, losses = self._sums(
-            self.graphs.survey, centres, normal=dividers.normal, level=level, far=dividers.far
-        )
-        if anchors is not centres:
-            offsets += weights[:, :, None] * (anchors - centres)[:, None]
-        return Survey(centres, weights / self.count, offsets / self.count, losses / self.count)
+    def survey(self, position: Position) -> Survey:
+        centres, normal, far = self.rounded(position.centres), position.normal, position.far
+        anchors = centres if self.origin is None else self.origin
+        level = np.vecdot(position.through - anchors, normal)
+        nodes = _survey_sums(self.point, self.objective.graph.weight, self.k)
+        weights, offsets, losses = self._sums(nodes, centres, normal=normal, level=level, far=far)
+        if self.origin is not None:
+            offsets += weights[:, :, None] * (self.origin - centres)[:, None]
+        offsets /= self.count
+        return Survey(centres, weights / self.count, offsets, losses / self.count)
 
-    def assign(self, centres: np.ndarray, labels: np.ndarray | None) -> tuple[np.ndarray, float]:
-        """Each cluster's weight, and the mean loss. Rows' clusters are written to `labels`."""
-        nodes, out = self.graphs.totals, []
+    def assign(
+        self, centres: np.ndarray, labels: np.ndarray | None = None
+    ) -> tuple[np.ndarray, float]:
+        """Each cluster's share of the weight, and the mean loss. Fills in the rows' `labels`."""
+        nodes, out = _totals(self.point, self.objective.graph.weight, self.k), []
         if labels is not None:
-            nodes, out = (*nodes, self.graphs.label), [labels]
+            nodes, out = (*nodes, nearest(self.point, self.k).label), [labels]
         weights, loss = self._sums(nodes, centres, out)
-        return weights, float(loss) / self.count
-
-    def write(self, node: Node, centres: np.ndarray, out: np.ndarray) -> np.ndarray:
-        self._sums((node,), centres, [out])
-        return out
+        return weights / self.count, float(loss) / self.count
 
     def _sums(
-        self, nodes: tuple[Node, ...], centres: np.ndarray, out: Any = (), **more: Any
-    ) -> Any:
+        self, nodes: Sequence[Node], centres: np.ndarray, out: Sequence[Any] = (), **more: Any
+    ) -> list[np.ndarray]:
         sums = self.objective.sums(nodes, out)
         return sums(centres.ravel(), centres=centres, origin=self.origin, **more)

@@ -8,18 +8,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from downslope.methods.clusters.survey import PARTS, Dividers, Survey
+from downslope.methods.clusters.survey import PARTS, Position, Survey
 
 _FAR = 9.0  # In mean squared distances: three standard deviations.
+# A merge's cost is an upper bound, since the neighbours can share out the rows. Swaps that gain
+# over this share of it are worth a trial.
+_LIKELY = 0.25
+_LUCK = 0.3  # The spread of the logarithms of gains and costs, so that trials differ.
+_MOST_PAIRS = 1 << 16  # Of centres compared at once, so that their distances stay in cache.
 _TINY = np.finfo(float).tiny
-_MOST_PAIRS = 1 << 18  # Of centres compared at once, so that their distances stay in cache.
-# The three ways to cut a cluster's parts in two: the parts behind each cut, then those ahead.
-_SIDES = np.concatenate([np.tri(PARTS - 1, PARTS), 1 - np.tri(PARTS - 1, PARTS)])
+
+_BEHIND = np.tri(PARTS - 1, PARTS)
+_SIDES = np.stack([_BEHIND, 1 - _BEHIND], 1)  # For each cut between parts, those on either side.
 
 
 class Swap(NamedTuple):
     split: int
-    freed: int  # Its rows join `kept`, and its centre takes half of `split`.
+    freed: int  # Its rows join `kept`, and its centre takes one side of `split`.
     kept: int
 
 
@@ -31,73 +36,104 @@ class Clusters:
         self.weights, self.losses = survey.weights.sum(1), survey.losses.sum(1)
         self.shifts = survey.offsets.sum(1) / np.maximum(self.weights, _TINY)[:, None]
         self.means = survey.centres + self.shifts
-        self.loss = float(self.losses.sum())  # Before the move.
-        self.gain = float(self.weights @ np.vecdot(self.shifts, self.shifts))
+        self.gain = float(self.weights @ np.vecdot(self.shifts, self.shifts))  # By that move.
+        self.loss = max(float(self.losses.sum()) - self.gain, 0.0)
+        self.has_empty = not self.weights.all()
+        self._find_splits()
 
-        weights = survey.weights @ _SIDES.T
-        means = _SIDES @ survey.offsets / np.maximum(weights, _TINY)[:, :, None]
-        (light, heavy), gaps = (weights[:, :3], weights[:, 3:]), means[:, 3:] - means[:, :3]
-        gains = _ward(light, heavy, np.vecdot(gaps, gaps))
-        each, cut = np.arange(self.k), gains.argmax(1)
-        self.split_gains, self.gaps = gains[each, cut], gaps[each, cut]
-        self.behind = survey.centres + means[each, cut]
+    def _find_splits(self) -> None:
+        """The best cut of each cluster: its gain, one side's mean, and the gap to the other's."""
+        survey = self.survey
+        weights = np.vecdot(survey.weights[:, None, None], _SIDES)
+        # Means and gaps are mixtures of the parts' offsets, which may be very long.
+        mixes = _SIDES * (survey.weights > 0)[:, None, None] / np.maximum(weights, _TINY)[..., None]
+        mixes[:, :, 1] -= mixes[:, :, 0]
+        products = survey.offsets @ survey.offsets.mT
+        squared_gaps = np.vecdot(mixes[:, :, 1] @ products, mixes[:, :, 1])
+        gains = _ward(weights[..., 0], weights[..., 1], squared_gaps)
+        best = np.arange(self.k), gains.argmax(1)
+        chosen = mixes[best] @ survey.offsets
+        self.behind, self.gaps = survey.centres + chosen[:, 0], chosen[:, 1]
+        self.squared_gaps = np.vecdot(self.gaps, self.gaps)
+        self.split_gains = _ward(*weights[best].T, self.squared_gaps)
 
-    def dividers(self, random_normals: np.ndarray) -> Dividers:
-        """A step of 2-means inside each cluster. One that was not divided tries a new plane."""
-        divided = (self.split_gains > 0)[:, None]
-        normal = np.where(divided, self.gaps, random_normals)
-        normal /= np.sqrt(np.vecdot(normal, normal))[:, None]
-        through = np.where(divided, self.behind + self.gaps / 2, self.means)
-        return Dividers(normal, through, _FAR * self.losses / np.maximum(self.weights, _TINY))
+    @property
+    def variance(self) -> float:
+        """The mean of the columns' variances."""
+        gaps = self.means - self.weights @ self.means / self.weights.sum()
+        return (self.loss + float(self.weights @ np.vecdot(gaps, gaps))) / gaps.shape[1]
 
     @cached_property
     def merges(self) -> tuple[np.ndarray, np.ndarray]:
         """For each cluster, the one that it costs least to join, and that cost."""
-        means, weights = self.means - self.means[0], self.weights
+        if self.k == 1:
+            return np.zeros(1, np.intp), np.full(1, np.inf)
+        means, weights = self.means - self.means[self.weights.argmax()], self.weights
         lengths, partners = np.vecdot(means, means), np.empty(self.k, np.intp)
-        at_once = max(_MOST_PAIRS // self.k, 1)
+        inverses, at_once = 1 / np.maximum(weights, 2 * _TINY), max(_MOST_PAIRS // self.k, 1)
         for first in range(0, self.k, at_once):
             some = slice(first, first + at_once)
-            distances = lengths[some, None] + lengths - 2 * means[some] @ means.T
-            costs = _ward(weights[some, None], weights, distances)
-            np.fill_diagonal(costs[:, some], np.inf)
+            costs = -2 * means[some] @ means.T
+            costs += lengths
+            costs += lengths[some, None]
+            costs /= inverses[some, None] + inverses
+            costs.flat[first :: self.k + 1] = np.inf  # None joins itself.
             partners[some] = costs.argmin(1)
         gaps = self.means - self.means[partners]  # The expansion above loses digits.
         return partners, _ward(weights, weights[partners], np.vecdot(gaps, gaps))
 
-    def swaps(self, bar: float = 1.0) -> list[Swap]:
-        """Swaps of different clusters, best first, that gain more than `bar` times their cost."""
-        partners, costs = self.merges
-        gains, chosen, busy = self.split_gains, [], set()
+    @property
+    def has_outliers(self) -> bool:
+        """Whether the far rows of some cluster may be worth a centre of their own."""
+        losses = self.survey.losses
+        return bool((losses[:, 0] + losses[:, -1]).max() > self.merges[1].min())
+
+    def sure_swaps(self) -> list[Swap]:
+        """Those that lower the loss at once."""
+        return self._paired(self.split_gains, self.merges[1])
+
+    def likely_swaps(self, rng: np.random.Generator) -> list[Swap]:
+        """Those that may lower the loss once the neighbours have adjusted."""
+        luck = rng.lognormal(0, _LUCK, (2, self.k))
+        return self._paired(self.split_gains * luck[0], _LIKELY * self.merges[1] * luck[1])
+
+    def _paired(self, gains: np.ndarray, costs: np.ndarray) -> list[Swap]:
+        """Swaps of different clusters that gain more than they cost, best first."""
+        worthwhile = np.flatnonzero(gains > costs.min())
+        if not len(worthwhile):
+            return []
         cheapest = np.argsort(costs, kind="stable").tolist()
-        worthwhile = np.flatnonzero(gains > bar * costs[cheapest[0]])
+        chosen, busy = list[Swap](), set[int]()
         for split in worthwhile[np.argsort(-gains[worthwhile], kind="stable")].tolist():
-            for freed in cheapest if split not in busy else ():
-                if gains[split] <= bar * costs[freed]:
+            for freed in cheapest:
+                if split in busy or gains[split] <= costs[freed]:
                     break
                 # An empty cluster has no rows to hand over, so it needs no partner.
-                kept = int(partners[freed]) if self.weights[freed] else freed
+                kept = int(self.merges[0][freed]) if self.weights[freed] else freed
                 if split not in (freed, kept) and busy.isdisjoint((freed, kept)):
                     chosen.append(Swap(split, freed, kept))
                     busy.update(chosen[-1])
+                    cheapest.remove(freed)
                     break
         return chosen
 
-    def after(
-        self, swaps: Iterable[Swap], random_normals: np.ndarray
-    ) -> tuple[np.ndarray, Dividers]:
-        """The centres after some swaps, with new dividers for the clusters that they made."""
-        centres, dividers = self.means.copy(), self.dividers(random_normals)
+    def next_position(self, swaps: Iterable[Swap], random_normals: np.ndarray) -> Position:
+        """The means after some swaps. Each divider takes a step of 2-means inside its cluster."""
+        centres, undivided = self.means.copy(), self.split_gains == 0
+        far = _FAR * self.losses / np.maximum(self.weights, _TINY)
         for split, freed, kept in swaps:
             if kept != freed:
                 share = self.weights[freed] / (self.weights[freed] + self.weights[kept])
                 centres[kept] += share * (self.means[freed] - self.means[kept])
             centres[split] = self.behind[split]
             centres[freed] = self.behind[split] + self.gaps[split]
-            dividers.far[freed] = dividers.far[split]
-            made = [split, freed, kept]
-            dividers.normal[made], dividers.through[made] = random_normals[made], centres[made]
-        return centres, dividers
+            far[freed] = far[split]
+            undivided[split] = undivided[freed] = undivided[kept] = True
+        normal = self.gaps / np.sqrt(np.where(undivided, 1, self.squared_gaps))[:, None]
+        through = self.behind + self.gaps / 2
+        if undivided.any():
+            normal[undivided], through[undivided] = random_normals[undivided], centres[undivided]
+        return Position(centres, normal, through, far)
 
 
 def _ward(first: np.ndarray, second: np.ndarray, squared_gap: np.ndarray) -> np.ndarray:

@@ -1,0 +1,204 @@
+"""k-means as a scikit-learn estimator."""
+
+from __future__ import annotations
+
+import warnings
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags, check_array, check_random_state
+from sklearn.utils._param_validation import Interval, StrOptions
+
+from downslope.api.clusters import Measure, k_means, one_entry_each
+from downslope.api.fit import Fit
+from downslope.data.rows import Rows, is_sparse
+from downslope.data.scratch import allocate
+from downslope.estimators.base import Estimator, read_weights
+from downslope.methods.auto import Auto
+from downslope.methods.clusters.lloyd import Assignment, Lloyd, few_points_note
+from downslope.methods.clusters.model import ARRAY, CENTRES
+from downslope.methods.clusters.stream import Stream
+from downslope.problem.engines import Engine
+
+_FLOAT32_SIZES = (1e-10, 1e15)  # Beyond these, squared differences may vanish or overflow.
+_ROWS_FOR_SIZE = 256
+
+
+class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator):
+    """k-means that finds the clusters from any start, and leaves none empty.
+
+    Args:
+        n_clusters: How many centres to find.
+        init: "k-means++", "random", an array of centres, or a function
+            `(X, n_clusters, random_state)` that returns one.
+        n_init: How many fits to make, keeping the best. "auto" is one.
+        max_iter: A limit on the steps.
+        tol: Stop when the squares of a step sum to less than this share of a column's mean
+            variance. By default it stops when a step gains next to nothing.
+        method: A hand-set method such as `ds.Adam(0.01)`, in place of Lloyd's steps and swaps.
+        random_state: A seed. None gives the same result every time, too.
+
+    Attributes:
+        cluster_centers_: One centre to a row; float32 if X was.
+        labels_: Each row's nearest centre; after `partial_fit`, for that chunk.
+        inertia_: The weighted sum of those rows' squared distances from their centres.
+        n_iter_: Steps taken, on samples or on all rows.
+    """
+
+    _parameter_constraints: ClassVar[dict] = {
+        "n_clusters": [Interval(Integral, 1, None, closed="left")],
+        "init": [StrOptions({"k-means++", "random"}), callable, "array-like"],
+        "n_init": [StrOptions({"auto"}), Interval(Integral, 1, None, closed="left")],
+        "max_iter": [Interval(Integral, 1, None, closed="left")],
+        "tol": [Interval(Real, 0, None, closed="left"), None],
+        "random_state": ["random_state"],
+    }
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        init: Any = "k-means++",
+        n_init: int | str = "auto",
+        max_iter: int = 300,
+        tol: float | None = None,
+        method: Any = None,
+        random_state: Any = None,
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.init = init
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.method = method
+        self.random_state = random_state
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        self._validate_params()
+        X = self._read_rows(X, first=True, finite=False)
+        self._fit(X, read_weights(sample_weight, X.shape[0]))
+        return self
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit these rows together with all earlier ones, which may have come in any order."""
+        if not hasattr(self, "cluster_centers_"):
+            return self.fit(X, sample_weight=sample_weight)
+        if self.n_clusters != len(self.cluster_centers_):
+            raise ValueError(f"n_clusters must stay {len(self.cluster_centers_)} along a stream.")
+        X = self._read_rows(X)
+        weights = read_weights(sample_weight, X.shape[0])
+        if self._is_hand_set:
+            problem = k_means(X, self.cluster_centers_, weights=weights)
+            centres = problem.fit(self.method, seed=self._seed(), errors=None).params[CENTRES]
+        else:
+            stream = self._stream or Stream.starting_at(
+                self.cluster_centers_, self._weights, self._seed()
+            )
+            rows, all_weights = stream.pooled(X, weights)
+            problem = k_means(rows, stream.position.centres, weights=all_weights)
+            self._stream: Stream | None = stream.after(problem.objective)
+            centres = self._stream.position.centres
+        self.cluster_centers_ = centres.astype(self.cluster_centers_.dtype)
+        self.labels_, self.inertia_ = self._labels_and_inertia(X, weights)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Each row's nearest centre."""
+        return self._measure(self._read_new_rows(X)).labels()
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Each row's distance from every centre."""
+        X = self._read_new_rows(X)
+        return self._measure(X).distances(X.dtype)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The negative of these rows' inertia, so that more is better."""
+        X = self._read_new_rows(X)
+        return -self._labels_and_inertia(X, read_weights(sample_weight, X.shape[0]))[1]
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.cluster_centers_)
+
+    @property
+    def _is_hand_set(self) -> bool:
+        return self.method is not None and not isinstance(self.method, Auto)
+
+    def _fit(self, X: Any, weights: np.ndarray | None) -> None:
+        dtype = _arithmetic(
+            X, Rows({ARRAY: X}, X.shape[0]).scattered(_ROWS_FOR_SIZE).columns[ARRAY]
+        )
+        is_drawn = isinstance(self.init, str) or callable(self.init)
+        tries = self.n_init if is_drawn and isinstance(self.n_init, Integral) else 1
+        seed = self._seed()
+        seeds = [seed, *np.random.SeedSequence(seed).generate_state(int(tries) - 1).tolist()]
+        attempts = (self._attempt(X, each, weights=weights, dtype=dtype) for each in seeds)
+        fit, found = min(attempts, key=lambda attempt: attempt[0].loss)
+
+        total = X.shape[0] if weights is None else float(weights.sum())
+        self.cluster_centers_ = fit.params[CENTRES].astype(X.dtype)
+        self.labels_, self.inertia_, self.n_iter_ = found.labels, fit.loss * total, fit.steps
+        self._weights, self._stream = found.shares * total, None
+        if dtype != X.dtype:  # Rounding has moved the centres.
+            self.labels_, self.inertia_ = self._labels_and_inertia(X, weights)
+        if not found.shares.all():
+            warnings.warn(few_points_note(found.shares), ConvergenceWarning, stacklevel=3)
+
+    def _attempt(self, X: Any, seed: int, **options: Any) -> tuple[Fit, Assignment]:
+        found = Assignment(allocate(X.shape[0], np.int32))
+
+        def run(method: Any, centres: np.ndarray) -> Fit:
+            return k_means(X, centres, **options).fit(method, seed=seed, errors=None)
+
+        start = self.init if isinstance(self.init, str) else "init"
+        centres = self._given_centres(X, seed)
+        if not self._is_hand_set:
+            return run(Lloyd(start, self.max_iter, self.tol, found), centres), found
+        fit = run(self.method, run(Lloyd(start, steps=0), centres).params[CENTRES])
+        run(Lloyd(steps=0, into=found), fit.params[CENTRES])
+        if not found.shares.all():  # No gradient reaches a centre that has no rows.
+            fit = run(Lloyd(steps=1, into=found), fit.params[CENTRES])
+        return fit, found
+
+    def _given_centres(self, X: Any, seed: int) -> np.ndarray:
+        """If they are to be drawn, only their shape counts."""
+        shape, centres = (self.n_clusters, X.shape[1]), self.init
+        if isinstance(centres, str):
+            return np.zeros(shape)
+        if callable(centres):
+            centres = centres(X, self.n_clusters, random_state=check_random_state(seed))
+        centres = centres.toarray() if is_sparse(centres) else centres
+        centres = check_array(centres, dtype=np.float64, input_name="init")
+        if centres.shape != shape:
+            raise ValueError(
+                f"init has shape {centres.shape}, but n_clusters and the columns of X make {shape}."
+            )
+        return centres
+
+    def _measure(self, X: Any) -> Measure:
+        centres = self.cluster_centers_
+        rows = Rows({ARRAY: one_entry_each(X)}, X.shape[0])
+        return Measure(rows, centres, Engine(True, _arithmetic(X, centres)))
+
+    def _labels_and_inertia(self, X: Any, weights: np.ndarray | None) -> tuple[np.ndarray, float]:
+        labels, losses = self._measure(X).labels_and_losses()
+        return labels, float(losses.sum() if weights is None else losses @ weights)
+
+
+def _arithmetic(X: Any, points: Any) -> type:
+    """float32 if X and these typical points have it, and it is enough.
+
+    It is not for sparse rows, whose distances are differences of larger sums.
+    """
+    if is_sparse(X) or not X.dtype == points.dtype == np.float32:
+        return np.float64
+    smallest, largest = _FLOAT32_SIZES
+    return np.float32 if smallest < abs(points).max() < largest else np.float64
