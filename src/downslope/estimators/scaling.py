@@ -1,0 +1,72 @@
+"""How a network scales its inputs and targets, in one fit or along a stream."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy
+
+from downslope.data.rows import is_sparse, row_slices
+from downslope.estimators.base import Moments
+
+# Running moments soon follow a stream that grows, but never one that shrinks. So a chunk of
+# enough rows, whose columns are so many times smaller, begins them anew.
+_SHRUNK, _ENOUGH_ROWS = 50, 20
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """`(X - shift) * gain` has columns of ordinary size.
+
+    A column that is mostly zeros keeps them, and is scaled by its other values: standardised,
+    those would be outliers.
+    """
+
+    moments: Moments
+    filled: np.ndarray  # The share of each column's weight that is in values other than zero.
+
+    @classmethod
+    def of(cls, X: Any, weights: np.ndarray | None, earlier: Scaling | None = None) -> Scaling:
+        moments = Moments.of(X, weights)
+        shares = np.broadcast_to(1.0, X.shape[0]) if weights is None else weights
+        parts = [slice(None)] if is_sparse(X) else row_slices(X, len(X))
+        filled = sum(shares[part] @ (X[part] != 0) for part in parts) / moments.weight
+        new = cls(moments, filled)
+        if earlier is None or (X.shape[0] >= _ENOUGH_ROWS and new._is_far_under(earlier)):
+            return new
+        both = earlier.moments + moments
+        return cls(both, earlier.filled + (filled - earlier.filled) * moments.weight / both.weight)
+
+    def _is_far_under(self, other: Scaling) -> bool:
+        mine, theirs = (x.moments.variance + x.moments.mean**2 for x in (self, other))
+        in_use = mine > 0
+        return bool(in_use.any() and np.median(theirs[in_use] / mine[in_use]) > _SHRUNK**2)
+
+    @cached_property
+    def shift(self) -> np.ndarray:
+        return np.where(self.filled > 0.5, self.moments.mean, 0)
+
+    @cached_property
+    def gain(self) -> np.ndarray:
+        return np.where(self.moments.varies, np.sqrt(self.filled) / self.moments.scale, 0)
+
+    @property
+    def power(self) -> float:
+        """The mean sum of squares of a scaled row."""
+        moments = self.moments
+        return float((moments.variance + (moments.mean - self.shift) ** 2) @ self.gain**2)
+
+    def table(self, X: Any, dtype: Any) -> dict[str, Any]:
+        """The inputs of a network. Dense rows stay in place, and are scaled as they are read.
+
+        The shift and gain are columns, not constants, so that other data needs no compiling.
+        """
+        if is_sparse(X):
+            rows = scipy.sparse.csr_array(np.ones((X.shape[0], 1)))
+            shifted = X - rows @ scipy.sparse.csr_array(self.shift[None])
+            return {"X": (shifted @ scipy.sparse.diags_array(self.gain)).astype(dtype).tocsr()}
+        numbers = {"shift": self.shift.astype(dtype), "gain": self.gain.astype(dtype)}
+        return {"X": X} | {name: np.broadcast_to(x, X.shape) for name, x in numbers.items()}
