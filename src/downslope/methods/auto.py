@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from downslope.methods.newton.solve import solve
+from downslope.methods import adaptive
+from downslope.methods.newton import solve as newton
+from downslope.methods.newton.starts import MOST_PARAMETERS
 from downslope.methods.solution import Run, Solution
+from downslope.methods.wide import solve as wide
+from downslope.methods.wide.sums import linear_core
 from downslope.problem.objective import Objective
 
 
@@ -28,4 +32,8 @@ class Auto:
                 raise ValueError(f"{name} must be positive, not {getattr(self, name)}.")
 
     def minimise(self, objective: Objective, run: Run) -> Solution:
-        return solve(objective, run, self.tolerance, self.steps)
+        if objective.parameters.size <= MOST_PARAMETERS:
+            return newton.solve(objective, run, self.tolerance, self.steps)
+        if linear_core(objective.graph) is not None:
+            return wide.solve(objective, run, self.tolerance, self.steps)
+        return adaptive.solve(objective, run)

@@ -1,0 +1,106 @@
+"""Losses made of straight pieces, by the method of multipliers.
+
+Each corner is rounded off, and moved for each row until the rounding's slope there is one that the
+true corner could have. So the corners can stay wide, and the descents short.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from downslope.data.rows import Rows
+from downslope.graph.gradient import gradient
+from downslope.graph.nodes import Node, ancestry, column, dependents, variable
+from downslope.graph.rewrite import rebuild
+from downslope.graph.tracer import Traced
+from downslope.methods.newton.kinks import WIDTHS, Sharpening, rounded
+from downslope.methods.wide.search import Ending, Search
+from downslope.problem.objective import Objective, RowGraph
+
+_HALF_WIDTH = variable("half the width of corners")
+_NARROWING = 2  # When the multipliers alone do not halve the gap.
+_DESCENT_SHARE = 0.1  # Of the duality gap, which one descent may leave undone.
+
+
+class Corner(NamedTuple):
+    multiplier: Node  # From -1 to 1: the slope of |difference| that a row is given at zero.
+    difference: Node  # Between the two sides that meet there.
+    factor: Node  # The loss's slope in the corner's value.
+
+
+@lru_cache(maxsize=64)
+def _shifted(graph: RowGraph) -> tuple[RowGraph, list[Corner]]:
+    """The graph with each corner moved by its multiplier times half the width."""
+    order = ancestry([graph.unweighted])
+    moving = dependents(order, [graph.prediction]) - {graph.prediction}
+    choices = ("absolute", "maximum", "minimum", "where")
+    found = [x for x in order if x in moving and x.kind == "map" and x.detail in choices]
+    new, corners = {node: node for node in order}, list[Corner]()
+    for node in (each for each in order if each in moving and each.type == "float"):
+        new[node] = rebuild(node, new)
+        if node in found:
+            *others, last = (Traced(new[source]) for source in node.inputs)
+            first = others[-1] if others else -last
+            middle, difference = (first + last) / 2, last - first
+            upward = 2 * (Traced(new[node]) >= middle) - 1 if node.detail == "where" else 1
+            upward = -1 if node.detail == "minimum" else upward
+            multiplier = column(f"`multipliers {len(corners)}`", node.shape)
+            moved = abs(difference + Traced(_HALF_WIDTH) * Traced(multiplier))
+            new[node] = (middle + upward * moved / 2).node
+            (factor,) = gradient(graph.unweighted, [node])
+            corners.append(Corner(multiplier, difference.node, factor))
+    return replace(graph, unweighted=new[graph.unweighted]), corners
+
+
+class Corners:
+    """`smooth` is the objective to descend on, and `variables` are further inputs of its graph."""
+
+    def __init__(self, objective: Objective, theta: np.ndarray) -> None:
+        self.objective, rows = objective, objective.rows
+        shifted, self.corners = _shifted(objective.graph)
+        graph, gaps = rounded(shifted)
+        self.columns = {
+            x.multiplier.detail: np.zeros((rows.count, *x.multiplier.shape)) for x in self.corners
+        }
+        with_multipliers = Rows({**rows.columns, **self.columns}, rows.count)
+        self.smooth = replace(objective, graph=graph, rows=with_multipliers, passes={})
+        self.half_width = np.array(Sharpening(objective, theta).widths_holding(theta, 0.5).max())
+        self.widths = np.full(len(gaps), 2 * self.half_width)
+        self.variables = {WIDTHS: self.widths, _HALF_WIDTH.detail: self.half_width}
+
+    def descend(self, search: Search, tolerance: float) -> Ending:
+        """Until the duality gap is within a relative `tolerance`."""
+        space = search.space
+        gap = opening = abs(self.objective.value(space.theta_of(search.point.position)))
+        while gap:
+            before = gap
+            ending = search.descend(_DESCENT_SHARE * before)
+            if ending != "converged":
+                return ending
+            theta = space.theta_of(search.point.position)
+            loss, gap = abs(self.objective.value(theta)), self._update_multipliers(theta)
+            if max(gap, _DESCENT_SHARE * before) <= tolerance * loss + 1e-13 * opening or not loss:
+                break
+            if gap > before / 2:
+                self.half_width /= _NARROWING
+                self.widths /= _NARROWING
+            gap = float(np.clip(gap, before / 10, before))
+            search.point = space.at(search.point.position)
+        return "converged"
+
+    def _update_multipliers(self, theta: np.ndarray) -> float:
+        """Returns how far the losses lie above the lines that have the multipliers as slopes."""
+        smooth, gap, columns = self.smooth, 0.0, {}
+        for multiplier, difference, factor in self.corners:
+            nodes = [difference, smooth.graph.weighted(factor)]
+            differences, factors = smooth.by_row(nodes, theta, **self.variables)
+            moved = self.columns[multiplier.detail] + differences / self.half_width
+            columns[multiplier.detail] = slopes = np.clip(moved, -1, 1)
+            gap += np.vdot(abs(factors), abs(differences) - slopes * differences) / 2
+        for name, slopes in columns.items():
+            self.columns[name][...] = slopes
+        return gap / smooth.count

@@ -1,0 +1,133 @@
+"""Graphs for the sums over rows that say how large, and how alike, a model's columns are.
+
+A column is the prediction's slope in one parameter, whether it is stored as one or not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from downslope.graph import build
+from downslope.graph.gradient import gradient
+from downslope.graph.nodes import Node, ancestry, column, dependents, variable
+from downslope.graph.rewrite import rebuild, substitute
+from downslope.graph.tracer import Traced, lift
+from downslope.problem.losses import Softmax
+from downslope.problem.objective import RowGraph
+
+CENTRES = "centres of columns"
+_LONGEST_STEP = 4  # In scores. Far on the wrong side, a row has slope but almost no curvature.
+_MOST_DENSE_COLUMNS = 4096  # Their Gram matrix takes 128 MB.
+# Monotone in each argument, so that they give the loss no saddles.
+_LINKS = {"add", "subtract", "multiply", "divide", "negative", "exp", "expit", "logaddexp", "log1p"}
+
+
+def _seed(node: Node) -> Node:
+    return column("seed", node.shape)
+
+
+def _is_linear_in(node: Node, variables: Sequence[Node]) -> bool:
+    slopes = gradient(node, variables, _seed(node), summed=True)
+    return set(variables).isdisjoint(ancestry(slopes))
+
+
+@lru_cache(maxsize=256)
+def linear_core(graph: RowGraph) -> RowGraph | None:
+    """The graph with any link, such as exp, counted as part of the loss; if the rest is linear."""
+    moving, node = dependents(ancestry([graph.prediction]), graph.variables), graph.prediction
+    if graph.loss.target == "none" or any(x.type != "float" or x.kind == "opaque" for x in moving):
+        return None
+    while not _is_linear_in(node, graph.variables):
+        inner = [source for source in node.inputs if source in moving]
+        if node.kind != "map" or node.detail not in _LINKS or len(inner) != 1:
+            return None
+        (node,) = inner
+    return replace(graph, prediction=node)
+
+
+def _with_squared_factors(roots: Sequence[Node], seed: Node) -> list[Node]:
+    """For roots that are linear in `seed`, the same sums with every factor squared."""
+    order = ancestry(roots)
+    linear, new = dependents(order, [seed]), {node: node for node in order}
+    for node in (each for each in order if each in linear):
+        operation = node.detail if node.kind == "map" else None
+        if operation in ("multiply", "divide"):
+            factors = (new[x] if x in linear else build.apply("square", x) for x in node.inputs)
+            new[node] = build.apply(operation, *factors)
+        elif operation in ("negative", "subtract"):
+            new[node] = build.add_all([new[x] for x in node.inputs])
+        else:
+            new[node] = rebuild(node, new)
+    return [new[root] for root in roots]
+
+
+def _slope_and_curvature(graph: RowGraph) -> tuple[Any, Any]:
+    """Of a row's loss, in each output."""
+    prediction, loss = Traced(graph.prediction), graph.loss
+    slope = Traced(gradient(graph.unweighted, [graph.prediction])[0])
+    if isinstance(loss, Softmax):
+        chance = loss.probability(prediction)
+        curvature = chance * (1 - chance)
+    else:
+        curvature = abs(Traced(gradient(slope.node, [graph.prediction])[0]))
+    if loss.is_likelihood:
+        curvature = np.maximum(curvature, abs(slope) / _LONGEST_STEP)
+    return slope, curvature
+
+
+def _weighted(graph: RowGraph, value: Any) -> Node:
+    return graph.weighted(build.broadcast(lift(value).node, graph.prediction.shape))
+
+
+@lru_cache(maxsize=64)
+def column_sums(graph: RowGraph, by_curvature: bool) -> tuple[Node, ...]:
+    """Totals (curvature, squared slope, loss), then each variable's columns, then their squares.
+
+    The columns are weighted by the rows' weights, and if asked by the loss's curvature.
+    """
+    slope, curvature = _slope_and_curvature(graph)
+    seed = _seed(graph.prediction)
+    plain = gradient(graph.prediction, graph.variables, seed, summed=True)
+    weights = _weighted(graph, curvature if by_curvature else 1.0)
+    if not weights.per_row:  # The sums were built for a seed that has rows.
+        weights = (Traced(weights) + 0 * Traced(graph.target)).node
+    sums = substitute([*plain, *_with_squared_factors(plain, seed)], {seed: weights})
+    by_row = (curvature, slope**2, abs(Traced(graph.unweighted)) / graph.prediction.size)
+    totals = [build.total(Traced(_weighted(graph, each)).mean().node) for each in by_row]
+    return (build.flattened(totals), *sums)
+
+
+def output_axes(graph: RowGraph) -> list[int] | None:
+    """The axis of each variable that runs over the outputs, if there are several and all have one."""
+    outputs = graph.prediction.size
+    if outputs == 1 or not all(outputs in node.shape for node in graph.variables):
+        return None
+    return [len(x.shape) - 1 - x.shape[::-1].index(outputs) for x in graph.variables]
+
+
+@lru_cache(maxsize=64)
+def dense_gram(graph: RowGraph) -> tuple[list[int], Node | None]:
+    """Which variables have a column in every row, and the upper triangle of their products."""
+    axes = output_axes(graph)
+    slopes = gradient(graph.prediction, graph.variables)
+    if axes is not None:  # Each output has the same columns, so the first one's serve.
+        slopes = [
+            Traced(x)[(slice(None),) * a + (0,)].node for x, a in zip(slopes, axes, strict=True)
+        ]
+    dense = [
+        position
+        for position, slope in enumerate(slopes)
+        if not any(x.kind == "scatter" and not x.detail.tiles for x in ancestry([slope]))
+    ]
+    width = sum(slopes[position].size for position in dense)
+    if not 2 < width <= _MOST_DENSE_COLUMNS or (axes is None and graph.prediction.size > 1):
+        return [], None
+    columns = Traced(build.flattened([slopes[position] for position in dense]))
+    centred = columns - Traced(variable(CENTRES, (width,)))
+    weight = Traced(_weighted(graph, _slope_and_curvature(graph)[1])).mean()
+    return dense, build.total(((weight * centred)[:, None] * centred).node, upper=True)
