@@ -38,7 +38,7 @@ def downslope(capfd, tmp_path, monkeypatch):
 
 @pytest.fixture
 def write_csv(tmp_path):
-    def write(name, **columns):
+    def write(name, /, **columns):
         rows = (",".join(map(str, row)) for row in zip(*columns.values(), strict=True))
         (tmp_path / name).write_text("\n".join([",".join(columns), *rows, ""]), encoding="utf-8")
         return columns

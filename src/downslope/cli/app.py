@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import downslope as ds
-from downslope.cli import fitting
+from downslope.cli import fitting, predicting, studying
 from downslope.cli.groups import SectionedCommand, with_groups
 from downslope.cli.values import USERS_MODULE
 
@@ -23,18 +23,20 @@ _RESPELLINGS = {
     r"""\b(missing|loss|engine|sampling)=["'](\w+)["']""": r"--\1 \2",
     r"\bbatch_size=": "--batch-size ",
     r"\b(in|unless) init\b": r"\1 --init",
-    r"^(init|bounds|fixed|weights|sigma|seed|threads|epochs|steps|level|errors)\b(?= [mn]|\[)": r"--\1",
+    r"^(init|bounds|fixed|weights|sigma|seed|threads|epochs|steps)(?= must| names|\[)": r"--\1",
+    r"^(batch|learning)_(size|rate)": r"--\1-\2",
     r'\bon="(\w+)"': r"--penalty-on \1",
     r"\bmodel=": "--model FILE.py:NAME",
 }
 
+_COMMANDS = (fitting.fit, predicting.predict, fitting.resume, fitting.cluster, studying.study)
 app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
-for command in (fitting.fit,):
+for command in _COMMANDS:
     app.command(cls=SectionedCommand)(with_groups(command))
 
 

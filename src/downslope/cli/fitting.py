@@ -1,24 +1,15 @@
 """The commands that end in a fit."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
-import typer
-
-from downslope.cli import options, output
+import downslope as ds
+from downslope.cli import options, output, values
 from downslope.cli.options import Posing, Reading, Showing, Stepping, Watching
-
-FilesAndFormula = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="FILE... FORMULA",
-        help="CSV, TSV, aligned text, Parquet or xlsx; globs; - for standard input. "
-        "Then the formula, unless --model is given.",
-    ),
-]
 
 
 def fit(
-    arguments: FilesAndFormula,
+    arguments: options.PathsAndFormula,
     *,
     posing: Posing,
     errors: Annotated[
@@ -45,8 +36,7 @@ def fit(
     """
     paths, model = posing.split(arguments)
     data, method = reading.open(paths), stepping.chosen(stepping.method)
-    written = [showing.plot, showing.report, save, watching.checkpoint]
-    output.check_destinations(dict.fromkeys(written), output.input_names(data))
+    output.check_destinations(data, showing, *{save, watching.checkpoint})
     problem = posing.problem(model, data)
     output.deliver(
         lambda: problem.fit(
@@ -55,6 +45,85 @@ def fit(
             threads=reading.threads,
             errors=None if errors == "none" else errors,
             **watching.keywords(),
+        ),
+        showing,
+        save,
+    )
+
+
+def resume(
+    saved: options.Saved,
+    paths: options.Paths,
+    *,
+    model: options.SavedModel = None,
+    epochs: Annotated[options.Whole, options.how("N", "How many more passes.")] = None,
+    steps: Annotated[options.Whole, options.how("N", "How many more updates.")] = None,
+    showing: Showing,
+    save: options.Save = None,
+    reading: Reading,
+    watching: Watching,
+) -> None:
+    """Go on from a saved fit or a checkpoint.
+
+    With no budget, an interrupted run is finished: the result is that of an unbroken one.
+
+    \b
+    Examples:
+      downslope resume run.fit big.parquet --checkpoint run.fit
+      downslope resume line.fit line.csv --epochs 20 --save line.fit
+    """
+    earlier, data = load(saved, model), reading.open(paths)
+    output.check_destinations(data, showing, *{save, watching.checkpoint})
+    output.deliver(
+        lambda: earlier.resume(
+            data, epochs=epochs, steps=steps, threads=reading.threads, **watching.keywords()
+        ),
+        showing,
+        save,
+    )
+
+
+def load(saved: Path, model: str | None) -> Any:
+    return ds.load(saved, None if model is None else values.from_users_file(model, "--model"))
+
+
+def cluster(
+    paths: options.Paths,
+    *,
+    k: Annotated[int, options.what("N", "The number of clusters.", "--clusters", "-k")],
+    columns: Annotated[options.Texts, options.what("NAMES", "By default, all of numbers.")] = None,
+    weights: options.Weights = None,
+    missing: options.Missing = "raise",
+    showing: Showing,
+    save: options.Save = None,
+    reading: Reading,
+    seed: options.Seed = 0,
+    quiet: options.Quiet = False,
+) -> None:
+    """Find k centres by k-means.
+
+    The columns are taken as they are, unscaled. For each row's cluster, use --save and predict.
+
+    \b
+    Examples:
+      downslope cluster points.csv -k 5 --plot clusters.png
+      downslope cluster shops.xlsx -k 3 --columns sales,visits --save shops.fit
+      downslope predict shops.fit shops.xlsx --keep name
+    """
+    from downslope.api import clusters
+
+    data, names = reading.open(paths), values.items(columns) or None
+    output.check_destinations(data, showing, save)
+    output.deliver(
+        lambda: clusters.cluster(
+            data,
+            k,
+            columns=names,
+            weights=weights,
+            missing=missing,
+            seed=seed,
+            threads=reading.threads,
+            progress=False if quiet else None,
         ),
         showing,
         save,

@@ -68,7 +68,6 @@ class Reading:
         )
 
 
-Model = Annotated[Text, what("FILE.py:NAME", "Your own NumPy function, in place of a formula.")]
 Weights = Annotated[Text, what("COLUMN", "A weight for each row.")]
 Missing = Annotated[str, what("raise|drop", "Whether a missing value is an error.")]
 _LOSSES = (
@@ -80,7 +79,7 @@ _PENALTIES = "l2:ALPHA, l1:ALPHA, elastic_net:ALPHA,L1_RATIO, or FILE.py:NAME."
 
 @dataclass
 class Posing:
-    model: Model = None
+    model: Annotated[Text, what("FILE.py:NAME", "Your own function, not a formula.")] = None
     target: Annotated[Text, what("COLUMN", "What --model predicts.", "--target", "-y")] = None
     init: Annotated[Texts, what("NAME=VALUE", "Starting values: a=1,k=0.5 or w=[0,0].")] = None
     bounds: Annotated[Texts, what("NAME=LOW:HIGH", "Limits: k=0:10, or k=0: for one.")] = None
@@ -114,6 +113,8 @@ class Posing:
         on = values.items(self.penalty_on) or None
         penalties = {"l2": ds.L2, "l1": ds.L1, "elastic_net": ds.ElasticNet}
         gradients = {"auto": lambda: "auto", "finite": ds.Differences}
+        if on and not self.penalty:
+            raise ValueError("--penalty-on needs a --penalty.")
         if self.dtype not in ("float64", "float32"):
             raise ValueError(f"--dtype must be float64 or float32, not {self.dtype!r}.")
         return ds.Problem(
@@ -217,13 +218,14 @@ class Stepping:
 
 
 Seed = Annotated[int, running("N", "One seed gives one result; 0 by default.")]
+Quiet = Annotated[bool, running(None, "Show no progress bar.", "--quiet", "-q")]
 
 
 @dataclass
 class Watching:
     checkpoint: Annotated[File, running("FILE", "Keep saving the fit here, to resume.")] = None
     table: Annotated[Whole, running("N", "Show every Nth step on standard error.")] = None
-    quiet: Annotated[bool, running(None, "Show no progress bar.", "--quiet", "-q")] = False
+    quiet: Quiet = False
 
     def keywords(self) -> dict[str, Any]:
         progress = False if self.quiet and self.table is None else self.table
@@ -237,4 +239,21 @@ class Showing:
     report: Annotated[File, output("FILE", "Write one self-contained HTML page.")] = None
 
 
+Paths = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="FILE...",
+        help="CSV, TSV, aligned text, Parquet or xlsx; globs; - for standard input.",
+    ),
+]
+PathsAndFormula = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="FILE... FORMULA",
+        help="CSV, TSV, aligned text, Parquet or xlsx; globs; - for standard input. "
+        "Then the formula, unless --model is given.",
+    ),
+]
+Saved = Annotated[Path, typer.Argument(metavar="SAVED", help="From --save or --checkpoint.")]
+SavedModel = Annotated[Text, what("FILE.py:NAME", "The function, if the fit is of your own.")]
 Save = Annotated[File, output("FILE", "Save the fit, for predict and resume.")]

@@ -3,17 +3,24 @@
 import json
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from downslope.cli.options import Showing
 
+_PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".eps", ".tif", ".tiff", ".webp")
 
-def check_destinations(destinations: Iterable[Path | None], inputs: Iterable[Any]) -> None:
+
+def check_destinations(
+    files: Any, showing: Showing, *others: Path | None, saved: Path | None = None
+) -> None:
     """Before any work is done: that each file can be written, and would destroy no input."""
+    if showing.plot is not None and showing.plot.suffix.lower() not in _PICTURES:
+        raise ValueError(f"--plot needs a name that ends in one of {', '.join(_PICTURES)}.")
+    inputs = filter(None, [saved, *(source.name for source in files.sources)])
     taken = {os.path.realpath(path): "is read by this command" for path in inputs}
-    for path in filter(None, destinations):
+    for path in filter(None, [showing.plot, showing.report, *others]):
         if path.is_dir():
             raise ValueError(f"Cannot write {path}: it is a folder.")
         if not path.parent.is_dir():
@@ -23,12 +30,8 @@ def check_destinations(destinations: Iterable[Path | None], inputs: Iterable[Any
         taken[os.path.realpath(path)] = "is named for two outputs"
 
 
-def input_names(files: Any) -> list[str]:
-    return [source.name for source in files.sources]
-
-
 def print_json(value: Any) -> None:
-    print(json.dumps(_plain(value), indent=2, allow_nan=False))
+    print(json.dumps(_plain(value), indent=2, allow_nan=False, default=repr))
 
 
 def _plain(value: Any) -> Any:
@@ -38,7 +41,9 @@ def _plain(value: Any) -> Any:
         return {key: _plain(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(entry) for entry in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def fit_as_dict(fit: Any) -> dict[str, Any]:
@@ -50,6 +55,7 @@ def fit_as_dict(fit: Any) -> dict[str, Any]:
         "verdict": summary.headline,
         "params": fit.params,
         "stderr": fit.stderr,
+        "columns": list(dict.fromkeys(x.column for x in result.model.definition.sources.values())),
         "errors": result.uncertainty.kind,
         "loss": fit.loss,
         "chi_square": fit.chi_square,
@@ -66,7 +72,7 @@ def fit_as_dict(fit: Any) -> dict[str, Any]:
 
 
 def deliver(run: Callable[[], Any], showing: Showing, save: Path | None) -> None:
-    """Run a fit and hand it over. What is quick and cannot fail comes first."""
+    """Run a fit and hand it over."""
     from downslope.api.fit import FitError
 
     try:

@@ -51,7 +51,9 @@ def by_name(texts: Iterable[str] | None, option: str, example: str) -> dict[str,
     return values
 
 
-def numbers(text: str, option: str) -> list[Any]:
+def numbers(text: str | None, option: str) -> list[Any] | None:
+    if text is None:
+        return None
     found = [value(item) for item in items([text])]
     if not found or not all(type(each) in (int, float) for each in found):
         raise ValueError(f"{option} takes numbers with commas between them, not {text!r}.")

@@ -95,8 +95,18 @@ def keep(array: pa.Array, mask: np.ndarray) -> pa.Array:
     """Return the entries that `mask` marks."""
     if mask.all():
         return array
-    bits = pa.py_buffer(np.packbits(mask, bitorder="little"))
-    return array.filter(pa.Array.from_buffers(pa.bool_(), len(mask), [None, bits]))
+    return array.filter(to_arrow(mask))
+
+
+def to_arrow(values: np.ndarray, missing: np.ndarray | None = None) -> pa.Array:
+    """Build an Arrow array of numbers or booleans, with nulls where `missing` says."""
+    valid = None if missing is None else _packed(~missing)
+    data = _packed(values) if values.dtype == bool else pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [valid, data])
+
+
+def _packed(flags: np.ndarray) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))
 
 
 def _bits(buffer: pa.Buffer, array: pa.Array) -> np.ndarray:

@@ -24,7 +24,7 @@ class ColumnBuilder:
         self._role = role
         self._column_count = column_count
         self._form: str | None = None
-        self._codes: dict[str, int] | None = {} if role is Role.LABELS else None
+        self._codes: dict[str, int] | None = {} if role in (Role.LABELS, Role.TEXT) else None
         self._entries: GrowingArray | None = None
         self._leading_gap = 0
         self._notation = Notation()
@@ -44,11 +44,12 @@ class ColumnBuilder:
             self._append_numbers(self._numbers(cells), _form_of(cells.type), locate)
 
     def finish(self, locate: Locate) -> Column:
-        """Return the column. `locate` takes positions in the whole of it."""
+        """Return the rows so far as a column, and start anew. `locate` takes positions in it."""
         entries = self._gap(self._leading_gap) if self._entries is None else self._entries.finish()
+        self._entries, self._leading_gap = None, 0
         if self._codes is None:
             return entries
-        column = from_codes(entries, list(self._codes))
+        column, self._codes = from_codes(entries, list(self._codes)), {}
         if self._role is Role.LABELS:
             return _numbers_if_all_are(column, self._notation)
         return settle(column, self._name, self._role, locate, self._notation)

@@ -74,7 +74,10 @@ def recode(categories: Categories, levels: Sequence, name: str) -> np.ndarray:
         return categories.codes
     position = {level: code for code, level in enumerate(levels)}
     # The label 7 is text in a file that also holds the label 7b, and a number in one that does not.
-    twins = {_as_number(level): code for level, code in position.items()}
+    twins: dict[Any, int | None] = {}
+    for level, place in position.items():
+        number = _as_number(level)
+        twins[number] = None if number in twins else place  # 7 could be either of "7" and "007".
     table = []
     for level in categories.levels:
         code = position.get(level)

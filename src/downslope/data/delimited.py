@@ -122,7 +122,7 @@ class DelimitedReader:
         def share(pattern: str) -> float:
             return sum(bool(re.fullmatch(pattern, cell)) for cell in cells) / max(len(cells), 1)
 
-        if role is Role.LABELS or share(r"\D+") > 0.5:
+        if role in (Role.LABELS, Role.TEXT) or share(r"\D+") > 0.5:
             return _LABELS
         if self.notation.date_format is None and not share(_TOO_LONG_FOR_FLOAT):
             if share(replace(self.notation, grouped=False).number_pattern) == 1:

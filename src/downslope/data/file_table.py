@@ -1,7 +1,7 @@
 """Any number of files, of any formats, as one table."""
 
 from bisect import bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Generator
 from contextlib import closing
 from functools import partial
 
@@ -15,8 +15,8 @@ from downslope.data.columns import Column
 from downslope.data.files import Files
 from downslope.data.scratch import GrowingArray
 from downslope.data.sources import Source
-from downslope.data.tables import Table, match_name
-from downslope.data.text import Role
+from downslope.data.tables import MemoryTable, Table, match_name
+from downslope.data.text import Locate, Role
 
 
 class FileTable(Table):
@@ -34,24 +34,43 @@ class FileTable(Table):
         return self._origins.locate(row)
 
     def _read(self, roles: dict[str, Role]) -> dict[str, Column]:
-        builders = {name: ColumnBuilder(name, role, len(roles)) for name, role in roles.items()}
+        builders = _builders(roles)
         origins = _Origins()
+        with closing(self._blocks(roles)) as blocks:
+            for reader, block in blocks:
+                origins.add(reader, block.lines)
+                locate = partial(_locate_in_block, reader, block)
+                for name, builder in builders.items():
+                    builder.append(block.columns[name], reader.notation, locate)
+        origins.finish()
+        self._origins = origins
+        return {name: builder.finish(self.locate) for name, builder in builders.items()}
+
+    def pieces(self, roles: dict[str, Role], copied: Collection[str] = ()) -> Generator["Piece"]:
+        """Read a block of rows at a time, with no scratch files. No role may be `EITHER`."""
+        builders = _builders(roles)
+        with closing(self._blocks(roles | dict.fromkeys(copied, Role.TEXT))) as blocks:
+            for reader, block in blocks:
+                locate = partial(_locate_in_block, reader, block)
+                for name, builder in builders.items():
+                    builder.append(block.columns[name], reader.notation, locate)
+                columns = {name: builder.finish(locate) for name, builder in builders.items()}
+                yield Piece(columns, block, locate)
+
+    def _blocks(self, roles: dict[str, Role]) -> Generator[tuple[FileReader, Block]]:
+        """Every file's blocks that have rows, with all the columns in `roles` by our names."""
+        has_rows = False
         for reader in self._readers:
             spellings = self._spellings(reader, roles)
             own_roles = {own: roles[name] for name, own in spellings.items()}
             with closing(reader.blocks(own_roles)) as blocks:
-                for block in blocks:
-                    origins.add(reader, block.lines)
-                    locate = partial(_locate_in_block, reader, block)
-                    for name, builder in builders.items():
-                        cells = block.columns.get(spellings.get(name, ""))
-                        cells = pa.nulls(len(block.lines)) if cells is None else cells
-                        builder.append(cells, reader.notation, locate)
-        if not origins.row_count:
+                for block in (each for each in blocks if len(each.lines)):
+                    has_rows = True
+                    columns = dict.fromkeys(roles, pa.nulls(len(block.lines)))
+                    columns |= {name: block.columns[own] for name, own in spellings.items()}
+                    yield reader, Block(columns, block.lines)
+        if not has_rows:
             raise ValueError(f"{self._readers[0].name} has column names but no rows.")
-        origins.finish()
-        self._origins = origins
-        return {name: builder.finish(self.locate) for name, builder in builders.items()}
 
     def _spellings(self, reader: FileReader, names: Collection[str]) -> dict[str, str]:
         """Find the file's own spelling of each column that it has."""
@@ -71,6 +90,17 @@ class FileTable(Table):
         return spellings
 
 
+class Piece(MemoryTable):
+    """Consecutive rows of a file. `block` has their cells as the file's reader gave them."""
+
+    def __init__(self, columns: dict[str, Column], block: Block, locate: Locate) -> None:
+        super().__init__(columns, list(columns))
+        self.block, self._locate = block, locate
+
+    def locate(self, row: int) -> str:
+        return self._locate(row)
+
+
 class _Origins:
     """The file and line of every row. Only the places where lines jump are stored."""
 
@@ -82,8 +112,6 @@ class _Origins:
         self._jumps = np.empty((0, 2), np.int64)
 
     def add(self, reader: FileReader, lines: range | np.ndarray) -> None:
-        if not len(lines):
-            return
         self._readers.append(reader)
         self._reader_starts.append(self.row_count)
         if isinstance(lines, range):
@@ -100,6 +128,10 @@ class _Origins:
         first_row, first_line = self._jumps[bisect_right(self._jumps[:, 0], row) - 1]
         reader = self._readers[bisect_right(self._reader_starts, row) - 1]
         return reader.locate(int(first_line + row - first_row))
+
+
+def _builders(roles: dict[str, Role]) -> dict[str, ColumnBuilder]:
+    return {name: ColumnBuilder(name, role, len(roles)) for name, role in roles.items()}
 
 
 def _open(source: Source, files: Files, wanted: Collection[str]) -> FileReader:

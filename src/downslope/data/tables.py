@@ -20,12 +20,18 @@ class Table(ABC):
     names: tuple[str, ...]
 
     def read(
-        self, names: Sequence[str], *, labels: Collection[str] = (), numbers: Collection[str] = ()
+        self,
+        names: Sequence[str],
+        *,
+        labels: Collection[str] = (),
+        numbers: Collection[str] = (),
+        text: Collection[str] = (),
     ) -> dict[str, Column]:
         """Read the columns `names`, and no others.
 
-        Those in `numbers` must be numeric. Those in `labels` may hold any text. The rest are
-        decided by their content: mostly text is categories, and text among numbers is an error.
+        Those in `numbers` must be numeric. Those in `labels` may hold any text, and those in `text`
+        stay text even if they look like numbers. The rest are decided by their content: mostly text
+        is categories, and text among numbers is an error.
         """
         roles = {}
         for name in names:
@@ -35,9 +41,8 @@ class Table(ABC):
                 )
             if self.names.count(name) > 1:
                 raise ValueError(f"Several columns are named {name!r}. Rename all but one.")
-            roles[name] = (
-                Role.NUMBERS if name in numbers else Role.LABELS if name in labels else Role.EITHER
-            )
+            stated = {Role.NUMBERS: numbers, Role.TEXT: text, Role.LABELS: labels}
+            roles[name] = next((role for role in stated if name in stated[role]), Role.EITHER)
         return self._read(roles) if roles else {}
 
     def locate(self, row: int) -> str:

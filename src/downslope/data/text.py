@@ -19,6 +19,7 @@ class Role(Enum):
 
     NUMBERS = auto()
     LABELS = auto()
+    TEXT = auto()  # Labels as they are written, even if all look like numbers.
     EITHER = auto()
 
 
@@ -35,7 +36,7 @@ def settle(
         column.codes,
         [None if level.strip() in MISSING_LABELS else level for level in column.levels],
     )
-    if role is Role.LABELS:
+    if role in (Role.LABELS, Role.TEXT):
         return column
 
     from downslope.data.arrow import text_array

@@ -126,8 +126,10 @@ class Archive:
         if kind is Literal:  # With no choices, any label will do.
             is_label = isinstance(value, str | int | float)
             require(is_label and (not parts or value in parts), "a label")
+        elif kind is float and isinstance(value, int):
+            return float(value)
         elif kind is not Any:
-            require(isinstance(value, int | float if kind is float else kind), f"a {kind.__name__}")
+            require(type(value) is kind, f"a {kind.__name__}")
         return value
 
 

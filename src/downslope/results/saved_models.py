@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -109,8 +110,7 @@ def read_model(
         Model, values, definition=definition, parameters=layout, loss=loss, dtype=dtype
     )
     require(definition.sources == saved.sources, "the list of columns")
-    require(model.shapes.keys() == saved.sources.keys() >= model.levels.keys(), "the columns")
-    require(("classes" in loss.target) == (len(model.classes or ()) > 1), "the list of classes")
+    _check(model)
     if isinstance(definition, FormulaModel):
         per_class = len(model.classes or ()) if loss.target == "classes" else None
         expected = definition.parameters(model.levels, per_class)
@@ -124,6 +124,17 @@ def read_model(
                 f"that {saved.description} gave when it was saved."
             )
     return model
+
+
+def _check(model: Model) -> None:
+    require(model.shapes.keys() == model.definition.sources.keys(), "the list of columns")
+    for shape in (*model.shapes.values(), model.output_shape):
+        require(min(shape, default=1) > 0 and math.prod(shape) < 1 << 36, "the shape of a row")
+    counts = {"two classes": (2,), "classes": model.output_shape}.get(model.loss.target, (0,))
+    require((len(model.classes or ()),) == counts, "the list of classes")
+    require(model.levels.keys() <= model.shapes.keys(), "the list of levels")
+    for name, (_, shape) in model.parameters.places.items():
+        require(tuple(map(len, model.entry_labels(name, shape))) == shape, "the list of levels")
 
 
 def _layout(saved: SavedParameters, theta: np.ndarray) -> Parameters:

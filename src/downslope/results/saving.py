@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from downslope.methods.clusters.model import NearestCentre
 from downslope.methods.solution import Information, Solution, Trail
 from downslope.results.archive import fields_of, read_archive, require, write_archive
 from downslope.results.recipes import described, rebuilt
@@ -20,12 +22,22 @@ Setup = dict[str, Any]  # The keywords that a fit was made with, as far as going
 def save(path: str | os.PathLike[str], result: Result, setup: Setup) -> None:
     document = {
         "model": model_document(result.model, result.solution.theta),
-        "solution": result.solution,
+        "solution": _without_rows(result),
         "penalties": described(result.penalties),
         "totals": fields_of(result, but=("model", "solution", "penalties")),
         "setup": {name: described(value) for name, value in setup.items()},
     }
     write_archive(path, document)
+
+
+def _without_rows(result: Result) -> Solution:
+    """The history of k-means starts at centres that are rows of the data, so it is left out."""
+    solution, trail = result.solution, result.solution.trail
+    if trail is None or not isinstance(result.model.definition, NearestCentre):
+        return solution
+    series = fields_of(trail, but=["row_counts"])
+    last = {name: None if x is None else x[-1:] for name, x in series.items()}
+    return replace(solution, trail=replace(trail, **last))
 
 
 def load(path: str | os.PathLike[str], function: Callable[..., Any] | None) -> tuple[Result, Setup]:
@@ -40,7 +52,9 @@ def load(path: str | os.PathLike[str], function: Callable[..., Any] | None) -> t
             penalties=list(rebuilt(document["penalties"])),
         )
         _check(result)
-        return result, {name: rebuilt(value) for name, value in document["setup"].items()}
+        setup = {name: rebuilt(value) for name, value in document["setup"].items()}
+        require(not setup or setup.keys() >= {"method", "seed", "errors", "y"}, "the setup")
+        return result, setup
 
 
 def _check(result: Result) -> None:
@@ -70,7 +84,9 @@ def _check_information(information: Information, size: int) -> None:
     halves = (information.bread, information.meat) if information.kind == "sandwich" else ()
     require(
         root.shape[1:] == (size,)
+        and root.dtype == float
         and np.isfinite(root).all()
+        and information.resolution >= 0
         and all(each.shape == (size,) and each.dtype == bool for each in masks)
         and all(np.shape(each) == (len(root),) * 2 for each in halves)
         and (information.classes == 0 or size % information.classes == 0 < information.classes),

@@ -1,0 +1,119 @@
+"""A fit's predictions for files of any size, as a table that comes a block of rows at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from downslope.api.fit import Fit
+from downslope.data.arrow import text_array, to_arrow
+from downslope.data.file_table import FileTable
+from downslope.data.files import Files
+from downslope.data.tables import Table
+from downslope.data.text import Role
+from downslope.methods.clusters.model import NearestCentre
+from downslope.problem.definitions import column_named
+from downslope.problem.model import Model
+
+
+@dataclass
+class Wanted:
+    copied: Sequence[str] = ()  # Columns of the input to go in front; "*" is all of them.
+    interval: str | None = None
+    level: float = 0.95
+    sigma: float | str | None = None
+
+
+def predictions(fit: Fit, files: Files, wanted: Wanted) -> Iterator[dict[str, pa.Array]]:
+    model = fit.result.model
+    inputs = [source.column for source in model.definition.sources.values()]
+    table = FileTable(files, [*inputs, *wanted.copied])
+    names = table.names if "*" in wanted.copied else wanted.copied
+    copied = [column_named(name, table, "--keep") for name in names]
+    roles = _roles(model, table)
+    if isinstance(wanted.sigma, str):
+        roles[column_named(wanted.sigma, table, "sigma")] = Role.NUMBERS
+    whole = _outputs(fit, table, wanted) if model.mixes_rows else None
+    start = 0
+    with closing(table.pieces(roles, copied)) as pieces:
+        for piece in pieces:
+            rows = slice(start, start := start + len(piece.block.lines))
+            if whole is None:
+                outputs = _outputs(fit, piece, wanted)
+            else:
+                outputs = {name: column[rows] for name, column in whole.items()}
+            block = {name: piece.block.columns[name] for name in copied}
+            for name, column in outputs.items():
+                while name in block:  # The input has a column of that name.
+                    name = f"fitted_{name}"
+                block[name] = column
+            yield block
+
+
+def _roles(model: Model, table: Table) -> dict[str, Role]:
+    roles: dict[str, Role] = {}
+    for name, source in model.definition.sources.items():
+        column = column_named(source.column, table, "The fit")
+        if name not in model.levels:
+            roles[column] = Role.NUMBERS
+        else:
+            is_text = any(isinstance(level, str) for level in model.levels[name])
+            roles.setdefault(column, Role.TEXT if is_text else Role.LABELS)
+    return roles or {table.names[0]: Role.TEXT}  # With no inputs, any column counts the rows.
+
+
+def _outputs(fit: Fit, rows: Table, wanted: Wanted) -> dict[str, pa.Array]:
+    model, values = fit.result.model, fit.predict(rows)
+    columns: dict[str, pa.Array] = {}
+    if isinstance(model.definition, NearestCentre):
+        from downslope.api.clusters import labels
+
+        found = labels(fit, rows).astype(np.int64)
+        columns = {"cluster": to_arrow(found, found < 0), "distance": to_arrow(np.sqrt(values))}
+    elif fit.classes is not None:
+        columns = _classes(fit, rows, values)
+    if not columns or wanted.interval or model.loss.name == "hinge":
+        columns |= _spread("prediction", values, model)
+    if wanted.interval:
+        sigma: Any = wanted.sigma
+        if isinstance(sigma, str):
+            name = column_named(sigma, rows, "sigma")
+            sigma = np.reshape(
+                rows.read([name], numbers=[name])[name], (-1, *[1] * (values.ndim - 1))
+            )
+        low, high = fit.interval(rows, wanted.level, wanted.interval, sigma)
+        columns |= _spread("low", low, model) | _spread("high", high, model)
+    return columns
+
+
+def _classes(fit: Fit, rows: Table, scores: np.ndarray) -> dict[str, pa.Array]:
+    classes, loss = fit.classes or (), fit.result.model.loss
+    chosen = fit.classify(rows).reshape(len(scores))
+    codes = np.full(len(chosen), -1)
+    for code, label in enumerate(classes):
+        codes[chosen == label] = code
+    labels = text_array(classes) if isinstance(classes[0], str) else to_arrow(np.array(classes))
+    columns = {"class": labels.take(to_arrow(codes, codes < 0))}
+    if loss.name != "hinge":
+        chances = loss.probability(scores).reshape(len(scores), -1)
+        if loss.target == "two classes":
+            chances = np.hstack([1 - chances, chances])
+        for label, chance in zip(classes, chances.T, strict=True):
+            columns[f"probability_{label}"] = to_arrow(chance)
+    return columns
+
+
+def _spread(title: str, values: np.ndarray, model: Model) -> dict[str, pa.Array]:
+    """A column for each of a row's outputs."""
+    flat = values.reshape(len(values), -1)
+    if flat.shape[1] == 1:
+        return {title: to_arrow(flat[:, 0])}
+    places = product(*model.entry_labels("", values.shape[1:]))
+    names = ("_".join(map(str, [title, *place])) for place in places)
+    return {name: to_arrow(column) for name, column in zip(names, flat.T, strict=True)}

@@ -1,0 +1,45 @@
+"""The command `predict`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from downslope.cli import options, output, values
+from downslope.cli.fitting import load
+from downslope.cli.options import Reading, Showing, Text, Texts
+
+_DESTINATION = "A .csv, .tsv or .parquet file; by default, CSV on standard output."
+_SIGMA = "The new rows' error bars, for a prediction interval."
+
+
+def predict(
+    saved: options.Saved,
+    paths: options.Paths,
+    *,
+    model: options.SavedModel = None,
+    to: Annotated[Path | None, options.output("FILE", _DESTINATION, "--output", "-o")] = None,
+    keep: Annotated[Texts, options.output("NAMES", "Input columns to copy; * for all.")] = None,
+    interval: Annotated[Text, options.output("confidence|prediction", "Add low and high.")] = None,
+    level: Annotated[float, options.output("SHARE", "The interval's; 0.95 by default.")] = 0.95,
+    sigma: Annotated[Text, options.output("COLUMN|NUMBER", _SIGMA)] = None,
+    reading: Reading,
+) -> None:
+    """Apply a saved fit to files: one output row for each input row.
+
+    A classifier gives each row's class and probabilities, and k-means its cluster.
+
+    \b
+    Examples:
+      downslope predict decay.fit new.csv --keep t --interval prediction
+      downslope predict sold.fit 'offers/*.parquet' --keep id -o scores.parquet
+      downslope predict decay.fit new.csv --model model.py:decay
+    """
+    from downslope.api.batches import Wanted, predictions
+    from downslope.data.writing import write_table
+
+    if sigma is not None and interval != "prediction":
+        raise ValueError("--sigma is for --interval prediction.")
+    fit, data = load(saved, model), reading.open(paths)
+    to = None if str(to) == "-" else to
+    output.check_destinations(data, Showing(), to, saved=saved)
+    wanted = Wanted(values.items(keep), interval, level, options.number_or_text(sigma))
+    write_table(predictions(fit, data, wanted), to)

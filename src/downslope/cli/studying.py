@@ -1,0 +1,95 @@
+"""The command `study`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import downslope as ds
+from downslope.cli import options, output, values
+from downslope.cli.options import Posing, Reading, Showing, Stepping, Text, Texts
+
+
+def _varied(metavar: str, help: str) -> object:
+    return options.option("What to vary", metavar, help)
+
+
+@dataclass
+class Varying:
+    learning_rates: Annotated[Text, _varied("RATES", "As in 0.001,0.01,0.1.")] = None
+    batch_sizes: Annotated[Text, _varied("SIZES", "As in 1,32,1000.")] = None
+    samplings: Annotated[Texts, _varied("NAMES", "As in shuffle,replace.")] = None
+    against: Annotated[Texts, _varied("NAME", "Another method to compare with --method.")] = None
+    repeats: Annotated[int, _varied("N", "Runs of each setting, with different seeds.")] = 1
+    scale_rate: Annotated[Text, _varied("linear|sqrt", "Scale rates with the batch size.")] = None
+
+
+def study(
+    arguments: options.PathsAndFormula,
+    *,
+    varying: Varying,
+    posing: Posing,
+    showing: Showing,
+    to: Annotated[
+        Path | None, options.output("FILE", "Write all runs to CSV or Parquet.", "--output", "-o")
+    ] = None,
+    reading: Reading,
+    stepping: Stepping,
+    seed: options.Seed = 0,
+) -> None:
+    """Compare learning rates, batch sizes and methods, and name the best.
+
+    The method is sgd unless --method names another. A run that diverges is recorded as such.
+
+    \b
+    Examples:
+      downslope study line.csv 'y ~ a*x + b' --learning-rates 0.01,0.1,1 --batch-sizes 10,100
+      downslope study line.csv 'y ~ a*x + b' --learning-rates 0.01,0.1 --against adam \\
+          --init a=0,b=0 --stop box:a=2.9:3.1,b=6.9:7.1 --epochs 500 --report study.html
+    """
+    paths, model = posing.split(arguments)
+    data = reading.open(paths)
+    output.check_destinations(data, showing, to)
+    rates = values.numbers(varying.learning_rates, "--learning-rates")
+    batches = values.numbers(varying.batch_sizes, "--batch-sizes")
+    names = [stepping.method or "sgd", *(varying.against or ())]
+    if rates is None and stepping.learning_rate is None and "sgd" in names:
+        raise ValueError("Give the rates to try, as in --learning-rates 0.001,0.01,0.1.")
+    first_rate = {"learning_rate": rates[0]} if rates else {}
+    methods = [stepping.chosen(name, **first_rate) for name in names]
+    result = ds.study(
+        posing.problem(model, data),
+        methods,
+        rates,
+        batches,
+        varying.repeats,
+        samplings=values.items(varying.samplings) or None,
+        scale_rate=varying.scale_rate,
+        seed=seed,
+        threads=reading.threads,
+    )
+    if showing.json:
+        output.print_json(_as_dict(result))
+    else:
+        print(result)
+    if to is not None:
+        _write_runs(result.table, to)
+    output.draw(result, showing)
+
+
+def _as_dict(result: Any) -> dict[str, Any]:
+    """The study, with the keys of a fit's JSON for the best setting's first run."""
+    comparison = result.comparison
+    place = comparison.settings.index(comparison.best) if comparison.best else 0
+    fit = output.fit_as_dict(result.fits[place * comparison.repeats])
+    return fit | {"verdict": comparison.headline, "best": result.best, "table": result.table}
+
+
+def _write_runs(table: dict[str, Any], path: Path) -> None:
+    from downslope.data.arrow import text_array, to_arrow
+    from downslope.data.writing import write_table
+
+    columns = {
+        name: to_arrow(column) if column.dtype.kind in "fi" else text_array([*map(str, column)])
+        for name, column in table.items()
+    }
+    write_table([columns], path)

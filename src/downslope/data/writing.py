@@ -1,0 +1,89 @@
+"""Write a table to CSV or Parquet, a block of rows at a time."""
+
+import io
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from downslope.data.arrow import is_text, text_array
+from downslope.data.atomic import replacing
+
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+_NOT_WRITTEN = (".xlsx", ".xls", ".ods", ".json", ".xz", ".zip", ".feather", ".arrow")
+# What a spreadsheet would run: text that opens with one of its signs, unless it is a number.
+_FORMULA = r"^(\s*[-+=@＝＋－＠]|[\t\r\n])"
+_NUMBER = r"^ *[-+]([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)? *$"
+
+
+def write_table(blocks: Iterable[dict[str, pa.Array]], path: Path | None) -> None:
+    """The name's ending picks the format. With no path, CSV goes to standard output."""
+    suffixes = [suffix.lower() for suffix in (path.suffixes if path else ())] or [""]
+    if suffixes[-1] in _NOT_WRITTEN:
+        raise ValueError(f"Cannot write {suffixes[-1]} files. Choose .csv, .tsv or .parquet.")
+    is_parquet = suffixes[-1] in (".parquet", ".pq")
+    with ExitStack() as stack:
+        file = sys.stdout.buffer if path is None else stack.enter_context(replacing(path))
+        sink = stack.enter_context(pa.output_stream(_Lent(file), _COMPRESSIONS.get(suffixes[-1])))
+        writer, schema = None, None
+        for block in blocks:
+            names, columns = list(block), [_plain(column) for column in block.values()]
+            if not is_parquet:
+                names, columns = _harmless_names(names), [_harmless(x) for x in columns]
+            batch = pa.RecordBatch.from_arrays(columns, names)
+            if writer is None:
+                schema = batch.schema
+                separator = "\t" if ".tsv" in suffixes[-2:] else ","
+                writer = stack.enter_context(_writer(sink, schema, is_parquet, separator))
+            writer.write_batch(batch if batch.schema == schema else batch.cast(schema))
+
+
+class _Lent(io.RawIOBase):
+    """A file that Arrow may write to and close, and that stays open for its owner."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, content: Any) -> int:
+        return self._file.write(content)
+
+
+def _writer(sink: Any, schema: pa.Schema, is_parquet: bool, separator: str) -> Any:
+    if is_parquet:
+        import pyarrow.parquet as pq
+
+        return pq.ParquetWriter(sink, schema)
+    from pyarrow import csv
+
+    options = csv.WriteOptions(delimiter=separator, batch_size=1 << 14)
+    return csv.CSVWriter(sink, schema, write_options=options)
+
+
+def _plain(column: pa.Array) -> pa.Array:
+    """One type for text, however a block happens to hold it."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    is_words = is_text(column.type) or pa.types.is_null(column.type)
+    return column.cast(pa.string()) if is_words else column
+
+
+def _harmless(column: pa.Array) -> pa.Array:
+    """Put an apostrophe before text that a spreadsheet would take for a formula."""
+    if pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type):
+        column = column.cast(pa.string())
+    if not is_text(column.type):
+        return column
+    import pyarrow.compute as pc
+
+    is_formula = pc.and_not(*(pc.match_substring_regex(column, x) for x in (_FORMULA, _NUMBER)))
+    return pc.if_else(is_formula, pc.utf8_replace_slice(column, 0, 0, "'"), column)
+
+
+def _harmless_names(names: Sequence[str]) -> list[str]:
+    return _harmless(text_array(names)).to_pylist()

@@ -1,0 +1,274 @@
+"""A loaded fit does all that the fit did; any other file gets a clear error."""
+
+import contextlib
+import io
+import json
+import os
+import pickle
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import downslope as ds
+from downslope.api.clusters import cluster
+
+VERSION_1 = Path(__file__).with_name("version1.fit")
+rng = np.random.default_rng(0)
+x, z = rng.uniform(0, 4, 120), rng.normal(size=120)
+group = rng.choice(["a", "b", "c d"], 120)
+y = 3 * np.exp(-0.7 * x) + 1 + rng.normal(0, 0.05, 120)
+TABLE = {"x": x, "Z": z, "group": group, "y": y, "up": z + rng.normal(size=120) > 0, "w": 1 + x}
+X = np.column_stack([x, z])
+
+
+def decay(x, a, k, c, unit=1.0):
+    return a * np.exp(-k * x / unit) + c
+
+
+def by_group(x, group, a, k):
+    return a[group] * np.exp(-k * x)
+
+
+def untraceable(x, a, k):
+    return a * np.exp(-k * np.asarray(x))
+
+
+def product(X, w):
+    return X @ w
+
+
+def fourth_power(prediction, y):
+    return (prediction - y) ** 4
+
+
+CURVE = "y ~ a*exp(-k*x) + c"
+CASES = {
+    "formula": (CURVE, TABLE, {}),
+    "limits": (CURVE, TABLE, {"bounds": {"k": (0.8, np.inf)}, "fixed": {"c": 1}}),
+    "all fixed": ("y ~ a*x", TABLE, {"fixed": {"a": 1}}),
+    "no columns": ("y ~ c", TABLE, {}),
+    "undetermined": ("y ~ a*b*x", TABLE, {}),
+    "error bars": (CURVE, TABLE, {"sigma": 0.05}),
+    "huber": (CURVE, TABLE, {"loss": ds.Huber(0.1)}),
+    "own loss": ("y ~ a*x + b", TABLE, {"loss": fourth_power}),
+    "the rest": ("log(Y) ~ linear(...)", TABLE, {"weights": "w", "penalty": ds.L1(0.01)}),
+    "terms": ("y ~ linear(z, log(x), group, cat(up))", TABLE, {"fixed": {"group[b]": 0.1}}),
+    "logit": ("up ~ linear(Z, group)", TABLE, {"loss": "logit"}),
+    "softmax": ("group ~ linear(x, Z)", TABLE, {"loss": "softmax", "penalty": ds.L2(0.1)}),
+    "function": (decay, x, {"y": y, "method": ds.Adam(0.01, epochs=50, record="all")}),
+    "float32": (decay, TABLE, {"y": "y", "dtype": np.float32}),
+    "indexed": (by_group, TABLE, {"y": "y"}),
+    "untraceable": (untraceable, x, {"y": y}),
+    "sparse": (product, scipy.sparse.csr_array(X), {"y": y, "init": {"w": np.zeros(2)}}),
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "saved.fit"
+
+
+def members(source):
+    with zipfile.ZipFile(source) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def rewrite(path, contents, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        for name, content in contents.items():
+            archive.writestr(name, content)
+
+
+@pytest.mark.parametrize(("model", "data", "keywords"), CASES.values(), ids=CASES)
+def test_a_loaded_fit_is_the_same(model, data, keywords, path):
+    fit = ds.fit(model, data, **keywords)
+    fit.save(path)
+    loaded = ds.load(path, None if isinstance(model, str) else model)
+    loaded.save(path)
+    loaded = ds.load(path, None if isinstance(model, str) else model)
+
+    assert repr(loaded) == repr(fit)
+    for name in ("params", "stderr", "covariance", "loss", "status", "rows", "classes", "levels"):
+        np.testing.assert_equal(getattr(loaded, name), getattr(fit, name))
+    np.testing.assert_equal(loaded.predict(data), fit.predict(data))
+    if fit.result.solution.trail is not None:
+        np.testing.assert_equal(vars(loaded.history), vars(fit.history))
+    if fit.result.uncertainty.kind:
+        np.testing.assert_equal(loaded.interval(data), fit.interval(data))
+    if fit.classes:
+        np.testing.assert_equal(loaded.classify(data), fit.classify(data))
+    if fit.status == "converged":
+        loss = keywords["loss"] if keywords.get("loss") is fourth_power else None
+        resumed = loaded.resume(data, keywords.get("y"), loss=loss)
+        assert resumed.loss == pytest.approx(fit.loss, rel=1e-6)
+
+
+@pytest.mark.parametrize("data", [X, {"x": x, "z": z}], ids=["array", "table"])
+def test_clusters_load_by_themselves_and_hold_no_rows(data, path):
+    fit = cluster(data, 3)
+    fit.save(path)
+    np.testing.assert_equal(ds.load(path).params, fit.params)
+    np.testing.assert_equal(ds.load(path).predict(data), fit.predict(data))
+    assert "centres" in repr(ds.load(path))
+    assert not any(value.tobytes() in path.read_bytes() for value in x)
+
+
+def test_the_file_holds_no_rows_and_no_pickle(path):
+    method = ds.SGD(lambda step: 0.01, stop=ds.Plateau(2, validation=(x, y)))
+    ds.fit(decay, x, y, weights=1 + x, sigma=y / 20, method=method).save(path)
+    content = path.read_bytes()
+    for value in np.concatenate([x, y, 1 + x, y / 20]):
+        assert value.tobytes() not in content
+        assert str(value)[:8].encode() not in content
+    with np.load(path, allow_pickle=False) as arrays:
+        assert all(arrays[name].dtype.kind in "fib" for name in arrays if name != "fit.json")
+
+
+def test_a_file_of_version_1_still_loads():
+    """Made by five epochs of Adam on these rows; it had five more to go."""
+    rows = {"t": np.arange(12.0), "site": ["north", "south", "west"] * 4}
+    rows["y"] = 2 + 0.5 * rows["t"] + np.tile([0, 1, -1], 4) + 0.3 * np.cos(rows["t"])
+    fit = ds.load(VERSION_1)
+    assert (fit.status, fit.rows, fit.steps) == ("budget", 12, 15)
+    assert list(fit.params) == ["intercept", "t", "site[south]", "site[west]"]
+    expected = fit.params["intercept"] + 2 * fit.params["t"] + fit.params["site[west]"]
+    assert fit.predict({"t": [2], "site": ["west"]}) == pytest.approx([expected])
+    assert np.mean((fit.predict(rows) - rows["y"]) ** 2) == pytest.approx(fit.loss)
+    method = ds.Adam(ds.InversePower(0.3), batch_size=4, epochs=10, sampling="sequential")
+    unbroken = ds.fit("y ~ linear(t, site)", rows, method=method)
+    assert fit.resume(rows, epochs=5).params == pytest.approx(unbroken.params, rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (None, r"decay\(x, a, k, c\).*model="),
+        (lambda x, a, k: a, "other arguments"),
+        (lambda t, a, k, c: a, "No argument"),
+        (lambda x, a, k, c, unit=2.0: a, "unit was 1.0"),
+        (lambda x, a, k, c, unit=1.0: a * np.exp(k * x) + c, "another function"),
+    ],
+)
+def test_a_functions_fit_needs_that_function(model, message, path):
+    ds.fit(decay, x, y).save(path)
+    with pytest.raises(ValueError, match=message):
+        ds.load(path, model)
+
+
+def test_the_same_function_may_be_written_another_way(path):
+    fit = ds.fit(decay, x, y)
+    fit.save(path)
+    loaded = ds.load(path, lambda x, c, k, a, unit=1: c + a / np.exp(k * x))
+    assert loaded.predict(x) == pytest.approx(fit.predict(x))
+
+
+def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
+    path.write_bytes(b"old")
+
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        ds.load(VERSION_1).save(path)
+    assert [each.read_bytes() for each in path.parent.iterdir()] == [b"old"]
+
+
+def test_saving_keeps_a_link_and_the_files_permissions(path):
+    path.touch(0o600)
+    link = path.with_name("link.fit")
+    link.symlink_to(path)
+    ds.load(VERSION_1).save(link)
+    assert link.is_symlink()
+    assert (ds.load(path).rows, path.stat().st_mode & 0o777) == (12, 0o600)
+
+
+@pytest.mark.parametrize("content", [b"", b"x,y\n1,2\n", pickle.dumps({"a": 1}), b"PK\x03\x04"])
+def test_a_foreign_file_is_refused(content, path):
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="not a fit saved by downslope"):
+        ds.load(path)
+
+
+def edited(path, keys, value, source=VERSION_1):
+    contents = members(source)
+    document = inner = json.loads(contents["fit.json"])
+    for key in keys[:-1]:
+        inner = inner[key]
+    inner[keys[-1]] = value
+    rewrite(path, contents | {"fit.json": json.dumps(document)})
+
+
+def test_a_newer_file_asks_for_an_upgrade(path):
+    edited(path, ["version"], 2)
+    with pytest.raises(ValueError, match=r"version 2, which is newer.*Upgrade"):
+        ds.load(path)
+
+
+@pytest.mark.parametrize(
+    ("keys", "value"),
+    [
+        (["setup", "method", "kind"], "system"),
+        (["model", "definition", "description"], "y ~ __import__('os')"),
+        (["model", "parameters", "declared", 0, "shape"], [10**12]),
+        (["model", "shapes", "t"], [-1]),
+        (["model", "output_shape"], [10**12]),
+        (["model", "levels", "site"], ["north"]),
+        (["model", "loss"], "logit"),
+        (["solution", "bookmark", "position"], -4),
+        (["solution", "status"], "fine"),
+        (["solution", "loss"], 10**400),
+        (["totals", "rows"], 0),
+        (["totals", "rows"], True),
+        (["model", "classes"], ["a"]),
+        (["setup"], {"seed": 0}),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_an_edited_file_is_refused(keys, value, path):
+    edited(path, keys, value)
+    with pytest.raises(ValueError, match="damaged"):
+        ds.load(path)
+
+
+def test_parts_that_do_not_fit_together_are_refused(path):
+    whole = path.with_name("whole.fit")
+    ds.fit(by_group, TABLE, "y").save(whole)
+    edits = [
+        (["model", "levels", "group"], ["a", "b"]),
+        (["solution", "information", "resolution"], -1),
+        (["solution", "information", "root"], "0.npy"),
+        (["solution", "trail", "theta"], "0.npy"),
+    ]
+    for keys, value in edits:
+        edited(path, keys, value, whole)
+        with pytest.raises(ValueError, match="damaged"):
+            ds.load(path, by_group)
+
+
+def test_pickled_and_compressed_members_are_refused(path):
+    objects = io.BytesIO()
+    np.save(objects, np.array([print], object))
+    rewrite(path, members(VERSION_1) | {"0.npy": objects.getvalue()})
+    with pytest.raises(ValueError, match="damaged"):
+        ds.load(path)
+    rewrite(path, members(VERSION_1), zipfile.ZIP_DEFLATED)
+    with pytest.raises(ValueError, match="damaged"):
+        ds.load(path)
+
+
+@settings(max_examples=200)
+@given(st.data())
+def test_damage_is_noticed_or_does_no_harm(tmp_path_factory, data):
+    path, content = tmp_path_factory.getbasetemp() / "damaged.fit", VERSION_1.read_bytes()
+    place = data.draw(st.integers(0, len(content) - 1))
+    rest = data.draw(st.sampled_from([b"", content[place + 1 :], content[place:]]))
+    path.write_bytes(content[:place] + data.draw(st.binary(max_size=1)) + rest)
+    with contextlib.suppress(ValueError):
+        loaded, whole = ds.load(path), ds.load(VERSION_1)
+        assert (loaded.params, repr(loaded)) == (whole.params, repr(whole))
