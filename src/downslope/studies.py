@@ -4,44 +4,37 @@ from __future__ import annotations
 
 import copy
 import itertools
-import math
 import os
-import threading
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from downslope.api.fit import Fit, FitError
+from downslope.api.cells import Cell, Graphs, Runs
+from downslope.api.fit import Fit
 from downslope.api.problem import Problem
-from downslope.methods.descent import descend
 from downslope.methods.rules import Descent
 from downslope.methods.schedules import Schedule
-from downslope.methods.solution import Progress, Run, Solution
-from downslope.methods.step import StepGraph
 from downslope.methods.stops import Plateau
-from downslope.problem.engines import available_threads, in_order
 from downslope.problem.names import unknown
-from downslope.problem.objective import Objective
 from downslope.results.comparison import Comparison, Setting, short_names
 from downslope.results.pages import render
 
 _POWERS = {None: 0.0, "sqrt": 0.5, "linear": 1.0}
-_SLOW_SECONDS = 0.003  # Quicker runs are mostly Python, and threads would only queue for its lock.
 
 
 class Study:
-    """The runs of `study`.
+    """The runs of `study`. Its `table` is a dict of columns, with an entry for each run."""
 
-    Attributes:
-        table: A dict of columns, with an entry for each run.
-        fits: Each run's fit, in the table's order. A diverged one holds the best point seen.
-    """
+    def __init__(self, runs: Runs, comparison: Comparison) -> None:
+        self._runs, self.comparison = runs, comparison
+        self.objective, self.table = runs.problem.objective, comparison.table
 
-    def __init__(self, objective: Objective, comparison: Comparison, fits: list[Fit]) -> None:
-        self.objective, self.comparison, self.fits = objective, comparison, fits
-        self.table = comparison.table
+    @property
+    def fits(self) -> list[Fit]:
+        """Each run's fit, in the table's order. A diverged one holds the best point seen."""
+        return self._runs.fits()
 
     @property
     def best(self) -> dict[str, Any] | None:
@@ -101,8 +94,9 @@ def study(
     """
     if not isinstance(problem, Problem):
         raise TypeError(f"study takes a ds.Problem first, not {type(problem).__name__}.")
-    if isinstance(repeats, bool) or not isinstance(repeats, int | np.integer) or repeats < 1:
-        raise ValueError(f"repeats must be a whole number from 1 up, not {repeats!r}.")
+    for name, value, least in (("repeats", repeats, 1), ("seed", seed, 0)):
+        if not isinstance(value, int | np.integer) or value < least:
+            raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}.")
     if scale_rate not in _POWERS:
         raise unknown(scale_rate, "scale_rate", "a way to scale", filter(None, _POWERS))
     methods = _listed(method, "method")
@@ -114,7 +108,7 @@ def study(
 
     settings, cells = [], []
     for name, base in zip(short_names([repr(each) for each in methods]), methods, strict=True):
-        graphs: dict[int, StepGraph] = {}
+        graphs = Graphs()
         for sampling, rate, batch in itertools.product(kinds, rates, batches):
             changed = _changed(base, sampling, rate, batch)
             given = changed.learning_rate if rate is None else rate
@@ -122,13 +116,11 @@ def study(
                 factor = min(changed.batch_size, problem.objective.count) ** _POWERS[scale_rate]
                 changed.learning_rate = _with_rate(changed.learning_rate, factor, multiply=True)
             settings.append(Setting(name, given, changed))
-            cells += [_Cell(changed, seed + repeat, graphs) for repeat in range(repeats)]
+            cells += [Cell(changed, seed + repeat, graphs) for repeat in range(repeats)]
 
-    fits = _run_all(problem, cells, threads)
+    runs = Runs(problem, cells, threads)
     has_goal = all(any(not isinstance(x, Plateau) for x in each.stop) for each in methods)
-    results = [fit.result for fit in fits]
-    comparison = Comparison(settings, results, seed, has_goal, scale_rate)
-    return Study(problem.objective, comparison, fits)
+    return Study(runs, Comparison(settings, runs.outcomes(), seed, has_goal, scale_rate))
 
 
 def _listed(values: Any, name: str) -> list[Any]:
@@ -168,52 +160,3 @@ def _with_rate(old: Any, rate: float, multiply: bool = False) -> Any:
         "The method's learning rate is a function, which a number cannot adjust. "
         "Give learning_rates a list of functions, or give the method a number."
     )
-
-
-@dataclass
-class _Cell:
-    """One run, as a method that shares its step graph with the other runs of its rule."""
-
-    method: Descent
-    seed: int
-    graphs: dict[int, StepGraph]
-    abandoned: threading.Event | None = None
-
-    def minimise(self, objective: Objective, run: Run) -> Solution:
-        rate = self.method.learning_rate
-        key = id(rate) if callable(rate) else 0  # A schedule is part of the graph; a number is not.
-        if key not in self.graphs:
-            with objective.engine.preparing():
-                self.graphs[key] = StepGraph(self.method, objective)
-        if self.abandoned:
-            run = replace(run, on_progress=self._leave_if_abandoned)
-        return descend(self.method, objective, run, self.graphs[key])
-
-    def _leave_if_abandoned(self, _: Progress) -> None:
-        if self.abandoned and self.abandoned.is_set():
-            raise KeyboardInterrupt
-
-    def fit(self, problem: Problem, threads: int | None) -> Fit:
-        try:
-            return problem.fit(self, seed=self.seed, threads=threads, errors=None)
-        except FitError as error:
-            assert error.fit is not None
-            return error.fit
-
-
-def _run_all(problem: Problem, cells: list[_Cell], threads: int | None) -> list[Fit]:
-    """One run after another, until one proves slow enough for threads to pay."""
-    # The user's own function may not be safe to call from two threads.
-    workers = 1 if problem.objective.calls_python else threads or available_threads()
-    slow = _SLOW_SECONDS if workers != 1 else math.inf
-    fits: list[Fit] = []
-    for cell in cells:
-        fits.append(cell.fit(problem, threads))
-        if fits[-1].seconds > slow:
-            break
-    abandoned = threading.Event()  # Ctrl-C reaches only the main thread.
-    rest = [replace(cell, abandoned=abandoned) for cell in cells[len(fits) :]]
-    try:
-        return fits + list(in_order(lambda cell: cell.fit(problem, 1), rest, workers))
-    finally:
-        abandoned.set()

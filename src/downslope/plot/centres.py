@@ -63,8 +63,9 @@ def clusters(
         numbers = np.arange(len(ends))
         if trail is not None:
             routes = project(layout.named(trail.theta)[name], numbers)
+            thickness = 1 if len(routes) < 100 else 0.3
             dashes = style.line_style(position)["linestyle"]
-            ax.plot(*routes.transpose(2, 0, 1), color="black", lw=0.8, linestyle=dashes)
+            ax.plot(*routes.transpose(2, 0, 1), color="black", lw=thickness, linestyle=dashes)
             look = {"color": "black", "fillstyle": "none", "label": "start" * (position == 0)}
             ax.plot(*routes[0].T, "o", markersize=6, **look)
         look = {"marker": style.marker(position - 1), "color": "black", "mec": "white"}

@@ -14,7 +14,7 @@ from downslope.plot.style import Axes
 
 Height = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
-_LEVELS = 14
+_LEVELS = 12
 _SEARCH_POINTS, _SEARCH_ROUNDS = 9, 4  # Each round narrows by 4, to 1/500 of the window in all.
 _LARGEST_JUMP = 0.1  # Of the window's height, between neighbouring points on one valley's floor.
 
@@ -43,7 +43,7 @@ class Contours:
 
     def draw(self, ax: Axes, levels: np.ndarray) -> Any:
         filled = ax.contourf(self.x, self.y, self.loss, **shading(levels))
-        filled.set(edgecolor="#00000030", linewidth=0.4)
+        filled.set(edgecolor="#a8a8a8", linewidth=0.4, antialiased=True)
         return filled
 
 
@@ -66,19 +66,19 @@ def levels_for(losses: np.ndarray) -> np.ndarray:
     rises = finite[finite - lowest > 1e-9 * abs(lowest)] - lowest
     if not len(rises):
         return lowest + np.linspace(0, abs(lowest) or 1, _LEVELS)
-    first, last = np.quantile(rises, [0.01, 0.97])
+    first, last = np.quantile(rises, [0.02, 0.97])
     first = np.clip(first, last * 1e-7, last / _LEVELS)
     return lowest + np.append(0, np.geomspace(first, last, _LEVELS - 1))
 
 
 def shading(levels: np.ndarray) -> dict[str, Any]:
     """Greys, so that the paths have all the colours. The lowest ground is white."""
-    greys = colormaps["Greys"](np.linspace(0, 0.55, len(levels)))
+    greys = colormaps["Greys"](np.linspace(0, 1, len(levels)) ** 1.3 * 0.4)
     return {"levels": levels, "colors": greys, "extend": "max"}
 
 
 def add_scale(ax: Axes, filled: Any, **keywords: Any) -> None:
-    ticks = filled.levels[1::3]
+    ticks = filled.levels[1::2]
     digits = next((n for n in range(3, 17) if len({f"{x:.{n}g}" for x in ticks}) == len(ticks)), 17)
     filled.figure.colorbar(
         filled, ax=ax, label="loss", ticks=ticks, format=f"%.{digits}g", **keywords

@@ -81,7 +81,8 @@ def curve(
     ax, below = ax if np.ndim(ax) else (ax, None)
     ((title, x),) = seen.features()
     groups, outputs = _groups(seen), observed.shape[1]
-    is_single, density = len(groups) * outputs == 1, ""
+    count, density = len(groups) * outputs, ""
+    is_single = count == 1
 
     for number, (code, members) in enumerate(groups):
         if seen.model.mixes_rows:  # It has values only at the rows that it was given.
@@ -110,7 +111,7 @@ def curve(
                 is_named = series == 0 and (is_single or len(shown) > 1)
                 ax.plot(places, line[:, output], label=style.entry(name) * is_named, **look)
             if edges and np.isfinite(edges).any():
-                name = f"{level * 100:g}% {band} band" * (series == 0)
+                name = f"{level * 100:g}% {band} band" * (series == count - 1)
                 low, high = (edge[:, output] for edge in edges)
                 ax.fill_between(places, low, high, color=tint, alpha=0.25, lw=0, label=name)
 

@@ -166,5 +166,5 @@ def row_counts(fit: FitLike, *others: FitLike, ax: Axes = None, labels: Labels =
         style.dots(ax, rows, counts[rows], label=label, zorder=1 + 1 / (1 + counts.std()), **look)
         note = note or style.sample_note(len(rows), len(counts))
     ax.set_ylim(bottom=0)
-    ax.yaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.yaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     return _finish(ax, "row", "times drawn", note)

@@ -82,6 +82,7 @@ class Scene:
     def finish(self, ax: Axes) -> Axes:
         window = self.window
         ax.set(xlim=window.limits[0], ylim=window.limits[1])
+        ax.locator_params(nbins=5)
         return style.finish(ax, window.names[0], window.names[1], self.terrain.note, window.note)
 
 
@@ -136,7 +137,6 @@ def volume(
     scene.draw_paths(ax)
     ax.set_zlim(window.limits[2])
     ax.set_zlabel(style.printable(window.names[2]), **style.PLAIN)
-    ax.locator_params(nbins=5)
     return scene.finish(ax)
 
 

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from downslope.data.rows import Rows, is_sparse
+from downslope.data.tables import Table, as_table
 from downslope.plot.style import sample_note
 from downslope.plot.subjects import FitLike
 from downslope.problem.assemble import Options, assemble
-from downslope.problem.definitions import FunctionModel
+from downslope.problem.definitions import FormulaModel, names_in
 from downslope.problem.model import Model
 from downslope.problem.objective import Objective
 from downslope.problem.reading import SIGMA, TARGET, WEIGHTS
@@ -130,12 +131,13 @@ class Observations:
 
 def _objective_on(result: Result, data: Any, y: Any) -> Objective:
     model, layout = result.model, result.model.parameters
-    written: Any = model.definition.description
-    if isinstance(model.definition, FunctionModel):
-        written = model.definition.function
-        is_named = y is None and not isinstance(data, np.ndarray)
-        y = model.target if is_named else y
+    definition: Any = model.definition
+    if isinstance(definition, FormulaModel):
+        definition = definition.description
+    elif y is None and model.target is not None:
+        data = as_table(data, [*names_in(definition), model.target]) or data
+        y = model.target if isinstance(data, Table) else None
     values = layout.named(result.solution.theta)
     init = {name: value for name, value in values.items() if name not in layout.fixed}
     options = Options(init=init, fixed=layout.fixed, loss=model.loss, missing="drop")
-    return assemble(written, data, y, options, model)
+    return assemble(definition, data, y, options, model)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib import colormaps, patheffects
-from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.colors import ListedColormap, PowerNorm
 
 Axes = Any  # Matplotlib's own annotations leave out three dimensions and arrays of axes.
 
@@ -16,7 +16,7 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")  # Seven against eight colours: 56 different pairs.
 DASHES = ("-", "--", "-.", ":")
 GREY = "#777777"
-GREYS = ListedColormap(colormaps["Greys"](np.linspace(0.2, 0.75, 64)))
+GREYS = ListedColormap(colormaps["Greys"](np.linspace(0.15, 0.6, 64)))
 HALO = [patheffects.withStroke(linewidth=3, foreground="white")]
 TRUTH = {"color": "black", "marker": "*", "markersize": 14, "markeredgecolor": "white", "ls": ""}
 SIZE = (6.4, 4.4)
@@ -93,7 +93,7 @@ def cloud(ax: Axes, x: np.ndarray, y: np.ndarray, **style: Any) -> str:
     if len(x) <= MOST_DOTS:
         dots(ax, x, y, **style)
         return ""
-    ax.hexbin(x, y, gridsize=80, mincnt=1, norm=LogNorm(), cmap=GREYS, lw=0.2, rasterized=True)
+    ax.hexbin(x, y, gridsize=80, mincnt=1, norm=PowerNorm(0.6), cmap=GREYS, lw=0.2, rasterized=True)
     return "Darker cells hold more rows"
 
 

@@ -13,7 +13,7 @@ from downslope.plot import style
 from downslope.plot.contours import add_scale, draw_path, levels_for
 from downslope.plot.landscapes import Scene
 from downslope.plot.style import Axes
-from downslope.plot.subjects import StudyLike
+from downslope.plot.subjects import StudyLike, trail_of
 from downslope.problem.names import unknown
 from downslope.results.comparison import Comparison, shown
 
@@ -27,7 +27,7 @@ _MEASURES = {
 _SETTINGS = {"learning_rate": "rate", "batch_size": "batch"}
 _SCALED = {None: "", "linear": " (× batch size)", "sqrt": " (× √batch size)"}
 _MOST_PANELS = (8, 10)  # Rows and columns that stay readable on a screen.
-_MOST_TICKS = 10
+_MOST_TICKS = 8
 
 
 def _series(comparison: Comparison, keys: Sequence[str]) -> dict[str, list[int]]:
@@ -82,18 +82,20 @@ def sweep(
     if comparison.has_goal and (status == "budget").any():
         ax.plot([], [], "o", color="black", mfc="white", label="budget ran out")
     sound = values[status != "diverged"]
-    if len(sound) and sound.max() > 5 * sound.min() > 0:
+    if len(sound) and sound.max() > 20 * sound.min() > 0:
         ax.set_yscale("log")
     if is_numeric and x.max() > 20 * x.min():
         ax.set_xscale("log")
-    if len(distinct) <= _MOST_TICKS or not is_numeric:
+    if not is_numeric or (against == "batch_size" and len(distinct) <= _MOST_TICKS):
         slant = {} if is_numeric else {"rotation": 30, "ha": "right"}
         places = [x[given.index(each)] for each in distinct]
         style.name_ticks(ax.xaxis, places, [shown(each) for each in distinct], **slant)
         ax.xaxis.set_minor_locator(NullLocator())
+    elif ax.get_xscale() == "linear":
+        ax.locator_params("x", nbins=6)
     over = ["rates"] * pools_rates + [f"{comparison.repeats} seeds"] * (comparison.repeats > 1)
     title = against.replace("_", " ") + _SCALED[comparison.scaling] * (against == "learning_rate")
-    note = f"Median and range over {' and '.join(over)}" * bool(over)
+    note = f"Median and quartiles over {' and '.join(over)}" * bool(over)
     return style.finish(ax, title, _MEASURES[show], note)
 
 
@@ -112,7 +114,7 @@ def _draw_series(
     for column, place in enumerate(places):
         sound = values[x == place][status[x == place] != "diverged"]
         if len(sound):
-            spans[:, column] = np.quantile(sound, [0, 0.5, 1])
+            spans[:, column] = np.quantile(sound, [0.25, 0.5, 0.75])
     low, median, high = spans
     tint, shape = style.colour(position), style.marker(position)
     ax.plot(places, median, marker=shape, label=style.entry(name), **style.line_style(position))
@@ -135,11 +137,13 @@ def paths(study: StudyLike, /, *, ax: Axes = None, **keywords: Any) -> Axes:
 
 
 def draw_paths(study: StudyLike, make_axes: Callable[..., Axes], keywords: Any) -> Axes:
-    comparison = study.comparison
+    comparison, results = study.comparison, [fit.result for fit in study.fits]
     down = _series(comparison, [key for key in comparison.described if key != "learning_rate"])
     lines = _selection(list(down.items()), _MOST_PANELS[0])
     shape = len(lines), min(max(map(len, down.values())), _MOST_PANELS[1])
-    scene = Scene(study.objective, [("", x) for x in comparison.results], 2, **keywords)
+    # One run that ended far uphill would shrink all other paths to dots.
+    downhill = [x for x in results if x.solution.loss <= trail_of(x).loss[0]]
+    scene = Scene(study.objective, [("", x) for x in downhill or results], 2, **keywords)
     contours, window = scene.contours(), scene.window
     levels = levels_for(contours.loss)
 
@@ -154,7 +158,7 @@ def draw_paths(study: StudyLike, make_axes: Callable[..., Axes], keywords: Any) 
             filled = contours.draw(ax, levels)
             filled.set_rasterized(True)
             first = place * comparison.repeats
-            for result in comparison.results[first : first + min(comparison.repeats, 3)]:
+            for result in results[first : first + min(comparison.repeats, 3)]:
                 is_lost = result.solution.status == "diverged"
                 draw_path(ax, window.path(result), int(is_lost), "", size=0.65)
             if window.truth is not None:

@@ -16,7 +16,8 @@ Over = Mapping[str, Any] | Sequence[str] | None
 
 _ERRORS_SHOWN = 4  # Standard errors on each side of a fit.
 _ROOM = 0.4  # Beyond the fit, as a share of the paths' extent, so that the far slope shows.
-_RUNAWAY = 30  # Times the first loss: a diverging path leaves the picture there.
+_LARGEST = 1e30
+_RUNAWAY = 10  # Times the first loss: a diverging path leaves the picture there.
 
 
 @dataclass
@@ -63,7 +64,8 @@ class Window:
         best = min(results, key=lambda x: x.solution.loss, default=None)
         centre = _centre(objective, best, at or {}, {i: pair for i, (_, pair) in given.items()})
         known = None if truth is None else _replaced(objective, centre, truth)[entries]
-        visited = [centre[entries], *(_tame_path(x)[:, entries] for x in results)]
+        framed = [x for x in results if x.solution.status != "diverged"] or results
+        visited = [centre[entries], *(_tame_path(x)[:, entries] for x in framed)]
         points = np.vstack(visited if known is None else [*visited, known])
         errors = np.zeros(count) if best is None else best.uncertainty.errors[entries]
         limits = _around(points, centre[entries], errors)
@@ -132,9 +134,10 @@ def _tame_path(result: Result) -> np.ndarray:
     points, trail = _recorded(result), result.solution.trail
     if trail is not None and result.solution.status == "diverged":
         is_tame = trail.loss <= _RUNAWAY * abs(trail.loss[0])
-        # A recorded loss belongs to the point before its step.
-        points = points[: max(np.logical_and.accumulate(is_tame).sum() - 1, 1)]
-    return np.vstack([points[np.isfinite(points).all(1)], result.solution.theta])
+        # A recorded loss belongs to the point before its step, so the first wild point is kept.
+        points = points[: max(np.logical_and.accumulate(is_tame).sum(), 1)]
+        points = points[(abs(points) < _LARGEST).all(1)]
+    return np.vstack([points, result.solution.theta])
 
 
 def _around(points: np.ndarray, centre: np.ndarray, errors: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from downslope.methods.rules import Descent
-from downslope.results.result import Result
+from downslope.methods.sprints import Outcome
 
 MEASURES = ("steps", "passes", "seconds", "loss")
 _SCALINGS = {
@@ -55,14 +55,14 @@ class Setting:
 @dataclass
 class Comparison:
     settings: list[Setting]
-    results: list[Result]  # Those of the first setting, by seed; then those of the second.
+    outcomes: list[Outcome]  # Those of the first setting, by seed; then those of the second.
     first_seed: int
     has_goal: bool  # Whether "stopped" means that a run reached a target.
     scaling: str | None
 
     @property
     def repeats(self) -> int:
-        return len(self.results) // len(self.settings)
+        return len(self.outcomes) // len(self.settings)
 
     @cached_property
     def described(self) -> dict[str, list[Any]]:
@@ -80,17 +80,14 @@ class Comparison:
     @cached_property
     def table(self) -> dict[str, np.ndarray]:
         settings = {key: np.repeat(values, self.repeats) for key, values in self.described.items()}
-        solutions = [result.solution for result in self.results]
+        measured = map(np.array, zip(*self.outcomes, strict=True))
         return {
-            "learning_rate": settings["learning_rate"],
-            "batch_size": settings["batch_size"],
-            "seed": self.first_seed + np.arange(len(solutions)) % self.repeats,
-            "steps": np.array([x.steps for x in solutions]),
-            "passes": np.array([x.passes for x in self.results]),
-            "seconds": np.array([x.seconds for x in self.results]),
-            "loss": np.array([np.inf if x.status == "diverged" else x.loss for x in solutions]),
-            "status": np.array([x.status for x in solutions]),
-        } | settings
+            "learning_rate": settings.pop("learning_rate"),
+            "batch_size": settings.pop("batch_size"),
+            "seed": self.first_seed + np.arange(len(self.outcomes)) % self.repeats,
+            **dict(zip(Outcome._fields, measured, strict=True)),
+            **settings,
+        }
 
     def by_setting(self, column: str) -> np.ndarray:
         """A row for each setting, and a column for each seed."""

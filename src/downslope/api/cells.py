@@ -1,0 +1,131 @@
+"""Carries out the runs of a study: short ones in a sprint, and long ones on threads."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from downslope.api.fit import Fit, FitError
+from downslope.api.problem import Problem
+from downslope.data.threads import checked_threads
+from downslope.methods.descent import descend
+from downslope.methods.rules import Descent
+from downslope.methods.solution import Progress, Run, Solution
+from downslope.methods.sprints import Outcome, Sprints, can_sprint
+from downslope.methods.step import StepGraph
+from downslope.problem.engines import available_threads, in_order
+from downslope.problem.objective import Objective
+
+_SLOW_SECONDS = 0.002  # Quicker fits are mostly Python, and threads would only queue for its lock.
+_PATIENCE = 0.02  # Seconds in all, so that one hiccup does not pass for a slow fit.
+
+
+class Graphs:
+    """The step graphs of one method. A schedule is part of a graph; a constant rate is not."""
+
+    def __init__(self) -> None:
+        self.by_schedule: dict[int | None, StepGraph] = {}
+
+    def of(self, method: Descent, objective: Objective) -> StepGraph:
+        key = id(method.learning_rate) if callable(method.learning_rate) else None
+        if key not in self.by_schedule:
+            with objective.engine.preparing():
+                self.by_schedule[key] = StepGraph(method, objective)
+        return self.by_schedule[key]
+
+
+@dataclass
+class Cell:
+    """One run, which is also the method that `Problem.fit` is given for it."""
+
+    method: Descent
+    seed: int
+    graphs: Graphs
+    abandoned: threading.Event | None = None  # For a run on a thread, which Ctrl-C does not reach.
+
+    def minimise(self, objective: Objective, run: Run) -> Solution:
+        if self.abandoned:
+            run = replace(run, on_progress=self._leave_if_abandoned)
+        return descend(self.method, objective, run, self.graphs.of(self.method, objective))
+
+    def _leave_if_abandoned(self, _: Progress) -> None:
+        if self.abandoned and self.abandoned.is_set():
+            raise KeyboardInterrupt
+
+    def fit(self, problem: Problem, threads: int | None) -> Fit:
+        try:
+            fit = problem.fit(self, seed=self.seed, threads=threads, progress=False, errors=None)
+        except FitError as error:
+            if error.fit is None:
+                raise
+            fit = error.fit
+        fit.setup["method"] = self.method  # What it is saved and resumed with.
+        return fit
+
+
+class Runs:
+    def __init__(self, problem: Problem, cells: list[Cell], threads: int | None) -> None:
+        self.problem, self.cells, self.threads = problem, cells, checked_threads(threads)
+        # Runs of one seed read the rows in the same orders, which are remembered for a while.
+        self.order = sorted(range(len(cells)), key=lambda place: cells[place].seed)
+        self.fitted: dict[int, Fit] = {}
+
+    def outcomes(self) -> list[Outcome]:
+        found = self._sprinted()
+        self._fit([place for place in self.order if place not in found])
+        for place, fit in self.fitted.items():
+            loss = np.inf if fit.status == "diverged" else fit.loss
+            found[place] = Outcome(fit.steps, fit.passes, fit.seconds, loss, fit.status)
+        return [found[place] for place in range(len(self.cells))]
+
+    def fits(self) -> list[Fit]:
+        """A sprint keeps nothing, so it is run again, to the same bits."""
+        self._fit([place for place in self.order if place not in self.fitted])
+        return [self.fitted[place] for place in range(len(self.cells))]
+
+    def _sprinted(self) -> dict[int, Outcome]:
+        given = self.problem.objective
+        engine = replace(given.engine, threads=self.threads, compiling=[0.0])
+        objective = replace(given, engine=engine, visits=[0], passes={})
+        alike: dict[tuple, list[int]] = {}
+        for place in self.order:
+            cell, method = self.cells[place], self.cells[place].method
+            if can_sprint(method, objective):
+                key = cell.graphs, cell.seed, method.batch_size, method.sampling
+                alike.setdefault(key, []).append(place)
+        found = {}
+        for places in alike.values():
+            first = self.cells[places[0]]
+            graph = first.graphs.of(first.method, objective)
+            sprints = Sprints(first.method, objective, first.seed, graph)
+            for place in places:
+                if outcome := sprints.run(self.cells[place].method.learning_rate):
+                    found[place] = outcome
+        return found
+
+    def _fit(self, places: Sequence[int]) -> None:
+        """One after another, until they prove slow enough for threads to pay."""
+        if not places:
+            return
+        # The user's own function may not be safe to call from two threads.
+        workers = 1 if self.problem.objective.calls_python else self.threads or available_threads()
+        spent = 0.0
+        for done, place in enumerate(places, 1):
+            self.fitted[place] = fit = self.cells[place].fit(self.problem, self.threads)
+            spent += fit.seconds
+            is_slow = spent > max(_PATIENCE, _SLOW_SECONDS * done)
+            if is_slow and min(workers, len(places) - done) > 1:
+                self._fit_side_by_side(places[done:], workers)
+                return
+
+    def _fit_side_by_side(self, places: Sequence[int], workers: int) -> None:
+        abandoned = threading.Event()
+        cells = [replace(self.cells[place], abandoned=abandoned) for place in places]
+        try:
+            fits = in_order(lambda cell: cell.fit(self.problem, 1), cells, workers)
+            self.fitted.update(zip(places, fits, strict=True))
+        finally:
+            abandoned.set()
