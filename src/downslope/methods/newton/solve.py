@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -15,10 +16,12 @@ from downslope.methods.newton.starts import known_start, search
 from downslope.methods.newton.surface import Point, Surface
 from downslope.methods.newton.trust_region import Goal, Outcome, minimise
 from downslope.methods.solution import Progress, Run, Solution, Status, Trail
+from downslope.problem.blas import one_blas_thread
 from downslope.problem.losses import Softmax
 from downslope.problem.objective import Objective
 
 NAME = "Auto: trust-region Gauss-Newton steps"
+_MOST_UNTHREADED = 12  # BLAS starts no threads for matrices this small.
 _MOST_TRAIL_CELLS = 1 << 19
 
 
@@ -39,7 +42,8 @@ def solve(
         objective = replace(
             objective.on(objective.rows, dtype=np.float64), counted=objective.counted
         )
-    with np.errstate(all="ignore"):
+    is_tiny = objective.parameters.size <= _MOST_UNTHREADED
+    with np.errstate(all="ignore"), nullcontext() if is_tiny else one_blas_thread():
         return _Attempts(objective, run, tolerance, most_steps).solution()
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +38,7 @@ _ROUNDS = (
     Round(512, 32, 6, 0.15),
     Round(1024, 48, 8, 0.3),
 )
-_FEW_STEPS, _MANY_STEPS = 12, 150
+_LINEAR_STEPS, _FEW_STEPS, _MANY_STEPS = 8, 12, 150
 
 
 def known_start(objective: Objective, seed: int) -> np.ndarray:
@@ -95,8 +97,8 @@ class _Search:
             variables = {WIDTHS: np.full(len(rounded(graph)[1]), self.guesser.spreads[-1])}
         self.surface = Surface(sample, **variables)
         self.linear = self.linear_entries() & unknown
-        # Each guess costs a factorisation, so many parameters get fewer.
-        self.thrift = max(1, len(theta) // 24) ** 2
+        # Fewer guesses where each costs a large factorisation, or many calls back to Python.
+        self.thrift = max(1, len(theta) // 24) ** 2 * (3 if objective.calls_python else 1)
 
     def linear_entries(self) -> np.ndarray:
         """Entries in which the model is jointly linear: they are solved for, and not guessed."""
@@ -131,16 +133,20 @@ class _Search:
         return chosen
 
     def run(self, rounds: int) -> np.ndarray | None:
+        if (self.linear == self.unknown).all() and (solved := self.completed(self.theta)):
+            return solved[1]
         found: list[Outcome] = []
         for each in _ROUNDS[:rounds]:
-            guesses = self.guesses(max(each.guesses // self.thrift, 4), each.wild, found)
+            guesses = self.guesses(max(each.guesses // self.thrift, 8), each.wild, found)
             ranked = sorted(filter(None, map(self.completed, guesses)), key=lambda pair: pair[0])
-            starts = [theta for _, theta in ranked[: max(each.tried // self.thrift, 2)]]
+            starts = [theta for _, theta in ranked[: max(each.tried // self.thrift, 3)]]
             if len(starts) > each.finished:
-                starts = [x.point.theta for x in self.stepped(starts, _FEW_STEPS)[: each.finished]]
-            found = sorted([*found, *self.stepped(starts, _MANY_STEPS)], key=lambda x: x.total)
-            if found and self.is_settled(found):
-                break
+                tried = sorted(self.stepped(starts, _FEW_STEPS), key=lambda x: x.total)
+                starts = [x.point.theta for x in tried[: each.finished]]
+            for outcome in self.stepped(starts, _MANY_STEPS // self.thrift + _FEW_STEPS):
+                found = sorted([*found, outcome], key=lambda x: x.total)
+                if self.is_settled(found):
+                    return self.with_plain_signs(found[0])
         return self.with_plain_signs(found[0]) if found else None
 
     def guesses(self, count: int, wild: float, found: list[Outcome]) -> np.ndarray:
@@ -161,29 +167,40 @@ class _Search:
         layout = objective.parameters
         point = self.surface.at(np.clip(np.where(self.linear, 0, guess), layout.low, layout.high))
         if point.is_finite and self.linear.any():
-            step = Stepper(self.surface, point, ~self.linear).newton
             if isinstance(objective.graph.loss, Squared) and not objective.calls_python:
+                step = Stepper(self.surface, point, ~self.linear).newton
                 return (point.total - step.drop, step.to) if np.isfinite(step.drop) else None
-            point = self.surface.at(step.to)
+            goal = Goal(1.0, _LINEAR_STEPS, lambda _: ~self.linear, precise=False, radius=np.inf)
+            point = minimise(self.surface, point.theta, goal).point
         if not point.is_finite:
             point = self.surface.at(guess)
         return (point.total, point.theta) if point.is_finite else None
 
-    def stepped(self, starts: list[np.ndarray], steps: int) -> list[Outcome]:
+    def stepped(self, starts: list[np.ndarray], steps: int) -> Iterator[Outcome]:
         goal = Goal(0.02, steps, precise=False, radius=1.0)
         outcomes = (minimise(self.surface, theta, goal) for theta in starts)
-        return sorted((x for x in outcomes if x.point.is_finite), key=lambda x: x.total)
+        return (outcome for outcome in outcomes if outcome.point.is_finite)
 
     def is_settled(self, found: list[Outcome]) -> bool:
         best, objective = found[0], self.surface.objective
-        if best.point.total <= 1e-20 * best.point.magnitude and isinstance(
-            objective.graph.loss, Squared
-        ):
+        is_squared = isinstance(objective.graph.loss, Squared)
+        if is_squared and best.point.total <= 1e-20 * best.point.magnitude:
             return True
         agreeing = sum(x.total <= best.total + 0.01 * best.point.dispersion for x in found)
-        if best.verdict not in ("converged", "unbounded") or best.point.quadratic.idle.any():
-            return agreeing >= 8
-        return agreeing >= 8 or (agreeing >= 2 and not self.has_pattern(best.point.theta))
+        is_clear = best.verdict in ("converged", "unbounded") and not best.point.quadratic.idle.any()
+        if is_clear and agreeing >= (1 if objective.count >= 500 else 2) and not self.has_pattern(best.point.theta):
+            return True
+        return agreeing >= (self.votes_needed if is_clear else max(self.votes_needed, 8))
+
+    @cached_property
+    def votes_needed(self) -> float:
+        """Descents that must agree. Several peaks or waves have wrong minima that many agree on."""
+        units, curved = self.guesser.units, self.unknown & ~self.linear
+        wanders = [place is not None or wave for place, wave in zip(units.places, units.is_periodic, strict=True)]
+        wandering = np.repeat(wanders, [x.size for x in self.surface.objective.graph.variables])
+        if (wandering & curved).sum() > 1:
+            return np.inf
+        return 8 if (wandering & curved).any() or curved.sum() > 2 else 3
 
     def has_pattern(self, theta: np.ndarray) -> bool:
         """Whether rows that are neighbours in some column have alike residuals."""

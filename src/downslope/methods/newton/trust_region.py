@@ -67,7 +67,7 @@ class _Search:
         self.scale = np.zeros(len(point.theta))  # The most that each entry has ever mattered.
         self.distance = self.previous_distance = math.inf
         self.collapses = 0  # Steps in a row over which the curvature fell away.
-        self.radius_was_cut = False
+        self.radius_was_cut, self.last_change = False, self.scale
         self.arrive(self.prepared(point))
         size = math.hypot(*(self.scale * point.theta))
         self.radius = math.inf if self.is_linear or size == 0 else goal.radius * size
@@ -122,7 +122,10 @@ class _Search:
         ):
             return None
         change = self.stepper.newton.change
-        reach = np.abs(change * self.scale)
+        next_step, last_step = change * self.scale, self.last_change * self.scale
+        if next_step @ last_step < 0.7 * (last_step @ last_step):  # It is slowing down after all.
+            return None
+        reach = np.abs(next_step)
         running = reach > 1e-3 * reach.max()
         layout, penalty = objective.parameters, objective.penalty
         open_ended = np.isinf(np.where(change > 0, layout.high, layout.low)) & (
@@ -167,6 +170,7 @@ class _Search:
         before, after = (x.quadratic.root @ step.change for x in (self.point, prepared[0]))
         collapsed = after @ after < _COLLAPSE * (before @ before)
         self.collapses = self.collapses + 1 if collapsed else 0
+        self.last_change = step.change
         self.arrive(prepared)
         return "interrupted" if self.goal.on_step and self.goal.on_step(self.point) else None
 
