@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -16,11 +16,19 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from downslope.api.fit import Fit
 from downslope.api.problem import Problem
+from downslope.api.running import Running
 from downslope.data.categories import listing
 from downslope.data.columns import as_categories, as_column
-from downslope.data.rows import is_sparse, looks_finite, row_slices
+from downslope.data.rows import Rows, is_sparse, looks_finite
+from downslope.graph import build
+from downslope.graph.nodes import ONE, column, variable
+from downslope.graph.tracer import Traced
+from downslope.methods.auto import Auto
+from downslope.methods.solution import Bookmark
+from downslope.problem.engines import Engine, Pass
 
 _FLOATS = (np.float64, np.float32)
+MOST_CELLS_IN_NUMPY = 1 << 19  # On more, one compiled pass beats several with temporaries.
 
 
 class Estimator(BaseEstimator):
@@ -113,10 +121,19 @@ class Estimator(BaseEstimator):
             return int(self.random_state or 0)
         return int(check_random_state(self.random_state).randint(2**31))
 
-    def _run(self, model: Callable[..., Any], X: Any, y: Any = None, **options: Any) -> Fit:
-        """Fit by `self.method`, without standard errors. The result holds no rows."""
-        fit = Problem(model, X, y, **options).fit(self.method, seed=self._seed(), errors=None)
-        return Fit(fit.result)
+    def _run(self, problem: Problem, errors: str | None = None) -> Fit:
+        """Fit by `self.method`. The result holds no rows."""
+        return self._finish(problem, self.method or Auto(), errors, None)
+
+    def _run_one_epoch(self, problem: Problem, bookmark: Bookmark | None) -> Fit:
+        """Go on with a hand-set method: its momenta and its schedule carry over."""
+        method = copy.copy(self.method)
+        method.epochs, method.steps, method.stop = 1, None, []
+        return self._finish(problem, method, None, bookmark)
+
+    def _finish(self, problem: Problem, method: Any, errors: str | None, mark: Any) -> Fit:
+        setup = {"method": method, "seed": self._seed(), "errors": errors}
+        return Fit(Running(problem.objective, setup, progress=False).finish(mark).result)
 
 
 def require_finite(values: Any, name: str) -> None:
@@ -185,28 +202,37 @@ class Moments:
     variance: np.ndarray
 
     @classmethod
+    @np.errstate(invalid="ignore")  # An infinity gives NaN, for the caller to report.
     def of(cls, X: Any, weights: np.ndarray | None = None) -> Moments:
         """X is a CSR matrix, or an array with the rows first."""
-        weights = np.broadcast_to(1.0, X.shape[0]) if weights is None else weights
-        total = float(weights.sum())
+        total = X.shape[0] if weights is None else float(weights.sum())
         if is_sparse(X):
-            return cls._of_sparse(X, weights / total, total)
+            return cls._of_sparse(X, weights, total)
         # About one of the rows, so that an offset costs no digits and a constant has no variance.
-        origin = X[weights.argmax()].astype(np.float64)
-        sums, squares = np.zeros((2, *origin.shape))
-        for part in row_slices(X, len(X)):
-            shifted, shares = X[part] - origin, weights[part] / total
-            sums += shares @ shifted
-            squares += shares @ np.square(shifted, out=shifted)
-        return cls(total, origin + sums, np.maximum(squares - sums**2, 0))
+        origin = X[0 if weights is None else weights.argmax()].astype(np.float64)
+        if X.size <= MOST_CELLS_IN_NUMPY:
+            shifted, shares = X - origin, np.ones(len(X)) if weights is None else weights
+            sums, squares = shares @ shifted, shares @ np.square(shifted, out=shifted)
+        else:
+            shifted = Traced(column("X", origin.shape)) - Traced(variable("origin", origin.shape))
+            weighted = shifted * Traced(ONE if weights is None else column("weights"))
+            totals = [build.total(each.node) for each in (weighted, weighted * shifted)]
+            rows = Rows({"X": X, "weights": weights}, len(X))
+            sums, squares = Pass(Engine(native=True), totals, rows)({"origin": origin})
+        return cls(
+            total, origin + sums / total, np.maximum(squares / total - (sums / total) ** 2, 0)
+        )
 
     @classmethod
-    def _of_sparse(cls, X: Any, shares: np.ndarray, total: float) -> Moments:
-        shares, width = np.repeat(shares, np.diff(X.indptr)), X.shape[1]
-        stored, mean = (np.bincount(X.indices, x, width) for x in (shares, shares * X.data))
-        squares = np.bincount(X.indices, shares * (X.data - mean[X.indices]) ** 2, width)
-        absent = np.where(stored < 1 - 1e-12, 1 - stored, 0)
-        return cls(total, mean, squares + absent * mean**2)
+    def _of_sparse(cls, X: Any, weights: np.ndarray | None, total: float) -> Moments:
+        shares = (np.ones(X.shape[0]) if weights is None else weights) / total
+        squared = type(X)((np.square(X.data, dtype=np.float64), X.indices, X.indptr), X.shape)
+        mean, squares = shares @ X, shares @ squared
+        variance = squares - mean**2
+        offset = np.flatnonzero(variance < 1e-6 * squares)  # Such columns are full, and few.
+        if len(offset):
+            variance[offset] = cls.of(X[:, offset].toarray(), weights).variance
+        return cls(total, mean, variance)
 
     def __add__(self, other: Moments) -> Moments:
         weight = self.weight + other.weight

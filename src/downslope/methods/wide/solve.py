@@ -21,7 +21,7 @@ from downslope.problem.objective import Objective
 NAME = "Auto: preconditioned L-BFGS steps"
 _MOST_STEPS = 20_000
 _MOST_TRAIL_CELLS = 1 << 19
-_TIGHTEST, _TIGHTEST_AT_CORNERS, _LOOSEST = 1e-14, 1e-7, 1e-4  # Shares of the loss.
+_TIGHTEST, _TIGHTEST_AT_CORNERS, _LOOSEST = 1e-14, 1e-8, 1e-4  # Shares of the loss.
 _MANY_ROWS = 300_000  # From here on, further digits cost more than they are worth.
 # Where the loss falls without end, each Newton step adds one to some rows' scores however little
 # it gains. Near a true minimum, a step that gains nothing moves nothing.

@@ -34,7 +34,7 @@ class Space:
     def __init__(self, objective: Objective, theta: np.ndarray, **variables: Any) -> None:
         self.objective, self.variables, self.theta = objective, variables, theta.copy()
         layout, penalty = objective.parameters, objective.penalty
-        totals, means, squares = self._column_sums(by_curvature=False)
+        totals, means, squares = sums.column_means(objective, theta, False, **variables)
         places, owners = self._places_by_output()
         matters = (squares != 0) | (theta != 0) | bool(penalty.own_slopes)
         used = np.flatnonzero(matters[places].any(1))
@@ -75,15 +75,6 @@ class Space:
         owners = np.repeat(np.arange(len(tables), dtype=np.int16), [len(x) for x in tables])
         return np.concatenate(tables), owners
 
-    def _means(self, outputs: Any) -> list[np.ndarray]:
-        results = self.objective.sums(outputs)(self.theta, **self.variables)
-        return [np.divide(each, self.objective.count, out=each) for each in results]
-
-    def _column_sums(self, by_curvature: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        totals, *parts = self._means(sums.column_sums(self.objective.graph, by_curvature))
-        half = len(parts) // 2
-        return totals, _joined(parts[:half]), _joined(parts[half:])
-
     def _anchor(self, means: np.ndarray) -> np.ndarray:
         """Columns that add up to one in every row: an intercept, or one for each group.
 
@@ -120,8 +111,9 @@ class Space:
 
     def at(self, position: np.ndarray) -> Point:
         objective, theta = self.objective, self.theta_of(position)
-        loss, *slopes = self._means(loss_sums(objective.graph, True))
-        gradient, penalty = _joined(slopes), objective.penalty
+        total, *slopes = objective.sums(loss_sums(objective.graph, True))(theta, **self.variables)
+        loss, gradient = total / objective.count, sums.joined(slopes, objective.count)
+        penalty = objective.penalty
         if penalty.own_slopes:
             gradient = (gradient + penalty.smooth_gradient(theta))[self.places]
             loss = loss + penalty.value(theta)
@@ -150,8 +142,8 @@ class Space:
 
     def measure(self, point: Point, passes: int) -> None:
         """Take the curvature anew, at a cost within that of the `passes` made so far."""
-        self.theta_of(point.position)
-        totals, means, squares = self._column_sums(by_curvature=True)
+        theta = self.theta_of(point.position)
+        totals, means, squares = sums.column_means(self.objective, theta, True, **self.variables)
         means, squares = means[self.places], squares[self.places]
         self._scale(totals, self._centred(means, squares, means[self.anchor].sum(0)))
         if not self.is_constrained:
@@ -208,7 +200,3 @@ class Space:
         """The loss that the predictions' rounding alone would cause."""
         theta = self.theta_of(point.position)[self.places]
         return 100 * _EPSILON**2 * self.curvature * float(np.vdot(theta * self.squares, theta))
-
-
-def _joined(arrays: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate([each.ravel() for each in arrays])

@@ -18,7 +18,7 @@ from downslope.graph.nodes import Node, ancestry, column, dependents, variable
 from downslope.graph.rewrite import rebuild, substitute
 from downslope.graph.tracer import Traced, lift
 from downslope.problem.losses import Softmax
-from downslope.problem.objective import RowGraph
+from downslope.problem.objective import Objective, RowGraph
 
 CENTRES = "centres of columns"
 _LONGEST_STEP = 4  # In scores. Far on the wrong side, a row has slope but almost no curvature.
@@ -66,7 +66,7 @@ def _with_squared_factors(roots: Sequence[Node], seed: Node) -> list[Node]:
     return [new[root] for root in roots]
 
 
-def _slope_and_curvature(graph: RowGraph) -> tuple[Any, Any]:
+def slope_and_curvature(graph: RowGraph) -> tuple[Any, Any]:
     """Of a row's loss, in each output."""
     prediction, loss = Traced(graph.prediction), graph.loss
     slope = Traced(gradient(graph.unweighted, [graph.prediction])[0])
@@ -85,12 +85,8 @@ def _weighted(graph: RowGraph, value: Any) -> Node:
 
 
 @lru_cache(maxsize=64)
-def column_sums(graph: RowGraph, by_curvature: bool) -> tuple[Node, ...]:
-    """Totals (curvature, squared slope, loss), then each variable's columns, then their squares.
-
-    The columns are weighted by the rows' weights, and if asked by the loss's curvature.
-    """
-    slope, curvature = _slope_and_curvature(graph)
+def _column_sums(graph: RowGraph, by_curvature: bool) -> tuple[Node, ...]:
+    slope, curvature = slope_and_curvature(graph)
     seed = _seed(graph.prediction)
     plain = gradient(graph.prediction, graph.variables, seed, summed=True)
     weights = _weighted(graph, curvature if by_curvature else 1.0)
@@ -100,6 +96,26 @@ def column_sums(graph: RowGraph, by_curvature: bool) -> tuple[Node, ...]:
     by_row = (curvature, slope**2, abs(Traced(graph.unweighted)) / graph.prediction.size)
     totals = [build.total(Traced(_weighted(graph, each)).mean().node) for each in by_row]
     return (build.flattened(totals), *sums)
+
+
+def column_means(
+    objective: Objective, theta: np.ndarray, by_curvature: bool, **variables: Any
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Means over the rows: of (curvature, squared slope, loss), of each column, and of its square.
+
+    The columns are weighted by the rows' weights, and if asked by the loss's curvature.
+    """
+    totals, *parts = objective.sums(_column_sums(objective.graph, by_curvature))(theta, **variables)
+    half = len(parts) // 2
+    means, squares = (joined(x, objective.count) for x in (parts[:half], parts[half:]))
+    return totals / objective.count, means, squares
+
+
+def joined(sums: list[np.ndarray], count: int) -> np.ndarray:
+    """Each variable's sums, as means in the order of theta."""
+    flat = np.concatenate([each.ravel() for each in sums])
+    flat /= count
+    return flat
 
 
 def output_axes(graph: RowGraph) -> list[int] | None:
@@ -129,5 +145,5 @@ def dense_gram(graph: RowGraph) -> tuple[list[int], Node | None]:
         return [], None
     columns = Traced(build.flattened([slopes[position] for position in dense]))
     centred = columns - Traced(variable(CENTRES, (width,)))
-    weight = Traced(_weighted(graph, _slope_and_curvature(graph)[1])).mean()
+    weight = Traced(_weighted(graph, slope_and_curvature(graph)[1])).mean()
     return dense, build.total(((weight * centred)[:, None] * centred).node, upper=True)

@@ -1,0 +1,329 @@
+"""Linear models, as scikit-learn estimators."""
+
+from __future__ import annotations
+
+from numbers import Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import scipy
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.metaestimators import available_if
+
+from downslope.api.problem import Problem
+from downslope.data.columns import Categories
+from downslope.data.rows import Rows, is_sparse, looks_finite
+from downslope.estimators.base import (
+    MOST_CELLS_IN_NUMPY,
+    Estimator,
+    Moments,
+    read_weights,
+    require_finite,
+    weigh_classes,
+)
+from downslope.estimators.stream import Shrinkage, Stream
+from downslope.graph.nodes import column, variable
+from downslope.graph.operations import expit
+from downslope.graph.tracer import Traced
+from downslope.methods.auto import Auto
+from downslope.methods.rules import Descent
+from downslope.methods.solution import Bookmark
+from downslope.problem import losses
+from downslope.problem.engines import Engine, Pass
+from downslope.problem.penalties import L1, L2
+
+# On the standardised scale. It moves well-determined coefficients by about a thousandth of their
+# size, and keeps those of separable classes under ten or so.
+_WEAK_ALPHA = 1e-4
+_REGRESSION_LOSSES = {
+    "squared": lambda _: losses.Squared(),
+    "squared_error": lambda _: losses.Squared(),
+    "absolute": lambda _: losses.Absolute(),
+    "absolute_error": lambda _: losses.Absolute(),
+    "huber": lambda x: losses.Huber(x.epsilon),
+    "quantile": lambda x: losses.Quantile(x.quantile),
+    "epsilon_insensitive": lambda x: losses.EpsilonInsensitive(x.epsilon),
+    "poisson": lambda _: losses.LogPoisson(),
+    "log_poisson": lambda _: losses.LogPoisson(),
+}
+_CLASS_LOSSES = {"log_loss", "logistic", "logit", "softmax", "hinge"}
+
+
+def linear(X: Any, w: Any, b: Any) -> Any:
+    return X @ w + b
+
+
+class _Linear(Estimator):
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        "alpha": [Interval(Real, 0, None, closed="left"), None],
+        "l1_ratio": [Interval(Real, 0, 1, closed="both")],
+        "fit_intercept": ["boolean"],
+        "method": [Descent, Auto, None],
+        "random_state": ["random_state"],
+    }
+    alpha: float | None
+    l1_ratio: float
+    fit_intercept: bool
+    coef_: np.ndarray
+    intercept_: Any
+    _stream: Stream | None
+    _bookmark: Bookmark | None
+    _outputs: tuple[int, ...]  # The shape of one row's scores.
+
+    def _is_first(self, partial: bool) -> bool:
+        first = not partial or not hasattr(self, "coef_")
+        if first or self._checked != self._settings():  # Checking costs as much as a small chunk.
+            self._validate_params()
+        return first
+
+    def _settings(self) -> list[Any]:
+        return [repr(getattr(self, name)) for name in self._parameter_constraints]
+
+    def _learn(
+        self, X: Any, y: Any, weights: Any, loss: losses.Loss, first: bool, partial: bool
+    ) -> None:
+        shape, shrinkage = (X.shape[1], *self._outputs), self._shrinkage(loss)
+        w, b = (np.zeros(shape), np.zeros(self._outputs)) if first else self._parameters()
+        if first:
+            self._stream, self._bookmark, self._scale, self.n_iter_ = None, None, None, 0
+        targets = getattr(y, "codes", y)
+        if partial and not isinstance(self.method, Descent):
+            self._stream = self._stream or Stream(X, w.size // len(w), self.fit_intercept)
+            w, b = self._stream.learn(X, targets, weights, loss, shrinkage, w, b)
+            self.n_iter_ += 1
+        else:
+            if shrinkage.is_standardised and self._scale is None:
+                self._scale = Moments.of(X, weights).scale.reshape(-1, *[1] * len(self._outputs))
+            problem = self._problem(X, y, weights, loss, shrinkage, {"w": w, "b": b})
+            fit = self._run_one_epoch(problem, self._bookmark) if partial else self._run(problem)
+            w, b, self._bookmark = fit.params["w"], fit.params["b"], fit.result.solution.bookmark
+            self.n_iter_, self.loss_ = fit.steps, fit.loss
+            if not isinstance(self.method, Descent):
+                self._stream, self._scale = Stream(X, w.size // len(w), self.fit_intercept), None
+                self._stream.recall(X, targets, weights, loss, shrinkage, w, b)
+        self._keep(w, np.asarray(b))
+        self._checked = self._settings()
+
+    def _problem(
+        self, X: Any, y: Any, weights: Any, loss: losses.Loss, shrinkage: Shrinkage, init: Any
+    ) -> Problem:
+        scale = self._scale if shrinkage.is_standardised else 1.0
+        if not np.isfinite(scale).all():
+            require_finite(X, "X")
+        penalty = [
+            norm(alpha * scale**power, on="w")
+            for norm, alpha, power in ((L1, shrinkage.l1, 1), (L2, shrinkage.l2, 2))
+            if alpha
+        ]
+        fixed = {} if self.fit_intercept else {"b": np.zeros(self._outputs)}
+        init = {name: value for name, value in init.items() if name not in fixed}
+        return Problem(
+            linear, X, y, init=init, fixed=fixed, loss=loss, penalty=penalty, weights=weights
+        )
+
+    def _shrinkage(self, loss: losses.Loss) -> Shrinkage:
+        is_standardised = self.alpha is None and "classes" in loss.target
+        alpha = _WEAK_ALPHA if is_standardised else self.alpha or 0.0
+        alpha *= 2 if isinstance(loss, losses.Squared) else 1  # Theirs goes with half of it.
+        return Shrinkage(alpha * self.l1_ratio, alpha * (1 - self.l1_ratio), is_standardised)
+
+    def _keep(self, w: np.ndarray, b: np.ndarray) -> None:
+        self.coef_, self.intercept_ = w.T, b if b.ndim else float(b)
+
+    def _parameters(self) -> tuple[np.ndarray, np.ndarray]:
+        """From the public attributes, which users may set."""
+        return self.coef_.T.reshape(-1, *self._outputs), np.reshape(self.intercept_, self._outputs)
+
+    def _scores(self, X: Any) -> np.ndarray:
+        X, (w, b) = self._read_new_rows(X, finite=False), self._parameters()
+        if is_sparse(X) or X.dtype == w.dtype or X.size <= MOST_CELLS_IN_NUMPY:
+            with np.errstate(all="ignore"):
+                scores = X @ w
+            scores += b
+        else:  # NumPy would first copy all the rows to float64.
+            arguments = (Traced(variable(name, x.shape)) for name, x in (("w", w), ("b", b)))
+            node = linear(Traced(column("X", X.shape[1:]), 0), *arguments).node
+            scores = np.empty((len(X), *self._outputs))
+            Pass(Engine(native=True), [node], Rows({"X": X}, len(X)), [scores])({"w": w, "b": b})
+        if not looks_finite(
+            scores
+        ):  # Any NaN or infinity in X shows here, at a fraction of the cost.
+            require_finite(X, "X")
+        return scores
+
+
+class LinearRegressor(RegressorMixin, _Linear):
+    """Minimises the mean loss plus alpha·(l1_ratio·‖coef‖₁ + (1 − l1_ratio)/2·‖coef‖²).
+
+    Args:
+        loss: "squared" (which counts half, as in scikit-learn), "absolute", "huber", "quantile",
+            "epsilon_insensitive" or "poisson" (with a log link); or `ds.Huber(2.0)` and its like.
+        alpha, l1_ratio: The penalty on the raw coefficients. By default there is none.
+        epsilon: Where "huber" turns straight, or the width that "epsilon_insensitive" ignores.
+        quantile: The one that "quantile" fits.
+        method: `ds.Auto()` by default, or a hand-set method such as `ds.SGD(0.01)`.
+        random_state: Seeds the order of the rows. None is the same as 0.
+
+    Attributes:
+        coef_, intercept_: In the units of X and y; for several targets, a row for each.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = _Linear._parameter_constraints | {
+        "loss": [
+            StrOptions(set(_REGRESSION_LOSSES)),
+            *(losses.Huber, losses.Quantile, losses.EpsilonInsensitive),
+        ],
+        "epsilon": [Interval(Real, 0, None, closed="left")],
+        "quantile": [Interval(Real, 0, 1, closed="neither")],
+    }
+
+    def __init__(
+        self,
+        loss: Any = "squared",
+        *,
+        alpha: float | None = 0.0,
+        l1_ratio: float = 0.0,
+        epsilon: float = 0.1,
+        quantile: float = 0.5,
+        fit_intercept: bool = True,
+        method: Any = None,
+        random_state: Any = None,
+    ) -> None:
+        self.loss, self.alpha, self.l1_ratio = loss, alpha, l1_ratio
+        self.epsilon, self.quantile, self.fit_intercept = epsilon, quantile, fit_intercept
+        self.method, self.random_state = method, random_state
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        tags.target_tags.positive_only = self._fits_counts()
+        return tags
+
+    def _fits_counts(self) -> bool:
+        return self.loss in ("poisson", "log_poisson")
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        return self._take(X, y, sample_weight, partial=False)
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Learn from these rows, on top of all the earlier ones."""
+        return self._take(X, y, sample_weight, partial=True)
+
+    def _take(self, X: Any, y: Any, sample_weight: Any, partial: bool) -> Self:
+        first = self._is_first(partial)
+        X = self._read_rows(X, first=first, finite=partial)
+        y = self._read_targets(y, X.shape[0], several=True)
+        if not first and y.shape[1:] != self._outputs:
+            raise ValueError(f"A row of y has shape {y.shape[1:]}, but had {self._outputs} before.")
+        if self._fits_counts() and y.min() < 0:
+            raise ValueError(f"y must not be negative for the Poisson loss, but has {y.min():g}.")
+        self._outputs = y.shape[1:]
+        loss = _REGRESSION_LOSSES[self.loss](self) if isinstance(self.loss, str) else self.loss
+        self._learn(X, y, read_weights(sample_weight, len(y)), loss, first, partial)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Under the Poisson loss, the expected count."""
+        scores = self._scores(X)
+        return np.exp(scores, out=scores) if self._fits_counts() else scores
+
+
+def _gives_probabilities(classifier: LinearClassifier) -> bool:
+    return classifier.loss != "hinge"
+
+
+class LinearClassifier(ClassifierMixin, _Linear):
+    """Logistic regression, softmax regression or a support vector machine.
+
+    The arguments are those of `LinearRegressor`, except:
+
+    Args:
+        loss: "log_loss" (also "logistic", "logit" or "softmax") is logistic for two classes and
+            softmax for more. "hinge" sets each of several classes against the rest.
+        alpha: A number is the penalty on the raw coefficients, and 0 turns it off. By default it is
+            1e-4 on the coefficients of standardised columns, so that separable classes work.
+        class_weight: A dict by label, or "balanced".
+
+    Attributes:
+        coef_, intercept_: A row for each of `classes_`; of two classes, only for the later.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = _Linear._parameter_constraints | {
+        "loss": [StrOptions(_CLASS_LOSSES)],
+        "class_weight": [dict, StrOptions({"balanced"}), None],
+    }
+
+    def __init__(
+        self,
+        loss: str = "log_loss",
+        *,
+        alpha: float | None = None,
+        l1_ratio: float = 0.0,
+        fit_intercept: bool = True,
+        class_weight: Any = None,
+        method: Any = None,
+        random_state: Any = None,
+    ) -> None:
+        self.loss, self.alpha, self.l1_ratio = loss, alpha, l1_ratio
+        self.fit_intercept, self.class_weight = fit_intercept, class_weight
+        self.method, self.random_state = method, random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        return self._take(X, y, sample_weight, None, partial=False)
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Learn from these rows too. The first call needs `classes`, unless y has them all."""
+        return self._take(X, y, sample_weight, classes, partial=True)
+
+    def _take(self, X: Any, y: Any, sample_weight: Any, classes: Any, partial: bool) -> Self:
+        first = self._is_first(partial)
+        X = self._read_rows(X, first=first, finite=partial)
+        codes = self._read_labels(y, X.shape[0], first=first, classes=classes)
+        weights, count = read_weights(sample_weight, len(codes)), len(self.classes_)
+        if first:
+            self._totals = np.zeros(count)
+        if self.class_weight is not None:
+            self._totals += np.bincount(codes, weights, count)
+            weights = weigh_classes(self.class_weight, self.classes_, codes, weights, self._totals)
+        self._outputs = () if count == 2 else (count,)
+        loss: losses.Loss = losses.Logit() if count == 2 else losses.Softmax()
+        if self.loss == "hinge":
+            loss = losses.Hinge() if count == 2 else _HingeForEachClass()
+        self._learn(X, Categories(codes, tuple(range(count))), weights, loss, first, partial)
+        return self
+
+    def _keep(self, w: np.ndarray, b: np.ndarray) -> None:
+        is_softmax = b.ndim and self.loss != "hinge" and not isinstance(self.method, Descent)
+        if is_softmax and not self.l1_ratio:  # Only differences matter; these are the least.
+            w = w - w.mean(1, keepdims=True)
+        super()._keep(w.reshape(len(w), -1), np.atleast_1d(b - b.mean() if is_softmax else b))
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        return self._scores(X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        scores = self._scores(X)
+        return self.classes_.take(scores.argmax(1) if self._outputs else (scores > 0).view(np.int8))
+
+    @available_if(_gives_probabilities)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        scores = self._scores(X)
+        if self._outputs:
+            return losses.Softmax().probability(scores)
+        return np.stack([expit(-scores), expit(scores)], 1)
+
+    @available_if(_gives_probabilities)
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        scores = self._scores(X)
+        if self._outputs:
+            return scipy.special.log_softmax(scores, axis=1)
+        return scipy.special.log_expit(np.stack([-scores, scores], 1))
+
+
+class _HingeForEachClass(losses.Loss):
+    name, target = "hinge", "classes"
+
+    def __call__(self, prediction: Any, y: Any) -> Any:
+        return losses.Hinge()(prediction, y[:, None] == np.arange(prediction.shape[1]))

@@ -1,0 +1,160 @@
+"""A user's own function or formula, as a scikit-learn regressor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from downslope.api.fit import Fit, FitError
+from downslope.api.problem import Problem
+from downslope.data.rows import is_sparse
+from downslope.data.tables import as_table
+from downslope.estimators.base import MOST_CELLS_IN_NUMPY, Estimator, read_weights
+from downslope.methods.newton.starts import MOST_PARAMETERS
+from downslope.methods.rules import Descent
+from downslope.methods.solution import Solution
+from downslope.methods.wide.sums import column_means
+from downslope.problem.definitions import names_in
+from downslope.problem.objective import Objective
+
+
+class ModelRegressor(RegressorMixin, Estimator):
+    """Fits `model(X, ...)`, or a model whose arguments are named like a data frame's columns.
+
+    Args:
+        model: A NumPy function, or a formula, whose target is then y.
+        init: Starting values by name, or a function of X that returns them.
+        loss, penalty, bounds, fixed, method: As in `ds.fit`.
+        random_state: The fit's seed. None is the same as 0.
+
+    Attributes:
+        params_: The fitted parameters by name.
+        fit_: The `ds.Fit`, with its standard errors, intervals and report.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any] | str,
+        *,
+        init: Any = None,
+        loss: Any = "squared",
+        penalty: Any = None,
+        bounds: Mapping[str, Any] | None = None,
+        fixed: Mapping[str, Any] | None = None,
+        method: Any = None,
+        random_state: Any = None,
+    ) -> None:
+        self.model, self.init, self.loss, self.penalty = model, init, loss, penalty
+        self.bounds, self.fixed, self.method, self.random_state = (
+            bounds,
+            fixed,
+            method,
+            random_state,
+        )
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.regressor_tags.poor_score = True  # That is up to the model.
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        return self._take(X, y, sample_weight, first=True, partial=False)
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Learn from these rows. Earlier ones count by a parabola fitted to their loss."""
+        return self._take(X, y, sample_weight, first=not hasattr(self, "fit_"), partial=True)
+
+    def predict(self, X: Any) -> np.ndarray:
+        check_is_fitted(self, "fit_")
+        return self.fit_.predict(self._read(X, first=False, finite=True))
+
+    def _read(self, X: Any, first: bool, finite: bool) -> Any:
+        if first:
+            table = as_table(X, ()) if hasattr(X, "columns") else None
+            names = set(table.names if table else ())
+            self._by_name = isinstance(self.model, str) or bool(names & set(names_in(self.model)))
+        if not self._by_name:
+            X = self._read_rows(X, first=first, finite=finite)
+            # Few models can take a sparse matrix, and a small one gains nothing by being so.
+            is_small = is_sparse(X) and X.shape[0] * X.shape[1] <= MOST_CELLS_IN_NUMPY
+            return X.toarray() if is_small else X
+        if first:  # Columns are then found by name, and may hold text.
+            validate_data(self, X, skip_check_array=True)
+        return X
+
+    def _take(self, X: Any, y: Any, sample_weight: Any, first: bool, partial: bool) -> Self:
+        X = self._read(X, first, finite=False)
+        self._require_y(y)
+        y = np.asarray(y)
+        rows = X.shape[0] if hasattr(X, "shape") else len(y)
+        y = self._read_targets(y, rows, several=y.shape[1:] > (1,))
+        weights = read_weights(sample_weight, rows)
+        total = rows if weights is None else weights.sum()
+        is_hand_set, penalties = isinstance(self.method, Descent), _listed(self.penalty)
+        if first:
+            self._curvature: np.ndarray | None = None
+        if first or (self._curvature is None and not is_hand_set):
+            init = self.init(X) if callable(self.init) else self.init
+        else:
+            init = {name: x for name, x in self.params_.items() if name not in (self.fixed or ())}
+            penalties = penalties if is_hand_set else [*penalties, self._past(total)]
+        options = {
+            "loss": self.loss,
+            "bounds": self.bounds,
+            "fixed": self.fixed,
+            "weights": weights,
+        }
+        problem = Problem(self._definition(), X, y, init=init, penalty=penalties, **options)
+        if partial and is_hand_set:
+            fit = self._run_one_epoch(
+                problem, None if first else self.fit_.result.solution.bookmark
+            )
+        else:
+            fit = self._fit_chunk(problem) if partial else self._run(problem, "auto")
+        if not is_hand_set:
+            self._remember(problem.objective, fit.result.solution, total)
+        self.fit_, self.params_, self.n_iter_ = fit, fit.params, fit.steps
+        return self
+
+    def _definition(self) -> Any:
+        """y comes apart from X, so a formula's own target is set aside."""
+        return "~" + self.model.rpartition("~")[2] if isinstance(self.model, str) else self.model
+
+    def _fit_chunk(self, problem: Problem) -> Fit:
+        try:
+            return self._run(problem, "auto")
+        except FitError as error:  # The first few rows need not determine a minimum.
+            assert error.fit is not None
+            return Fit(error.fit.result)
+
+    def _remember(self, objective: Objective, solution: Solution, weight: float) -> None:
+        """Keep the curvature of the summed loss: a matrix, or for many parameters its diagonal."""
+        if solution.information is not None:  # It includes the past's, which was a penalty.
+            self._curvature = weight * solution.information.root.T @ solution.information.root
+        elif objective.parameters.size > MOST_PARAMETERS:
+            squares = column_means(objective, solution.theta, by_curvature=True)[2]
+            self._curvature = weight * squares + (0 if self._curvature is None else self._curvature)
+
+    def _past(self, weight: float) -> Callable[..., Any]:
+        """The earlier rows' loss, as a penalty beside the mean loss of rows of this `weight`."""
+        layout, centre = self.fit_.result.model.parameters, self.fit_.result.solution.theta
+        places = sorted(layout.places, key=lambda name: layout.places[name][0].start)
+        assert self._curvature is not None
+        curvature = self._curvature / weight
+
+        def parabola(**params: Any) -> Any:
+            step = np.concatenate([np.ravel(params[x]) for x in places])[: len(centre)] - centre
+            return (curvature @ step if curvature.ndim == 2 else curvature * step) @ step / 2
+
+        return parabola
+
+
+def _listed(penalty: Any) -> list[Any]:
+    return (
+        [] if penalty is None else list(penalty) if isinstance(penalty, list | tuple) else [penalty]
+    )
