@@ -194,7 +194,8 @@ def test_every_command_has_examples(downslope, command):
 
 def test_version_and_completion(downslope, monkeypatch):
     assert downslope("--version").out == f"downslope {ds.__version__}\n"
-    monkeypatch.setenv("_DOWNSLOPE_COMPLETE", "complete_bash")
+    assert "compdef" in downslope("--show-completion", "zsh").out
+    monkeypatch.setenv("_DOWNSLOPE_COMPLETE", "bash_complete")
     monkeypatch.setenv("COMP_WORDS", "downslope fit --date")
     monkeypatch.setenv("COMP_CWORD", "2")
-    assert downslope().out.split() == ["--date-format"]
+    assert downslope().out.split() == ["plain,--date-format"]

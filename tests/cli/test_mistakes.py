@@ -40,7 +40,7 @@ MISTAKES = {
     f"{FIT} --method adam --batch-size 0": "--batch-size must be",
     f"{FIT} --method adam --stop box:a=1": "pair",
     f"{FIT} --threads 0": "--threads must be",
-    f"{FIT} --dtype int": "--dtype",
+    f"{FIT} --scratch nowhere": "not a folder",
     f"{FIT} --save line.csv": "is read by this command",
     f"{FIT} --save out --report out": "two outputs",
     f"{FIT} --save no/a.fit": "no folder",

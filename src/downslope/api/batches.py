@@ -84,9 +84,8 @@ def _outputs(fit: Fit, rows: Table, wanted: Wanted) -> dict[str, pa.Array]:
         sigma: Any = wanted.sigma
         if isinstance(sigma, str):
             name = column_named(sigma, rows, "sigma")
-            sigma = np.reshape(
-                rows.read([name], numbers=[name])[name], (-1, *[1] * (values.ndim - 1))
-            )
+            sigma = rows.read([name], numbers=[name])[name]
+            sigma = np.expand_dims(np.asarray(sigma), tuple(range(1, values.ndim)))
         low, high = fit.interval(rows, wanted.level, wanted.interval, sigma)
         columns |= _spread("low", low, model) | _spread("high", high, model)
     return columns

@@ -45,24 +45,24 @@ class Bar:
             return
         self._due = now + _REFRESH
         if self._bar is None:
-            self._bar = _new_bar(progress)
-            self._bar.start()
+            self._bar = _new_bar(has_end=progress.done is not None)
         (task,) = self._bar.task_ids
-        self._bar.update(task, completed=progress.done, loss=progress.loss, refresh=True)
+        self._bar.update(task, completed=progress.done, loss=progress.loss)
+        self._bar.start()
+        self._bar.refresh()
 
     def close(self, trail: Trail | None) -> None:
         if self._bar is not None:
             self._bar.stop()
 
 
-def _new_bar(first: Progress) -> Any:
+def _new_bar(has_end: bool) -> Any:
     from rich import progress
     from rich.console import Console
 
     # A notebook paints standard error red, and needs no widget to redraw one line.
     stream = sys.stdout if _in_notebook() else sys.stderr
     console = Console(file=stream, force_terminal=True, force_jupyter=False)
-    has_end = first.done is not None
     left = (progress.TaskProgressColumn(), progress.TimeRemainingColumn(), "left")
     bar = progress.Progress(
         "Fitting",
@@ -74,7 +74,7 @@ def _new_bar(first: Progress) -> Any:
         auto_refresh=False,
         redirect_stdout=sys.stdout.isatty(),  # Else what a callback prints would leave its pipe.
     )
-    bar.add_task("", total=1 if has_end else None, completed=first.done or 0, loss=first.loss)
+    bar.add_task("", total=1 if has_end else None)
     return bar
 
 

@@ -5,16 +5,16 @@ import re
 import sys
 import traceback
 import warnings
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 import downslope as ds
 from downslope.cli import fitting, predicting, studying
-from downslope.cli.groups import SectionedCommand, with_groups
+from downslope.cli.groups import as_command
 from downslope.cli.values import USERS_MODULE
 
-BAD_INPUT, NO_FIT = 1, 3  # Exit codes. Typer gives 2 for a command line that it cannot parse.
+BAD_INPUT, NO_FIT = 1, 3  # Exit codes. Click gives 2 for a command line that it cannot parse.
 
 # The library's messages name Python's keywords. Here they name the options.
 _RESPELLINGS = {
@@ -30,29 +30,32 @@ _RESPELLINGS = {
 }
 
 _COMMANDS = (fitting.fit, predicting.predict, fitting.resume, fitting.cluster, studying.study)
-app = typer.Typer(
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
+_SHELLS = ("bash", "zsh", "fish")
+
+
+def _print_completion(context: click.Context, _: click.Parameter, shell: str | None) -> None:
+    if shell is not None:
+        from click.shell_completion import shell_complete
+
+        source = f"{shell}_source"
+        context.exit(
+            shell_complete(context.command, {}, "downslope", "_DOWNSLOPE_COMPLETE", source)
+        )
+
+
+@click.group(
+    commands=[as_command(each) for each in _COMMANDS],
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
-for command in _COMMANDS:
-    app.command(cls=SectionedCommand)(with_groups(command))
-
-
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
-        print(f"downslope {ds.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def downslope(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
+@click.version_option(ds.__version__, message="%(prog)s %(version)s")
+@click.option(
+    "--show-completion",
+    type=click.Choice(_SHELLS),
+    callback=_print_completion,
+    expose_value=False,
+    help="Print the script for a shell's completion.",
+)
+def app() -> None:
     """Fit models to files of any size, with no learning rate and no starting values.
 
     \b
@@ -61,6 +64,7 @@ def downslope(
       downslope predict decay.fit new.csv --interval prediction
       downslope cluster points.csv -k 5 --plot clusters.png
       downslope study line.csv 'y ~ a*x + b' --learning-rates 0.01,0.1 --batch-sizes 10,100
+      eval "$(downslope --show-completion bash)"
     """
 
 

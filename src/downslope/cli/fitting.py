@@ -24,7 +24,8 @@ def fit(
 ) -> None:
     """Fit a formula, or a function of your own, to files.
 
-    In a formula, names that are not columns are parameters. They need no starting values.
+    A FILE is CSV, TSV, aligned text, Parquet or xlsx; a glob; or - for standard input. In the
+    FORMULA, names that are not columns are parameters. They need no starting values.
 
     \b
     Examples:
@@ -91,7 +92,7 @@ def cluster(
     paths: options.Paths,
     *,
     k: Annotated[int, options.what("N", "The number of clusters.", "--clusters", "-k")],
-    columns: Annotated[options.Texts, options.what("NAMES", "By default, all of numbers.")] = None,
+    columns: Annotated[options.Texts, options.what("NAMES", "By default, all of numbers.")] = (),
     weights: options.Weights = None,
     missing: options.Missing = "raise",
     showing: Showing,

@@ -1,46 +1,88 @@
-"""Groups of options: written once as a dataclass, shared by commands, and headed in the help."""
+"""Makes Click commands of annotated functions.
+
+An argument whose type is a dataclass stands for a group of options, which commands can share.
+"""
 
 import dataclasses
-import functools
 import inspect
 import itertools
+import signal
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from types import UnionType
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
-from typer.core import TyperCommand
+import click
 
 
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of each dataclass argument as options of the command."""
+class Spelling(NamedTuple):
+    """How a parameter appears on the command line. With no heading it is positional."""
+
+    heading: str | None
+    metavar: str | None
+    help: str = ""
+    names: tuple[str, ...] = ()
+
+
+class Option(click.Option):
+    heading: str
+
+
+class Command(click.Command):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(128 + signal.SIGINT)  # What shells expect. Click would give 1.
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
+        for title, group in itertools.groupby(options, lambda x: getattr(x, "heading", "Other")):
+            with formatter.section(title):
+                formatter.write_dl(list(filter(None, (x.get_help_record(ctx) for x in group))))
+
+
+def as_command(function: Callable[..., None]) -> Command:
     groups: dict[str, Any] = {}
     flat: list[inspect.Parameter] = []
-    for argument in inspect.signature(command).parameters.values():
+    for argument in inspect.signature(function).parameters.values():
         if dataclasses.is_dataclass(argument.annotation):
             groups[argument.name] = argument.annotation
             flat += inspect.signature(groups[argument.name]).parameters.values()
         else:
             flat.append(argument)
 
-    @functools.wraps(command)
     def run(**values: Any) -> None:
         for name, group in groups.items():
             values[name] = group(**{x.name: values.pop(x.name) for x in dataclasses.fields(group)})
-        command(**values)
+        function(**values)
 
-    by_keyword = [each.replace(kind=each.KEYWORD_ONLY) for each in flat]
-    run.__signature__ = inspect.Signature(by_keyword)  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in flat}
-    return run
+    parameters = [_as_click(each) for each in flat]
+    return Command(function.__name__, callback=run, params=parameters, help=function.__doc__)
 
 
-class SectionedCommand(TyperCommand):
-    """Plain help under headings. Typer's own headings need Rich, which is slow to import."""
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        def heading(option: Any) -> str:
-            is_argument = option.param_type_name == "argument"
-            return "Arguments" if is_argument else getattr(option, "rich_help_panel", "") or "Other"
-
-        for title, options in itertools.groupby(self.get_params(ctx), heading):
-            with formatter.section(title):
-                formatter.write_dl(list(filter(None, (x.get_help_record(ctx) for x in options))))
+def _as_click(argument: inspect.Parameter) -> click.Parameter:
+    kind, spelling = get_args(argument.annotation)
+    if get_origin(kind) in (Union, UnionType):  # Something, or None.
+        kind = get_args(kind)[0]
+    repeats = get_origin(kind) is tuple
+    kind = get_args(kind)[0] if repeats else kind
+    settings: dict[str, Any] = {"type": kind, "metavar": spelling.metavar}
+    if get_origin(kind) is Literal:
+        settings["type"] = click.Choice(get_args(kind))
+    elif kind is Path or spelling.heading is None:  # The shell completes these as files.
+        settings["type"] = click.Path(readable=False, path_type=kind)
+    if spelling.heading is None:
+        return click.Argument([argument.name], True, nargs=-1 if repeats else 1, **settings)
+    is_required = argument.default is argument.empty
+    settings |= {"required": True} if is_required else {"default": argument.default}
+    names = spelling.names or [f"--{argument.name.replace('_', '-')}"]
+    option = Option(
+        [*names, argument.name],
+        help=spelling.help,
+        multiple=repeats,
+        is_flag=kind is bool or None,
+        **settings,
+    )
+    option.heading = spelling.heading
+    return option

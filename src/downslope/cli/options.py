@@ -1,23 +1,24 @@
 """The options that commands share, and the library's arguments that they stand for."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated, Any, Literal
 
 import downslope as ds
 from downslope.cli import values
+from downslope.cli.groups import Spelling
 
-Text, Texts, Whole, File = str | None, list[str] | None, int | None, Path | None
+Text = str | None
+Texts = tuple[str, ...]
+Whole = int | None
+File = Path | None
 
 
-def option(heading: str, metavar: str | None, help: str, *names: str, **more: Any) -> Any:
-    return typer.Option(
-        *names, metavar=metavar, help=help, rich_help_panel=heading, show_default=False, **more
-    )
+def option(heading: str, metavar: str | None, help: str, *names: str) -> Spelling:
+    return Spelling(heading, metavar, help, names)
 
 
 def without_none(**settings: Any) -> dict[str, Any]:
@@ -40,17 +41,17 @@ class Reading:
     footer: Annotated[Whole, files("LINES", "Leave out so many lines below the data.")] = None
     sheet: Annotated[Text, files("NAME", "A workbook's sheet, or its number.")] = None
     date_format: Annotated[Text, files("FORMAT", "As in %d/%m/%Y.")] = None
-    scratch: Annotated[
-        File, files("FOLDER", "Where large files are unpacked.", exists=True, file_okay=False)
-    ] = None
+    scratch: Annotated[File, files("FOLDER", "Where the columns of large files are kept.")] = None
     threads: Annotated[Whole, files("N", "Use at most N cores, also for fitting.")] = None
 
-    def open(self, paths: list[str]) -> Any:
+    def open(self, paths: Sequence[str]) -> Any:
         """The files as a table. Also sets the scratch folder and the threads for this process."""
         from downslope.data.scratch import FOLDER_VARIABLE
         from downslope.data.threads import checked_threads, reading_threads
 
         if self.scratch is not None:
+            if not self.scratch.is_dir():
+                raise ValueError(f"--scratch names {self.scratch}, which is not a folder.")
             os.environ[FOLDER_VARIABLE] = str(self.scratch)
         reading_threads.set(checked_threads(self.threads))
         header: Any = self.header
@@ -69,7 +70,7 @@ class Reading:
 
 
 Weights = Annotated[Text, what("COLUMN", "A weight for each row.")]
-Missing = Annotated[str, what("raise|drop", "Whether a missing value is an error.")]
+Missing = Annotated[Literal["raise", "drop"], what(None, "Whether a missing value is an error.")]
 _LOSSES = (
     "squared (the default), absolute, huber:DELTA, quantile:Q, epsilon_insensitive:EPSILON, "
     "poisson, bernoulli, log_poisson, logit, softmax, hinge, model, or FILE.py:NAME."
@@ -81,20 +82,20 @@ _PENALTIES = "l2:ALPHA, l1:ALPHA, elastic_net:ALPHA,L1_RATIO, or FILE.py:NAME."
 class Posing:
     model: Annotated[Text, what("FILE.py:NAME", "Your own function, not a formula.")] = None
     target: Annotated[Text, what("COLUMN", "What --model predicts.", "--target", "-y")] = None
-    init: Annotated[Texts, what("NAME=VALUE", "Starting values: a=1,k=0.5 or w=[0,0].")] = None
-    bounds: Annotated[Texts, what("NAME=LOW:HIGH", "Limits: k=0:10, or k=0: for one.")] = None
-    fixed: Annotated[Texts, what("NAME=VALUE", "Parameters to hold still.")] = None
+    init: Annotated[Texts, what("NAME=VALUE", "Starting values: a=1,k=0.5 or w=[0,0].")] = ()
+    bounds: Annotated[Texts, what("NAME=LOW:HIGH", "Limits: k=0:10, or k=0: for one.")] = ()
+    fixed: Annotated[Texts, what("NAME=VALUE", "Parameters to hold still.")] = ()
     loss: Annotated[str, what("NAME", _LOSSES)] = "squared"
-    penalty: Annotated[Texts, what("NAME:ALPHA", _PENALTIES)] = None
-    penalty_on: Annotated[Texts, what("NAMES", "By default, the terms of linear(...).")] = None
+    penalty: Annotated[Texts, what("NAME:ALPHA", _PENALTIES)] = ()
+    penalty_on: Annotated[Texts, what("NAMES", "By default, the terms of linear(...).")] = ()
     weights: Weights = None
     sigma: Annotated[Text, what("COLUMN|NUMBER", "Known error bars.")] = None
     missing: Missing = "raise"
     gradient: Annotated[str, what("NAME", "auto, finite, finite:STEP or FILE.py:NAME.")] = "auto"
-    dtype: Annotated[str, what("float64|float32", "The precision of the rows.")] = "float64"
-    engine: Annotated[Text, what("native|numpy", "Compile the model, or do not.")] = None
+    dtype: Annotated[Literal["float64", "float32"], what(None, "Of the rows.")] = "float64"
+    engine: Annotated[Literal["native", "numpy"] | None, what(None, "Compile, or not.")] = None
 
-    def split(self, arguments: list[str]) -> tuple[list[str], Any]:
+    def split(self, arguments: Texts) -> tuple[Sequence[str], Any]:
         """The paths and the model, from `FILE... FORMULA`."""
         *paths, last = arguments
         if self.model is not None:
@@ -115,8 +116,6 @@ class Posing:
         gradients = {"auto": lambda: "auto", "finite": ds.Differences}
         if on and not self.penalty:
             raise ValueError("--penalty-on needs a --penalty.")
-        if self.dtype not in ("float64", "float32"):
-            raise ValueError(f"--dtype must be float64 or float32, not {self.dtype!r}.")
         return ds.Problem(
             model,
             data,
@@ -125,7 +124,7 @@ class Posing:
             bounds=values.by_name(self.bounds, "--bounds", "k=0:10"),
             fixed=values.by_name(self.fixed, "--fixed", "c=0"),
             loss=values.built(self.loss, "--loss", LOSSES),
-            penalty=[values.built(x, "--penalty", penalties, on=on) for x in self.penalty or ()],
+            penalty=[values.built(x, "--penalty", penalties, on=on) for x in self.penalty],
             weights=self.weights,
             sigma=number_or_text(self.sigma),
             missing=self.missing,
@@ -162,11 +161,11 @@ class Stepping:
     steps: Steps = None
     sampling: Annotated[Text, how("NAME", "shuffle, replace, sequential or blocks.")] = None
     momentum: Annotated[float | None, how("SHARE", "For sgd.")] = None
-    nesterov: Annotated[bool, how(None, "Nesterov's form of momentum.", "--nesterov")] = False
-    stop: Annotated[Texts, how("RULE", _STOPS)] = None
-    average: Annotated[bool, how(None, "Give the second half's mean point.", "--average")] = False
+    nesterov: Annotated[bool, how(None, "Nesterov's form of momentum.")] = False
+    stop: Annotated[Texts, how("RULE", _STOPS)] = ()
+    average: Annotated[bool, how(None, "Give the second half's mean point.")] = False
     average_from: Annotated[Whole, how("STEP", "Give the mean point from this step on.")] = None
-    lazy: Annotated[bool, how(None, "Update only what a batch touches.", "--lazy")] = False
+    lazy: Annotated[bool, how(None, "Update only what a batch touches.")] = False
     record: Annotated[Text, how("N|all", "Keep every Nth step in the history.")] = None
 
     def chosen(self, name: str | None, **defaults: Any) -> Any:
@@ -210,7 +209,7 @@ class Stepping:
             sampling=self.sampling,
             momentum=self.momentum,
             nesterov=self.nesterov or None,
-            stop=[values.built(each, "--stop", stops) for each in self.stop or ()] or None,
+            stop=[values.built(each, "--stop", stops) for each in self.stop] or None,
             average=self.average or None if self.average_from is None else self.average_from,
             lazy=self.lazy or None,
             record=number_or_text(self.record),
@@ -234,26 +233,13 @@ class Watching:
 
 @dataclass
 class Showing:
-    json: Annotated[bool, output(None, "Print the result as JSON.", "--json")] = False
+    json: Annotated[bool, output(None, "Print the result as JSON.")] = False
     plot: Annotated[File, output("FILE", "Draw a picture: .png, .svg or .pdf.")] = None
     report: Annotated[File, output("FILE", "Write one self-contained HTML page.")] = None
 
 
-Paths = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="FILE...",
-        help="CSV, TSV, aligned text, Parquet or xlsx; globs; - for standard input.",
-    ),
-]
-PathsAndFormula = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="FILE... FORMULA",
-        help="CSV, TSV, aligned text, Parquet or xlsx; globs; - for standard input. "
-        "Then the formula, unless --model is given.",
-    ),
-]
-Saved = Annotated[Path, typer.Argument(metavar="SAVED", help="From --save or --checkpoint.")]
+Paths = Annotated[Texts, Spelling(None, "FILE...")]
+PathsAndFormula = Annotated[Texts, Spelling(None, "FILE... FORMULA")]
+Saved = Annotated[Path, Spelling(None, "SAVED")]
 SavedModel = Annotated[Text, what("FILE.py:NAME", "The function, if the fit is of your own.")]
 Save = Annotated[File, output("FILE", "Save the fit, for predict and resume.")]

@@ -17,7 +17,7 @@ def predict(
     *,
     model: options.SavedModel = None,
     to: Annotated[Path | None, options.output("FILE", _DESTINATION, "--output", "-o")] = None,
-    keep: Annotated[Texts, options.output("NAMES", "Input columns to copy; * for all.")] = None,
+    keep: Annotated[Texts, options.output("NAMES", "Input columns to copy; * for all.")] = (),
     interval: Annotated[Text, options.output("confidence|prediction", "Add low and high.")] = None,
     level: Annotated[float, options.output("SHARE", "The interval's; 0.95 by default.")] = 0.95,
     sigma: Annotated[Text, options.output("COLUMN|NUMBER", _SIGMA)] = None,

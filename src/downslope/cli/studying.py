@@ -17,8 +17,8 @@ def _varied(metavar: str, help: str) -> object:
 class Varying:
     learning_rates: Annotated[Text, _varied("RATES", "As in 0.001,0.01,0.1.")] = None
     batch_sizes: Annotated[Text, _varied("SIZES", "As in 1,32,1000.")] = None
-    samplings: Annotated[Texts, _varied("NAMES", "As in shuffle,replace.")] = None
-    against: Annotated[Texts, _varied("NAME", "Another method to compare with --method.")] = None
+    samplings: Annotated[Texts, _varied("NAMES", "As in shuffle,replace.")] = ()
+    against: Annotated[Texts, _varied("NAME", "Another method to compare with --method.")] = ()
     repeats: Annotated[int, _varied("N", "Runs of each setting, with different seeds.")] = 1
     scale_rate: Annotated[Text, _varied("linear|sqrt", "Scale rates with the batch size.")] = None
 
@@ -51,7 +51,7 @@ def study(
     output.check_destinations(data, showing, to)
     rates = values.numbers(varying.learning_rates, "--learning-rates")
     batches = values.numbers(varying.batch_sizes, "--batch-sizes")
-    names = [stepping.method or "sgd", *(varying.against or ())]
+    names = [stepping.method or "sgd", *varying.against]
     if rates is None and stepping.learning_rate is None and "sgd" in names:
         raise ValueError("Give the rates to try, as in --learning-rates 0.001,0.01,0.1.")
     first_rate = {"learning_rate": rates[0]} if rates else {}

@@ -13,10 +13,10 @@ _USERS_CODE = re.compile(r"(?P<path>.+\.py):(?P<name>\w+)")
 USERS_MODULE = "__downslope_model__"  # Not "__main__", so that a script's own work does not run.
 
 
-def items(texts: Iterable[str] | None) -> list[str]:
+def items(texts: Iterable[str]) -> list[str]:
     """Split at commas, but not inside brackets, as in `w=[1,2]` or `hypot(x, y)=0`."""
     found = []
-    for text in texts or ():
+    for text in texts:
         depth, start = 0, 0
         for position, sign in enumerate(text):
             depth += (sign in "([") - (sign in ")]")
@@ -39,7 +39,7 @@ def value(text: str) -> Any:
     return text
 
 
-def by_name(texts: Iterable[str] | None, option: str, example: str) -> dict[str, Any]:
+def by_name(texts: Iterable[str], option: str, example: str) -> dict[str, Any]:
     values = {}
     for item in items(texts):
         name, _, text = (part.strip() for part in item.rpartition("="))

@@ -36,19 +36,22 @@ class Records:
 
     def runs(self, read: Callable[[int], bytes]) -> Iterator[tuple[bytes, bool]]:
         """Yield runs of whole records, each with whether it is the last."""
-        text = read(BLOCK_SIZE)
+        left, block = b"", read(BLOCK_SIZE)
         # Looking a block ahead keeps the last run long enough to hold any footer.
         while len(ahead := read(BLOCK_SIZE)) >= BLOCK_SIZE:
-            end = text.rfind(b"\n") + 1 or text.rfind(b"\r", 0, -1) + 1
-            run = text[:end]
+            end = block.rfind(b"\n") + 1 or block.rfind(b"\r", 0, -1) + 1
+            run, left = (
+                (left + memoryview(block)[:end], block[end:]) if end else (b"", left + block)
+            )
             opening = self._open_quote(run)
             # Past the longest field, the run goes out as it is, to be reported as never closed.
-            if opening is not None and end - opening < _LONGEST_FIELD:
-                run = run[: self._record_start(run, opening)]
+            if opening is not None and len(run) - opening < _LONGEST_FIELD:
+                end = self._record_start(run, opening)
+                run, left = run[:end], run[end:] + left
             if run:
                 yield run, False
-            text = text[len(run) :] + ahead
-        yield text + ahead, True
+            block = ahead
+        yield left + block + ahead, True
 
     def is_one_per_line(self, run: bytes, record_count: int) -> bool:
         """Whether no quoted field in `run` spans lines."""

@@ -19,7 +19,6 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
-from downslope import __version__
 from downslope.data.atomic import replacing
 
 FORMAT, VERSION = "downslope fit", 1
@@ -48,7 +47,7 @@ def write_archive(path: str | os.PathLike[str], document: dict[str, Any]) -> Non
             return value.item()
         return sorted(value) if isinstance(value, frozenset) else fields_of(value)
 
-    head = {"format": FORMAT, "version": VERSION, "written_by": f"downslope {__version__}"}
+    head = {"format": FORMAT, "version": VERSION}
     text = json.dumps(head | document, default=plain)
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_DOCUMENT, text)

@@ -36,7 +36,7 @@ def _without_rows(result: Result) -> Solution:
     if trail is None or not isinstance(result.model.definition, NearestCentre):
         return solution
     series = fields_of(trail, but=["row_counts"])
-    last = {name: None if x is None else x[-1:] for name, x in series.items()}
+    last: dict[str, Any] = {name: None if x is None else x[-1:] for name, x in series.items()}
     return replace(solution, trail=replace(trail, **last))
 
 
@@ -88,7 +88,7 @@ def _check_information(information: Information, size: int) -> None:
         and np.isfinite(root).all()
         and information.resolution >= 0
         and all(each.shape == (size,) and each.dtype == bool for each in masks)
-        and all(np.shape(each) == (len(root),) * 2 for each in halves)
+        and all(each is not None and each.shape == (len(root),) * 2 for each in halves)
         and (information.classes == 0 or size % information.classes == 0 < information.classes),
         "the curvature",
     )
