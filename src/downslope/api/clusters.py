@@ -14,11 +14,13 @@ from downslope.data.categories import Categories, listing
 from downslope.data.rows import Rows, as_csr, is_sparse
 from downslope.data.scratch import allocate
 from downslope.data.tables import Table, as_table
+from downslope.graph.nodes import ONE, Node, column
 from downslope.methods.clusters.lloyd import Lloyd
 from downslope.methods.clusters.model import CENTRES, NearestCentre
 from downslope.methods.clusters.points import nearest, point_of
 from downslope.problem.definitions import column_named
 from downslope.problem.engines import Engine, Pass
+from downslope.problem.reading import WEIGHTS
 
 
 def cluster(
@@ -60,7 +62,7 @@ def _coordinates(table: Table, columns: Sequence[str] | None, weights: Any) -> l
     if columns is None:
         taken = table.match(weights) if isinstance(weights, str) else None
         found = table.read([name for name in table.names if name != taken])
-        columns = [name for name, column in found.items() if not isinstance(column, Categories)]
+        columns = [name for name, values in found.items() if not isinstance(values, Categories)]
     names = [column_named(name, table, "columns") for name in columns]
     if not names:
         raise ValueError(f"No column of numbers was chosen among {listing(table.names)}.")
@@ -108,16 +110,20 @@ class Measure:
         self.values = {"centres": centres, "origin": origin}
 
     def labels(self) -> np.ndarray:
-        return self._by_row((self.nearest.label, np.int32))[0]
-
-    def labels_and_losses(self) -> list[np.ndarray]:
-        losses = self.nearest.squared_distance.node
-        return self._by_row((self.nearest.label, np.int32), (losses, np.float64))
+        return self._by_row(self.nearest.label, np.int32)
 
     def distances(self, dtype: Any) -> np.ndarray:
-        return self._by_row((self.nearest.distances, dtype))[0]
+        return self._by_row(self.nearest.distances, dtype)
 
-    def _by_row(self, *wanted: tuple[Any, Any]) -> list[np.ndarray]:
-        out = [allocate((self.rows.count, *node.shape), dtype) for node, dtype in wanted]
-        Pass(self.engine, [node for node, _ in wanted], self.rows, out)(self.values)
+    def inertia(self, weights: np.ndarray | None, labels: np.ndarray | None = None) -> float:
+        """The weighted sum of squared distances from the nearest centres. Fills in `labels`."""
+        rows, weight = self.rows, ONE
+        if weights is not None:
+            rows, weight = Rows({**rows.columns, WEIGHTS: weights}, rows.count), column(WEIGHTS)
+        nodes, out = self.nearest.totals(weight, labels)
+        return float(Pass(self.engine, nodes, rows, out)(self.values)[1])
+
+    def _by_row(self, node: Node, dtype: Any) -> np.ndarray:
+        out = allocate((self.rows.count, *node.shape), dtype)
+        Pass(self.engine, [node], self.rows, [out])(self.values)
         return out

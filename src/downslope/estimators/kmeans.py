@@ -14,17 +14,19 @@ from sklearn.utils._param_validation import Interval, StrOptions
 
 from downslope.api.clusters import Measure, k_means, one_entry_each
 from downslope.api.fit import Fit
-from downslope.data.rows import Rows, is_sparse
+from downslope.data.rows import Rows, is_sparse, looks_finite
 from downslope.data.scratch import allocate
 from downslope.estimators.base import Estimator, read_weights
 from downslope.methods.auto import Auto
+from downslope.methods.clusters.columns import UsedColumns
 from downslope.methods.clusters.lloyd import Assignment, Lloyd, few_points_note
 from downslope.methods.clusters.model import ARRAY, CENTRES
 from downslope.methods.clusters.stream import Stream
 from downslope.problem.engines import Engine
+from downslope.problem.objective import Objective
 
 _FLOAT32_SIZES = (1e-10, 1e15)  # Beyond these, squared differences may vanish or overflow.
-_ROWS_FOR_SIZE = 256
+_TYPICAL_ROWS = 256
 
 
 class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator):
@@ -83,31 +85,41 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         self._validate_params()
-        X = self._read_rows(X, first=True, finite=False)
-        self._fit(X, read_weights(sample_weight, X.shape[0]))
+        X = one_entry_each(self._read_rows(X, first=True, finite=False))
+        weights = read_weights(sample_weight, X.shape[0])
+        dtype = _arithmetic(X, Rows({ARRAY: X}, X.shape[0]).scattered(_TYPICAL_ROWS).columns[ARRAY])
+        attempts = (self._attempt(X, seed, weights=weights, dtype=dtype) for seed in self._seeds())
+        centres, fit, found = min(attempts, key=lambda attempt: attempt[1].loss)
+
+        total = X.shape[0] if weights is None else weights.sum()
+        self.cluster_centers_, self.n_iter_ = centres.astype(X.dtype, copy=False), fit.steps
+        self.labels_, self.inertia_ = found.labels, float(fit.loss * total)
+        self._weights = found.shares * total
+        self._stream: Stream | None = None
+        if dtype != X.dtype:  # Rounding has moved the centres.
+            self._label(X, weights)
+        if not found.shares.all():
+            warnings.warn(few_points_note(found.shares), ConvergenceWarning, stacklevel=2)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit these rows together with all earlier ones, which may have come in any order."""
         if not hasattr(self, "cluster_centers_"):
             return self.fit(X, sample_weight=sample_weight)
-        if self.n_clusters != len(self.cluster_centers_):
-            raise ValueError(f"n_clusters must stay {len(self.cluster_centers_)} along a stream.")
-        X = self._read_rows(X)
+        centres = self.cluster_centers_
+        if self.n_clusters != len(centres):
+            raise ValueError(f"n_clusters must stay {len(centres)} along a stream.")
+        X = one_entry_each(self._read_rows(X))
         weights = read_weights(sample_weight, X.shape[0])
         if self._is_hand_set:
-            problem = k_means(X, self.cluster_centers_, weights=weights)
-            centres = problem.fit(self.method, seed=self._seed(), errors=None).params[CENTRES]
+            problem = k_means(X, centres, weights=weights)
+            moved = problem.fit(self.method, seed=self._seed(), errors=None).params[CENTRES]
         else:
-            stream = self._stream or Stream.starting_at(
-                self.cluster_centers_, self._weights, self._seed()
-            )
-            rows, all_weights = stream.pooled(X, weights)
-            problem = k_means(rows, stream.position.centres, weights=all_weights)
-            self._stream: Stream | None = stream.after(problem.objective)
-            centres = self._stream.position.centres
-        self.cluster_centers_ = centres.astype(self.cluster_centers_.dtype)
-        self.labels_, self.inertia_ = self._labels_and_inertia(X, weights)
+            stream = self._stream or Stream.starting_at(centres, self._weights, self._seed())
+            self._stream = stream.after(X, weights, _objective)
+            moved = self._stream.position.centres
+        self.cluster_centers_ = moved.astype(centres.dtype)
+        self._label(X, weights)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -122,7 +134,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The negative of these rows' inertia, so that more is better."""
         X = self._read_new_rows(X)
-        return -self._labels_and_inertia(X, read_weights(sample_weight, X.shape[0]))[1]
+        return -self._measure(X).inertia(read_weights(sample_weight, X.shape[0]))
 
     @property
     def _n_features_out(self) -> int:
@@ -132,47 +144,35 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
     def _is_hand_set(self) -> bool:
         return self.method is not None and not isinstance(self.method, Auto)
 
-    def _fit(self, X: Any, weights: np.ndarray | None) -> None:
-        dtype = _arithmetic(
-            X, Rows({ARRAY: X}, X.shape[0]).scattered(_ROWS_FOR_SIZE).columns[ARRAY]
-        )
-        is_drawn = isinstance(self.init, str) or callable(self.init)
-        tries = self.n_init if is_drawn and isinstance(self.n_init, Integral) else 1
-        seed = self._seed()
-        seeds = [seed, *np.random.SeedSequence(seed).generate_state(int(tries) - 1).tolist()]
-        attempts = (self._attempt(X, each, weights=weights, dtype=dtype) for each in seeds)
-        fit, found = min(attempts, key=lambda attempt: attempt[0].loss)
+    def _seeds(self) -> list[int]:
+        """One for each attempt."""
+        seed, is_drawn = self._seed(), isinstance(self.init, str) or callable(self.init)
+        if self.n_init == "auto" or not is_drawn:
+            return [seed]
+        return [seed, *np.random.SeedSequence(seed).generate_state(int(self.n_init) - 1).tolist()]
 
-        total = X.shape[0] if weights is None else float(weights.sum())
-        self.cluster_centers_ = fit.params[CENTRES].astype(X.dtype)
-        self.labels_, self.inertia_, self.n_iter_ = found.labels, fit.loss * total, fit.steps
-        self._weights, self._stream = found.shares * total, None
-        if dtype != X.dtype:  # Rounding has moved the centres.
-            self.labels_, self.inertia_ = self._labels_and_inertia(X, weights)
-        if not found.shares.all():
-            warnings.warn(few_points_note(found.shares), ConvergenceWarning, stacklevel=3)
-
-    def _attempt(self, X: Any, seed: int, **options: Any) -> tuple[Fit, Assignment]:
-        found = Assignment(allocate(X.shape[0], np.int32))
+    def _attempt(self, X: Any, seed: int, **options: Any) -> tuple[np.ndarray, Fit, Assignment]:
+        given = None if isinstance(self.init, str) else self._given_centres(X, seed)
+        used, found = UsedColumns(X, given), Assignment(allocate(X.shape[0], np.int32))
+        X = used.narrow(X)
+        start, centres = self.init, np.zeros((self.n_clusters, X.shape[1]))
+        if given is not None:
+            start, centres = "init", used.narrow(given)
 
         def run(method: Any, centres: np.ndarray) -> Fit:
             return k_means(X, centres, **options).fit(method, seed=seed, errors=None)
 
-        start = self.init if isinstance(self.init, str) else "init"
-        centres = self._given_centres(X, seed)
-        if not self._is_hand_set:
-            return run(Lloyd(start, self.max_iter, self.tol, found), centres), found
-        fit = run(self.method, run(Lloyd(start, steps=0), centres).params[CENTRES])
-        run(Lloyd(steps=0, into=found), fit.params[CENTRES])
-        if not found.shares.all():  # No gradient reaches a centre that has no rows.
-            fit = run(Lloyd(steps=1, into=found), fit.params[CENTRES])
-        return fit, found
+        if self._is_hand_set:
+            fit = run(self.method, run(Lloyd(start, steps=0), centres).params[CENTRES])
+            run(Lloyd(steps=0, into=found), fit.params[CENTRES])
+            if not found.shares.all():  # No gradient reaches a centre that has no rows.
+                fit = run(Lloyd(steps=1, into=found), fit.params[CENTRES])
+        else:
+            fit = run(Lloyd(start, self.max_iter, self.tol, found), centres)
+        return used.widen(fit.params[CENTRES]), fit, found
 
     def _given_centres(self, X: Any, seed: int) -> np.ndarray:
-        """If they are to be drawn, only their shape counts."""
         shape, centres = (self.n_clusters, X.shape[1]), self.init
-        if isinstance(centres, str):
-            return np.zeros(shape)
         if callable(centres):
             centres = centres(X, self.n_clusters, random_state=check_random_state(seed))
         centres = centres.toarray() if is_sparse(centres) else centres
@@ -185,20 +185,25 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
 
     def _measure(self, X: Any) -> Measure:
         centres = self.cluster_centers_
-        rows = Rows({ARRAY: one_entry_each(X)}, X.shape[0])
-        return Measure(rows, centres, Engine(True, _arithmetic(X, centres)))
+        used, engine = UsedColumns(X, centres), Engine(True, _arithmetic(X, centres))
+        rows = Rows({ARRAY: used.narrow(one_entry_each(X))}, X.shape[0])
+        return Measure(rows, used.narrow(centres), engine)
 
-    def _labels_and_inertia(self, X: Any, weights: np.ndarray | None) -> tuple[np.ndarray, float]:
-        labels, losses = self._measure(X).labels_and_losses()
-        return labels, float(losses.sum() if weights is None else losses @ weights)
+    def _label(self, X: Any, weights: np.ndarray | None) -> None:
+        self.labels_ = allocate(X.shape[0], np.int32)
+        self.inertia_ = self._measure(X).inertia(weights, self.labels_)
 
 
-def _arithmetic(X: Any, points: Any) -> type:
-    """float32 if X and these typical points have it, and it is enough.
+def _objective(X: Any, centres: np.ndarray, weights: np.ndarray) -> Objective:
+    return k_means(X, centres, weights=weights).objective
 
-    It is not for sparse rows, whose distances are differences of larger sums.
+
+def _arithmetic(X: Any, typical: Any) -> type:
+    """float32 if X and some typical points have it, and their squares keep within its range.
+
+    Never for sparse rows, whose distances are differences of larger sums.
     """
-    if is_sparse(X) or not X.dtype == points.dtype == np.float32:
+    if is_sparse(X) or not X.dtype == typical.dtype == np.float32:
         return np.float64
     smallest, largest = _FLOAT32_SIZES
-    return np.float32 if smallest < abs(points).max() < largest else np.float64
+    return np.float32 if smallest < abs(typical).max() < largest and looks_finite(X) else np.float64

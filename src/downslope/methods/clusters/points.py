@@ -114,7 +114,7 @@ def _dense_point(*inputs: Node) -> DensePoint:
     return DensePoint(build.convert(matrix.node, "float"))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Nearest:
     """A point's relation to the variable "centres"."""
 
@@ -122,6 +122,17 @@ class Nearest:
     offset: Traced
     squared_distance: Traced
     distances: Node  # From every centre, and not squared.
+
+    def totals(self, weight: Node, labels: np.ndarray | None) -> tuple[tuple[Node, ...], list]:
+        """The outputs and arrays of a pass that sums each cluster's weight, and the loss."""
+        sums = _totals(self, weight)
+        return (sums, []) if labels is None else ((*sums, self.label), [labels])
+
+
+@lru_cache(maxsize=64)
+def _totals(own: Nearest, weight: Node) -> tuple[Node, ...]:
+    loss = Traced(weight) * own.squared_distance
+    return binned(Traced(weight), own.distances.shape, own.label), build.total(loss.node)
 
 
 @lru_cache(maxsize=64)

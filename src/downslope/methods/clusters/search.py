@@ -16,6 +16,7 @@ Settled = Callable[[Clusters], bool]
 
 _MOST_STALLS = 3  # Steps in a row that gain nothing: rounding has the last word.
 _STEPS_TO_OUTLIERS = 3  # A divider needs them to find a small, distant group.
+_LOOK_EVERY = 4  # Steps between looks for a swap, once a few looks have found none.
 _TRIAL_STEPS = 8
 _TRIAL_GAIN = 1e-3  # Of the loss. A trial settles at this, and must gain more to be a success.
 _MOST_FAILURES = 5  # With three, none of 500 seeds missed on the hardest public set.
@@ -43,12 +44,15 @@ class Search:
                 position, run = last.next_position((), self.normals), 0
                 continue
             yield clusters
-            swaps = clusters.sure_swaps()
-            if not swaps and not clusters.has_empty and settled(clusters):
-                looked_enough = taken >= _STEPS_TO_OUTLIERS
-                if looked_enough or not clusters.has_outliers:
+            is_settled, swaps = settled(clusters) and not clusters.has_empty, []
+            if is_settled or clusters.has_empty or run < _LOOK_EVERY or run % _LOOK_EVERY == 0:
+                swaps = clusters.sure_swaps()
+                is_early = taken < _STEPS_TO_OUTLIERS
+                if is_settled and not swaps and not (is_early and clusters.has_outliers):
                     return
-            position = clusters.next_position(swaps, self.normals)
+                position = clusters.next_position(swaps, self.normals)
+            else:
+                position = position._replace(centres=clusters.means.copy())
             if last and run and not swaps:  # Nesterov's momentum, which grows along a run.
                 position.centres[...] += run / (run + 3) * (clusters.means - last.means)
             last, run = clusters, 0 if swaps else run + 1

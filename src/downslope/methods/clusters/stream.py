@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from downslope.data.rows import is_sparse
+from downslope.methods.clusters.columns import UsedColumns
 from downslope.methods.clusters.search import Search
 from downslope.methods.clusters.survey import Cloud, Position
 from downslope.problem.objective import Objective
@@ -21,31 +24,40 @@ class Stream:
     """The points are the means of the clusters' parts, so that a cluster can still be split."""
 
     position: Position
-    normals: np.ndarray
-    points: np.ndarray
+    points: Any  # Sparse, if the last chunk was.
     weights: np.ndarray
+    rng: np.random.Generator
 
     @classmethod
     def starting_at(cls, centres: np.ndarray, weights: np.ndarray, seed: int) -> Stream:
-        centres = centres.astype(float)
-        normals = np.random.default_rng(seed).normal(size=centres.shape)
-        return cls(Position.undivided(centres, normals), normals, centres, weights)
+        centres, rng = centres.astype(float), np.random.default_rng(seed)
+        return cls(
+            Position.undivided(centres, rng.normal(size=centres.shape)), centres, weights, rng
+        )
 
-    def pooled(self, X: Any, weights: np.ndarray | None) -> tuple[Any, np.ndarray]:
-        """A chunk's rows and weights, followed by those that stand for the past."""
+    def after(self, X: Any, weights: np.ndarray | None, pose: Callable[..., Objective]) -> Stream:
+        """`pose(rows, centres, weights)` gives the k-means objective."""
+        rows = self._pooled(X)
         weights = np.concatenate(
             [np.ones(X.shape[0]) if weights is None else weights, self.weights]
         )
-        if not is_sparse(X):
-            return np.concatenate([X, self.points]), weights
-        import scipy.sparse
+        used = UsedColumns(rows, self.position.centres)
+        start = self.position.converted(used.narrow)
+        cloud = Cloud.of(pose(used.narrow(rows), start.centres, weights))
+        search = Search(cloud, self.rng.normal(size=start.centres.shape))
+        clusters = search.settle(start, _GAIN, _MOST_STEPS)
 
-        return scipy.sparse.vstack([X, scipy.sparse.csr_array(self.points)], "csr"), weights
-
-    def after(self, pooled: Objective) -> Stream:
-        clusters = Search(Cloud.of(pooled), self.normals).settle(self.position, _GAIN, _MOST_STEPS)
         survey = clusters.survey
         held = np.nonzero(survey.weights)
         points = survey.centres[held[0]] + survey.offsets[held] / survey.weights[held][:, None]
-        weights = survey.weights[held] * pooled.mean_weight * pooled.count
-        return Stream(clusters.next_position((), self.normals), self.normals, points, weights)
+        return Stream(
+            clusters.next_position((), search.normals).converted(used.widen),
+            used.widen(scipy.sparse.csr_array(points)) if is_sparse(X) else points,
+            survey.weights[held] * weights.sum(),
+            self.rng,
+        )
+
+    def _pooled(self, X: Any) -> Any:
+        if is_sparse(X):
+            return scipy.sparse.vstack([X, scipy.sparse.csr_array(self.points)], "csr")
+        return np.concatenate([X, self.points.toarray() if is_sparse(self.points) else self.points])

@@ -6,7 +6,7 @@ sums give Lloyd's step, and also tell how much it would gain to split the cluste
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -35,6 +35,12 @@ class Position(NamedTuple):
     def undivided(cls, centres: np.ndarray, normals: np.ndarray) -> Position:
         return cls(centres, normals, centres, np.full(len(centres), np.inf))
 
+    def converted(self, convert: Callable[[np.ndarray], np.ndarray]) -> Position:
+        """In other columns."""
+        return Position(
+            convert(self.centres), convert(self.normal), convert(self.through), self.far
+        )
+
 
 class Survey(NamedTuple):
     """Means over the rows, for each part of each cluster."""
@@ -58,12 +64,6 @@ def _survey_sums(point: Point, weight: Node, k: int) -> tuple[Node, ...]:
         binned(share * own.offset, (k, PARTS, point.width), *place, *point.positions),
         binned(share * own.squared_distance, (k, PARTS), *place),
     )
-
-
-@lru_cache(maxsize=64)
-def _totals(point: Point, weight: Node, k: int) -> tuple[Node, ...]:
-    own, share = nearest(point, k), Traced(weight)
-    return binned(share, (k,), own.label), build.total((share * own.squared_distance).node)
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,9 @@ class Cloud:
         nodes = _survey_sums(self.point, self.objective.graph.weight, self.k)
         weights, offsets, losses = self._sums(nodes, centres, normal=normal, level=level, far=far)
         if self.origin is not None:
-            offsets += weights[:, :, None] * (self.origin - centres)[:, None]
+            gaps = self.origin - centres
+            for part in range(PARTS):
+                offsets[:, part] += weights[:, part, None] * gaps
         offsets /= self.count
         return Survey(centres, weights / self.count, offsets, losses / self.count)
 
@@ -107,9 +109,7 @@ class Cloud:
         self, centres: np.ndarray, labels: np.ndarray | None = None
     ) -> tuple[np.ndarray, float]:
         """Each cluster's share of the weight, and the mean loss. Fills in the rows' `labels`."""
-        nodes, out = _totals(self.point, self.objective.graph.weight, self.k), []
-        if labels is not None:
-            nodes, out = (*nodes, nearest(self.point, self.k).label), [labels]
+        nodes, out = nearest(self.point, self.k).totals(self.objective.graph.weight, labels)
         weights, loss = self._sums(nodes, centres, out)
         return weights / self.count, float(loss) / self.count
 

@@ -28,6 +28,15 @@ class Swap(NamedTuple):
     kept: int
 
 
+class Splits(NamedTuple):
+    """The best cut of each cluster."""
+
+    gains: np.ndarray
+    behind: np.ndarray  # The mean of one side.
+    gaps: np.ndarray  # From there to the mean of the other.
+    squared_gaps: np.ndarray
+
+
 class Clusters:
     """The clusters of a survey, once each centre has moved to the mean of its rows."""
 
@@ -39,10 +48,9 @@ class Clusters:
         self.gain = float(self.weights @ np.vecdot(self.shifts, self.shifts))  # By that move.
         self.loss = max(float(self.losses.sum()) - self.gain, 0.0)
         self.has_empty = not self.weights.all()
-        self._find_splits()
 
-    def _find_splits(self) -> None:
-        """The best cut of each cluster: its gain, one side's mean, and the gap to the other's."""
+    @cached_property
+    def splits(self) -> Splits:
         survey = self.survey
         weights = np.vecdot(survey.weights[:, None, None], _SIDES)
         # Means and gaps are mixtures of the parts' offsets, which may be very long.
@@ -53,9 +61,11 @@ class Clusters:
         gains = _ward(weights[..., 0], weights[..., 1], squared_gaps)
         best = np.arange(self.k), gains.argmax(1)
         chosen = mixes[best] @ survey.offsets
-        self.behind, self.gaps = survey.centres + chosen[:, 0], chosen[:, 1]
-        self.squared_gaps = np.vecdot(self.gaps, self.gaps)
-        self.split_gains = _ward(*weights[best].T, self.squared_gaps)
+        gaps = chosen[:, 1]
+        lengths = np.vecdot(gaps, gaps)
+        return Splits(
+            _ward(*weights[best].T, lengths), survey.centres + chosen[:, 0], gaps, lengths
+        )
 
     @property
     def variance(self) -> float:
@@ -90,12 +100,12 @@ class Clusters:
 
     def sure_swaps(self) -> list[Swap]:
         """Those that lower the loss at once."""
-        return self._paired(self.split_gains, self.merges[1])
+        return self._paired(self.splits.gains, self.merges[1])
 
     def likely_swaps(self, rng: np.random.Generator) -> list[Swap]:
         """Those that may lower the loss once the neighbours have adjusted."""
         luck = rng.lognormal(0, _LUCK, (2, self.k))
-        return self._paired(self.split_gains * luck[0], _LIKELY * self.merges[1] * luck[1])
+        return self._paired(self.splits.gains * luck[0], _LIKELY * self.merges[1] * luck[1])
 
     def _paired(self, gains: np.ndarray, costs: np.ndarray) -> list[Swap]:
         """Swaps of different clusters that gain more than they cost, best first."""
@@ -119,18 +129,19 @@ class Clusters:
 
     def next_position(self, swaps: Iterable[Swap], random_normals: np.ndarray) -> Position:
         """The means after some swaps. Each divider takes a step of 2-means inside its cluster."""
-        centres, undivided = self.means.copy(), self.split_gains == 0
+        gains, behind, gaps, squared_gaps = self.splits
+        centres, undivided = self.means.copy(), gains == 0
         far = _FAR * self.losses / np.maximum(self.weights, _TINY)
         for split, freed, kept in swaps:
             if kept != freed:
                 share = self.weights[freed] / (self.weights[freed] + self.weights[kept])
                 centres[kept] += share * (self.means[freed] - self.means[kept])
-            centres[split] = self.behind[split]
-            centres[freed] = self.behind[split] + self.gaps[split]
+            centres[split] = behind[split]
+            centres[freed] = behind[split] + gaps[split]
             far[freed] = far[split]
             undivided[split] = undivided[freed] = undivided[kept] = True
-        normal = self.gaps / np.sqrt(np.where(undivided, 1, self.squared_gaps))[:, None]
-        through = self.behind + self.gaps / 2
+        normal = gaps / np.sqrt(np.where(undivided, 1, squared_gaps))[:, None]
+        through = behind + gaps / 2
         if undivided.any():
             normal[undivided], through[undivided] = random_normals[undivided], centres[undivided]
         return Position(centres, normal, through, far)
