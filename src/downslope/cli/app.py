@@ -1,5 +1,7 @@
 """The list of commands, and the one place where errors become messages."""
 
+import atexit
+import gc
 import io
 import re
 import sys
@@ -70,6 +72,7 @@ def app() -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     """Run the command line, and exit."""
+    atexit.register(gc.freeze)  # Collecting garbage at exit would take longer than a small fit.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every console can show ± or a column's name.
     with warnings.catch_warnings():

@@ -36,7 +36,7 @@ def study(
     stepping: Stepping,
     seed: options.Seed = 0,
 ) -> None:
-    """Compare learning rates, batch sizes and methods, and name the best.
+    """Compare learning rates, batch sizes and methods.
 
     The method is sgd unless --method names another. A run that diverges is recorded as such.
 
