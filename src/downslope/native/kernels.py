@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -81,6 +82,15 @@ class NativeLoop(_Instance):
         super().__init__(loop, columns, ordered, one_row)
         for given_by_the_loop in (ROW_COUNT, STEP):
             self.values.pop(given_by_the_loop.detail, None)
+        self.last_seen: list[tuple[Any, int]] = [(None, 0), (None, 0)]
+
+    def address(self, slot: int, array: np.ndarray | None) -> int:
+        """Asking NumPy takes longer than many a short call runs."""
+        seen, address = self.last_seen[slot]
+        if seen is None or seen() is not array:
+            address = 0 if array is None else array.ctypes.data
+            self.last_seen[slot] = None if array is None else weakref.ref(array), address
+        return address
 
     def __call__(
         self, cursor: Cursor, end: int, order: np.ndarray | None, first: int, log: np.ndarray
@@ -88,7 +98,7 @@ class NativeLoop(_Instance):
         self.arguments[: len(Slot)] = (
             *(cursor.position, cursor.step, cursor.recorded, cursor.stopped),
             *(end, cursor.rows, cursor.batch_size, cursor.record_every),
-            *(0 if order is None else order.ctypes.data, first, log.ctypes.data, len(log)),
+            *(self.address(0, order), first, self.address(1, log), len(log)),
         )
         self.compiled.code.run(*self.pointers)
         cursor.position, cursor.step, cursor.recorded, stopped = self.arguments[: Slot.END].tolist()

@@ -27,7 +27,7 @@ class Source:
     """Where one of a model's inputs comes from: a column, and what it may hold."""
 
     column: str
-    holds: str = "either"  # Or "numbers", "labels", or "categories", which numbers become too.
+    holds: str = "either"  # Or "numbers", "labels", "text", or "categories", even if numbers.
 
 
 class Definition(Protocol):
@@ -116,7 +116,8 @@ class FormulaModel:
         self, text: str, table: Table, named: Collection[str], taken: Collection[str] = ()
     ) -> None:
         """`taken` are columns with another job, such as the weights."""
-        self.description, self.constants = text, {}
+        self.description = text
+        self.constants: dict[str, Any] = {}
         formula = parse(text)
         self.sources: dict[str, Source] = {}
         self.names = [name for name in formula.expression.names if name not in table.names]
@@ -141,6 +142,7 @@ class FormulaModel:
     def _use(
         self, expression: Expression, columns: Mapping[str, str], holds: str = "numbers"
     ) -> None:
+        _check_tables(expression, columns)
         for name, column in columns.items():
             as_text = name in expression.compared_with_text
             role = "labels" if as_text else "either" if name in expression.indices else holds
@@ -220,7 +222,15 @@ def _columns_of(expression: Expression, table: Table) -> dict[str, str]:
     """For names that must be columns, where another letter case will do."""
     if not expression.names:
         raise ValueError(f"{expression.text!r} in the formula uses no column.")
-    return {name: column_named(name, table, "The formula") for name in expression.names}
+    columns = {name: column_named(name, table, "The formula") for name in expression.names}
+    _check_tables(expression, columns)
+    return columns
+
+
+def _check_tables(expression: Expression, columns: Collection[str]) -> None:
+    for name in expression.tables:
+        if name in columns or name not in expression.names:
+            raise ValueError(f"Only a parameter can stand before [brackets], and {name} is none.")
 
 
 def column_named(name: str, table: Table, where: str) -> str:

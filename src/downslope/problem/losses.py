@@ -53,8 +53,11 @@ class Huber(Loss):
             raise ValueError(f"Huber's delta must be positive, not {self.delta}.")
 
     def __call__(self, prediction: Any, y: Any) -> Any:
-        r = prediction - y
-        return np.where(abs(r) <= self.delta, r**2 / 2, self.delta * (abs(r) - self.delta / 2))
+        return huber(prediction - y, self.delta)
+
+
+def huber(residual: Any, delta: Any) -> Any:
+    return np.where(abs(residual) <= delta, residual**2 / 2, delta * (abs(residual) - delta / 2))
 
 
 class Absolute(Loss):

@@ -96,7 +96,7 @@ class Model:
                     name: replace(
                         source,
                         column=column_named(source.column, reading.table, "The fit"),
-                        holds="labels" if name in self.levels else "numbers",
+                        holds=self._holds(name),
                     )
                     for name, source in sources.items()
                 }
@@ -114,6 +114,12 @@ class Model:
             reading.missing_rows(True, finite=False) if sources else None,
             reading,
         )
+
+    def _holds(self, name: str) -> str:
+        """Text levels are read as written: 007 must not become 7."""
+        if name not in self.levels:
+            return "numbers"
+        return "text" if isinstance(self.levels[name][0], str) else "labels"
 
     @staticmethod
     def _match_shape(reading: Reading, name: str, shape: Shape) -> None:

@@ -43,6 +43,7 @@ class Reading:
             list(dict.fromkeys(source.column for source in sources.values())),
             labels=holding.get("labels", set()) | holding.get("categories", set()),
             numbers=holding.get("numbers", ()),
+            text=holding.get("text", ()),
         )
         for name, source in sources.items():
             self.add(name, found[source.column], source.column, source.holds)
@@ -180,8 +181,11 @@ def _compute_target(reading: Reading, target: Any) -> None:
             else x[rows].astype(float)
             for name, x in parts.items()
         }
-        with np.errstate(all="ignore"):
-            result[rows] = target(values)
+        try:
+            with np.errstate(all="ignore"):
+                result[rows] = target(values)
+        except ValueError:
+            raise ValueError(f"The target {target.text} gives no number for each row.") from None
         for column in parts.values():  # A comparison would hide that a value is missing.
             absent = (
                 column.codes[rows] < 0 if isinstance(column, Categories) else np.isnan(column[rows])
@@ -247,7 +251,7 @@ def settle_weights(reading: Reading) -> tuple[float, int, float | None]:
     total, counted = 0.0, 0
     for part in row_slices(reading.columns[given[0]], count):
         weights = row_weight({key: reading.columns[key][part].astype(float) for key in given})
-        total, counted = total + weights.sum(), counted + np.count_nonzero(weights)
+        total, counted = total + weights.sum(), counted + int(np.count_nonzero(weights))
     if not 0 < total < np.inf:
         raise ValueError("The weights are all zero." if total == 0 else "The weights overflow.")
     unit = reading.columns[WEIGHTS].mean(dtype=float) * count / counted if WEIGHTS in given else 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 import re
+import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -69,6 +70,7 @@ class Expression:
     text: str
     program: list[Instruction] = field(default_factory=list)
     indices: list[str] = field(default_factory=list)  # Names that stand alone in [brackets].
+    tables: list[str] = field(default_factory=list)  # Names that stand before [brackets].
     compared_with_text: list[str] = field(default_factory=list)
     is_category: bool = False  # The term was cat(...).
 
@@ -133,6 +135,7 @@ class _Parser:
         self.words: list[re.Match[str]] = []
         self.terms: list[Expression] | None = None
         self.takes_the_rest = False
+        self.levels: set[ast.AST] = set()  # Text that stands where it may.
 
     def stand_in(self, match: re.Match[str]) -> str:
         self.words.append(match)
@@ -156,9 +159,8 @@ class _Parser:
                 raise SyntaxError
             return self.expression(ast.parse(self.source, mode="eval").body)
         except (SyntaxError, MemoryError, RecursionError):
-            shown = re.sub(
-                r" ?_(\d+) ?", lambda match: self.words[int(match[1])][0], source
-            ).strip()
+            words = re.sub(r"_(\d+)", lambda match: self.words[int(match[1])][0], source)
+            shown = textwrap.shorten(words, 80)
             raise ValueError(
                 f"Cannot read {shown!r} in the formula. Check its brackets and operators, and put "
                 "`backticks` around a column name with spaces or signs in it."
@@ -181,14 +183,15 @@ class _Parser:
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
                 type(op) in _OPERATORS
             ):
-                if self.word(left, "text") or self.word(right, "text"):
-                    if not isinstance(op, ast.Eq | ast.NotEq):
-                        raise SyntaxError
-                    within.compared_with_text += filter(None, map(self.name, (left, right)))
+                for name, text in ((left, right), (right, left)):
+                    if isinstance(op, ast.Eq | ast.NotEq) and self.name(name) and self.word(text, "text"):
+                        within.compared_with_text.append(self.name(name) or "")
+                        self.levels.add(text)
                 return Instruction(_OPERATORS[type(op)], 2), [left, right]
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
                 return Instruction(_OPERATORS[type(op)], 1), [operand]
             case ast.Subscript(ast.Name() as table, index):
+                within.tables.append(self.name(table) or self.spelled(table))
                 within.indices += filter(None, [self.name(index)])
                 return Instruction(_subscript, 2), [table, index]
             case ast.Call(ast.Name() as function, args, []) if (
@@ -209,6 +212,8 @@ class _Parser:
         if number := self.word(node, "number"):
             return np.float64(number)
         if text := self.word(node, "text"):
+            if node not in self.levels:
+                raise ValueError(f"Text can only be compared with a column, as in group == {text}.")
             return text[1:-1]
         return np.float64(np.pi) if self.word(node, "name") == "pi" else Name(self.name(node) or "")
 

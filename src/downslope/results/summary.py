@@ -78,7 +78,8 @@ def _facts(result: Result) -> list[tuple[str, str]]:
     penalties = [
         x if hasattr(x, "alpha") else getattr(x, "__name__", "own") for x in result.penalties
     ]
-    chi_square = uncertainty.chi_square
+    chi_square, added = uncertainty.chi_square, "".join(f" + {each}" for each in penalties)
+    steps = f"{solution.steps:,} step{'s' * (solution.steps != 1)}"
     facts = {
         "Model": definition.description,
         "Columns": _some(list(columns)) + f"; target {model.target}" * bool(model.target),
@@ -87,12 +88,12 @@ def _facts(result: Result) -> list[tuple[str, str]]:
         "Classes": _some([str(each) for each in model.classes or ()]),
         "Rows": f"{result.rows:,}"
         + f" ({result.dropped:,} dropped for missing values)" * bool(result.dropped),
-        "Loss": f"{solution.loss:.6g} (mean {model.loss} loss{''.join(f' + {x}' for x in penalties)})",
+        "Loss": f"{solution.loss:.6g} (mean {model.loss} loss{added})",
         "Chi-square": ""
         if chi_square is None
         else f"{chi_square:.4g} on {uncertainty.degrees_of_freedom:,} degrees of freedom",
         "Method": solution.method,
-        "Work": f"{solution.steps:,} steps, {result.passes:,.1f} passes over the rows, {result.seconds:.2g} s",
+        "Work": f"{steps}, {result.passes:,.1f} passes over the rows, {result.seconds:.2g} s",
         "Errors": KINDS[uncertainty.kind] if uncertainty.kind else f"none: {uncertainty.why_none}",
     }
     return [(label, value) for label, value in facts.items() if value]

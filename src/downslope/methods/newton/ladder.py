@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -25,8 +26,9 @@ _CLEAR_SIGNAL = 20  # Standard errors from zero. If every entry has that, none n
 
 def batch_sizes(objective: Objective) -> list[int]:
     """Those below all the rows. Few rows cost less than the steps that a ladder adds."""
-    smallest = max(_FEWEST_ROWS, _ROWS_PER_PARAMETER * objective.parameters.size)
-    sizes, size = [], objective.count // _GROWTH
+    for_each_output = objective.parameters.size / objective.graph.prediction.size**0.5
+    smallest = max(_FEWEST_ROWS, _ROWS_PER_PARAMETER * for_each_output)
+    sizes, size = list[int](), objective.count // _GROWTH
     while size >= smallest and objective.count > 10_000 and not objective.model.mixes_rows:
         sizes.insert(0, size)
         size //= _GROWTH
@@ -76,7 +78,7 @@ class Freezer:
     """Finds the entries that a batch cannot yet determine. Left free, they would wander off."""
 
     def __init__(self, objective: Objective) -> None:
-        self.objective, self.sample = objective, None
+        self.objective = objective
         sizes = [node.size for node in objective.graph.variables]
         self.is_curved = np.repeat(dependence(objective.graph).diagonal(), sizes)
 
@@ -91,8 +93,11 @@ class Freezer:
             frozen |= self.beyond_linear_range(theta, errors)
         return None if frozen.all() else frozen
 
+    @cached_property
+    def sample(self) -> Objective:
+        return self.objective.sample(256, native=False)
+
     def beyond_linear_range(self, theta: np.ndarray, errors: np.ndarray) -> np.ndarray:
-        self.sample = self.sample or self.objective.sample(256, native=False)
         layout, slopes = self.objective.parameters, model_slopes(self.objective.graph)
         beyond = np.zeros(len(theta), bool)
         for each, node, here in zip(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -63,8 +64,10 @@ class Quadratic:
         values, vectors = np.linalg.eigh(unit, "U")
         largest = max(values[-1], -values[0], 1)
         self.is_precise = values[0] > PRECISE * largest
+        self.blurred = 0  # How many directions have lost their digits.
         if not self.is_precise:
-            self.is_precise = np.abs(values).min() > PRECISE * largest
+            self.blurred = int(np.sum(np.abs(values) <= PRECISE * largest))
+            self.is_precise = not self.blurred
             values = np.maximum(np.abs(values), _LEAST_EIGENVALUE * largest)
         sizes = np.sqrt(values)
         self.root, self.inverse = (vectors * sizes).T * scale, vectors / sizes / scale[:, None]
@@ -74,6 +77,12 @@ class Quadratic:
             self.root, self.inverse = self.root @ basis.backward, basis.forward @ self.inverse
             self.idle = diagonal == 0
             self.scale = np.sqrt(diagonal + self.idle)
+
+    @cached_property
+    def positive_unit(self) -> np.ndarray:
+        """The model's Hessian, scaled to a unit diagonal."""
+        scaled = self.root / self.scale
+        return scaled.T @ scaled
 
     def spectrum(self, free: np.ndarray) -> Spectrum:
         return Spectrum(self.root[:, free], self.scale[free])
@@ -87,4 +96,4 @@ class Quadratic:
 
     def curves_down(self, free: np.ndarray) -> bool:
         """Whether the Hessian, which must be an exact one, shows a saddle."""
-        return free.any() and np.linalg.eigvalsh(self.unit[np.ix_(free, free)], "U")[0] < -1e-5
+        return bool(np.linalg.eigvalsh(self.unit[np.ix_(free, free)], "U").min(initial=0) < -1e-5)

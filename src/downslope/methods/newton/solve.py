@@ -10,7 +10,7 @@ import numpy as np
 from downslope.data.categories import listing
 from downslope.methods.newton.curvature import is_linear
 from downslope.methods.newton.information import information_at
-from downslope.methods.newton.kinks import Sharpening, has_corners, is_piecewise_linear, rounded
+from downslope.methods.newton.kinks import Sharpening, has_corners, rounded, starts_rounded
 from downslope.methods.newton.ladder import Solver, batch_sizes, climb
 from downslope.methods.newton.starts import known_start, search
 from downslope.methods.newton.surface import Point, Surface
@@ -80,7 +80,7 @@ class _Attempts:
 
     def descend(self, theta: np.ndarray, by_ladder: bool = True) -> Outcome:
         objective, graph = self.objective, self.objective.graph
-        solver: Solver = Sharpening(objective, theta) if is_piecewise_linear(graph) else _smoothly
+        solver: Solver = Sharpening(objective, theta) if starts_rounded(graph) else _smoothly
         if by_ladder and batch_sizes(objective):
             outcome = climb(objective, theta, solver, self.goal, self.rng())
         else:

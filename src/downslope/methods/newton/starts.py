@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from downslope.data.rows import is_sparse
 from downslope.graph.gradient import gradient
+from downslope.graph.nodes import Node
 from downslope.graph.tracer import Traced
 from downslope.methods.newton.curvature import dependence, is_linear
 from downslope.methods.newton.guesses import Guesser
@@ -19,7 +20,7 @@ from downslope.methods.newton.steps import Stepper
 from downslope.methods.newton.surface import Surface
 from downslope.methods.newton.trust_region import Goal, Outcome, minimise
 from downslope.problem.losses import Squared
-from downslope.problem.objective import Objective
+from downslope.problem.objective import Objective, RowGraph
 
 MOST_PARAMETERS = 600  # Beyond this, a Hessian costs more than it saves.
 
@@ -150,7 +151,8 @@ class _Search:
         return self.with_plain_signs(found[0]) if found else None
 
     def guesses(self, count: int, wild: float, found: list[Outcome]) -> np.ndarray:
-        guesses = np.where(self.unknown, self.guesser.draw(count, wild), self.theta)
+        left_over = self.residuals(found[0].point.theta) if found else None
+        guesses = np.where(self.unknown, self.guesser.draw(count, wild, left_over), self.theta)
         if found:  # Half keep most of the best point: often only one peak or wave is misplaced.
             curved = self.unknown & ~self.linear
             kept = self.rng.random(guesses[::2].shape) > min(2 / max(curved.sum(), 1), 0.5)
@@ -187,8 +189,8 @@ class _Search:
         if is_squared and best.point.total <= 1e-20 * best.point.magnitude:
             return True
         agreeing = sum(x.total <= best.total + 0.01 * best.point.dispersion for x in found)
-        is_clear = best.verdict in ("converged", "unbounded") and not best.point.quadratic.idle.any()
-        if is_clear and agreeing >= (1 if objective.count >= 500 else 2) and not self.has_pattern(best.point.theta):
+        is_clear = best.verdict in ("converged", "unbounded") and not best.point.quadratic.idle.any() and best.point.quadratic.is_precise
+        if is_clear and agreeing >= (1 if objective.count >= 500 else 2 if self.votes_needed < np.inf else 6) and not self.has_pattern(best.point.theta):
             return True
         return agreeing >= (self.votes_needed if is_clear else max(self.votes_needed, 8))
 
@@ -196,27 +198,34 @@ class _Search:
     def votes_needed(self) -> float:
         """Descents that must agree. Several peaks or waves have wrong minima that many agree on."""
         units, curved = self.guesser.units, self.unknown & ~self.linear
-        wanders = [place is not None or wave for place, wave in zip(units.places, units.is_periodic, strict=True)]
+        wanders = [bool(place or wave) for place, wave in zip(units.places, units.waves, strict=True)]
         wandering = np.repeat(wanders, [x.size for x in self.surface.objective.graph.variables])
         if (wandering & curved).sum() > 1:
             return np.inf
         return 8 if (wandering & curved).any() or curved.sum() > 2 else 3
 
+    def residuals(self, theta: np.ndarray) -> np.ndarray | None:
+        """The loss's slope in each row's first output, where that says what is left to explain."""
+        sample, graph = self.surface.objective, self.surface.objective.graph
+        if self.surface.is_exact or self.surface.variables:
+            return None
+        few = sample.on(sample.rows, native=False)
+        (slopes,) = few.by_row(_loss_slope(graph), theta)
+        return slopes.reshape(sample.count, -1)[:, 0]
+
     def has_pattern(self, theta: np.ndarray) -> bool:
         """Whether rows that are neighbours in some column have alike residuals."""
-        sample = self.guesser.sample
-        graph = self.surface.objective.graph
-        if self.surface.is_exact or self.surface.variables or sample.count < 20:
+        residuals, sample = self.residuals(theta), self.guesser.sample
+        if residuals is None or sample.count < 20:
             return True
-        (slopes,) = sample.by_row(gradient(graph.unweighted, [graph.prediction]), theta)
-        residuals = slopes.reshape(sample.count, -1)[:, 0]
         columns = [sample.rows.columns[name] for name in sample.model.shapes]
         for column in (x.reshape(len(x), -1)[:, 0] for x in columns if not is_sparse(x)):
-            ordered = residuals[np.argsort(column, kind="stable")]
-            smoothed = np.convolve(ordered, np.ones(window := max(2, sample.count // 64)), "valid")
-            excess = np.mean(smoothed**2) / (window * np.mean(ordered**2)) - 1
-            if not excess < 2.5 * (window / sample.count) ** 0.5:
-                return True
+            running = np.cumsum(residuals[np.argsort(column, kind="stable")])
+            for window in (2, 8, 32)[: 1 + (sample.count >= 100) + (sample.count >= 400)]:
+                sums = running[window:] - running[:-window]
+                excess = (sums @ sums / len(sums)) / (window * (residuals @ residuals) / len(running)) - 1
+                if not excess < 2 * (window / sample.count) ** 0.5:  # Some 2.5 standard deviations.
+                    return True
         return False
 
     def with_plain_signs(self, best: Outcome) -> np.ndarray:
@@ -232,3 +241,8 @@ class _Search:
             if self.surface.at(flipped).total == best.total:
                 theta = flipped
         return theta
+
+
+@lru_cache(maxsize=64)
+def _loss_slope(graph: RowGraph) -> list[Node]:
+    return gradient(graph.unweighted, [graph.prediction])

@@ -69,14 +69,18 @@ class Stepper:
         self, at: np.ndarray, free: np.ndarray, sides: np.ndarray, damping: float, scale: np.ndarray
     ) -> np.ndarray:
         """To the minimum over the free entries, with each staying on its side of zero."""
-        model, so_far = self.model, at - self.theta
+        model, so_far, direction = self.model, at - self.theta, np.zeros_like(at)
+        pull = model.pull + model.root @ so_far
+        linear = damping * scale**2 * so_far + (0 if self.l1 is None else self.l1 * sides)
+        if not self.cutoff:  # The normal equations lose nothing that plain sums had.
+            unit = model.scale[free]
+            matrix = model.positive_unit[free][:, free] + np.diag(damping * (scale[free] / unit) ** 2)
+            direction[free] = np.linalg.solve(matrix, -(pull @ model.root + linear)[free] / unit) / unit
+            return direction
         spectrum = Spectrum(model.root[:, free], scale[free])
         values = spectrum.values
-        slopes = values * ((model.pull + model.root @ so_far) @ spectrum.left)
-        slopes *= spectrum.resolved(self.cutoff) | (damping > 0)
-        linear = damping * scale**2 * so_far + (0 if self.l1 is None else self.l1 * sides)
+        slopes = values * (pull @ spectrum.left) * (spectrum.resolved(self.cutoff) | (damping > 0))
         slopes += linear[free] / scale[free] @ spectrum.right
-        direction = np.zeros_like(at)
         direction[free] = spectrum.right @ (-slopes / (values**2 + damping)) / scale[free]
         return direction
 

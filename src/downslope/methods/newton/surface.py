@@ -17,7 +17,7 @@ from downslope.methods.newton.quadratic import (
     Basis,
     Quadratic,
 )
-from downslope.problem.objective import Objective
+from downslope.problem.objective import Objective, loss_sums
 
 EPSILON = float(np.finfo(np.float64).eps)
 _DIFFERENCED_RESOLUTION = 1e-8  # Central differences are good to ten digits or so.
@@ -78,6 +78,9 @@ class Surface:
         self.is_exact = exact or objective.graph.loss.target == "none"
         work = objective.graph.prediction.size * objective.parameters.size**2
         self.can_whiten = not self.is_exact and work <= _MOST_WHITENED_WORK
+        # Adding the same to every class's score changes nothing, so such directions have no digits.
+        classes = objective.graph.prediction.size if objective.graph.loss.target == "classes" else 0
+        self.redundant = classes and objective.parameters.size // classes
         self.use(None)
 
     def use(self, basis: Basis | None) -> None:
@@ -133,10 +136,17 @@ class Surface:
             is_finite,
         )
 
+    def total_at(self, theta: np.ndarray) -> float:
+        """The loss alone, which costs far less than its curvature."""
+        objective = self.objective
+        (total,) = objective.sums(loss_sums(objective.graph, False))(theta, **self.variables)
+        total = float(total) + objective.count * objective.penalty.value(theta)
+        return total if math.isfinite(total) else math.inf
+
     def sharpened(self, point: Point) -> Point:
-        """The same point, evaluated again in better coordinates if its sums lost too many digits."""
+        """The same point, evaluated again in better coordinates if its sums lost their digits."""
         for _ in range(3):  # Each round gains six digits.
-            if point.quadratic.is_precise or not self.can_whiten:
+            if point.quadratic.blurred <= self.redundant or not self.can_whiten:
                 break
             self.use(point.quadratic.whitening())
             again = self.at(point.theta)

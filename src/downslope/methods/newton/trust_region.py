@@ -18,6 +18,7 @@ Verdict = Literal["converged", "unbounded", "stalled", "budget", "not finite", "
 
 _FIRST_RADIUS = 0.1  # Of the start's own size: a longer first step often leaves its valley.
 _COLLAPSE = 0.6  # On an exponential tail, a Newton step leaves 1/e of the curvature.
+_REFINEMENTS = (2, 1.41, 1.19)  # Of a line search; on many rows, only the first repays its passes.
 _HARMLESS_DISTANCE = 1e-3  # Standard errors; where no step helps, this is near enough.
 
 
@@ -157,6 +158,10 @@ class _Search:
             if prepared is None or not prepared[1].newton.drop < step.drop:
                 return "converged"
             return self.accept(step, prepared)
+        if gain <= 0.1 and self.is_linear and (shorter := self.along(step)) is not None:
+            trial = self.surface.at(shorter.to)
+            if trial.is_finite:
+                return self.accept(shorter, self.prepared(trial))
         if gain <= 0.25:
             self.radius, self.radius_was_cut = (
                 min(length, self.radius) / (2 if gain > 0 else 4 if gain > -1e3 else 10),
@@ -165,6 +170,28 @@ class _Search:
         elif gain > 0.75:
             self.radius = max(self.radius, 2 * length)
         return self.accept(step, self.prepared(trial)) if gain > 1e-4 else None
+
+    def along(self, step: Step) -> Step | None:
+        """About the best part of a step that was too long.
+
+        For a linear model the direction is right, and only the loss's curvature has changed: rows
+        have reached a corner, or an exponential has taken off.
+        """
+        theta, totals = self.point.theta, {0.0: self.point.total}
+
+        def total_at(share: float) -> float:
+            if share not in totals:
+                totals[share] = self.surface.total_at(theta + share * step.change)
+            return totals[share]
+
+        share = 0.25
+        while total_at(share) >= totals[0] or total_at(share / 4) < totals[share]:
+            share /= 4
+            if share * step.drop < self.point.noise or share < 1e-12:
+                return None
+        for factor in _REFINEMENTS[: 1 if self.point.count > 100_000 else None]:
+            share = min((share, share * factor, share / factor), key=total_at)
+        return Step(theta + share * step.change, share * step.change, totals[0] - totals[share], step.free)
 
     def accept(self, step: Step, prepared: tuple[Point, Stepper]) -> Verdict | None:
         before, after = (x.quadratic.root @ step.change for x in (self.point, prepared[0]))

@@ -35,7 +35,7 @@ class Units(NamedTuple):
     powers: np.ndarray  # (variables, columns)
     is_known: np.ndarray  # Whether the equations settle a variable's units.
     places: tuple[Node | None, ...]  # The data that a variable is subtracted from, like a centre.
-    is_periodic: np.ndarray  # Whether it stands inside a sine or cosine.
+    waves: tuple[Node | None, ...]  # The angle of a sine or cosine that it stands in.
 
 
 @lru_cache(maxsize=64)
@@ -63,7 +63,7 @@ def units_of(graph: RowGraph) -> Units:
             units[node] = none if name == "arctan2" or node.type == "bool" else units[varied[0]]
             units[node] = -units[node] if name == "voigt_profile" else units[node]
         elif name in _POWERS:
-            units[node] = sum(power * arg for power, arg in zip(_POWERS[name], args, strict=True))
+            units[node] = np.dot(_POWERS[name], args)
         elif name == "power" and node.inputs[1].kind == "constant" and node.inputs[1].size == 1:
             units[node] = args[0] * node.inputs[1].value.item()
         elif node in symbols:
@@ -86,14 +86,14 @@ def units_of(graph: RowGraph) -> Units:
     left, right = np.split(np.array(equations), [len(unknowns)], axis=1)
     inverse, count = np.linalg.pinv(left), len(graph.variables)
     is_known = np.isclose((inverse @ left).diagonal(), 1)[:count]
-    waves = [x for x in order if x.kind == "map" and x.detail in ("sin", "cos")]
-    inside = set(ancestry(waves))
+    angles = [x.inputs[0] for x in order if x.kind == "map" and x.detail in ("sin", "cos") and x.per_row]
+    inside = {node: angle for angle in angles for node in ancestry([angle])}
     return Units(
         columns,
         (inverse @ -right)[:count].round(2),
         is_known,
         _places(order, graph.variables),
-        np.array([node in inside for node in graph.variables]),
+        tuple(inside.get(node) for node in graph.variables),
     )
 
 
