@@ -26,7 +26,7 @@ class Notebook(io.StringIO):
 @pytest.fixture
 def slow(monkeypatch):
     """Makes any fit count as one that has lasted a second."""
-    monkeypatch.setattr(progress, "_PATIENCE", 0)
+    monkeypatch.setattr(progress, "PATIENCE", 0)
     monkeypatch.setenv("TERM", "xterm")
 
 
@@ -47,7 +47,7 @@ def test_a_pipe_gets_nothing(slow, capsys):
 
 
 def test_a_short_fit_shows_nothing(monkeypatch):
-    monkeypatch.setattr(progress, "_PATIENCE", 1e6)
+    monkeypatch.setattr(progress, "PATIENCE", 1e6)
     monkeypatch.setattr(sys, "stderr", screen := Terminal())
     ds.fit(*LINE, method=ds.SGD(0.1))
     assert not screen.getvalue()

@@ -79,6 +79,11 @@ def test_json_has_null_for_an_infinite_error(downslope, line):
     assert downslope("fit", "line.csv", "y ~ a*x + 0*b", "--json").json["stderr"]["b"] is None
 
 
+def test_a_label_cannot_command_the_terminal(downslope, write_csv):
+    write_csv("a.csv", site=["a", "b\x1b[2J"] * 2, y=[1, 2, 3, 4])
+    assert "level[b\\x1b[2J]" in downslope("fit", "a.csv", "y ~ level[site]").out
+
+
 def test_a_failed_fit_still_gives_json(downslope, line):
     outcome = downslope("fit", "line.csv", LINE, "--method", "sgd", "--learning-rate", 9, "--json")
     assert (outcome.code, json.loads(outcome.out)["status"]) == (3, "diverged")

@@ -21,7 +21,7 @@ MISTAKES = {
     "fit line.csv 'y ~ a*x.__class__'": "cannot hold",
     """fit line.csv 'y ~ open("x")'""": "not a function that formulas have",
     f"fit line.csv 'y ~ {'(' * 99}a{')' * 99}'": "limit",
-    "fit line.csv 'y ~ x[a]'": "index",
+    "fit line.csv 'y ~ x[a]'": "Only a parameter",
     "fit gaps.csv 'y ~ a*x'": "--missing drop",
     "fit latin.csv 'y ~ a*x'": "--encoding",
     f"{FIT} --init a": "--init takes values such as",

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from downslope.data import records, scratch
-from downslope.data.columns import Categories
+from downslope.data.columns import Categories, recode
 from downslope.data.files import Files
 from downslope.data.tables import as_table
 
@@ -338,3 +338,17 @@ def test_random_files_come_back_with_their_lines(save, seed):
     table = as_table(Files(path, encoding=encoding))
     assert list(zip(*map(plain, table.read("xyg").values()), strict=True)) == rows
     assert [table.locate(row) for row in range(200)] == [f"line {n} of {path}" for n in lines]
+
+
+def test_labels_that_look_the_same_are_one(save):
+    path = save("x,y\nZ\u00fcrich,1\nZu\u0308rich,2\nZ\u00fcrich\0,3\nBern,4\n")
+    assert read(path)["x"] == ["Z\u00fcrich"] * 3 + ["Bern"]
+    column = as_table(path).read(["x"])["x"]
+    assert list(recode(column, ("Bern", "Zu\u0308rich"), "x")) == [1, 1, 1, 0]
+
+
+def test_text_stays_as_written_and_an_unclear_number_is_refused(save):
+    table = as_table(save("x,y\n007,1\n007,2\n"))
+    assert plain(table.read(["x"], text=["x"])["x"]) == ["007", "007"]
+    with pytest.raises(ValueError, match="has not seen"):
+        recode(Categories(np.zeros(2, int), (7,)), ("007", "7", "A"), "x")

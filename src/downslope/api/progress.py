@@ -13,7 +13,7 @@ import numpy as np
 from downslope.methods.solution import Method, Progress, Trail
 from downslope.problem.parameters import Parameters
 
-_PATIENCE = 1.0  # Seconds before the bar appears.
+PATIENCE = 1.0  # Seconds before the bar appears.
 _REFRESH = 0.1  # Seconds between drawings.
 _FEW_PARAMETERS = 4  # With their slopes, more would not fit on a line.
 
@@ -36,7 +36,7 @@ def _in_notebook() -> bool:
 
 class Bar:
     def __init__(self) -> None:
-        self._due = time.perf_counter() + _PATIENCE
+        self._due = time.perf_counter() + PATIENCE
         self._bar: Any = None
 
     def show(self, progress: Progress) -> None:

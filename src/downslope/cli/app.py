@@ -74,7 +74,7 @@ def main(arguments: list[str] | None = None) -> None:
     """Run the command line, and exit."""
     atexit.register(gc.freeze)  # Collecting garbage at exit would take longer than a small fit.
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # Not every console can show ± or a column's name.
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:

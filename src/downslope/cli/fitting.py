@@ -38,7 +38,8 @@ def fit(
     paths, model = posing.split(arguments)
     data, method = reading.open(paths), stepping.chosen(stepping.method)
     output.check_destinations(data, showing, *{save, watching.checkpoint})
-    problem = posing.problem(model, data)
+    with output.spinner("Reading", not watching.quiet):
+        problem = posing.problem(model, data)
     output.deliver(
         lambda: problem.fit(
             method,

@@ -3,7 +3,11 @@
 import json
 import math
 import os
-from collections.abc import Callable
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +32,42 @@ def check_destinations(
         if os.path.realpath(path) in taken:
             raise ValueError(f"Will not write {path}: it {taken[os.path.realpath(path)]}.")
         taken[os.path.realpath(path)] = "is named for two outputs"
+
+
+@contextmanager
+def spinner(activity: str, is_wanted: bool) -> Iterator[None]:
+    """In a terminal, show that something is going on once it has lasted a second."""
+    if not is_wanted or not sys.stderr.isatty():
+        yield
+        return
+    from downslope.api.progress import PATIENCE
+
+    done = threading.Event()
+
+    def spin() -> None:
+        if not done.wait(PATIENCE):
+            from rich.console import Console
+            from rich.live import Live
+            from rich.spinner import Spinner
+
+            console = Console(stderr=True)
+            with Live(
+                Spinner("dots", activity), console=console, transient=True, redirect_stdout=False
+            ):
+                done.wait()
+
+    thread = threading.Thread(target=spin)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def print_text(result: Any) -> None:
+    """Labels come from files, and must not send commands to the terminal."""
+    print(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda x: repr(x[0])[1:-1], str(result)))
 
 
 def print_json(value: Any) -> None:
@@ -85,7 +125,7 @@ def deliver(run: Callable[[], Any], showing: Showing, save: Path | None) -> None
         if showing.json:
             print_json(fit_as_dict(fit))
         else:
-            print(fit)
+            print_text(fit)
     finally:  # A reader that closed the pipe early must not cost the user the fit.
         if save is not None:
             fit.save(save)

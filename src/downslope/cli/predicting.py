@@ -42,4 +42,5 @@ def predict(
     to = None if str(to) == "-" else to
     output.check_destinations(data, Showing(), to, saved=saved)
     wanted = Wanted(values.items(keep), interval, level, options.number_or_text(sigma))
-    write_table(predictions(fit, data, wanted), to)
+    with output.spinner("Predicting", to is not None):
+        write_table(predictions(fit, data, wanted), to)

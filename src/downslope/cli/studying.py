@@ -56,21 +56,22 @@ def study(
         raise ValueError("Give the rates to try, as in --learning-rates 0.001,0.01,0.1.")
     first_rate = {"learning_rate": rates[0]} if rates else {}
     methods = [stepping.chosen(name, **first_rate) for name in names]
-    result = ds.study(
-        posing.problem(model, data),
-        methods,
-        rates,
-        batches,
-        varying.repeats,
-        samplings=values.items(varying.samplings) or None,
-        scale_rate=varying.scale_rate,
-        seed=seed,
-        threads=reading.threads,
-    )
+    with output.spinner("Running the study", True):
+        result = ds.study(
+            posing.problem(model, data),
+            methods,
+            rates,
+            batches,
+            varying.repeats,
+            samplings=values.items(varying.samplings) or None,
+            scale_rate=varying.scale_rate,
+            seed=seed,
+            threads=reading.threads,
+        )
     if showing.json:
         output.print_json(_as_dict(result))
     else:
-        print(result)
+        output.print_text(result)
     if to is not None:
         _write_runs(result.table, to)
     output.draw(result, showing)

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from downslope.data.arrow import dictionary_codes, from_arrow, is_text, text_array
-from downslope.data.categories import MISSING, Categories, as_categories, from_codes
+from downslope.data.categories import MISSING, Categories, as_categories, composed, from_codes
 from downslope.data.columns import Column
 from downslope.data.notation import MISSING_LABELS, Notation
 from downslope.data.scratch import GrowingArray, chunks
@@ -115,7 +115,7 @@ class ColumnBuilder:
             codes, levels = column.codes, list(column.levels)
         table = [
             MISSING if label in MISSING_LABELS else self._codes.setdefault(label, len(self._codes))
-            for label in (str(level).strip() for level in levels)
+            for label in (composed(str(level).strip("\0").strip()) for level in levels)
         ]
         self._store(np.array([*table, MISSING], np.int32).take(codes))
 

@@ -1,5 +1,6 @@
 """Columns of labels, stored as integer codes into a sorted tuple of levels."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -78,9 +79,10 @@ def recode(categories: Categories, levels: Sequence, name: str) -> np.ndarray:
     for level, place in position.items():
         number = _as_number(level)
         twins[number] = None if number in twins else place  # 7 could be either of "7" and "007".
+    lookalikes = {composed(level): place for level, place in position.items()}
     table = []
     for level in categories.levels:
-        code = position.get(level)
+        code = position.get(level, lookalikes.get(composed(level)))
         if code is None:
             code = twins.get(_as_number(level))
             if code is None or isinstance(level, str) == isinstance(levels[code], str):
@@ -90,6 +92,11 @@ def recode(categories: Categories, levels: Sequence, name: str) -> np.ndarray:
                 )
         table.append(code)
     return _renumber(categories.codes, table, len(levels))
+
+
+def composed(label: Any) -> Any:
+    """One spelling for labels that look the same, such as é and e followed by an accent."""
+    return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
 
 
 def count_codes(codes: np.ndarray, level_count: int) -> np.ndarray:
