@@ -14,7 +14,7 @@ endef
 
 # A trend and a yearly cycle in the Mauna Loa record, with no method and no starting values.
 demo:
-	$(call environment,downslope,.)
+	$(call environment,downslope click numpy pyarrow,.)
 	$(RUN) -m downslope fit examples/co2.csv \
 		'co2 ~ level + rise*(year - 1980) + bend*(year - 1980)^2 + s*sin(2*pi*year) + c*cos(2*pi*year)'
 

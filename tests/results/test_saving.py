@@ -114,6 +114,7 @@ def test_clusters_load_by_themselves_and_hold_no_rows(data, path):
     fit.save(path)
     np.testing.assert_equal(ds.load(path).params, fit.params)
     np.testing.assert_equal(ds.load(path).predict(data), fit.predict(data))
+    assert ds.load(path).resume(data).params["centres"] == pytest.approx(fit.params["centres"])
     assert "centres" in repr(ds.load(path))
     assert not any(value.tobytes() in path.read_bytes() for value in x)
 

@@ -11,6 +11,8 @@ import numpy as np
 from downslope.api.fit import Fit
 from downslope.api.running import Running
 from downslope.data.threads import reading_with
+from downslope.methods.clusters.lloyd import Lloyd
+from downslope.methods.clusters.model import NearestCentre
 from downslope.methods.rules import Descent
 from downslope.methods.solution import Solution, Trail
 from downslope.problem.assemble import Options, assemble
@@ -34,7 +36,10 @@ def resume(
     """`changes` replace entries of the fit's setup; `budget` is in epochs and in steps."""
     if not fit.setup:
         raise TypeError("This fit does not know how it was made. Give its params as init instead.")
-    setup = fit.setup | {name: value for name, value in changes.items() if value is not None}
+    setup = dict(fit.setup)
+    if isinstance(fit.result.model.definition, NearestCentre) and not fit.result.solution.bookmark:
+        setup["method"] = Lloyd("init")  # From these centres, and not from new ones.
+    setup |= {name: value for name, value in changes.items() if value is not None}
     for name, value in setup.items():
         for absent in absent_from(value):
             raise TypeError(
