@@ -204,7 +204,7 @@ def lift(value: Any) -> Traced:
     if isinstance(value, list | tuple) and any(isinstance(item, Traced) for item in value):
         return RULES[np.stack](value)
     array = np.asarray(value)
-    if array.dtype.kind not in "fiub" or isinstance(value, np.ma.MaskedArray):
+    if array.dtype.kind not in "fiub" or hasattr(value, "mask"):
         raise UntraceableError(f"it computes with values of type {array.dtype}")
     return Traced(constant(array, "bool" if array.dtype.kind == "b" else "float"))
 

@@ -175,7 +175,8 @@ def _check_target(definition: Definition, loss: Loss, y: Any) -> None:
 
 def _shaped(parameter: Parameter, given: list[Mapping[str, Any]]) -> Parameter:
     for values in given:
-        if parameter.role == "own" and not parameter.shape and parameter.name in values:
+        is_given = not isinstance(values.get(parameter.name, 0.0), float)
+        if is_given and parameter.role == "own" and not parameter.shape:
             shape = as_numbers(values[parameter.name], f"The value of {parameter.name!r}").shape
             parameter = replace(parameter, shape=shape) if shape else parameter
     return parameter

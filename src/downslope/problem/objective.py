@@ -91,7 +91,7 @@ class Objective:
         """On about `count` random rows, read in place: short runs, spread evenly over the data."""
         if count >= self.rows.count or self.model.mixes_rows:
             return self
-        run = min(max(count // 256, 1), 256)
+        run = min(max(count // 256, 1), 2048)
         edges = np.arange(count // run + 1) * self.rows.count // (count // run)
         starts = edges[:-1] + (rng.random(len(edges) - 1) * (np.diff(edges) - run + 1)).astype(int)
         return replace(self, spans=np.column_stack([starts, starts + run]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -26,6 +26,12 @@ class Parameter:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+@lru_cache(maxsize=64)
+def uniform(value: float, size: int) -> np.ndarray:
+    """A read-only array of one value, which takes no memory."""
+    return np.broadcast_to(value, size)
 
 
 def as_numbers(value: Any, what: str) -> np.ndarray:
@@ -87,6 +93,9 @@ class Parameters:
     def _assign(self, flat: np.ndarray, values: Mapping[str, Any], what: str) -> None:
         for name, value in values.items():
             place, shape = self.place(name, what)
+            if type(value) is float and math.isfinite(value):
+                flat[place] = value
+                continue
             array = as_numbers(value, f"{what}[{name!r}]")
             if array.shape not in (shape, ()):
                 raise ValueError(
@@ -97,7 +106,7 @@ class Parameters:
             flat[place] = array.ravel()
 
     def _limits(self, init: Mapping[str, Any]) -> list[np.ndarray]:
-        limits = [np.broadcast_to(edge, len(self._values)) for edge in (-np.inf, np.inf)]
+        limits = [uniform(edge, len(self._values)) for edge in (-np.inf, np.inf)]
         if not self.is_bounded:
             return limits
         for name, pair in self.bounds.items():
@@ -135,9 +144,14 @@ class Parameters:
     def inputs(self, theta: np.ndarray) -> dict[str, np.ndarray]:
         """The values of `variables`."""
         return {
-            node.detail: theta[self.slices[each.name]].reshape(each.shape)
-            for each, node in zip(self.moving, self.variables, strict=True)
+            name: theta[place].reshape(shape) if shape else theta[place.start]
+            for name, place, shape in self._variable_places
         }
+
+    @cached_property
+    def _variable_places(self) -> list[tuple[str, slice, Shape]]:
+        pairs = zip(self.moving, self.variables, strict=True)
+        return [(node.detail, self.slices[each.name], each.shape) for each, node in pairs]
 
     def arguments(self, theta: np.ndarray) -> dict[str, Any]:
         """What the model is called with."""

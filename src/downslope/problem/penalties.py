@@ -15,7 +15,7 @@ from downslope.graph.interpret import evaluate_variables
 from downslope.graph.nodes import ZERO, Node, constant
 from downslope.graph.tracer import Traced
 from downslope.problem.calls import trace_or_call
-from downslope.problem.parameters import Parameters, as_numbers
+from downslope.problem.parameters import Parameters, as_numbers, uniform
 
 Names = str | Sequence[str] | None
 
@@ -60,7 +60,7 @@ class Penalty:
 
     def __init__(self, given: Any, parameters: Parameters) -> None:
         self.parameters = parameters
-        self.l1 = self.l2 = np.broadcast_to(0.0, parameters.size)
+        self.l1 = self.l2 = uniform(0.0, parameters.size)
         self.own, self.constant = ZERO, 0.0
         self.given = (
             [] if given is None else list(given) if isinstance(given, list | tuple) else [given]

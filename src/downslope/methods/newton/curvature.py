@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from downslope.graph import build
 from downslope.graph.gradient import gradient, jacobian
-from downslope.graph.nodes import Node, ancestry, constant, variable
+from downslope.graph.nodes import ZERO, Node, ancestry, constant, variable
 from downslope.graph.rewrite import narrow_extrema
 from downslope.graph.tracer import Traced, lift
 from downslope.problem.engines import outline
@@ -20,6 +21,9 @@ BASIS = "basis"
 # Where a loss is straight or concave, a step uses this share of the curvature of the parabola
 # that has the same slope and value: enough to scale the step, too little to slow the last ones.
 _FLOOR = 0.01
+_MOST_IN_REGISTERS = 5
+_FEWEST_WORTH_SWEEPING = 32
+_TYPICAL_ENTRIES = 4  # Of a sparse row.
 
 
 class Sums(NamedTuple):
@@ -72,7 +76,7 @@ def _loss_derivatives(graph: RowGraph, for_steps: bool) -> tuple[Traced, Traced]
     stand_in = graph.loss.curvature(Traced(prediction), Traced(graph.target))
     if stand_in is not None:
         return Traced(slope).ravel(), np.eye(outputs) * stand_in.ravel()
-    curvature = Traced(jacobian(slope, [prediction])[0]).reshape(outputs, outputs)
+    curvature: Any = Traced(jacobian(slope, [prediction])[0]).reshape(outputs, outputs)
     if for_steps and not graph.loss.is_likelihood and not isinstance(graph.loss, Squared):
         slopes, loss = Traced(slope).ravel(), abs(Traced(graph.unweighted))
         floor = np.where(loss > 0, _FLOOR / 2 * slopes**2 / loss, 0)
@@ -92,36 +96,62 @@ def _pulled_back(graph: RowGraph, seed: Any, summed: bool) -> Traced:
     )
 
 
+def _by_products(graph: RowGraph, slopes: Any, pull: Any, bend: Any) -> tuple[Node, Node]:
+    """The gradient and Hessian from each row's Jacobian."""
+    if graph.weight.per_row:
+        slopes = np.where(Traced(graph.weight) != 0, slopes, 0)
+    if len(pull) == 1 and not bend.node.per_row:
+        hessian = (Traced(_gram(slopes, slopes)) * bend).node
+    else:
+        hessian = _gram(bend @ slopes, slopes)
+    return build.total((pull @ slopes).node), hessian
+
+
+def _by_numbers(graph: RowGraph, pull: Any, bend: Any) -> tuple[Node, Node]:
+    """For a few numbers: their sums fit in registers, in the loop that computes the model."""
+    slopes: list[Any] = [Traced(each)[0, 0] for each in model_slopes(graph)]
+    if graph.weight.per_row:
+        slopes = [np.where(Traced(graph.weight) != 0, each, 0) for each in slopes]
+    inside, outside = (bend[0, 0], 1) if bend.node.per_row else (1, bend[0, 0])
+    products = [
+        (Traced(build.total((inside * a * b).node)) * outside).node if i <= j else ZERO
+        for (i, a), (j, b) in itertools.product(enumerate(slopes), repeat=2)
+    ]
+    pulls = [build.total((pull[0] * each).node) for each in slopes]
+    return build.flattened(pulls), build.reshape(build.flattened(products), (len(slopes),) * 2)
+
+
+def _by_sweeps(graph: RowGraph, pull: Any, bend: Any) -> tuple[Node, Node]:
+    """Two sweeps back through the model keep the structure of classes, groups and sparse rows."""
+    hessian = _pulled_back(graph, _pulled_back(graph, bend, False).T, True)
+    return _pulled_back(graph, pull[None], True)[0].node, hessian.node
+
+
 @lru_cache(maxsize=256)
 def gauss_newton(graph: RowGraph, whitened: bool) -> Sums:
     slope, curvature = _loss_derivatives(graph, for_steps=True)
-    own = slopes = Traced(build.concatenate(model_slopes(graph), 1))
+    pull, bend = (Traced(graph.weighted(each.node)) for each in (slope, curvature))
+    slopes, size = Traced(build.concatenate(model_slopes(graph), 1)), _size(graph)
     if whitened:  # For each row, before any product: that is what keeps the digits.
-        slopes = slopes @ _basis(graph)
-    if graph.weight.per_row:
-        slopes = np.where(Traced(graph.weight) != 0, slopes, 0)
-    weighted = Traced(graph.weighted(curvature.node))
-    if len(slope) == 1 and not weighted.node.per_row:
-        hessian = (Traced(_gram(slopes, slopes)) * weighted).node
+        summed, hessian = _by_products(graph, slopes @ _basis(graph), pull, bend)
+    elif len(slope) == 1 and size == len(graph.variables) <= _MOST_IN_REGISTERS:
+        summed, hessian = _by_numbers(graph, pull, bend)
     else:
-        hessian = _gram(weighted @ slopes, slopes)
-    summed = build.total((Traced(graph.weighted(slope.node)) @ slopes).node)
-    if not whitened and _size(graph) > 32:
-        # Two sweeps back through the model keep the structure of classes, groups and sparse rows.
-        swept = _pulled_back(graph, _pulled_back(graph, weighted, False).T, True).node
-        if outline((swept,)).work(16) < outline((hessian,)).work(16) / 2:
-            hessian = swept
-            summed = _pulled_back(graph, Traced(graph.weighted(slope.node))[None], True)[0].node
-            own = _pulled_back(graph, np.ones_like(slope)[None], False)
+        summed, hessian = _by_products(graph, slopes, pull, bend)
+        swept = _by_sweeps(graph, pull, bend) if size > _FEWEST_WORTH_SWEEPING else None
+        # Products skip half of the matrix, and sweeps do not.
+        if swept and outline(swept).work(_TYPICAL_ENTRIES) < outline((hessian,)).work(_TYPICAL_ENTRIES) / 2:
+            summed, hessian = swept
+            slopes = _pulled_back(graph, np.ones_like(slope)[None], False)
     own_curvature = np.where(np.eye(len(slope), dtype=bool), curvature, 0).sum(1)
     sizes = own_curvature * Traced(graph.prediction).ravel() ** 2
-    totals = (graph.unweighted, (slope**2).sum().node, own_curvature.sum().node, sizes.sum().node)
+    totals = (Traced(graph.unweighted), (slope**2).sum(), own_curvature.sum(), sizes.sum())
     return Sums(
-        build.flattened([_total(graph, Traced(each)) for each in totals]),
+        build.flattened([_total(graph, each) for each in totals]),
         summed,
         hessian,
-        None if isinstance(graph.loss, Squared) else build.total((own != 0).sum(0).node),
-        _total(graph, own_curvature @ own**2) if whitened else None,
+        None if isinstance(graph.loss, Squared) else build.total((slopes != 0).sum(0).node),
+        _total(graph, own_curvature @ slopes**2) if whitened else None,
     )
 
 

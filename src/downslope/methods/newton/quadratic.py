@@ -52,7 +52,7 @@ class Quadratic:
         diagonal: np.ndarray | None = None,
     ) -> None:
         squares = np.abs(hessian.diagonal())
-        flat = None if squares.all() else squares == 0
+        flat = squares == 0 if 0 in squares.tolist() else None
         scale = np.sqrt(squares if flat is None else squares + flat)
         unit = hessian / scale / scale[:, None]
         self.idle = np.zeros(len(scale), bool)  # No row depends on these entries.
@@ -62,8 +62,9 @@ class Quadratic:
             unit[self.idle, self.idle] = 1
         self.unit = unit
         values, vectors = np.linalg.eigh(unit, "U")
-        largest = max(values[-1], -values[0], 1)
-        self.is_precise = values[0] > PRECISE * largest
+        least = float(values[0])
+        largest = max(float(values[-1]), -least, 1)
+        self.is_precise = least > PRECISE * largest
         self.blurred = 0  # How many directions have lost their digits.
         if not self.is_precise:
             self.blurred = int(np.sum(np.abs(values) <= PRECISE * largest))

@@ -57,7 +57,7 @@ class Point:
         _, slopes, curvatures, _ = self.sums.totals
         return slopes / curvatures if curvatures > 0 else 0.0
 
-    @property
+    @cached_property
     def magnitude(self) -> float:
         """What rounding is relative to: the terms of the predictions, squared and curved."""
         terms = self.theta * self.quadratic.scale
@@ -104,10 +104,7 @@ class Surface:
     def at(self, theta: np.ndarray) -> Point:
         objective, basis = self.objective, self.basis
         results = iter(self.sums(theta, **self.variables))
-        totals, gradient, hessian, by_entry, diagonal = (
-            None if x is None else next(results) for x in self.nodes
-        )
-        assert totals is not None and gradient is not None and hessian is not None  # noqa: PT018
+        totals, gradient, hessian, by_entry, diagonal = Sums(*[x and next(results) for x in self.nodes])
         totals, count, penalty = totals.tolist(), objective.count, objective.penalty
         total = totals[0]
         if objective.parameters.is_bounded and basis is None:  # A fixed entry may have no slope.
@@ -122,10 +119,8 @@ class Surface:
             gradient, hessian = gradient + slope, hessian + bend
         if basis is not None:  # Keeps exact redundancy from being whitened without end.
             scaled = basis.forward * (1e-15 * np.sqrt(np.abs(diagonal)))[:, None]
-            hessian += scaled.T @ scaled + 1e-8 * np.eye(len(theta)) * (diagonal == 0).any()
-        is_finite = math.isfinite(
-            total + sum(totals) + gradient @ hessian.diagonal().clip(0, 1) + hessian.sum()
-        )
+            hessian += scaled.T @ scaled + 1e-8 * np.eye(len(theta)) * np.any(diagonal == 0)
+        is_finite = math.isfinite(total + sum(totals) + sum(gradient.tolist()) + hessian.trace())
         return Point(
             theta,
             total,
