@@ -1,5 +1,6 @@
 """The hand-set methods against their papers' formulas, written out here as plain loops."""
 
+import itertools
 import os
 import signal
 import threading
@@ -9,6 +10,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.stats
 from curves import decay, line, noisy_decay, values
 from expressions import generated
 from hypothesis import given, settings
@@ -16,6 +18,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import downslope as ds
+from downslope.methods.sampling import Orders
 
 START = {"a": 1.0, "k": 1.0, "c": 0.0}
 
@@ -268,3 +271,35 @@ def test_ctrl_c_ends_an_endless_fit(batch):
     with pytest.raises(KeyboardInterrupt):
         ds.fit(decay, t, y, init=START, method=ds.SGD(1e-3, batch_size=batch, epochs=10**9))
     assert time.monotonic() - sent[0] < 1
+
+
+def test_a_long_shuffle_has_no_pattern():
+    rows = 100_003
+    first, second = (Orders("shuffle", rows, 0).around(at)[0].astype(int) for at in (0, rows))
+    assert_array_equal(np.sort(first), np.arange(rows))
+    # Under a uniform shuffle, each of these pairs fills a grid evenly, up to chance.
+    pairs = [(np.arange(rows), first), (first, second), (first[1:], first[:-1])]
+    pairs += [(first[lag:], first[:-lag]) for lag in (2, 32, 1024)]
+    for left, right in pairs:
+        for cells in (left * 16 // rows * 16 + right * 16 // rows, left % 16 * 16 + right % 16):
+            assert scipy.stats.chisquare(np.bincount(cells)).pvalue > 1e-4
+
+
+def test_a_remembered_step_graph_takes_each_fits_own_numbers():
+    x = np.linspace(-1, 1, 20)
+    cases = [(0.5, "a", 1.0), (2.0, "a", 7.0), (2.0, "b", 1.0), (0.0, "a", 1.0)]
+    for (alpha, on, weight), momentum in itertools.product(cases, (0.5, 0.25)):
+        problem = ds.Problem(
+            line,
+            x,
+            3 * x + 1,
+            init={"a": 1, "b": 2},
+            penalty=ds.L2(alpha, on=on),
+            weights=weight * (2 + x),
+        )
+        params, velocity = np.array([1.0, 2.0]), 0
+        for _ in range(2):
+            slope = problem.gradient(dict(zip("ab", params, strict=True)))
+            velocity = momentum * velocity + np.array([*slope.values()])
+            params = params - 0.1 * velocity
+        assert_allclose(values(problem.fit(ds.SGD(0.1, momentum, steps=2))), params, rtol=1e-12)

@@ -65,7 +65,7 @@ def typical_sizes(widths: Sequence[int], inputs: Scaling) -> Layers:
 
 def random_layers(sizes: Layers, seed: int) -> Layers:
     rng = np.random.default_rng(seed)
-    return {name: size * rng.uniform(-1, 1, size.shape) for name, size in sizes.items()}
+    return {name: size * rng.normal(size=size.shape) for name, size in sizes.items()}
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from downslope.methods.looping import FOREVER, Looping
 from downslope.methods.newton.information import attach_information_if_at_optimum
 from downslope.methods.newton.starts import known_start
 from downslope.methods.recording import Recorder
+from downslope.methods.reuse import step_graph
 from downslope.methods.solution import Bookmark, Progress, Run, Solution, Status, Trail
 from downslope.methods.step import StepGraph
 from downslope.methods.stops import GradientNorm, Plateau, PlateauWatch
@@ -59,9 +60,7 @@ class Descending(Looping):
                 self.plateau = PlateauWatch(rule, judge.value)
         self.norms = [rule for rule in method.stop if isinstance(rule, GradientNorm)]
         _refuse_to_split_mixed_rows(method, objective, training)
-        if graph is None:
-            with objective.engine.preparing():
-                graph = StepGraph(method, training)
+        graph = graph or step_graph(method, training)
         super().__init__(graph, training, method.batch_size, method.sampling, self.seed)
 
         budget = self._budget()
@@ -73,6 +72,7 @@ class Descending(Looping):
             self._go_to(mark)
         self.load(values | graph.settings(method, self.average_from))
         self.begin, self.end = self.cursor.position, self.position_after(budget)
+        self.last_step = min(self.cursor.step + budget, FOREVER)
         self.start = self.sound = self.theta
         if self.plateau:
             self.plateau.begin(self.start, values)
@@ -157,7 +157,13 @@ class Descending(Looping):
         values = {x.detail: self.kernel.values[x.detail].copy() for x in self.graph.updates}
         values |= self.plateau.memory() if self.plateau else {}
         mark = Bookmark(
-            self.seed, cursor.position, cursor.step, values, cursor.rows, self.average_from
+            self.seed,
+            cursor.position,
+            cursor.step,
+            values,
+            cursor.rows,
+            self.average_from,
+            self.last_step,
         )
         loss, trail = self.objective.value(theta), self._trail()
         if len(trail.step) == 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -53,11 +54,14 @@ class Block:
 
 
 class StepGraph:
+    """Holds no rows. Without `records`, the loop notes nothing of its steps."""
+
     def __init__(self, rule: Rule, objective: Objective, records: bool = True) -> None:
-        self.rule, self.objective, self.layout = rule, objective, objective.parameters
+        self.rule, self.layout = rule, objective.parameters
+        self.has_own_penalty = bool(objective.penalty.own_slopes)
         self.blocks = self._blocks()
         self.updates: dict[Node, Node] = {}
-        self.strengths: dict[str, Any] = {}
+        self.numbers = self._numbers(objective)
         self.sparse: list[tuple[Node, tuple[Node, ...]]] = []
         schedule = rule.learning_rate
         self.step = Traced(build.convert(STEP, "float"))
@@ -74,10 +78,7 @@ class StepGraph:
         gradients = []
         for block in self.blocks:
             params = Traced(block.params)
-            l1, l2 = (
-                self._strength(block, "L1", penalty.l1),
-                self._strength(block, "L2", penalty.l2),
-            )
+            l1, l2 = self._strength(block, "L1"), self._strength(block, "L2")
             summed = self._joined(block, sums)
             gradient = Traced(summed) * self.per_row
             if penalty.own_slopes:
@@ -97,13 +98,25 @@ class StepGraph:
             objective.engine.dtype,
         )
 
-    def _strength(self, block: Block, kind: str, by_entry: np.ndarray) -> Traced | None:
-        """A penalty's strength is a variable, so that a search over it compiles once."""
-        value, name = block.setting(by_entry), f"{block.params.detail}, {kind} strength"
-        if not np.any(value):
-            return None
-        self.strengths[name] = value
-        return Traced(variable(name, np.shape(value)))
+    def _numbers(self, objective: Objective) -> dict[str, Any]:
+        """Variables and not constants, so that other rows or another alpha need no compiling."""
+        numbers, penalty = {MEAN_WEIGHT.detail: objective.mean_weight}, objective.penalty
+        for block in self.blocks:
+            for kind, by_entry in (("L1", penalty.l1), ("L2", penalty.l2)):
+                if np.any(strength := block.setting(by_entry)):
+                    numbers[f"{block.params.detail}, {kind}"] = strength
+        return numbers
+
+    def _strength(self, block: Block, kind: str) -> Traced | None:
+        name = f"{block.params.detail}, {kind}"
+        return Traced(variable(name, self.numbers[name].shape)) if name in self.numbers else None
+
+    def adapted_to(self, objective: Objective) -> StepGraph | None:
+        """For an objective with the same row graph, unless its penalties lie on other entries."""
+        adapted = copy.copy(self)
+        adapted.layout, adapted.numbers = objective.parameters, self._numbers(objective)
+        mine, theirs = ({x: np.shape(n) for x, n in y.numbers.items()} for y in (self, adapted))
+        return adapted if mine == theirs else None
 
     def _blocks(self) -> list[Block]:
         """Small parameters share a block. So do all, if the rule looks across entries."""
@@ -203,7 +216,7 @@ class StepGraph:
             count = np.maximum(self.step + 1 - Traced(AVERAGE_FROM), 1)
             mean = Traced(block.mean)
             self.updates[block.mean] = (mean + (new[block.params] - mean) * (1 / count)).node
-        elif self._is_scattered(summed) and not self.objective.penalty.own_slopes:
+        elif self._is_scattered(summed) and not self.has_own_penalty:
             plain = gradient.node is (Traced(summed) * self.per_row).node
             if lazy or (plain and self._rests_without_gradient()):
                 self.sparse.append((summed, tuple(new)))
@@ -264,11 +277,7 @@ class StepGraph:
 
     def settings(self, rule: Rule, average_from: int) -> dict[str, Any]:
         rate = 1.0 if callable(rule.learning_rate) else rule.learning_rate
-        return self.strengths | {
-            RATE.detail: rate,
-            AVERAGE_FROM.detail: average_from,
-            MEAN_WEIGHT.detail: self.objective.mean_weight,
-        }
+        return self.numbers | {RATE.detail: rate, AVERAGE_FROM.detail: average_from}
 
     def theta(self, values: dict[str, np.ndarray]) -> np.ndarray:
         """The point to report."""

@@ -9,12 +9,13 @@ import numpy as np
 
 from downslope.methods.adaptive.rule import ScheduleFree
 from downslope.methods.looping import Looping
-from downslope.methods.step import RATE, StepGraph
+from downslope.methods.reuse import step_graph
+from downslope.methods.step import RATE
 from downslope.problem.engines import work_per_row
 from downslope.problem.objective import Objective
 
 _BATCH, _LEAST_BATCH = 128, 16  # Rows that make an update of every parameter a small cost.
-_LEAST_STEPS = 8  # In an epoch.
+_USUAL_STEPS, _LEAST_STEPS = 32, 8  # In an epoch. On few rows, smaller batches generalise better.
 _FIRST_RATE, RATE_FACTOR = 0.1, 3.0  # In units; the best rate is nearly always within a factor.
 _CLEAR_GAIN = 0.1  # A higher rate must gain so much more.
 _TRIAL_STEPS, _TRIAL_ROWS, _MOST_TRIALS = 50, 4096, 8
@@ -35,15 +36,15 @@ def batch_size_for(objective: Objective) -> int:
     if objective.model.mixes_rows:
         return rows.count
     repaying = objective.parameters.size / work_per_row([objective.graph.unweighted], rows)
-    return int(max(min(max(_BATCH, repaying), rows.count / _LEAST_STEPS), _LEAST_BATCH))
+    usual = np.clip(rows.count / _USUAL_STEPS, _LEAST_BATCH, _BATCH)
+    return int(max(usual, min(repaying, rows.count / _LEAST_STEPS)))
 
 
 class Bursts(Looping):
     """One compiled loop serves every trial and stage."""
 
     def __init__(self, training: Objective, batch_size: int | None, seed: int) -> None:
-        with training.engine.preparing():
-            graph = StepGraph(ScheduleFree(1.0), training, records=False)
+        graph = step_graph(ScheduleFree(1.0), training, records=False)
         super().__init__(graph, training, batch_size or batch_size_for(training), "shuffle", seed)
         self.load(graph.settings(graph.rule, 0))
         trial_rows = max(_TRIAL_ROWS, _LEAST_STEPS * self.cursor.batch_size)

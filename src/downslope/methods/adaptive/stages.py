@@ -23,6 +23,7 @@ from downslope.problem.reading import TARGET
 NAME = "Auto: schedule-free Adam"
 _TOLERANCE = 1e-3
 _PATIENCE_STEPS, _LEAST_PATIENCE, _MOST_PATIENCE = 200, 3, 20  # The last two are in epochs.
+_JUDGED_ROWS = 1 << 14  # They show a scaled problem's progress as well as all rows do.
 _STALE = 10  # Units are measured anew once the errors have shrunk so many times.
 _MOST_STAGES = 30  # By then the rate has fallen to nothing.
 _POLISH_TOLERANCE, _MOST_POLISH_STEPS = 1e-6, 1000
@@ -79,6 +80,11 @@ class _Stages:
         self.rng = np.random.default_rng(run.seed)
         self.start = shared_start(objective, run.seed)
         self.training, self.judge = Plateau(1, method.validation).split(objective, run.seed)
+        if method.units is not None and method.validation is None:
+            enough = max(_JUDGED_ROWS, objective.count // 8)
+            self.judge = (
+                objective.part(enough, self.rng) if 2 * enough < objective.count else objective
+            )
         self.bursts = Bursts(self.training, method.batch_size, run.seed)
         self.best, self.least = self.start, self.judge.value(self.start)
         self.watch = self._new_watch()
@@ -214,7 +220,7 @@ class _Stages:
         self._report()
         if self.run.on_epoch is None:
             return False
-        loss = loss if self.judge is self.training else self.bursts.trial_loss(theta)
+        loss = loss if self.method.validation is None else self.bursts.trial_loss(theta)
         if is_called_off := bool(self.run.on_epoch(self._progress(loss))):
             self.verdict = "the callback ended the fit"
         return is_called_off
