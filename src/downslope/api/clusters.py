@@ -13,7 +13,8 @@ from downslope.api.problem import Problem
 from downslope.data.categories import Categories, listing
 from downslope.data.rows import Rows, as_csr, is_sparse
 from downslope.data.scratch import allocate
-from downslope.data.tables import Table, as_table
+from downslope.data.tables import MemoryTable, Table, as_table
+from downslope.data.threads import reading_with
 from downslope.graph.nodes import ONE, Node, column
 from downslope.methods.clusters.lloyd import Lloyd
 from downslope.methods.clusters.model import CENTRES, NearestCentre
@@ -43,27 +44,46 @@ def cluster(
     """
     if isinstance(k, bool) or not isinstance(k, Integral) or k < 1:
         raise ValueError(f"The number of clusters must be a whole number from 1 up, not {k!r}.")
-    columns = [columns] if isinstance(columns, str) else columns
-    table = as_table(data, columns or ())
-    if table is not None:
-        data, columns = table, _coordinates(table, columns, weights)
-        width = len(columns)
-    elif columns is not None:
-        raise TypeError("columns names the columns of a table, but the data is not one.")
-    elif np.ndim(data) != 2:
-        raise ValueError(f"The data needs rows and columns, but has shape {np.shape(data)}.")
-    else:
-        width = np.shape(data)[1]
-    problem = k_means(data, np.zeros((k, width)), columns, weights=weights, missing=missing)
+    with reading_with(threads):
+        data, columns, width = _read(data, columns, weights)
+        problem = k_means(data, np.zeros((k, width)), columns, weights=weights, missing=missing)
     return problem.fit(Lloyd("k-means++"), seed=seed, threads=threads, **keywords)
 
 
-def _coordinates(table: Table, columns: Sequence[str] | None, weights: Any) -> list[str]:
-    if columns is None:
-        taken = table.match(weights) if isinstance(weights, str) else None
-        found = table.read([name for name in table.names if name != taken])
-        columns = [name for name, values in found.items() if not isinstance(values, Categories)]
-    names = [column_named(name, table, "columns") for name in columns]
+def _read(data: Any, columns: Any, weights: Any) -> tuple[Any, list[str] | None, int]:
+    """The data, the names of its coordinates if it has any, and their number."""
+    columns = [columns] if isinstance(columns, str) else columns
+    table = as_table(data, () if columns is None else list(columns))
+    if table is not None:
+        if columns is None:
+            table = _WholeTable(table)
+            columns = table.numbers_besides(weights)
+        names = _checked_columns(table, columns)
+        return table, names, len(names)
+    if columns is not None:
+        raise TypeError("columns names the columns of a table, but the data is not one.")
+    if np.ndim(data) != 2 or not np.shape(data)[1]:
+        raise ValueError(f"The data needs rows and columns, but has shape {np.shape(data)}.")
+    return data, None, np.shape(data)[1]
+
+
+class _WholeTable(MemoryTable):
+    """Every column, read once: only their content tells which hold numbers."""
+
+    def __init__(self, table: Table) -> None:
+        self.table, self.found = table, table.read(table.names)
+        super().__init__(self.found, table.names)
+
+    def locate(self, row: int) -> str:
+        return self.table.locate(row)
+
+    def numbers_besides(self, weights: Any) -> list[str]:
+        taken = self.match(weights) if isinstance(weights, str) else None
+        return [x for x in self.names if x != taken and not isinstance(self.found[x], Categories)]
+
+
+def _checked_columns(table: Table, columns: Sequence[str]) -> list[str]:
+    names = [column_named(str(name), table, "columns") for name in columns]
     if not names:
         raise ValueError(f"No column of numbers was chosen among {listing(table.names)}.")
     if len(set(names)) < len(names):
@@ -120,7 +140,7 @@ class Measure:
         rows, weight = self.rows, ONE
         if weights is not None:
             rows, weight = Rows({**rows.columns, WEIGHTS: weights}, rows.count), column(WEIGHTS)
-        nodes, out = self.nearest.totals(weight, labels)
+        nodes, out = self.nearest.labelling(self.nearest.totals(weight), labels)
         return float(Pass(self.engine, nodes, rows, out)(self.values)[1])
 
     def _by_row(self, node: Node, dtype: Any) -> np.ndarray:

@@ -22,6 +22,7 @@ from downslope.methods.clusters.columns import UsedColumns
 from downslope.methods.clusters.lloyd import Assignment, Lloyd, few_points_note
 from downslope.methods.clusters.model import ARRAY, CENTRES
 from downslope.methods.clusters.stream import Stream
+from downslope.methods.solution import Bookmark
 from downslope.problem.engines import Engine
 from downslope.problem.objective import Objective
 
@@ -96,6 +97,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         self.labels_, self.inertia_ = found.labels, float(fit.loss * total)
         self._weights = found.shares * total
         self._stream: Stream | None = None
+        self._bookmark: Bookmark | None = None
         if dtype != X.dtype:  # Rounding has moved the centres.
             self._label(X, weights)
         if not found.shares.all():
@@ -112,8 +114,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         X = one_entry_each(self._read_rows(X))
         weights = read_weights(sample_weight, X.shape[0])
         if self._is_hand_set:
-            problem = k_means(X, centres, weights=weights)
-            moved = problem.fit(self.method, seed=self._seed(), errors=None).params[CENTRES]
+            fit = self._run_one_epoch(k_means(X, centres, weights=weights), self._bookmark)
+            moved, self._bookmark = fit.params[CENTRES], fit.result.solution.bookmark
         else:
             stream = self._stream or Stream.starting_at(centres, self._weights, self._seed())
             self._stream = stream.after(X, weights, _objective)
@@ -160,7 +162,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             start, centres = "init", used.narrow(given)
 
         def run(method: Any, centres: np.ndarray) -> Fit:
-            return k_means(X, centres, **options).fit(method, seed=seed, errors=None)
+            problem = k_means(X, centres, **options)
+            return problem.fit(method, seed=seed, progress=False, errors=None)
 
         if self._is_hand_set:
             fit = run(self.method, run(Lloyd(start, steps=0), centres).params[CENTRES])

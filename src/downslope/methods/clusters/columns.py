@@ -22,7 +22,7 @@ class UsedColumns:
         self.kept: np.ndarray | None = None
         if not is_sparse(X) or self.width <= _FEWEST:
             return
-        used = np.zeros(self.width, bool) if points is None else points.any(0)
+        used: Any = np.zeros(self.width, bool) if points is None else points.any(0)
         used[X.indices] = True
         count = int(np.count_nonzero(used))
         padded = max(1 << count.bit_length(), _FEWEST)  # Each width is compiled for.

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from downslope.graph.nodes import ONE
 from downslope.graph.tracer import Traced
 from downslope.methods.clusters.model import NearestCentre, squared_distances
 from downslope.methods.clusters.path import Path
 from downslope.methods.clusters.points import DensePoint, point_of
-from downslope.methods.clusters.search import Search, Settled, gains_under
+from downslope.methods.clusters.search import Search, gains_under
 from downslope.methods.clusters.seeds import draw_centres
 from downslope.methods.clusters.survey import Cloud, Position
 from downslope.methods.clusters.swaps import Clusters
@@ -29,9 +30,10 @@ _TRIAL_SAMPLE = 1  # The second sample: on the first, trials would fit its noise
 # The centres of n rows have an excess loss of about k/n. A step that gains this share of it is
 # not worth taking.
 _SAMPLE_GAIN = 0.02
-_FINAL_GAIN = 1e-5  # On uniform noise, the hardest case, this ends as low as 300 plain steps do.
-_MOST_ROWS_SETTLED = 10_000  # So few are cheap to follow until no row changes its cluster.
-_ROUNDING = 1e-12
+# On uniform noise, the hardest case, this ends as low as 300 plain steps do.
+_has_settled = gains_under(1e-5)
+_SUMS_ROUNDING = 100  # In units of the last place.
+_MOST_ROWS_SETTLED = 10_000  # So few are cheap to follow until they are at rest.
 
 
 @dataclass
@@ -101,6 +103,10 @@ def is_k_means(objective: Objective) -> bool:
 class _Fitting:
     def __init__(self, method: Lloyd, cloud: Cloud, run: Run) -> None:
         self.method, self.cloud, self.run = method, cloud, run
+        self.into = method.into or Assignment()
+        self.labelled = (
+            cloud if self.into.labels is None else replace(cloud, labels=self.into.labels)
+        )
         self.rng = np.random.default_rng(run.seed)
         centres = cloud.objective.parameters.start.reshape(cloud.k, -1)
         if method.start != "init":
@@ -110,6 +116,7 @@ class _Fitting:
         self.normals = self.rng.normal(size=centres.shape)
         self.start = Position.undivided(centres, self.normals)
         self.clusters: Clusters | None = None
+        self.has_sampled = False
         self.path = Path(centres, cloud.objective)
         self.status: Status = "converged" if method.steps else "budget"
 
@@ -122,12 +129,13 @@ class _Fitting:
             if self.method.start != "init":
                 self._approach()
             self._finish()
-        return self._solution(self.status, self.method.into or Assignment())
+        return self._solution(self.status, self.labelled)
 
     def _approach(self) -> None:
         """Search on each sample in turn. None takes over half of the steps that are left."""
         for number, sample in enumerate(self._samples()):
             search, limit = Search(sample, self.normals), (self.path.steps + self.method.steps) // 2
+            self.has_sampled |= sample is not self.cloud
             settled = gains_under(_SAMPLE_GAIN * sample.k / sample.count)
             self._follow(search.steps(self.position, settled), limit)
             if self.clusters and (number == _TRIAL_SAMPLE or sample is self.cloud):
@@ -150,7 +158,7 @@ class _Fitting:
             self._take(clusters)
 
     def _finish(self) -> None:
-        for clusters in Search(self.cloud, self.normals).steps(self.position, self._settled()):
+        for clusters in Search(self.labelled, self.normals).steps(self.position, self._settled):
             self._take(clusters)
             if self.run.on_epoch and self.run.on_epoch(self._progress()):
                 self.status = "stopped"
@@ -159,11 +167,20 @@ class _Fitting:
             if self.status != "converged" and not clusters.has_empty:
                 return
 
-    def _settled(self) -> Settled:
-        tolerance = self.method.tolerance
+    def _settled(self, clusters: Clusters) -> bool:
+        tolerance, shifts = self.method.tolerance, clusters.shifts
+        if self._is_at_rest(clusters):
+            return True
         if tolerance is not None:
-            return lambda x: np.vdot(x.shifts, x.shifts) <= tolerance * x.variance
-        return gains_under(_FINAL_GAIN if self.cloud.count > _MOST_ROWS_SETTLED else _ROUNDING)
+            return bool(np.vdot(shifts, shifts) <= tolerance * clusters.variance)
+        return self.cloud.count > _MOST_ROWS_SETTLED and _has_settled(clusters)
+
+    def _is_at_rest(self, clusters: Clusters) -> bool:
+        """Whether only rounding moves the centres: their own, or that of the sums."""
+        precision = float(np.finfo(self.cloud.objective.engine.dtype).eps)
+        moves = self.cloud.rounded(clusters.means) - clusters.survey.centres
+        gain = clusters.weights @ np.vecdot(moves, moves)
+        return bool(gain <= (_SUMS_ROUNDING * precision) ** 2 * clusters.loss)
 
     def _take(self, clusters: Clusters) -> None:
         self.clusters = clusters
@@ -173,34 +190,39 @@ class _Fitting:
 
     def _progress(self) -> Progress:
         loss = self.clusters.loss if self.clusters else np.nan
-        return Progress(
-            None, loss, lambda: self._solution("running", Assignment()), self.path.trail
-        )
+        return Progress(None, loss, lambda: self._solution("running", self.cloud), self.path.trail)
 
-    def _solution(self, status: Status, into: Assignment) -> Solution:
+    def _outcome(self, cloud: Cloud, is_final: bool) -> tuple[np.ndarray, np.ndarray, float]:
+        """The centres, their clusters' shares, and the loss on all rows."""
         clusters = self.clusters
-        centres = self.cloud.rounded(clusters.means if clusters else self.start.centres)
-        into.shares, loss = self.cloud.assign(centres, into.labels)
-        if clusters and not clusters.has_empty and not into.shares.all():
+        if clusters and is_final and self._is_at_rest(clusters):  # Its pass has measured them.
+            return clusters.survey.centres, clusters.weights, clusters.loss + clusters.gain
+        centres = cloud.rounded(clusters.means if clusters else self.start.centres)
+        shares, loss = cloud.assign(centres)
+        if clusters and not clusters.has_empty and not shares.all():
             centres = clusters.survey.centres  # The last step emptied a cluster: take it back.
-            into.shares, loss = self.cloud.assign(centres, into.labels)
+            shares, loss = cloud.assign(centres)
+        return centres, shares, loss
+
+    def _solution(self, status: Status, cloud: Cloud) -> Solution:
+        centres, shares, loss = self._outcome(cloud, status != "running")
+        self.into.shares = shares
         verdicts = {
             "converged": "neither a step nor a swap of centres lowers the loss",
             "budget": f"took the {self.method.steps:,} steps allowed",
             "stopped": "the callback asked for it",
             "running": f"after {self.path.steps:,} steps",
         }
-        notes = [
-            f"A cluster has from {into.shares.min():.1%} to {into.shares.max():.1%} of the rows."
-        ]
-        if clusters and not into.shares.all():
-            notes.append(few_points_note(into.shares))
+        whole = "rows" if self.cloud.objective.graph.weight is ONE else "weight"
+        notes = [f"A cluster has from {shares.min():.1%} to {shares.max():.1%} of the {whole}."]
+        if self.clusters and not shares.all():
+            notes.append(few_points_note(shares))
         return Solution(
             centres.ravel(),
             loss,
             status,
             verdicts[status],
-            "Lloyd's steps with swaps" + ", on growing samples" * (self.method.start != "init"),
+            "Lloyd's steps with swaps" + ", on growing samples" * self.has_sampled,
             self.path.steps,
             self.path.trail(centres),
             no_errors="k-means gives none",

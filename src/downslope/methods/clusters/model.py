@@ -50,4 +50,6 @@ class NearestCentre:
 
     def __call__(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Any:
         X = coordinates([inputs[name] for name in self.sources])
+        if X.shape[1:] != params[CENTRES].shape[1:]:  # They might broadcast.
+            raise ValueError("Each column to be clustered must hold one number for each row.")
         return squared_distances(X, params[CENTRES]).min(1)

@@ -123,9 +123,14 @@ class Nearest:
     squared_distance: Traced
     distances: Node  # From every centre, and not squared.
 
-    def totals(self, weight: Node, labels: np.ndarray | None) -> tuple[tuple[Node, ...], list]:
-        """The outputs and arrays of a pass that sums each cluster's weight, and the loss."""
-        sums = _totals(self, weight)
+    def totals(self, weight: Node) -> tuple[Node, ...]:
+        """The sums of each cluster's weight, and of the loss."""
+        return _totals(self, weight)
+
+    def labelling(
+        self, sums: tuple[Node, ...], labels: np.ndarray | None
+    ) -> tuple[tuple[Node, ...], list[np.ndarray]]:
+        """The outputs and arrays of a pass that also fills in `labels`, if there are any."""
         return (sums, []) if labels is None else ((*sums, self.label), [labels])
 
 

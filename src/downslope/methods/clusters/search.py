@@ -16,7 +16,6 @@ Settled = Callable[[Clusters], bool]
 
 _MOST_STALLS = 3  # Steps in a row that gain nothing: rounding has the last word.
 _STEPS_TO_OUTLIERS = 3  # A divider needs them to find a small, distant group.
-_LOOK_EVERY = 4  # Steps between looks for a swap, once a few looks have found none.
 _TRIAL_STEPS = 8
 _TRIAL_GAIN = 1e-3  # Of the loss. A trial settles at this, and must gain more to be a success.
 _MOST_FAILURES = 5  # With three, none of 500 seeds missed on the hardest public set.
@@ -34,25 +33,23 @@ class Search:
     normals: np.ndarray  # Random directions, along which new clusters are first divided.
 
     def steps(self, position: Position, settled: Settled) -> Iterator[Clusters]:
-        """Each step's clusters, if they are no worse than the last, until they have settled."""
+        """Each step's clusters, until they have settled. The last are those of the last pass."""
         last, run, stalls, taken = None, 0, 0, 0
-        while stalls < _MOST_STALLS:
-            clusters = self._surveyed(position)
+        while True:
+            clusters = Clusters(self.cloud.survey(position))
             taken += 1
             stalls = stalls + 1 if last and clusters.loss >= last.loss else 0
             if last and stalls and run > 1:  # Momentum overshot.
                 position, run = last.next_position((), self.normals), 0
                 continue
             yield clusters
-            is_settled, swaps = settled(clusters) and not clusters.has_empty, []
-            if is_settled or clusters.has_empty or run < _LOOK_EVERY or run % _LOOK_EVERY == 0:
-                swaps = clusters.sure_swaps()
-                is_early = taken < _STEPS_TO_OUTLIERS
-                if is_settled and not swaps and not (is_early and clusters.has_outliers):
-                    return
-                position = clusters.next_position(swaps, self.normals)
-            else:
-                position = position._replace(centres=clusters.means.copy())
+            if stalls >= _MOST_STALLS:
+                return
+            swaps = clusters.sure_swaps()
+            is_looking = taken < _STEPS_TO_OUTLIERS and clusters.has_outliers
+            if not (swaps or clusters.has_empty or is_looking) and settled(clusters):
+                return
+            position = clusters.next_position(swaps, self.normals)
             if last and run and not swaps:  # Nesterov's momentum, which grows along a run.
                 position.centres[...] += run / (run + 3) * (clusters.means - last.means)
             last, run = clusters, 0 if swaps else run + 1
@@ -60,12 +57,6 @@ class Search:
     def settle(self, position: Position, gain: float, most_steps: int) -> Clusters:
         """The last of the `steps`."""
         return deque(islice(self.steps(position, gains_under(gain)), most_steps), maxlen=1).pop()
-
-    def _surveyed(self, position: Position) -> Clusters:
-        survey = self.cloud.survey(position)
-        if not np.isfinite(survey.losses.sum()):
-            raise ValueError("The squared distances between rows overflow. Use larger units.")
-        return Clusters(survey)
 
     def trials(self, best: Clusters, rng: np.random.Generator) -> Iterator[Clusters]:
         """Try swaps that are not sure to help, and yield the clusters of those that do."""

@@ -6,9 +6,9 @@ sums give Lloyd's step, and also tell how much it would gain to split the cluste
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,6 +74,7 @@ class Cloud:
     point: Point
     k: int
     origin: np.ndarray | None  # Without one, a row is measured from its centre.
+    labels: np.ndarray | None = None  # Each pass fills it with the rows' clusters.
 
     @classmethod
     def of(cls, objective: Objective) -> Cloud:
@@ -93,28 +94,36 @@ class Cloud:
         return centres.astype(self.objective.engine.dtype, copy=False).astype(float, copy=False)
 
     def survey(self, position: Position) -> Survey:
-        centres, normal, far = self.rounded(position.centres), position.normal, position.far
+        centres = self.rounded(position.centres)
         anchors = centres if self.origin is None else self.origin
-        level = np.vecdot(position.through - anchors, normal)
-        nodes = _survey_sums(self.point, self.objective.graph.weight, self.k)
-        weights, offsets, losses = self._sums(nodes, centres, normal=normal, level=level, far=far)
+        level = np.vecdot(position.through - anchors, position.normal)
+        weights, offsets, losses = self._surveying(
+            centres, normal=position.normal, level=level, far=position.far
+        )
+        if not np.isfinite(losses.sum()):
+            raise ValueError("The squared distances between rows overflow. Use larger units.")
         if self.origin is not None:
             gaps = self.origin - centres
             for part in range(PARTS):
                 offsets[:, part] += weights[:, part, None] * gaps
-        offsets /= self.count
-        return Survey(centres, weights / self.count, offsets, losses / self.count)
+        return Survey(centres, weights, offsets, losses)
 
-    def assign(
-        self, centres: np.ndarray, labels: np.ndarray | None = None
-    ) -> tuple[np.ndarray, float]:
-        """Each cluster's share of the weight, and the mean loss. Fills in the rows' `labels`."""
-        nodes, out = nearest(self.point, self.k).totals(self.objective.graph.weight, labels)
-        weights, loss = self._sums(nodes, centres, out)
-        return weights / self.count, float(loss) / self.count
+    def assign(self, centres: np.ndarray) -> tuple[np.ndarray, float]:
+        """Each cluster's share of the weight, and the mean loss."""
+        nodes = nearest(self.point, self.k).totals(self.objective.graph.weight)
+        weights, loss = self._means(nodes)(centres)
+        return weights, float(loss)
 
-    def _sums(
-        self, nodes: Sequence[Node], centres: np.ndarray, out: Sequence[Any] = (), **more: Any
-    ) -> list[np.ndarray]:
-        sums = self.objective.sums(nodes, out)
-        return sums(centres.ravel(), centres=centres, origin=self.origin, **more)
+    @cached_property
+    def _surveying(self) -> Callable[..., list[np.ndarray]]:
+        return self._means(_survey_sums(self.point, self.objective.graph.weight, self.k))
+
+    def _means(self, nodes: tuple[Node, ...]) -> Callable[..., list[np.ndarray]]:
+        sums = self.objective.sums(*nearest(self.point, self.k).labelling(nodes, self.labels))
+        origin, count = self.origin, self.count
+
+        def means(centres: np.ndarray, **more: Any) -> list[np.ndarray]:
+            results = sums(centres.ravel(), centres=centres, origin=origin, **more)
+            return [np.divide(each, count, out=each) for each in results]
+
+        return means

@@ -61,10 +61,10 @@ class Clusters:
         gains = _ward(weights[..., 0], weights[..., 1], squared_gaps)
         best = np.arange(self.k), gains.argmax(1)
         chosen = mixes[best] @ survey.offsets
-        gaps = chosen[:, 1]
+        gaps, sides = chosen[:, 1], weights[best]
         lengths = np.vecdot(gaps, gaps)
         return Splits(
-            _ward(*weights[best].T, lengths), survey.centres + chosen[:, 0], gaps, lengths
+            _ward(sides[:, 0], sides[:, 1], lengths), survey.centres + chosen[:, 0], gaps, lengths
         )
 
     @property
@@ -112,19 +112,18 @@ class Clusters:
         worthwhile = np.flatnonzero(gains > costs.min())
         if not len(worthwhile):
             return []
-        cheapest = np.argsort(costs, kind="stable").tolist()
+        # An empty cluster has no rows to hand over, so it needs no partner.
+        partners = np.where(self.weights > 0, self.merges[0], np.arange(self.k)).tolist()
+        merges = [(x, partners[x]) for x in np.argsort(-costs, kind="stable").tolist()]
         chosen, busy = list[Swap](), set[int]()
         for split in worthwhile[np.argsort(-gains[worthwhile], kind="stable")].tolist():
-            for freed in cheapest:
-                if split in busy or gains[split] <= costs[freed]:
-                    break
-                # An empty cluster has no rows to hand over, so it needs no partner.
-                kept = int(self.merges[0][freed]) if self.weights[freed] else freed
-                if split not in (freed, kept) and busy.isdisjoint((freed, kept)):
-                    chosen.append(Swap(split, freed, kept))
-                    busy.update(chosen[-1])
-                    cheapest.remove(freed)
-                    break
+            while merges and not busy.isdisjoint(merges[-1]):  # The cheapest is last.
+                merges.pop()
+            free = (x for x in reversed(merges) if split not in x and busy.isdisjoint(x))
+            merge = None if split in busy else next(free, None)
+            if merge and gains[split] > costs[merge[0]]:
+                chosen.append(Swap(split, *merge))
+                busy.update(chosen[-1])
         return chosen
 
     def next_position(self, swaps: Iterable[Swap], random_normals: np.ndarray) -> Position:
