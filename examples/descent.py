@@ -26,4 +26,4 @@ fits["default"].plot(ax=axes[0], band="prediction")
 ds.plot.landscape(
     problem, *fits.values(), labels=list(fits), amplitude=(0, 4.5), rate=(0, 3), ax=axes[1]
 )
-figure.savefig("descent.png")
+figure.savefig("descent.png", dpi=130)

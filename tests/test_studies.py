@@ -1,4 +1,4 @@
-import _thread
+import signal
 import threading
 
 import numpy as np
@@ -90,17 +90,29 @@ def test_threads_change_no_bit(problem, monkeypatch):
     assert outcomes(runs[0]) == outcomes(runs[1]) == outcomes(runs[2])
 
 
-def test_ctrl_c_ends_runs_on_threads(problem, monkeypatch):
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
+def test_ctrl_c_ends_runs_on_threads(problem, monkeypatch, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     monkeypatch.setattr(cells, "_PATIENCE", 0)
     monkeypatch.setattr(cells, "_SLOW_SECONDS", 0)
-    method, before = ds.SGD(1, steps=10**15, stop=BOX), set(threading.enumerate())
+    method, before = ds.SGD(1, steps=10**8, stop=BOX), set(threading.enumerate())
     ds.study(problem, method, [0.1])
-    threading.Timer(0.3, _thread.interrupt_main).start()
-    with pytest.raises(KeyboardInterrupt):  # The first diverges; the others would never end.
+    threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):  # The first diverges; the others would take long.
         ds.study(problem, method, [9, 1e-300, 1e-300], threads=2)
     for thread in set(threading.enumerate()) - before:
         thread.join(5)
         assert not thread.is_alive()
+
+
+def test_a_long_study_shows_a_bar_only_on_request_when_piped(problem, monkeypatch, capsys):
+    monkeypatch.setattr("downslope.api.progress._PATIENCE", 0)
+    method = ds.SGD(0.1, stop=ds.Plateau())
+    ds.study(problem, method, [0.1, 0.2])
+    assert capsys.readouterr() == ("", "")
+    ds.study(problem, method, [0.1, 0.2], progress=True)
+    assert "50%" in capsys.readouterr().err
 
 
 def test_a_method_compiles_once(problem):

@@ -80,6 +80,7 @@ def study(
     scale_rate: str | None = None,
     seed: int = 0,
     threads: int | None = None,
+    progress: bool | None = None,
 ) -> Study:
     """Fit with every combination of the settings. A run that diverges is recorded as such.
 
@@ -91,6 +92,7 @@ def study(
         scale_rate: "linear" multiplies each rate by the batch size, as summing the loss over the
             batch does; "sqrt" multiplies it by the square root.
         threads: How many runs go side by side at most. Only `seconds` depends on it.
+        progress: Whether a long study shows a bar; by default, in terminals and notebooks.
     """
     if not isinstance(problem, Problem):
         raise TypeError(f"study takes a ds.Problem first, not {type(problem).__name__}.")
@@ -118,7 +120,7 @@ def study(
             settings.append(Setting(name, given, changed))
             cells += [Cell(changed, seed + repeat, graphs) for repeat in range(repeats)]
 
-    runs = Runs(problem, cells, threads)
+    runs = Runs(problem, cells, threads, None if progress is None else bool(progress))
     has_goal = all(any(not isinstance(x, Plateau) for x in each.stop) for each in methods)
     return Study(runs, Comparison(settings, runs.outcomes(), seed, has_goal, scale_rate))
 

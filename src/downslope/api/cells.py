@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
 from downslope.api.fit import Fit, FitError
 from downslope.api.problem import Problem
+from downslope.api.progress import display_for
 from downslope.data.threads import checked_threads
 from downslope.methods.descent import descend
 from downslope.methods.rules import Descent
-from downslope.methods.solution import Progress, Run, Solution
-from downslope.methods.sprints import Outcome, Sprints, can_sprint
+from downslope.methods.solution import Progress, Run, Solution, Trail
+from downslope.methods.sprints import DOUBTFUL, Outcome, Sprints, can_sprint
 from downslope.methods.step import StepGraph
 from downslope.problem.engines import available_threads, in_order
 from downslope.problem.objective import Objective
@@ -67,7 +70,10 @@ class Cell:
 
 
 class Runs:
-    def __init__(self, problem: Problem, cells: list[Cell], threads: int | None) -> None:
+    def __init__(
+        self, problem: Problem, cells: list[Cell], threads: int | None, progress: bool | None
+    ) -> None:
+        self.progress = progress
         self.problem, self.cells, self.threads = problem, cells, checked_threads(threads)
         # Runs of one seed read the rows in the same orders, which are remembered for a while.
         self.order = sorted(range(len(cells)), key=lambda place: cells[place].seed)
@@ -75,10 +81,11 @@ class Runs:
 
     def outcomes(self) -> list[Outcome]:
         found = self._sprinted()
-        self._fit([place for place in self.order if place not in found])
+        self._fit([x for x in self.order if x not in found or found[x].status == DOUBTFUL])
         for place, fit in self.fitted.items():
             loss = np.inf if fit.status == "diverged" else fit.loss
-            found[place] = Outcome(fit.steps, fit.passes, fit.seconds, loss, fit.status)
+            seconds = found.get(place, fit).seconds  # Short runs are all timed alike.
+            found[place] = Outcome(fit.steps, fit.passes, seconds, loss, fit.status)
         return [found[place] for place in range(len(self.cells))]
 
     def fits(self) -> list[Fit]:
@@ -107,25 +114,37 @@ class Runs:
         return found
 
     def _fit(self, places: Sequence[int]) -> None:
-        """One after another, until they prove slow enough for threads to pay."""
         if not places:
             return
+        bar = display_for(self.progress, self.problem.objective.parameters)
+        try:
+            with closing(self._fits_in_turn([self.cells[place] for place in places])) as fits:
+                for done, (place, fit) in enumerate(zip(places, fits, strict=True), 1):
+                    self.fitted[place] = fit
+                    if bar:
+                        bar.show(_news(done / len(places), fit.result.solution))
+        finally:
+            if bar:
+                bar.close(None)
+
+    def _fits_in_turn(self, cells: list[Cell]) -> Generator[Fit, None, None]:
+        """One after another, until they prove slow enough for threads to pay."""
         # The user's own function may not be safe to call from two threads.
         workers = 1 if self.problem.objective.calls_python else self.threads or available_threads()
         spent = 0.0
-        for done, place in enumerate(places, 1):
-            self.fitted[place] = fit = self.cells[place].fit(self.problem, self.threads)
+        for done, cell in enumerate(cells, 1):
+            fit = cell.fit(self.problem, self.threads)
+            yield fit
             spent += fit.seconds
-            is_slow = spent > max(_PATIENCE, _SLOW_SECONDS * done)
-            if is_slow and min(workers, len(places) - done) > 1:
-                self._fit_side_by_side(places[done:], workers)
-                return
-
-    def _fit_side_by_side(self, places: Sequence[int], workers: int) -> None:
+            if spent > max(_PATIENCE, _SLOW_SECONDS * done) and min(workers, len(cells) - done) > 1:
+                break
         abandoned = threading.Event()
-        cells = [replace(self.cells[place], abandoned=abandoned) for place in places]
+        rest = [replace(cell, abandoned=abandoned) for cell in cells[done:]]
         try:
-            fits = in_order(lambda cell: cell.fit(self.problem, 1), cells, workers)
-            self.fitted.update(zip(places, fits, strict=True))
+            yield from in_order(lambda cell: cell.fit(self.problem, 1), rest, workers)
         finally:
             abandoned.set()
+
+
+def _news(done: float, latest: Solution) -> Progress:
+    return Progress(done, latest.loss, lambda: latest, lambda: cast(Trail, latest.trail))

@@ -20,6 +20,7 @@ from downslope.methods.step import RATE, StepGraph
 from downslope.methods.stops import Box
 from downslope.problem.objective import Objective
 
+DOUBTFUL = "doubtful"  # The run did not go downhill, so a whole fit must judge it.
 _MOST_ROWS = 20_000  # On more, the final pass over the rows outweighs the set-up.
 _MOST_STRETCHES = 8  # Of those before a loop's first pause: a few milliseconds in all.
 
@@ -64,7 +65,7 @@ class Sprints:
         return cursor
 
     def run(self, rate: float) -> Outcome | None:
-        """What a whole fit would report. None if the run is long, or does not go downhill."""
+        """What a whole fit would report, or None if the run is a long one."""
         objective, descent = self.objective, self.descent
         began = time.perf_counter() - objective.engine.compiling[0]
         for array, first in self.first:
@@ -75,10 +76,9 @@ class Sprints:
             return None
         theta = descent.theta
         loss = objective.value(theta)
+        status = "stopped" if cursor.stopped else "budget"
         if not -np.inf < loss <= self.opening or not np.isfinite(theta).all():
-            return None
+            status = DOUBTFUL
         passes = (self.searched + cursor.position + objective.count) / objective.count
         seconds = time.perf_counter() - objective.engine.compiling[0] - began
-        return Outcome(
-            cursor.step, passes, seconds, loss, "stopped" if cursor.stopped else "budget"
-        )
+        return Outcome(cursor.step, passes, seconds, loss, status)

@@ -56,7 +56,8 @@ def clusters(
     places = project(points, nearest)
     for cluster in range(len(centres)):
         look = {"color": style.colour(cluster), "marker": style.marker(cluster)}
-        style.dots(ax, *places[nearest == cluster].T, **look)
+        x, y = places[nearest == cluster].T
+        style.dots(ax, x, y, **look)
     for position, (label, result) in enumerate(shown):
         layout, trail = result.model.parameters, result.solution.trail
         ends = layout.named(result.solution.theta)[name]

@@ -67,13 +67,15 @@ def _scores(result: Result, data: Any) -> np.ndarray:
     return np.column_stack([-margin, margin])
 
 
-def _dots_by_class(seen: Observations, actual: np.ndarray, ax: Axes, *places: np.ndarray) -> None:
+def _dots_by_class(
+    seen: Observations, actual: np.ndarray, ax: Axes, x: np.ndarray, y: np.ndarray
+) -> None:
     stride = 1 + len(actual) // style.MOST_DOTS
     for code, label in enumerate(_classes(seen)):
         members = np.flatnonzero(actual == code)[::stride]
         look = {"color": style.colour(code), "marker": style.marker(code)}
         name = style.entry(f"{seen.model.target} = {label}")
-        style.dots(ax, *(each[members] for each in places), label=name, **look)
+        style.dots(ax, x[members], y[members], label=name, **look)
 
 
 def _curves(seen: Observations, shown: Shown, actual: np.ndarray, ax: Axes) -> tuple[str, str]:
@@ -102,7 +104,8 @@ def _curves(seen: Observations, shown: Shown, actual: np.ndarray, ax: Axes) -> t
 def _boundaries(seen: Observations, shown: Shown, actual: np.ndarray, ax: Axes) -> tuple[str, str]:
     across, up = seen.features()
     _dots_by_class(seen, actual, ax, across.values, up.values)
-    grid = np.meshgrid(np.linspace(*ax.get_xlim(), _GRID), np.linspace(*ax.get_ylim(), _GRID))
+    left, right, bottom, top = ax.axis()
+    grid = np.meshgrid(np.linspace(left, right, _GRID), np.linspace(bottom, top, _GRID))
     data, count = seen.data_at(np.stack(grid, -1).reshape(-1, 2)), len(_classes(seen))
     for position, (name, result) in enumerate(shown):
         scores = _scores(result, data).T.reshape(-1, _GRID, _GRID)

@@ -30,7 +30,8 @@ class Contours:
         """An even grid steps across a narrow valley, whose contours then break into beads. So
         where there is one valley, each column's points crowd towards its floor.
         """
-        x, (low, high) = np.linspace(*limits[0], resolution), limits[1]
+        (left, right), (low, high) = limits
+        x = np.linspace(left, right, resolution)
         floor = _floor(height, x, low, high)
         if abs(np.diff(floor)).max() < _LARGEST_JUMP * (high - low):
             side = np.linspace(-1, 1, resolution)[:, None]

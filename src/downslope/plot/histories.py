@@ -66,7 +66,7 @@ def history(
     ax = style.axes_or_new(ax)
     for position, ((name, _), (times, values)) in enumerate(zip(shown, lines, strict=True)):
         values = np.where(abs(values) < _LARGEST, values, np.nan)
-        look = style.line_style(position) | {"label": style.entry(name) * (len(fits) > 1)}
+        look = style.line_style(position) | {"label": style.entry(name) * bool(others or labels)}
         rises = np.mean(np.diff(values) > 0) if len(values) > _NOISY_FROM else 0
         if 0.2 < rises < 0.8:  # It jumps up and down, and its trend would be hidden.
             ax.plot(times, values, color=look["color"], alpha=0.25, lw=0.6)

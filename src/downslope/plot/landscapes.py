@@ -82,7 +82,7 @@ class Scene:
     def finish(self, ax: Axes) -> Axes:
         window = self.window
         ax.set(xlim=window.limits[0], ylim=window.limits[1])
-        ax.locator_params(nbins=5)
+        ax.locator_params(nbins=6)
         return style.finish(ax, window.names[0], window.names[1], self.terrain.note, window.note)
 
 

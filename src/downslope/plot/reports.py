@@ -70,7 +70,7 @@ def _fit_pictures(fit: FitLike) -> Iterator[Picture]:
         if draw is not history:
             yield Picture.of(draw(fit, data=seen, ax=_axes()), "The fit and the data.")
         if draw in (curve, predicted):
-            caption = "What the model leaves unexplained. A pattern here means that it misses one."
+            caption = "The residuals. A pattern in them is something that the model misses."
             yield Picture.of(residuals(fit, data=seen, ax=_axes()), caption)
     if trail is None:
         return

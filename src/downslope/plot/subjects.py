@@ -90,7 +90,8 @@ def entry_names(model: Model, most: int) -> list[str]:
     """The first few entries that are free to move."""
     layout = model.parameters
     free = (x for x in layout.places if x not in layout.fixed)
-    names = (name for parameter in free for name, _ in _entries(model, parameter))
+    entries = itertools.chain.from_iterable(_entries(model, parameter) for parameter in free)
+    names = (name for name, entry in entries if layout.low[entry] < layout.high[entry])
     return list(itertools.islice(names, most))
 
 

@@ -42,7 +42,7 @@ class Terrain:
         mean = Traced(build.total(loss.node)) / Traced(ROW_COUNT)
         loop = Loop((), (mean.node,), dtype=objective.engine.dtype)
         self.rows = Rows({**sample.rows.columns, _SHARE.detail: shares}, sample.count)
-        self.kernel = sample.engine.loop_kernel(loop, self.rows, False, sample.count == 1)
+        self.kernel = sample.engine.loop_kernel(loop, self.rows, False, sample.count)
         for name, value in objective.inputs(centre).items():
             if name in self.kernel.values:
                 self.kernel.values[name][...] = value
