@@ -34,6 +34,7 @@ MISTAKES = {
     f"{FIT} --loss squared:1": "no numbers",
     f"{FIT} --penalty l2:1": "--penalty-on",
     f"{FIT} --penalty-on a": "needs a --penalty",
+    f"{FIT} --penalty own.py:line --penalty-on a": "ready made",
     f"{FIT} --epochs 3": "Add --method",
     f"{FIT} --method sgd": "needs a --learning-rate",
     f"{FIT} --method adam --momentum 0.9": "for --method sgd",

@@ -66,7 +66,13 @@ def built(text: str, option: str, makers: Mapping[str, Callable[..., Any]], /, *
 
     if _USERS_CODE.fullmatch(text):
         own = from_users_file(text, option)
-        return own(**given) if isinstance(own, type) else own
+        if isinstance(own, type):
+            return own(**given)
+        if any(setting is not None for setting in given.values()):
+            raise ValueError(
+                f"{option} {text} is ready made, so options cannot set {', '.join(given)}."
+            )
+        return own
     name, _, rest = text.partition(":")
     maker = makers.get(name.strip().lower().replace("-", "_"))
     if maker is None:
