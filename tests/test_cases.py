@@ -268,3 +268,14 @@ def test_changed_columns():
     assert fit.predict({"extra": [0], "v": [3], "u": [1]}) == pytest.approx(-2)
     with pytest.raises(ValueError, match="'v', which is not a column"):
         fit.predict({"u": [1]})
+
+
+@pytest.mark.parametrize("sampling", ["shuffle", "sequential"])
+def test_threads_on_large_batches(sampling):
+    t, y = noisy_decay(1_500_000)
+    method = ds.Adam(0.1, batch_size=1_400_000, epochs=2, sampling=sampling)
+    problem = ds.Problem(decay, t, y, init={"a": 1, "k": 1, "c": 0})
+    fits = [problem.fit(method, threads=threads) for threads in (1, 3)]
+    assert fits[0].params == fits[1].params
+    reference = ds.fit(decay, t, y, init={"a": 1, "k": 1, "c": 0}, method=method, engine="numpy")
+    assert_allclose(values(fits[0]), values(reference), rtol=1e-10)

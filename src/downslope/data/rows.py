@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,15 @@ class Rows:
 
     columns: Mapping[str, Any]
     count: int
+    locate: Callable[[int], str] = field(default="row {}".format, repr=False)  # For messages.
+
+    def each(self, function: Callable[[Rows], Any]) -> list[Any]:
+        """The function of each piece of the rows, wherever that lives."""
+        return [function(self)]
+
+    def folded(self, function: Callable[[Rows], Any], combine: Callable[..., Any]) -> Any:
+        """`combine(*self.each(function))`, without collecting the pieces' results in one place."""
+        return function(self)
 
     def take(self, positions: np.ndarray) -> Rows:
         taken = {name: _take(column, positions) for name, column in self.columns.items()}
@@ -26,11 +36,14 @@ class Rows:
 
     def scattered(self, most: int) -> Rows:
         """At most so many rows, in order, from all over: the same ones every time."""
-        if self.count <= most:
-            return self
-        jitter = np.arange(most) ** 2 * 0.6180339887498949 % 1  # Does not resonate with periods.
-        edges = np.arange(most + 1) * self.count // most
-        return self.take(edges[:-1] + (jitter * np.diff(edges)).astype(np.intp))
+        return self if self.count <= most else self.take(scattered_positions(self.count, most))
+
+
+def scattered_positions(count: int, most: int) -> np.ndarray:
+    most = min(most, count)
+    jitter = np.arange(most) ** 2 * 0.6180339887498949 % 1  # Does not resonate with periods.
+    edges = np.arange(most + 1) * count // most
+    return edges[:-1] + (jitter * np.diff(edges)).astype(np.intp)
 
 
 def is_sparse(column: Any) -> bool:
@@ -39,7 +52,7 @@ def is_sparse(column: Any) -> bool:
 
 def row_slices(column: np.ndarray, rows: int) -> Iterator[slice]:
     """Cover `rows` rows in pieces whose temporaries stay small."""
-    length = max(1, _CHUNK_CELLS * len(column) // max(column.size, 1))
+    length = max(1, _CHUNK_CELLS // max(math.prod(column.shape[1:]), 1))
     return (slice(start, start + length) for start in range(0, rows, length))
 
 

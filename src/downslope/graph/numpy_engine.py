@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -52,22 +52,16 @@ def _read(nodes: Sequence[Node], columns: Columns, rows: Any) -> tuple[Values, i
     return taken, entries
 
 
-def _run(
-    roots: tuple[Node, ...],
-    columns: Columns,
-    variables: Mapping[str, Any],
-    chunks: Sequence[Any],
-    step: int = 0,
-    out: Sequence[np.ndarray] = (),
-) -> list[np.ndarray]:
-    outline = _outline(roots)
-    count = sum(
-        len(rows) if isinstance(rows, np.ndarray) else rows.stop - rows.start for rows in chunks
-    )
+def _known(roots: tuple[Node, ...], variables: Mapping[str, Any], count: int, step: int = 0) -> Values:
     known: Values = {ROW_COUNT: np.array([count]), STEP: np.array([step])}
-    for node in outline.variables:
+    for node in _outline(roots).variables:
         known[node] = np.asarray(variables[node.detail], DTYPES[node.type])[..., None]
-    written = [root for root in roots if root.per_row]
+    return known
+
+
+def _add_up(roots: tuple[Node, ...], columns: Columns, known: Values, chunks: Sequence[Any], out: Sequence[np.ndarray] = ()) -> Values:
+    """The sums over rows. Roots that have rows are written to `out`."""
+    outline, written = _outline(roots), [root for root in roots if root.per_row]
     sums = [np.zeros((*node.shape, 1)) for node in outline.totals]
     for rows in chunks:
         block, entries = _read(outline.columns, columns, rows)
@@ -77,7 +71,10 @@ def _run(
                 so_far += part
         for target, part in zip(out, results[len(sums) :], strict=True):
             target[rows] = np.moveaxis(part, -1, 0)
-    known.update(zip(outline.totals, sums, strict=True))
+    return dict(zip(outline.totals, sums, strict=True))
+
+
+def _finished(roots: tuple[Node, ...], known: Values) -> list[np.ndarray]:
     shared = evaluate([root for root in roots if not root.per_row], known)
     return [np.array(value[..., 0], np.float64) for value in shared]
 
@@ -90,7 +87,7 @@ class NumPyFold:
         self.roots, self.columns, self.out = fold.outputs, columns, out
         self.chunk = 1 << 62 if whole else _outline(self.roots).chunk
 
-    def __call__(self, values: Mapping[str, Any], spans: np.ndarray) -> list[np.ndarray]:
+    def __call__(self, values: Mapping[str, Any], spans: np.ndarray, order: np.ndarray | None = None) -> list[np.ndarray]:
         chunks: list[Any]
         if len(spans) == 1:
             chunks = [
@@ -101,7 +98,9 @@ class NumPyFold:
         else:
             rows = span_rows(spans)
             chunks = [rows[start : start + self.chunk] for start in range(0, len(rows), self.chunk)]
-        return _run(self.roots, self.columns, values, chunks, out=self.out)
+        chunks = chunks if order is None else [order[rows] for rows in chunks]
+        known = _known(self.roots, values, int((spans[:, 1] - spans[:, 0]).sum()))
+        return _finished(self.roots, known | _add_up(self.roots, self.columns, known, chunks, self.out))
 
 
 def span_rows(spans: np.ndarray) -> np.ndarray:
@@ -111,8 +110,9 @@ def span_rows(spans: np.ndarray) -> np.ndarray:
 
 
 class NumPyLoop:
-    def __init__(self, loop: Loop, columns: Columns, whole: bool = False) -> None:
-        self.loop, self.columns = loop, columns
+    def __init__(self, loop: Loop, columns: Columns, whole: bool = False, add_up: Callable[..., Values] | None = None) -> None:
+        """`add_up(values, start, count, order)` gives a batch's sums, if another engine is to."""
+        self.loop, self.columns, self.add_up = loop, columns, add_up
         self.roots = (*(new for _, new in loop.updates), *loop.records)
         self.chunk = 1 << 62 if whole else _outline(self.roots).chunk
         everything = (*self.roots, *dict(loop.updates), *filter(None, [loop.stop]))
@@ -125,18 +125,25 @@ class NumPyLoop:
             # A batch is never split between calls: Python sees Ctrl-C between chunks anyway.
             start = cursor.position % cursor.rows
             count = min(cursor.batch_size, cursor.rows - start)
-            batch = np.arange(start, start + count)
-            if order is not None:
-                batch = order[cursor.position - first :][:count]
-            chunks = [batch[at : at + self.chunk] for at in range(0, count, self.chunk)]
-            results = _run(self.roots, self.columns, self.values, chunks, cursor.step)
+            known = _known(self.roots, self.values, count, cursor.step)
+            sums = self.sums(known, start if order is None else cursor.position - first, count, order)
+            results = _finished(self.roots, known | sums)
             for (variable, _), value in zip(self.loop.updates, results, strict=False):
                 self.values[variable.detail][...] = value
             cursor.position += count
             cursor.step += 1
             if self.loop.stop is not None:
-                cursor.stopped = bool(_run((self.loop.stop,), {}, self.values, [], cursor.step)[0])
+                stop = (self.loop.stop,)
+                cursor.stopped = bool(_finished(stop, _known(stop, self.values, 0, cursor.step))[0])
             if self.loop.records and cursor.step % cursor.record_every == 0:
                 records = results[len(self.loop.updates) :]
                 log[cursor.recorded] = np.concatenate([each.ravel() for each in records])
                 cursor.recorded += 1
+
+    def sums(self, known: Values, start: int, count: int, order: np.ndarray | None) -> Values:
+        if self.add_up is not None:
+            found = self.add_up(self.values, start, count, order)
+            return {node: value[..., None] for node, value in found.items()}
+        batch = np.arange(start, start + count) if order is None else order[start : start + count]
+        chunks = [batch[at : at + self.chunk] for at in range(0, count, self.chunk)]
+        return _add_up(self.roots, self.columns, known, chunks)

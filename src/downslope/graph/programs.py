@@ -23,6 +23,7 @@ class Fold:
 
     outputs: tuple[Node, ...]
     dtype: type = np.float64
+    ordered: bool = False  # Its spans are of positions in a list of rows.
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Cursor:
 
 
 class FoldKernel(Protocol):
-    def __call__(self, values: Mapping[str, Any], spans: np.ndarray) -> list[np.ndarray]:
+    def __call__(self, values: Mapping[str, Any], spans: np.ndarray, order: np.ndarray | None = None) -> list[np.ndarray]:
         """The outputs without rows, over the (start, stop) `spans`.
 
         The others go into the arrays that the kernel was made with.
@@ -66,6 +67,6 @@ class LoopKernel(Protocol):
     ) -> None:
         """Advance the cursor to position `end`, or until it stops or `log` is full.
 
-        `order[position - first]`, a uint32, is the row to read; without an order, rows are read as stored.
+        `order[position - first]`, a uint32, is the row to read; without one, rows come as stored.
         Each recorded step fills one row of `log` with the records, flattened.
         """

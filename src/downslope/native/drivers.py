@@ -28,7 +28,7 @@ Slot = IntEnum(
     "POSITION STEP RECORDED STOPPED END ROWS BATCH_SIZE RECORD_EVERY ORDER FIRST LOG LOG_ROWS",
     start=0,
 )
-"""The fixed arguments. A fold uses two: ORDER points to its spans, and END counts them."""
+"""The fixed arguments. A fold uses ORDER; and LOG points to its spans, which END counts."""
 
 
 class Output(NamedTuple):
@@ -46,6 +46,7 @@ class _Driver:
         self.planner = Planner(self.memory, indirect, one_row)
         self.real = element_of(dtype)
         self.recording: Value | None = None
+        self.order = self.code.arena  # Where position 0 of the order would be, if there is one.
 
     def argument(self, slot: int, element: str = "i64") -> Value:
         return self.code.load(self.memory.slot(slot), element)
@@ -61,6 +62,16 @@ class _Driver:
         if variable in self.memory.buffers:
             self.code.store(self.memory.buffers[variable].pointer, value)
 
+    def tile(self, at: Value, count: Value | int, epoch_start: Value | int) -> Tile:
+        if self.planner.indirect:
+            return Tile(count, order=self.code.offset(self.order, "i32", at))
+        return Tile(count, at - epoch_start)
+
+    def run_rows(self, plans: list[Plan], at: Value, count: Value | int, epoch_start: Value | int, end: Value) -> None:
+        if self.planner.indirect:
+            Prefetcher(self.memory, plans, self.order, end).ahead_of(at, count)
+        self.run(plans, Stage.ROWS, self.tile(at, count, epoch_start))
+
     def tiles(self, start: Value, stop: Value) -> Iterator[tuple[Value, Value | int]]:
         if self.planner.one_row:
             yield start, 1
@@ -75,7 +86,7 @@ def output_name(position: int) -> str:
 
 class FoldDriver(_Driver):
     def __init__(self, fold: Fold, layouts: dict[str, ColumnLayout]) -> None:
-        super().__init__(fold.dtype, layouts, indirect=False, one_row=False)
+        super().__init__(fold.dtype, layouts, fold.ordered, one_row=False)
         schedule = Schedule()
         self.results = []
         for position, node in enumerate(fold.outputs):
@@ -90,13 +101,13 @@ class FoldDriver(_Driver):
 
         self.run(plans, Stage.BEFORE)
         self.run(plans, Stage.CLEAR)
-        spans = self.argument(Slot.ORDER, "ptr")
+        spans, self.order = self.argument(Slot.LOG, "ptr"), self.argument(Slot.ORDER, "ptr")
         with self.code.loop(0, self.argument(Slot.END)) as span:
             start, stop = (
                 self.code.load(self.code.offset(spans, "i64", span * 2 + i), "i64") for i in (0, 1)
             )
             for first, count in self.tiles(start, stop):
-                self.run(plans, Stage.ROWS, Tile(count, first))
+                self.run_rows(plans, first, count, 0, stop)
         self.run(plans, Stage.AFTER, real="double")
         self.memory.keep(lambda key: isinstance(key, Output))
 
@@ -172,9 +183,7 @@ class LoopDriver(_Driver):
                 self.run(self.plans, Stage.CLEAR)
             reached = code.intrinsic("smin", batch_end, end)
             for at, count in self.tiles(here, reached):
-                if self.planner.indirect:
-                    Prefetcher(self.memory, self.plans, self.order, end).ahead_of(at, count)
-                self.run(self.plans, Stage.ROWS, self.tile(at, count, origin))
+                self.run_rows(self.plans, at, count, origin, end)
             position.set(reached)
             code.jump(done, unless=reached.equals(batch_end))
             only_row = self.tile(start, 1, origin)
@@ -197,11 +206,6 @@ class LoopDriver(_Driver):
                 code.jump(done, unless=stopped.get().equals(0))
         for slot, cell in carried.items():
             code.store(self.memory.slot(slot), cell.get())
-
-    def tile(self, at: Value, count: Value | int, epoch_start: Value) -> Tile:
-        if self.planner.indirect:
-            return Tile(count, order=self.code.offset(self.order, "i32", at))
-        return Tile(count, at - epoch_start)
 
     def point_records_at(self, log: Value, row: Value) -> None:
         sizes = [math.prod(record.shape) for record in self.records]

@@ -64,14 +64,16 @@ class NativeFold(_Instance):
         self.count = self.values.pop(ROW_COUNT.detail, None)
         self.spans: np.ndarray | None = None
 
-    def __call__(self, values: Mapping[str, Any], spans: np.ndarray) -> list[np.ndarray]:
+    def __call__(self, values: Mapping[str, Any], spans: np.ndarray, order: np.ndarray | None = None) -> list[np.ndarray]:
         for name, array in self.values.items():
             array[...] = values[name]
         if spans is not self.spans:
             self.spans = spans = np.ascontiguousarray(spans, np.int64)
-            self.arguments[Slot.ORDER], self.arguments[Slot.END] = spans.ctypes.data, len(spans)
+            self.arguments[Slot.LOG], self.arguments[Slot.END] = spans.ctypes.data, len(spans)
             if self.count is not None:
                 self.count[...] = (spans[:, 1] - spans[:, 0]).sum()
+        if order is not None:
+            self.arguments[Slot.ORDER] = order.ctypes.data
         self.compiled.code.run(*self.pointers)
         return [result.copy() for result in self.results]
 

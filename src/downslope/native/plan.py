@@ -223,7 +223,7 @@ class Planner:
 
         def most(axis: int) -> int:
             if axis == ROW:
-                return 2 if axis == plan.lane else 4
+                return 2 if axis == plan.lane and len(nest.extents) > 2 else 4
             return min(8, math.ceil(nest.extents[axis] / (plan.width if axis == plan.lane else 1)))
 
         def reads_per_point(factors: dict[int, int]) -> float:

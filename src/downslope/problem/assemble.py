@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,8 @@ import numpy as np
 from downslope.data.rows import Rows
 from downslope.data.tables import as_table
 from downslope.graph import build
-from downslope.graph.nodes import ONE, ZERO, Node, column
-from downslope.graph.tracer import NumberIndexedError, Traced
-from downslope.problem.calls import trace_or_call
+from downslope.graph.nodes import Node, Shape
+from downslope.graph.tracer import NumberIndexedError
 from downslope.problem.definitions import (
     Definition,
     FormulaModel,
@@ -23,22 +22,16 @@ from downslope.problem.definitions import (
     names_in,
 )
 from downslope.problem.engines import Engine, can_compile
-from downslope.problem.losses import Bernoulli, Logit, Loss, OwnLoss, Softmax, as_loss
+from downslope.problem.intake import Request, take_in
+from downslope.problem.losses import Loss, OwnLoss, Softmax, as_loss
 from downslope.problem.model import Model
 from downslope.problem.names import unknown
-from downslope.problem.objective import MEAN_WEIGHT, Objective, RowGraph
+from downslope.problem.objective import Objective
 from downslope.problem.parameters import Parameter, Parameters, as_numbers, by_name
+from downslope.problem.partitions import is_dask
 from downslope.problem.penalties import Penalty
-from downslope.problem.reading import (
-    SIGMA,
-    TARGET,
-    WEIGHTS,
-    Reading,
-    read_for_fit,
-    row_weight,
-    settle_target,
-    settle_weights,
-)
+from downslope.problem.reading import SIGMA, TARGET, WEIGHTS
+from downslope.problem.row_loss import row_graph
 from downslope.problem.tracing import prediction_node, shaped
 from downslope.problem.untraced import Differences
 
@@ -86,71 +79,50 @@ def assemble(
     if SIGMA in extras and (loss.target != "numbers"):
         raise ValueError(f"sigma gives error bars on y, which the {loss} loss does not have.")
     taken = [value for value in extras.values() if isinstance(value, str)]
-    table = as_table(data, names_in(model) + taken)
+    # A Dask collection's `_meta` is an empty one of its kind, which names its columns.
+    table = as_table(data._meta if is_dask(data) else data, names_in(model) + taken)
     definition = earlier.definition if earlier else _define(model, table, [*init, *fixed], taken)
-    _check_target(definition, loss, y)
-    for name in (*init, *fixed, *bounds):
-        if name in definition.sources and not isinstance(definition, FormulaModel):
-            raise ValueError(
-                f"{name!r} is given a value or bounds, but it is data, not a parameter."
-            )
+    _check_roles(definition, loss, y, [*init, *fixed, *bounds])
 
-    reading = read_for_fit(definition, data, table, loss, extras)
-    before = reading.count()
-    missing = reading.missing_rows(allowed=options.missing == "drop")
-    if missing is not None:
-        reading.drop(missing)
-    if reading.count() == 0:
-        raise ValueError("Every row has a missing value." if before else "The data has no rows.")
-    classes = None
-    if loss.target != "none":
-        classes = settle_target(reading, loss, earlier.classes if earlier else None)
-    weighing = settle_weights(reading)
-    levels = reading.levels(earlier.levels if earlier else {})
-    rows = reading.rows()
-
-    declared = definition.parameters(
-        levels, len(classes or ()) if isinstance(loss, Softmax) else None
-    )
-    declared = (
-        list(earlier.parameters.declared)
-        if earlier
-        else [_shaped(x, [init, fixed]) for x in declared]
-    )
+    remembered = {} if earlier is None else earlier.levels | ({TARGET: earlier.classes} if earlier.classes else {})
+    intake = take_in(Request(definition, loss, options.missing == "drop", remembered), data, table, extras)
+    rows, survey = intake.rows, intake.survey
+    declared = definition.parameters(intake.levels, len(intake.classes or ()) if isinstance(loss, Softmax) else None)
+    declared = list(earlier.parameters.declared) if earlier else [_shaped(x, [init, fixed]) for x in declared]
+    if not declared:
+        raise ValueError("The model has no parameters. An argument with a default is a constant, unless init names it.")
+    shapes = {name: rows.columns[name].shape[1:] for name in definition.sources}
     while True:
         layout = Parameters(declared, init, bounds, fixed)
-        shapes = {name: rows.columns[name].shape[1:] for name in definition.sources}
-        fitted = Model(
-            definition, layout, loss, shapes, levels, classes, reading.titles.get(TARGET)
-        )
+        fitted = Model(definition, layout, loss, shapes, intake.levels, intake.classes, survey.titles.get(TARGET))
         try:
-            prediction = prediction_node(fitted, reading, rows, options.gradient)
+            prediction = prediction_node(fitted, rows, options.gradient)
             break
         except NumberIndexedError as error:
             declared = _one_for_each_level(fitted, rows, error)
-    if not layout.declared:
-        raise ValueError(
-            "The model has no parameters. An argument with a default is a constant, unless init "
-            "names it."
-        )
+    if fitted.mixes_rows and is_dask(data):
+        raise ValueError(f"The model needs all its rows at once ({fitted.untraced}), so it cannot be fitted on Dask partitions.")
+    fitted.dtype, fitted.output_shape = np.dtype(options.dtype).type, _output_shape(fitted, prediction, rows)
 
-    fitted.dtype = np.dtype(options.dtype).type
-    rows = _match_output(fitted, prediction, reading, rows)
-    graph = _row_graph(fitted, shaped(prediction, fitted.output_shape), rows)
-    engine = Engine(options.engine != "numpy", fitted.dtype, fitted.mixes_rows)
-    penalty = Penalty(options.penalty, layout)
-
-    def for_other_data(data: Any, other_y: Any = y if isinstance(y, str) else None) -> Objective:
-        by_column = {
-            x: getattr(options, x) if isinstance(getattr(options, x), str) else None
-            for x in ("weights", "sigma")
-        }
-        return assemble(model, data, other_y, replace(options, **by_column), fitted)
-
-    dropped = before - rows.count
     return Objective(
-        fitted, graph, penalty, rows, engine, *weighing, dropped, reading.locate, for_other_data
+        fitted,
+        row_graph(fitted, shaped(prediction, fitted.output_shape), rows),
+        Penalty(options.penalty, layout),
+        rows,
+        Engine(options.engine != "numpy", fitted.dtype, fitted.mixes_rows),
+        mean_weight=survey.weight / survey.count,
+        counted=survey.counted,
+        precision=intake.precision,
+        dropped=survey.dropped,
+        for_other_data=partial(_on_other_data, fitted, y if isinstance(y, str) else None, options),
     )
+
+
+def _on_other_data(model: Model, column: str | None, options: Options, data: Any, y: Any = None) -> Objective:
+    """Weights and error bars carry over where they are the names of columns."""
+    weights, sigma = (x if isinstance(x, str) else None for x in (options.weights, options.sigma))
+    options = replace(options, weights=weights, sigma=sigma)
+    return assemble(model.definition, data, column if y is None else y, options, model)
 
 
 def _define(model: Any, table: Any, named: list[str], taken: list[str]) -> Definition:
@@ -163,7 +135,10 @@ def _define(model: Any, table: Any, named: list[str], taken: list[str]) -> Defin
     return FormulaModel(model, table, named, [table.match(name) or name for name in taken])
 
 
-def _check_target(definition: Definition, loss: Loss, y: Any) -> None:
+def _check_roles(definition: Definition, loss: Loss, y: Any, named: list[str]) -> None:
+    for name in named:
+        if name in definition.sources and not isinstance(definition, FormulaModel):
+            raise ValueError(f"{name!r} is given a value or bounds, but it is data, not a parameter.")
     in_formula = isinstance(definition, FormulaModel) and definition.formula.target is not None
     if in_formula and y is not None:
         raise TypeError("The formula names its own target, so leave y out.")
@@ -190,106 +165,29 @@ def _one_for_each_level(model: Model, rows: Rows, error: NumberIndexedError) -> 
         raise ValueError(
             "The model indexes a single number. Give that parameter an array in init."
         ) from error
-    values = rows.columns[index.detail]
-    count = (
-        len(model.levels[index.detail]) if index.detail in model.levels else int(values.max()) + 1
-    )
-    if values.min() < 0 or count > 10 * rows.count + 10_000:
+    extremes = rows.each(lambda part: (part.columns[index.detail].min(), part.columns[index.detail].max()))
+    least, most = np.min(extremes), np.max(extremes)
+    count = len(model.levels[index.detail]) if index.detail in model.levels else int(most) + 1
+    if least < 0 or count > 10 * rows.count + 10_000:
         raise ValueError(
             f"{index.detail!r} indexes {indexed.name!r}, so it must count from 0, but it runs from "
-            f"{values.min():g} to {values.max():g}. As text or categories it can hold any labels."
+            f"{least:g} to {most:g}. As text or categories it can hold any labels."
         ) from None
     return [replace(x, shape=(count,)) if x is indexed else x for x in layout.declared]
 
 
-def _match_output(model: Model, prediction: Node, reading: Reading, rows: Rows) -> Rows:
-    """Settle the prediction's shape. A column vector and a flat array are the same thing."""
-    y = rows.columns.get(TARGET)
-    model.output_shape = prediction.shape
-    if y is None or model.loss.target == "none":
-        return rows
-    wanted = y.shape[1:]
+def _output_shape(model: Model, prediction: Node, rows: Rows) -> Shape:
+    """Of one row's prediction. A column vector and a flat array are the same thing."""
+    if model.loss.target == "none":
+        return prediction.shape
+    wanted = rows.columns[TARGET].shape[1:]
+    needs = f"{model.target} has shape {(rows.count, *wanted)}"
     if isinstance(model.loss, Softmax):
         wanted = (len(model.classes or ()),)
-        if y.size != rows.count:
-            raise ValueError(
-                f"{model.target} must hold one class label for each row, not shape {y.shape}."
-            )
-        rows = Rows({**rows.columns, TARGET: y.reshape(-1)}, rows.count)
-    if build.squeezed(prediction.shape) == build.squeezed(wanted) or (
-        not prediction.per_row and not prediction.shape
-    ):
-        model.output_shape = wanted
-    elif not isinstance(model.loss, OwnLoss):  # Theirs may take, say, a mean and a spread.
-        needs = (
-            f"softmax needs a score for each of {wanted[0]} classes"
-            if isinstance(model.loss, Softmax)
-            else f"{model.target} has shape {y.shape}"
-        )
-        raise ValueError(f"The model returns shape {(rows.count, *prediction.shape)}, but {needs}.")
-    return rows
-
-
-def _row_graph(model: Model, prediction: Node, rows: Rows) -> RowGraph:
-    loss, y = model.loss, rows.columns.get(TARGET)
-    target = ZERO if y is None else column(TARGET, y.shape[1:])
-    weighing = tuple(key for key in (WEIGHTS, SIGMA) if key in rows.columns)
-    if isinstance(loss, OwnLoss):
-        _check_own_loss(model, rows)
-        return _traced_loss.__wrapped__(
-            model.parameters.variables, prediction, target, weighing, loss
-        )
-    return _traced_loss(model.parameters.variables, prediction, target, weighing, loss)
-
-
-def _check_own_loss(model: Model, rows: Rows) -> None:
-    y = np.array(rows.scattered(7).columns[TARGET], float)
-    with np.errstate(all="ignore"):
-        shape = np.shape(model.loss(np.full((len(y), *model.output_shape), 0.5), y))
-    if shape[:1] != (len(y),):
-        raise ValueError(
-            f"The loss function must return a loss for each row, but for {len(y)} rows it returned "
-            f"shape {shape}. Leave out the sum or mean."
-        )
-
-
-@lru_cache(maxsize=256)
-def _traced_loss(
-    variables: tuple[Node, ...],
-    prediction: Node,
-    target: Node,
-    weighing: tuple[str, ...],
-    loss: Loss,
-) -> RowGraph:
-    score = _score_inside(prediction) if isinstance(loss, Bernoulli) else None
-    if score is not None:  # Through the probability, extreme scores would round to 0 or 1.
-        prediction, loss = score, Logit()
-    if not prediction.per_row:  # Gives it rows, so that every loss sees what it expects.
-        rows = build.reduce(build.apply("multiply", target, ZERO), "sum", range(len(target.shape)))
-        prediction = build.apply("add", prediction, rows)
-
-    def row_loss(prediction: Any, y: Any) -> Any:
-        losses = loss(prediction, y)
-        return losses.sum(tuple(range(1, losses.ndim)))
-
-    weight = ONE
-    if weighing:
-        weight = (
-            row_weight({key: Traced(column(key)) for key in weighing}) / Traced(MEAN_WEIGHT)
-        ).node
-    return RowGraph(
-        variables, prediction, target, weight, loss, trace_or_call(row_loss, [prediction, target])
-    )
-
-
-def _score_inside(probability: Node) -> Node | None:
-    """The z of `expit(z)`, or of `1 / (1 + exp(-z))`."""
-
-    def arguments(node: Node, name: str) -> tuple[Node, ...]:
-        return node.inputs if node.kind == "map" and node.detail == name else ()
-
-    match arguments(probability, "divide"):
-        case (top, bottom) if top is ONE and ONE in arguments(bottom, "add"):
-            powers = [x for term in bottom.inputs for x in arguments(term, "exp")]
-            return build.apply("negative", powers[0]) if powers else None
-    return next(iter(arguments(probability, "expit")), None)
+        needs = f"softmax needs a score for each of {wanted[0]} classes"
+    is_one_number = not prediction.per_row and not prediction.shape
+    if is_one_number or build.squeezed(prediction.shape) == build.squeezed(wanted):
+        return wanted
+    if isinstance(model.loss, OwnLoss):  # It may take, say, a mean and a spread.
+        return prediction.shape
+    raise ValueError(f"The model returns shape {(rows.count, *prediction.shape)}, but {needs}.")

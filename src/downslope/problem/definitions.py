@@ -150,10 +150,10 @@ class FormulaModel:
                 self.sources[name] = Source(column, role)
 
     def _add_term(self, term: Expression, columns: Mapping[str, str]) -> None:
-        label = columns[term.bare_name] if term.bare_name else term.text
+        label = term.bare_name or term.text  # As the formula spells it, whatever the file does.
         if term.is_category:  # An input of its own: the formula may use the numbers too.
             term = Expression(label, [Instruction(None, operand=Name(f"cat({label})"))])
-            self.sources[f"cat({label})"] = Source(label, "categories")
+            self.sources[f"cat({label})"] = Source(columns[label], "categories")
         else:
             self._use(term, columns, "either" if term.bare_name else "numbers")
         if any(label == seen and term.names == other.names for seen, other in self.terms):
@@ -242,10 +242,10 @@ def column_named(name: str, table: Table, where: str) -> str:
 
 def names_in(model: Any) -> list[str]:
     """Every name that a model mentions, columns and parameters alike."""
-    if is_definition(model):
+    if is_definition(model) and not isinstance(model, FormulaModel):
         return [source.column for source in model.sources.values()]
-    if not isinstance(model, str):
+    if not isinstance(model, str | FormulaModel):
         return [each.name for each in arguments_of(model)]
-    formula = parse(model)
+    formula = parse(model) if isinstance(model, str) else model.formula
     parts = filter(None, [formula.target, formula.expression, *(formula.terms or ())])
     return [name for part in parts for name in part.names]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -16,12 +16,15 @@ import numpy as np
 from downslope.data.rows import Rows, is_sparse
 from downslope.data.threads import available_threads
 from downslope.graph.nodes import ENTRIES, Node, ancestry
-from downslope.graph.numpy_engine import NumPyFold, NumPyLoop
-from downslope.graph.programs import Fold, FoldKernel, Loop, LoopKernel
+from downslope.graph.numpy_engine import NumPyFold, NumPyLoop, span_rows
+from downslope.graph.programs import CUT, Fold, FoldKernel, Loop, LoopKernel
+from downslope.problem import partitions
+from downslope.problem.partitions import Partitions
 
 # Operations in a chunk. The least takes a millisecond, against microseconds for a call. Large sums
 # need more, to outweigh clearing and adding them; the most still lets Ctrl-C through.
 _LEAST_WORK, _WORK_PER_SUM, _MOST_WORK = 1 << 23, 512, 1 << 30
+_LEAST_CHUNKS = 4  # In a batch, for it to be worth threads.
 _SPARSE_COST = 8  # An operation on a stored entry misses the cache and uses no vectors.
 
 
@@ -77,30 +80,43 @@ class Engine:
         yield
         self.compiling[0] += time.perf_counter() - began
 
-    def fold_kernel(
-        self, outputs: tuple[Node, ...], rows: Rows, out: Sequence[np.ndarray]
-    ) -> FoldKernel:
-        fold, columns = Fold(outputs, self.dtype), _used(outputs, rows)
-        if not self.compiles(outputs):
+    def fold_kernel(self, fold: Fold, rows: Rows, out: Sequence[np.ndarray]) -> FoldKernel:
+        columns = _used(fold.outputs, rows)
+        if not self.compiles(fold.outputs):
             return NumPyFold(fold, columns, out, self.whole)
         with self.preparing():
             from downslope.native.kernels import NativeFold
 
             return NativeFold(fold, columns, out)
 
-    def loop_kernel(self, loop: Loop, rows: Rows, ordered: bool, one_row: bool) -> LoopKernel:
+    def loop_kernel(self, loop: Loop, rows: Rows, ordered: bool, batch_size: int) -> LoopKernel:
+        if isinstance(rows, Partitions):
+            raise TypeError(
+                "Steps in sequence cannot be spread over Dask partitions. For steps on each "
+                "partition with averaging between rounds, use method=ds.LocalSteps(ds.Adam(...))."
+            )
         roots = (*(new for _, new in loop.updates), *loop.records)
         if not self.compiles(roots):
             return NumPyLoop(loop, _used(roots, rows), self.whole)
+        if batch_size > CUT and not loop.sparse and batch_size >= _LEAST_CHUNKS * chunk_rows(roots, rows):
+            return NumPyLoop(loop, {}, add_up=_BatchSums(self, roots, rows, ordered))
         with self.preparing():
             from downslope.native.kernels import NativeLoop
 
-            return NativeLoop(loop, _used(roots, rows), ordered, one_row)
+            return NativeLoop(loop, _used(roots, rows), ordered, batch_size == 1)
 
 
 def _used(roots: tuple[Node, ...], rows: Rows) -> dict[str, Any]:
     used = outline(roots).columns
-    return {name: column for name, column in rows.columns.items() if name in used}
+    columns = {name: column for name, column in rows.columns.items() if name in used}
+    if any(column.shape[0] < rows.count for column in columns.values()):  # Native code trusts it.
+        raise TypeError("This method needs its rows in one place, and cannot run on Dask partitions.")
+    return columns
+
+
+def chunk_rows(roots: tuple[Node, ...], rows: Rows) -> int:
+    work = min(max(_LEAST_WORK, _WORK_PER_SUM * outline(roots).shared_size), _MOST_WORK)
+    return max(int(work / work_per_row(roots, rows)) // 256, 1) * 256
 
 
 class Pass:
@@ -109,47 +125,85 @@ class Pass:
     """
 
     def __init__(
-        self, engine: Engine, outputs: Sequence[Node], rows: Rows, out: Sequence[np.ndarray] = ()
+        self, engine: Engine, outputs: Sequence[Node], rows: Rows, out: Sequence[np.ndarray] = (), ordered: bool = False
     ) -> None:
         """Outputs without rows must be linear in the sums over rows. The others go to `out`."""
-        self.engine, self.rows, self.outputs = engine, rows, tuple(outputs)
-        self.make: Callable[[], FoldKernel] = lambda: engine.fold_kernel(self.outputs, rows, out)
-        self.idle = [self.make()]
+        self.engine, self.rows, self.outputs, self.out = engine, rows, tuple(outputs), out
+        self.ordered, self.idle = ordered, list[FoldKernel]()
         self.everything = np.array([[0, rows.count]])
-        work = min(max(_LEAST_WORK, _WORK_PER_SUM * outline(self.outputs).shared_size), _MOST_WORK)
-        self.chunk = (
-            rows.count
-            if engine.whole
-            else max(int(work / work_per_row(outputs, rows)) // 256, 1) * 256
-        )
+        self.chunk = rows.count if engine.whole else chunk_rows(self.outputs, rows)
 
-    def __call__(
-        self, values: Mapping[str, Any], spans: np.ndarray | None = None
-    ) -> list[np.ndarray]:
+    def __call__(self, values: Mapping[str, Any], spans: np.ndarray | None = None, order: np.ndarray | None = None) -> list[np.ndarray]:
+        """The spans of an `ordered` pass are of positions in `order`, which lists the rows."""
         spans = self.everything if spans is None else spans
+        if isinstance(self.rows, Partitions):
+            return self.on_workers(self.rows, values, spans)
+        if not self.idle:  # Here, so that threads do not each compile it.
+            self.idle.append(self.new_kernel())
         chunks = [spans] if self.rows.count <= self.chunk else split_spans(spans, self.chunk)
         if len(chunks) == 1:
-            return self.on_chunk(values, chunks[0])
+            return self.on_chunk(values, chunks[0], order)
         # The user's own function may not be safe to call from two threads.
         threads = (
             1 if outline(self.outputs).calls_python else self.engine.threads or available_threads()
         )
-        results = in_order(lambda chunk: self.on_chunk(values, chunk), chunks, threads)
-        sums = next(results)
-        with np.errstate(all="ignore"):
-            for parts in results:
-                for so_far, part in zip(sums, parts, strict=True):
-                    so_far += part
-        return sums
+        return _added(in_order(lambda chunk: self.on_chunk(values, chunk, order), chunks, threads))
 
-    def on_chunk(self, values: Mapping[str, Any], spans: np.ndarray) -> list[np.ndarray]:
+    def new_kernel(self) -> FoldKernel:
+        return self.engine.fold_kernel(Fold(self.outputs, self.engine.dtype, self.ordered), self.rows, self.out)
+
+    def on_chunk(self, values: Mapping[str, Any], spans: np.ndarray, order: np.ndarray | None) -> list[np.ndarray]:
         try:
             kernel = self.idle.pop()
         except IndexError:
-            kernel = self.make()
-        results = kernel(values, spans)
+            kernel = self.new_kernel()
+        results = kernel(values, spans, order)
         self.idle.append(kernel)
         return results
+
+    def on_workers(self, rows: Partitions, values: Mapping[str, Any], spans: np.ndarray) -> list[np.ndarray]:
+        """One round: the graph and the values go out, each worker compiles, and sums come back."""
+        written = [(array.shape[1:], array.dtype) for array in self.out]
+        job = partitions.shared((replace(self.engine, threads=1), self.outputs, dict(values), written))
+        reached = rows.spans_by_part(spans)
+        tasks = [partitions.task(_on_partition, job, part, own) for part, _, own in reached]
+        if not self.out:
+            return partitions.folded(_added_parts, tasks)[0]
+        results = partitions.computed(tasks)
+        for (_, start, own), (_, arrays) in zip(reached, results, strict=True):
+            for target, array in zip(self.out, arrays, strict=True):
+                target[start + span_rows(own)] = array[span_rows(own)]
+        return _added_parts(*results)[0]
+
+
+def _on_partition(job: tuple[Any, ...], rows: Rows, spans: np.ndarray) -> tuple[list, list]:
+    engine, outputs, values, written = job
+    out = [np.empty((rows.count, *shape), dtype) for shape, dtype in written]
+    return Pass(engine, outputs, rows, out)(values, spans), out
+
+
+def _added_parts(*results: tuple[list, list]) -> tuple[list, list]:
+    return _added([each.copy() for each in sums] for sums, _ in results), []
+
+
+def _added(results: Iterator[list[np.ndarray]]) -> list[np.ndarray]:
+    sums = next(results)
+    with np.errstate(all="ignore"):
+        for parts in results:
+            for so_far, part in zip(sums, parts, strict=True):
+                so_far += part
+    return sums
+
+
+class _BatchSums:
+    """A batch so large that threads repay themselves is summed as a pass, and its step is Python's."""
+
+    def __init__(self, engine: Engine, roots: tuple[Node, ...], rows: Rows, ordered: bool) -> None:
+        self.sums = Pass(engine, [x for x in ancestry(roots) if x.over_rows], rows, ordered=ordered)
+
+    def __call__(self, values: Mapping[str, Any], start: int, count: int, order: np.ndarray | None) -> dict[Node, np.ndarray]:
+        found = self.sums(values, np.array([[start, start + count]]), order)
+        return dict(zip(self.sums.outputs, found, strict=True))
 
 
 def split_spans(spans: np.ndarray, most: int) -> list[np.ndarray]:

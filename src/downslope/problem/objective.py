@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from downslope.data.rows import Rows
+from downslope.data.scratch import allocate
 from downslope.graph import build
 from downslope.graph.gradient import gradient
 from downslope.graph.nodes import ONE, ZERO, Node, variable
+from downslope.graph.numpy_engine import span_rows
 from downslope.graph.rewrite import narrow_extrema
 from downslope.problem.engines import Engine, Pass, outline
 from downslope.problem.losses import Loss
 from downslope.problem.model import Model
 from downslope.problem.parameters import Parameters
+from downslope.problem.partitions import Partitions
 from downslope.problem.penalties import Penalty
 
 MEAN_WEIGHT = variable("mean weight")
@@ -64,7 +67,6 @@ class Objective:
     counted: int = 0  # Rows whose weight is not zero.
     precision: float | None = None  # With error bars, the sum of 1/sigma² over the rows.
     dropped: int = 0
-    locate: Callable[[int], str] = "row {}".format  # Where the user finds a row.
     for_other_data: Callable[..., Objective] = field(default=_no_data, repr=False)  # (data, y)
     spans: np.ndarray | None = None  # The (start, stop) of the rows in use, if not all are.
     visits: list[int] = field(default_factory=lambda: [0])  # Rows evaluated, by its copies too.
@@ -85,16 +87,23 @@ class Objective:
     def on(self, rows: Rows, **engine: Any) -> Objective:
         """The same objective on other rows, and perhaps with other settings of the engine."""
         changed = replace(self.engine, **engine)
-        return replace(self, rows=rows, counted=rows.count, spans=None, engine=changed, passes={})
+        counted = self.counted if rows is self.rows else rows.count
+        return replace(self, rows=rows, counted=counted, spans=None, engine=changed, passes={})
 
     def part(self, count: int, rng: np.random.Generator) -> Objective:
-        """On about `count` random rows, read in place: short runs, spread evenly over the data."""
+        """On about `count` random rows: short runs, spread evenly over the data.
+
+        They are read in place, unless they live on a cluster and are few enough to gather.
+        """
         if count >= self.rows.count or self.model.mixes_rows:
             return self
         run = min(max(count // 256, 1), 2048)
         edges = np.arange(count // run + 1) * self.rows.count // (count // run)
         starts = edges[:-1] + (rng.random(len(edges) - 1) * (np.diff(edges) - run + 1)).astype(int)
-        return replace(self, spans=np.column_stack([starts, starts + run]))
+        spans = np.column_stack([starts, starts + run])
+        if isinstance(self.rows, Partitions) and count <= self.rows.most_gathered:
+            return self.on(self.rows.take(span_rows(spans)))
+        return replace(self, spans=spans)
 
     def sample(self, most: int, **engine: Any) -> Objective:
         """On a copy of a few rows from all over the data."""
@@ -122,7 +131,7 @@ class Objective:
 
     def by_row(self, nodes: Sequence[Node], theta: np.ndarray, **more: Any) -> list[np.ndarray]:
         """Each node's value for every row. Meant for samples, or for narrow values."""
-        out = [np.empty((self.rows.count, *node.shape)) for node in nodes]
+        out = [allocate((self.rows.count, *node.shape), np.float64) for node in nodes]
         written = [array for array, node in zip(out, nodes, strict=True) if node.per_row]
         shared = iter(self.sums(nodes, written)(theta, **more))
         for array, node in zip(out, nodes, strict=True):
@@ -146,15 +155,20 @@ class Objective:
         return self.value_and_smooth_gradient(theta)[1] + self.penalty.l1 * np.sign(theta)
 
     def not_finite_error(self, theta: np.ndarray) -> ValueError:
-        graph = self.graph
-        nodes = [graph.weighted(graph.unweighted), graph.prediction]
-        losses, predictions = self.on(self.rows, native=False).by_row(nodes, theta)
-        bad = np.flatnonzero(~np.isfinite(losses))
-        place = (
-            f": at {self.locate(bad[0])} the model gives {predictions[bad[0]]}" if len(bad) else ""
-        )
+        nodes = [self.graph.weighted(self.graph.unweighted), self.graph.prediction]
+        light = self.without_rows()
+
+        def first_bad(rows: Rows) -> str:
+            losses, predictions = light.on(rows, native=False).by_row(nodes, theta)
+            bad = np.flatnonzero(~np.isfinite(losses))[:1]
+            return "".join(f": at {rows.locate(row)} the model gives {predictions[row]}" for row in bad)
+
+        place = next(filter(None, self.rows.each(first_bad)), "")
         return ValueError(
-            f"The {self.model.loss} loss, or its slope, is not finite at the starting "
-            f"values{place}. "
-            "Choose other values in init."
+            f"The {self.model.loss} loss, or its slope, is not finite at the starting values"
+            f"{place}. Choose other values in init."
         )
+
+    def without_rows(self) -> Objective:
+        """A copy that is light enough to send to a worker, which puts it `on` its own rows."""
+        return replace(self.on(Rows({}, 0), threads=1), for_other_data=_no_data, visits=[0])

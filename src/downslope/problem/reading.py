@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from downslope.data.categories import listing
 from downslope.data.columns import Categories, as_categories, as_column, recode
 from downslope.data.rows import Rows, as_csr, is_sparse, looks_finite, row_slices, rows_where
 from downslope.data.scratch import allocate
@@ -29,10 +28,11 @@ class Reading:
     columns: dict[str, Any] = field(default_factory=dict)
     titles: dict[str, str] = field(default_factory=dict)
     kept: np.ndarray | None = None  # The rows that were not dropped.
+    where: str = ""  # Which piece of the data this is, if there are several.
 
     def locate(self, row: int) -> str:
         row = int(row if self.kept is None else self.kept[row])
-        return self.table.locate(row) if self.table else f"row {row}"
+        return (self.table.locate(row) if self.table else f"row {row}") + self.where
 
     def read(self, sources: Mapping[str, Source]) -> None:
         assert self.table is not None
@@ -108,7 +108,7 @@ class Reading:
                 )
 
     def rows(self) -> Rows:
-        return Rows({name: _values(column) for name, column in self.columns.items()}, self.count())
+        return Rows({name: _values(column) for name, column in self.columns.items()}, self.count(), self.locate)
 
     def levels(self, remembered: Mapping[str, tuple]) -> dict[str, tuple]:
         """Each categorical column's levels. Those `remembered` from a fit replace its own."""
@@ -119,13 +119,16 @@ class Reading:
         return {name: x.levels for name, x in self.columns.items() if isinstance(x, Categories)}
 
     def require(self, name: str, is_valid: Callable[[np.ndarray], np.ndarray], rule: str) -> None:
-        column = self.columns[name]
-        for part in row_slices(column, len(column)):
-            valid = is_valid(column[part])
-            if not valid.all():
-                place = np.argwhere(~valid)[0]
-                value, where = column[part][*place], self.locate(part.start + place[0])
-                raise ValueError(f"{self.titles[name]} {rule}, but is {value:g} at {where}.")
+        require(self.columns[name], is_valid, f"{self.titles[name]} {rule}", self.locate)
+
+
+def require(column: np.ndarray, is_valid: Callable[[np.ndarray], np.ndarray], rule: str, locate: Callable[[int], str]) -> None:
+    for part in row_slices(column, len(column)):
+        valid = is_valid(column[part])
+        if not valid.all():
+            place = np.argwhere(~valid)[0]
+            value, where = column[part][*place], locate(part.start + place[0])
+            raise ValueError(f"{rule}, but is {value:g} at {where}.")
 
 
 def _values(column: Any) -> Any:
@@ -192,70 +195,6 @@ def _compute_target(reading: Reading, target: Any) -> None:
             )
             result[rows][absent] = np.nan
     reading.add(TARGET, result, target.text)
-
-
-_USUAL_PAIRS = ((False, True), (0, 1), (-1, 1))
-
-
-def settle_target(reading: Reading, loss: Loss, classes: tuple | None) -> tuple | None:
-    """Check the target against the loss. Class labels become codes; returns the classes."""
-    y, title = reading.columns[TARGET], reading.titles[TARGET]
-    if is_sparse(y):
-        raise TypeError(f"{title} must be a dense array.")
-    if loss.target == "counts":
-        reading.require(TARGET, lambda x: x >= 0, f"must not be negative for the {loss} loss")
-    if "classes" not in loss.target:
-        return None
-    if loss.target == "two classes" and not isinstance(y, Categories) and y.dtype.kind == "f":
-        first = y[:4096]
-        shares = loss.is_likelihood and len(np.unique(first)) > 2 and y.min() >= 0 and y.max() <= 1
-        if shares and classes in (None, (0, 1)):
-            return (0, 1)  # Proportions, as of repeated trials.
-    labels = as_categories(y)
-    found = classes or labels.levels
-    if len(found) == 1 and loss.target == "two classes":
-        is_flag = isinstance(found[0], bool)
-        found = next((x for x in _USUAL_PAIRS[not is_flag :] if found[0] in x), found)
-    if len(found) < 2 or (len(found) > 2 and loss.target == "two classes"):
-        raise ValueError(
-            f"The {loss} loss needs two classes, but {title} has {len(found):,}: {listing(found)}."
-            + ' For more, use loss="softmax".' * (len(found) > 2)
-        )
-    reading.columns[TARGET] = (
-        labels.codes if found == labels.levels else recode(labels, found, title)
-    )
-    return found
-
-
-def settle_weights(reading: Reading) -> tuple[float, int, float | None]:
-    """Check the weights and error bars.
-
-    Returns the mean weight, how many rows have any, and the weighted sum of 1/sigma².
-    """
-    count = reading.count()
-    given = [key for key in (WEIGHTS, SIGMA) if key in reading.columns]
-    for key in given:
-        column = reading.columns[key]
-        if column.size != count or is_sparse(column):
-            raise ValueError(
-                f"{reading.titles[key]} needs one number for each row, but has shape "
-                f"{column.shape}."
-            )
-        reading.columns[key] = column.reshape(count)
-    if not given:
-        return 1.0, count, None
-    if WEIGHTS in given:
-        reading.require(WEIGHTS, lambda x: x >= 0, "must not be negative")
-    if SIGMA in given:
-        reading.require(SIGMA, lambda x: x > 0, "must be positive")
-    total, counted = 0.0, 0
-    for part in row_slices(reading.columns[given[0]], count):
-        weights = row_weight({key: reading.columns[key][part].astype(float) for key in given})
-        total, counted = total + weights.sum(), counted + int(np.count_nonzero(weights))
-    if not 0 < total < np.inf:
-        raise ValueError("The weights are all zero." if total == 0 else "The weights overflow.")
-    unit = reading.columns[WEIGHTS].mean(dtype=float) * count / counted if WEIGHTS in given else 1
-    return float(total / count), int(counted), float(total / unit) if SIGMA in given else None
 
 
 def row_weight(columns: Mapping[str, Any]) -> Any:

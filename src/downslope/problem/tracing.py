@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from downslope.data.rows import Rows, is_sparse
+from downslope.data.scratch import allocate
 from downslope.graph import build
 from downslope.graph.nodes import Node, Shape, ancestry, dependents
 from downslope.graph.numpy_engine import NumPyFold
@@ -24,7 +26,7 @@ from downslope.graph.tracer import (
 )
 from downslope.problem.calls import why_untraced
 from downslope.problem.model import Model
-from downslope.problem.reading import Reading
+from downslope.problem.reading import require
 from downslope.problem.text import TextError, TracedText
 from downslope.problem.untraced import (
     calling_node,
@@ -57,18 +59,19 @@ def trace(model: Model, rows: Rows) -> Node:
     result = lift(model.definition(inputs, params))
     if isinstance(result, TracedText):
         raise TextError(f"The model returns the column {result.name!r}, which holds categories.")
-    if result.row_axis != 0 and (
-        result.row_axis is not None or (model.shapes and result.node.size > 1)
-    ):
-        if result.row_axis is None or math.prod(result.shape[: result.row_axis]) > 1:
-            raise UntraceableError("its result does not have the rows first")
+    if result.row_axis is None:
+        has_rows_first = not model.shapes or result.node.size == 1  # One value for all rows.
+    else:
+        has_rows_first = math.prod(result.shape[: result.row_axis]) == 1
+    if not has_rows_first:
+        raise UntraceableError("its result does not have the rows first")
     return build.convert(result.node, "float")
 
 
 _verified: WeakKeyDictionary[Node, tuple[Any, frozenset[str]]] = WeakKeyDictionary()
 
 
-def prediction_node(model: Model, reading: Reading, rows: Rows, gradient: Any) -> Node:
+def prediction_node(model: Model, rows: Rows, gradient: Any) -> Node:
     """Also notes on the model how it must be called, and whether it mixes rows."""
     try:
         node = trace(model, rows)
@@ -77,7 +80,7 @@ def prediction_node(model: Model, reading: Reading, rows: Rows, gradient: Any) -
     except Exception as error:  # Its real errors come out when it is called with arrays.
         model.untraced, model.mixes_rows = why_untraced(error), isinstance(error, MixesRowsError)
     else:
-        check_indices(node, model, reading, rows)
+        check_indices(node, model, rows)
         if model.levels:
             model.indexed_by = _indexed_by(node, model)
         function = getattr(model.definition, "function", None)
@@ -85,12 +88,7 @@ def prediction_node(model: Model, reading: Reading, rows: Rows, gradient: Any) -
         if _verified.get(node, [None])[0] is code:
             model.unconverted = _verified[node][1]
         else:
-            model.unconverted = frozenset(
-                x.detail
-                for i in _index_nodes(node)
-                for x in ancestry([i])
-                if x.kind == "input" and x.per_row and (x.type == "index" or x is i.inputs[0])
-            )
+            model.unconverted = _index_columns(node)
             if _agrees(model, node, rows.scattered(_CHECKED_ROWS)):
                 _verified[node] = code, model.unconverted
             else:
@@ -100,12 +98,12 @@ def prediction_node(model: Model, reading: Reading, rows: Rows, gradient: Any) -
     return opaque_node(model, rows, gradient)
 
 
-def output_node(model: Model, reading: Reading, rows: Rows) -> Node:
+def output_node(model: Model, rows: Rows) -> Node:
     """The node of a model that has been fitted, for new rows."""
     if model.untraced is not None:
         return calling_node(model, rows, "finite")
     node = trace(model, rows)
-    check_indices(node, model, reading, rows)
+    check_indices(node, model, rows)
     return shaped(node, model.output_shape)
 
 
@@ -142,29 +140,40 @@ def _index_nodes(root: Node) -> list[Node]:
 _indices: WeakKeyDictionary[Node, list[Node]] = WeakKeyDictionary()
 
 
-def check_indices(root: Node, model: Model, reading: Reading, rows: Rows) -> None:
+def _index_columns(root: Node) -> frozenset[str]:
+    """Those that NumPy needs as whole numbers, to index with."""
+    return frozenset(
+        node.detail
+        for index in _index_nodes(root)
+        for node in ancestry([index])
+        if node.kind == "input" and (node.type == "index" or node is index.inputs[0])
+    )
+
+
+def check_indices(root: Node, model: Model, rows: Rows) -> None:
     for index in _index_nodes(root):
         position, extent = index.inputs[0], int(index.inputs[1].value)
-        if position.kind == "input":
-            title, values = reading.titles[position.detail], rows.columns[position.detail]
-            if position.detail in model.levels:
-                count = len(model.levels[position.detail])
-                if count != extent:
-                    raise ValueError(
-                        f"{title!r} has {count} levels, but indexes an array of {extent}."
-                    )
-                continue
-        else:
-            title, values = "An index in the model", np.empty((rows.count, *position.shape))
-            NumPyFold(Fold((position,)), rows.columns, [values])({}, np.array([[0, rows.count]]))
-        check = Reading(reading.table, {"": values}, {"": title}, reading.kept)
-        check.require(
-            "",
-            lambda x, n=extent: (
-                (x >= -n) & (x < n) & (x.dtype.kind != "f" or x % 1 == 0) | (x != x)
-            ),
-            f"indexes an array of {extent:,}, so must be a whole number under {extent:,}",
-        )
+        name = position.detail if position.kind == "input" else None
+        title = model.definition.sources[name].column if name else "An index in the model"
+        if name not in model.levels:
+            rows.each(partial(_check_range, position, extent, title))
+        elif len(model.levels[name]) != extent:
+            raise ValueError(f"{title!r} has {len(model.levels[name])} levels, but indexes an array of {extent}.")
+
+
+def _check_range(position: Node, extent: int, title: str, rows: Rows) -> None:
+    if position.kind == "input":
+        values = rows.columns[position.detail]
+    else:
+        values = allocate((rows.count, *position.shape), np.float64)
+        NumPyFold(Fold((position,)), rows.columns, [values])({}, np.array([[0, rows.count]]))
+
+    def is_valid(x: np.ndarray) -> np.ndarray:
+        inside = (x >= -extent) & (x < extent)
+        return (inside & (x % 1 == 0)) | np.isnan(x) if x.dtype.kind == "f" else inside
+
+    rule = f"{title} indexes an array of {extent:,}, so must be a whole number under {extent:,}"
+    require(values, is_valid, rule, rows.locate)
 
 
 def _agrees(model: Model, node: Node, sample: Rows) -> bool:

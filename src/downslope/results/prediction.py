@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,13 @@ from downslope.data.rows import Rows
 from downslope.data.scratch import allocate
 from downslope.graph import build
 from downslope.graph.gradient import jacobian
+from downslope.graph.indexing import stack
 from downslope.graph.nodes import Node, constant
 from downslope.graph.tracer import Traced
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.losses import LogPoisson, Poisson, Squared
 from downslope.problem.model import Model
+from downslope.problem.partitions import is_dask, lazily
 from downslope.problem.tracing import output_node
 from downslope.results.result import Result
 
@@ -38,13 +41,13 @@ def _by_row(
     """The model's output, or a function of its node. A row with a missing value gives NaN."""
     if not isinstance(data, str) and np.isscalar(data):
         return _by_row(model, theta, [data], build_node, threads)[0]
-    rows, missing, reading = model.read(data)
+    rows, missing, _ = model.read(data)
     cells = sum(getattr(column, "nnz", column.size) for column in rows.columns.values())
     is_large = cells > _MOST_CELLS_CALLED
     if build_node is None and not is_large and not model.levels and not model.unconverted:
         result = np.array(model.output(rows.columns, model.parameters.arguments(theta), rows.count))
     else:
-        node = output_node(model, reading, rows)
+        node = output_node(model, rows)
         result = _evaluate(
             model,
             theta,
@@ -69,6 +72,8 @@ def _evaluate(
 
 
 def predict(result: Result, data: Any, threads: int | None = None) -> np.ndarray:
+    if is_dask(data):
+        return lazily(partial(predict, result, threads=1), data, result.model.output_shape, result.model.dtype)
     return _by_row(result.model, result.solution.theta, data, threads=threads)
 
 
@@ -80,18 +85,22 @@ def _classes(model: Model) -> tuple:
 
 def probability(result: Result, data: Any) -> np.ndarray:
     _classes(result.model)
+    if is_dask(data):
+        return lazily(partial(probability, result), data, result.model.output_shape, result.model.dtype)
     return result.model.loss.probability(predict(result, data))
 
 
 def classify(result: Result, data: Any) -> np.ndarray:
     model, labels = result.model, np.array(_classes(result.model))
+    if is_dask(data):
+        return lazily(partial(classify, result), data, () if model.loss.target == "classes" else model.output_shape, labels.dtype)
     scores = predict(result, data)
     if model.loss.target == "classes":
         chosen, unknown = labels[scores.argmax(-1)], np.isnan(scores).any(-1)
     else:
         threshold = 0.5 if model.loss.name == "bernoulli" else 0
         chosen, unknown = labels[(scores > threshold).astype(np.intp)], np.isnan(scores)
-    return np.where(unknown, None, chosen) if unknown.any() else chosen  # type: ignore[call-overload]
+    return np.where(unknown, np.array(None), chosen) if unknown.any() else chosen
 
 
 def interval(result: Result, data: Any, level: float, kind: str, sigma: Any = None) -> Interval:
@@ -111,7 +120,7 @@ def interval(result: Result, data: Any, level: float, kind: str, sigma: Any = No
         spread = slopes @ Traced(
             constant(np.hstack([uncertainty.factor, np.zeros((len(uncertainty.factor), 1))]))
         )
-        return np.stack([Traced(node) + np.zeros(node.shape), (spread**2).sum(-1)], -1).node
+        return stack([Traced(node), (spread**2).sum(-1)], -1).node
 
     centre, variance = np.moveaxis(
         _by_row(model, result.solution.theta, data, centre_and_variance), -1, 0

@@ -88,7 +88,7 @@ def attach_information_if_at_optimum(solution: Solution, objective: Objective, r
     exact = objective.on(
         objective.rows, dtype=np.float64, native=objective.engine.native and not is_small
     )
-    exact.counted, exact.visits = objective.counted, [0]
+    exact.visits = [0]
     solution.no_errors = "the fit did not end at an optimum; the default method finds one"
     with np.errstate(all="ignore"):
         surface = _statistical_surface(exact, solution.theta)

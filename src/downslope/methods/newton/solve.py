@@ -39,9 +39,7 @@ def solve(
     objective: Objective, run: Run, tolerance: float | None = None, most_steps: int | None = None
 ) -> Solution:
     if objective.engine.dtype is not np.float64:  # Sums of products need the digits.
-        objective = replace(
-            objective.on(objective.rows, dtype=np.float64), counted=objective.counted
-        )
+        objective = objective.on(objective.rows, dtype=np.float64)
     is_tiny = objective.parameters.size <= _MOST_UNTHREADED
     with np.errstate(all="ignore"), nullcontext() if is_tiny else one_blas_thread():
         return _Attempts(objective, run, tolerance, most_steps).solution()

@@ -1,0 +1,199 @@
+"""From the user's data to a fit's rows, in one piece or in many.
+
+Each piece is cleaned and surveyed. The surveys together decide the levels and classes, in which
+each piece is then settled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from downslope.data.categories import listing
+from downslope.data.columns import Categories, as_categories
+from downslope.data.rows import Rows, is_sparse, row_slices
+from downslope.data.tables import Table, as_table
+from downslope.problem import partitions
+from downslope.problem.definitions import Definition, FormulaModel, column_named
+from downslope.problem.losses import Loss
+from downslope.problem.partitions import Partitions
+from downslope.problem.reading import SIGMA, TARGET, WEIGHTS, Reading, read_for_fit, row_weight
+
+_USUAL_PAIRS = ((False, True), (0, 1), (-1, 1))
+
+
+@dataclass(frozen=True)
+class Request:
+    definition: Definition
+    loss: Loss
+    drops_missing: bool
+    levels: Mapping[str, tuple]  # Those of an earlier fit, which hold; its classes are TARGET's.
+
+
+class Survey(NamedTuple):
+    count: int
+    dropped: int
+    levels: dict[str, tuple]
+    dtypes: dict[str, np.dtype]
+    titles: dict[str, str]
+    has_shares: bool = False  # A two-class target holds proportions, as of repeated trials.
+    weight: float = 0.0  # Summed over the rows, with error bars.
+    plain_weight: float = 0.0  # Without them.
+    counted: int = 0  # Rows whose weight is not zero.
+
+
+class Intake(NamedTuple):
+    rows: Rows
+    survey: Survey
+    levels: dict[str, tuple]
+    classes: tuple | None
+
+    @property
+    def precision(self) -> float | None:
+        """With error bars, the sum of 1/sigma² over the rows, by weights of mean 1."""
+        survey = self.survey
+        return survey.weight * survey.counted / survey.plain_weight if SIGMA in survey.titles else None
+
+
+def take_in(request: Request, data: Any, table: Table | None, extras: Mapping[str, Any]) -> Intake:
+    """`extras` has the TARGET, WEIGHTS and SIGMA that were given, as arrays or column names."""
+    if partitions.is_dask(data):
+        return _take_in_partitions(request, data, table, extras)
+    reading, survey = _cleaned(request, data, extras, table)
+    levels, classes = _decided(request, survey)
+    return Intake(_settled(reading, survey, levels, classes), survey, levels, classes)
+
+
+def _take_in_partitions(request: Request, data: Any, table: Table | None, extras: Mapping[str, Any]) -> Intake:
+    names = [source.column for source in request.definition.sources.values()]
+    if table is not None:
+        names += [column_named(x, table, key.strip("`")) for key, x in extras.items() if isinstance(x, str)]
+        names += request.definition.target_columns.values() if isinstance(request.definition, FormulaModel) else []
+    used = [column for column in getattr(data, "columns", ()) if str(column) in names]
+    asked, pieces = partitions.shared(request), partitions.split(data, extras, used)
+    cleaned = partitions.kept_on_workers(
+        [partitions.task(_cleaned, asked, *piece, None, f" of partition {i}") for i, piece in enumerate(pieces)]
+    )
+    surveys = partitions.computed([each[1] for each in cleaned])
+    survey = _merged(surveys)
+    levels, classes = _decided(request, survey)
+    decision = partitions.shared((survey, levels, classes))
+    parts = partitions.kept_on_workers(
+        [partitions.task(_settled_part, each, decision) for each, own in zip(cleaned, surveys, strict=True) if own.count]
+    )
+    (empty,) = partitions.computed([partitions.task(Rows.take, parts[0], np.empty(0, np.intp))])
+    counts = [each.count for each in surveys if each.count]
+    return Intake(Partitions(empty.columns, survey.count, parts=parts, counts=counts), survey, levels, classes)
+
+
+def _cleaned(request: Request, data: Any, extras: Mapping[str, Any], table: Table | None, where: str = "") -> tuple[Reading, Survey]:
+    loss, table = request.loss, table or as_table(data)
+    reading = read_for_fit(request.definition, data, table, loss, extras)
+    reading.where, before = where, reading.count()
+    missing = reading.missing_rows(allowed=request.drops_missing)
+    if missing is not None:
+        reading.drop(missing)
+    count = before if missing is None else reading.count()
+    if not count:
+        return reading, Survey(0, before, {}, {}, reading.titles)
+    has_shares = loss.target != "none" and _check_target(reading, loss)
+    weights = _weigh(reading, count)
+    dtypes = {name: x.dtype for name, x in reading.columns.items() if not isinstance(x, Categories)}
+    return reading, Survey(count, before - count, reading.levels({}), dtypes, reading.titles, has_shares, *weights)
+
+
+def _check_target(reading: Reading, loss: Loss) -> bool:
+    """Class labels become categories, unless they are proportions: returns whether they are."""
+    y, title = reading.columns[TARGET], reading.titles[TARGET]
+    if is_sparse(y):
+        raise TypeError(f"{title} must be a dense array.")
+    if loss.target == "counts":
+        reading.require(TARGET, lambda x: x >= 0, f"must not be negative for the {loss} loss")
+    if "classes" not in loss.target:
+        return False
+    if loss.target == "two classes" and loss.is_likelihood and not isinstance(y, Categories) and y.dtype.kind == "f":
+        within = y.min() >= 0 and y.max() <= 1
+        if within and any((y[part] % 1).any() for part in row_slices(y, len(y))):
+            return True
+    labels = as_categories(y)
+    if loss.target == "classes":
+        if labels.codes.size != len(labels):
+            raise ValueError(f"{title} must hold one class label for each row, not shape {labels.codes.shape}.")
+        labels = replace(labels, codes=labels.codes.reshape(-1))
+    reading.columns[TARGET] = labels
+    return False
+
+
+def _weigh(reading: Reading, count: int) -> tuple[float, float, int]:
+    given = [key for key in (WEIGHTS, SIGMA) if key in reading.columns]
+    if not given:
+        return count, count, count
+    for key in given:
+        column = reading.columns[key]
+        if is_sparse(column) or column.size != count:
+            raise ValueError(f"{reading.titles[key]} needs one number for each row, but has shape {column.shape}.")
+        reading.columns[key] = column.reshape(count)
+    if WEIGHTS in given:
+        reading.require(WEIGHTS, lambda x: x >= 0, "must not be negative")
+    if SIGMA in given:
+        reading.require(SIGMA, lambda x: x > 0, "must be positive")
+    total, counted = 0.0, 0
+    for part in row_slices(reading.columns[given[0]], count):
+        weights = row_weight({key: reading.columns[key][part].astype(float) for key in given})
+        total, counted = total + float(weights.sum()), counted + int(np.count_nonzero(weights))
+    return total, float(reading.columns[WEIGHTS].sum(dtype=float)) if WEIGHTS in given else count, counted
+
+
+def _merged(surveys: list[Survey]) -> Survey:
+    levels: dict[str, set] = {}
+    dtypes: dict[str, np.dtype] = {}
+    for survey in surveys:
+        for name, own in survey.levels.items():
+            levels.setdefault(name, set()).update(own)
+        for name, dtype in survey.dtypes.items():
+            dtypes[name] = np.promote_types(dtypes.get(name, dtype), dtype)
+    summed = {x: sum(getattr(each, x) for each in surveys) for x in ("count", "dropped", "weight", "plain_weight", "counted")}
+    return surveys[0]._replace(
+        levels={name: tuple(sorted(own)) for name, own in levels.items()},
+        dtypes=dtypes,
+        has_shares=any(each.has_shares for each in surveys),
+        **summed,
+    )
+
+
+def _decided(request: Request, survey: Survey) -> tuple[dict[str, tuple], tuple | None]:
+    """The inputs' levels, and the classes."""
+    if not survey.count:
+        raise ValueError("Every row has a missing value." if survey.dropped else "The data has no rows.")
+    if not 0 < survey.weight < np.inf:
+        raise ValueError("The weights overflow." if survey.weight else "The weights are all zero.")
+    loss, levels = request.loss, survey.levels | dict(request.levels)
+    classes = levels.pop(TARGET, None)
+    if "classes" not in loss.target or survey.has_shares:
+        return levels, (0, 1) if survey.has_shares else None
+    assert classes is not None
+    if len(classes) == 1 and loss.target == "two classes":
+        pairs = _USUAL_PAIRS if isinstance(classes[0], bool) else _USUAL_PAIRS[1:]
+        classes = next((pair for pair in pairs if classes[0] in pair), classes)
+    if len(classes) < 2 or (len(classes) > 2 and loss.target == "two classes"):
+        raise ValueError(
+            f"The {loss} loss needs two classes, but {survey.titles[TARGET]} has {len(classes):,}: "
+            f"{listing(classes)}." + ' For more, use loss="softmax".' * (len(classes) > 2)
+        )
+    return levels, classes
+
+
+def _settled(reading: Reading, survey: Survey, levels: dict[str, tuple], classes: tuple | None) -> Rows:
+    reading.levels(levels | ({TARGET: classes} if classes and isinstance(reading.columns[TARGET], Categories) else {}))
+    rows = reading.rows()
+    # One graph serves every piece, so a column cannot hold whole numbers in only some.
+    unlike = {x: rows.columns[x].astype(t) for x, t in survey.dtypes.items() if x not in levels and rows.columns[x].dtype.kind != t.kind}
+    return replace(rows, columns={**rows.columns, **unlike}) if unlike else rows
+
+
+def _settled_part(cleaned: tuple[Reading, Survey], decision: tuple[Any, ...]) -> Rows:
+    # On a copy: if a worker dies, another may settle the same reading again.
+    return _settled(replace(cleaned[0], columns=dict(cleaned[0].columns)), *decision)

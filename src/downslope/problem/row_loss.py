@@ -1,0 +1,88 @@
+"""Joins a model's prediction to its loss and weight: one row's part in the objective."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from downslope.data.rows import Rows
+from downslope.graph import build
+from downslope.graph.nodes import ONE, ZERO, Node, column
+from downslope.graph.tracer import Traced
+from downslope.problem.calls import trace_or_call
+from downslope.problem.losses import Bernoulli, Logit, Loss, OwnLoss
+from downslope.problem.model import Model
+from downslope.problem.objective import MEAN_WEIGHT, RowGraph
+from downslope.problem.reading import (
+    SIGMA,
+    TARGET,
+    WEIGHTS,
+    row_weight,
+)
+
+
+def row_graph(model: Model, prediction: Node, rows: Rows) -> RowGraph:
+    loss, y = model.loss, rows.columns.get(TARGET)
+    target = ZERO if y is None else column(TARGET, y.shape[1:])
+    weighing = tuple(key for key in (WEIGHTS, SIGMA) if key in rows.columns)
+    if isinstance(loss, OwnLoss):
+        _check_own_loss(model, rows)
+        return _traced_loss.__wrapped__(
+            model.parameters.variables, prediction, target, weighing, loss
+        )
+    return _traced_loss(model.parameters.variables, prediction, target, weighing, loss)
+
+
+def _check_own_loss(model: Model, rows: Rows) -> None:
+    y = np.array(rows.scattered(7).columns[TARGET], float)
+    with np.errstate(all="ignore"):
+        shape = np.shape(model.loss(np.full((len(y), *model.output_shape), 0.5), y))
+    if shape[:1] != (len(y),):
+        raise ValueError(
+            f"The loss function must return a loss for each row, but for {len(y)} rows it returned "
+            f"shape {shape}. Leave out the sum or mean."
+        )
+
+
+@lru_cache(maxsize=256)
+def _traced_loss(
+    variables: tuple[Node, ...],
+    prediction: Node,
+    target: Node,
+    weighing: tuple[str, ...],
+    loss: Loss,
+) -> RowGraph:
+    score = _score_inside(prediction) if isinstance(loss, Bernoulli) else None
+    if score is not None:  # Through the probability, extreme scores would round to 0 or 1.
+        prediction, loss = score, Logit()
+    if not prediction.per_row:  # Gives it rows, so that every loss sees what it expects.
+        rows = build.reduce(build.apply("multiply", target, ZERO), "sum", range(len(target.shape)))
+        prediction = build.apply("add", prediction, rows)
+
+    def row_loss(prediction: Any, y: Any) -> Any:
+        losses = loss(prediction, y)
+        return losses.sum(tuple(range(1, losses.ndim)))
+
+    weight = ONE
+    if weighing:
+        weight = (
+            row_weight({key: Traced(column(key)) for key in weighing}) / Traced(MEAN_WEIGHT)
+        ).node
+    return RowGraph(
+        variables, prediction, target, weight, loss, trace_or_call(row_loss, [prediction, target])
+    )
+
+
+def _score_inside(probability: Node) -> Node | None:
+    """The z of `expit(z)`, or of `1 / (1 + exp(-z))`."""
+
+    def arguments(node: Node, name: str) -> tuple[Node, ...]:
+        return node.inputs if node.kind == "map" and node.detail == name else ()
+
+    match arguments(probability, "divide"):
+        case (top, bottom) if top is ONE and ONE in arguments(bottom, "add"):
+            powers = [x for term in bottom.inputs for x in arguments(term, "exp")]
+            return build.apply("negative", powers[0]) if powers else None
+    return next(iter(arguments(probability, "expit")), None)
