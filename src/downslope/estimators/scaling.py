@@ -12,9 +12,9 @@ import scipy
 from downslope.data.rows import is_sparse, row_slices
 from downslope.estimators.base import Moments
 
-# Running moments soon follow a stream that grows, but never one that shrinks. So a chunk of
-# enough rows, whose columns are so many times smaller, begins them anew.
-_SHRUNK, _ENOUGH_ROWS = 50, 20
+# Running moments are slow to follow a stream whose scale jumps. So a chunk of enough rows, whose
+# typical column is so many times larger or smaller, begins them anew.
+_JUMP, _ENOUGH_ROWS = 20, 20
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,16 @@ class Scaling:
         parts = [slice(None)] if is_sparse(X) else row_slices(X, len(X))
         filled = sum(shares[part] @ (X[part] != 0) for part in parts) / moments.weight
         new = cls(moments, filled)
-        if earlier is None or (X.shape[0] >= _ENOUGH_ROWS and new._is_far_under(earlier)):
+        if earlier is None or (X.shape[0] >= _ENOUGH_ROWS and new._is_far_from(earlier)):
             return new
         both = earlier.moments + moments
         return cls(both, earlier.filled + (filled - earlier.filled) * moments.weight / both.weight)
 
-    def _is_far_under(self, other: Scaling) -> bool:
+    def _is_far_from(self, other: Scaling) -> bool:
         mine, theirs = (x.moments.variance + x.moments.mean**2 for x in (self, other))
-        in_use = mine > 0
-        return bool(in_use.any() and np.median(theirs[in_use] / mine[in_use]) > _SHRUNK**2)
+        in_use = (mine > 0) & (theirs > 0)
+        ratio = np.sqrt(np.median(mine[in_use] / theirs[in_use])) if in_use.any() else 1
+        return not 1 / _JUMP < ratio < _JUMP
 
     @cached_property
     def shift(self) -> np.ndarray:

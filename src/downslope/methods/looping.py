@@ -33,7 +33,7 @@ class Looping:
         self.steps_per_epoch = -(-rows // batch)
         ordered = sampling == "replace" or (sampling != "sequential" and batch < rows)
         self.orders = Orders(sampling, rows, seed) if ordered else None
-        self.kernel = engine.loop_kernel(graph.loop, training.rows, ordered, batch == 1)
+        self.kernel = engine.loop_kernel(graph.loop, training.rows, ordered, batch)
         self.stretch = 1.0  # Rows between pauses.
         if engine.compiles(graph.new_values):
             update_work = 0 if graph.sparse else graph.layout.size / batch

@@ -9,9 +9,9 @@ import numpy as np
 
 from downslope.methods.adaptive.bursts import RATE_FACTOR, Bursts, Launch
 from downslope.methods.adaptive.starts import shared_start, without_random_draws, without_symmetry
-from downslope.methods.adaptive.units import Gauge, indexed_axes
+from downslope.methods.adaptive.tables import has_smooth_tables, with_lost_groups_refitted
+from downslope.methods.adaptive.units import Gauge
 from downslope.methods.newton.information import attach_information_if_at_optimum
-from downslope.methods.newton.kinks import has_corners
 from downslope.methods.solution import Progress, Run, Solution, Status, Trail
 from downslope.methods.stops import Plateau, PlateauWatch
 from downslope.methods.wide.search import Search
@@ -92,6 +92,7 @@ class _Stages:
         self.epochs, self.every = 0, 1
         self.verdict = "the loss stopped falling; the best point is returned"
         self.status: Status = "stopped"
+        self.is_called_off = False
         self.notes: list[str] = []
 
     def _new_watch(self) -> PlateauWatch:
@@ -115,10 +116,14 @@ class _Stages:
         return self._solution(self.best, self.status, self.verdict)
 
     def _descend_in_stages(self) -> None:
-        gauge, graph = Gauge(self.training, self.rng), self.objective.graph
+        gauge = Gauge(self.training, self.rng)
         # Tables of parameters have a well-defined optimum, which noisy steps near only slowly.
-        can_polish = any(indexed_axes(graph).values()) and not has_corners(graph)
+        can_polish = has_smooth_tables(self.objective.graph)
         launch = self._first_launch(gauge)
+        if launch.loss and not self.training.gradient(launch.theta).any():
+            self.status = "failed"
+            self.verdict = "the loss has no slope at or near the start. Give other values in init"
+            return
         for _ in range(_MOST_STAGES):
             before, ending = self.least, self._stage(launch, gauge)
             if ending == "called off":
@@ -134,11 +139,13 @@ class _Stages:
                 launch = self.bursts.tuned(Launch(self.best, gauge.units(self.best)))
             else:
                 launch = Launch(self.best, launch.units, launch.rate / RATE_FACTOR)
-        if self.best is self.start:
-            self._judge_a_start_that_held(ending)
+        if self.best is self.start and ending == "blown up":
+            self.status = "failed"
+            self.verdict = "every step from the start, however short, made the loss infinite or NaN"
 
     def _first_launch(self, gauge: Gauge) -> Launch:
         def launch_from(theta: np.ndarray) -> Launch:
+            theta = gauge.centred(theta)
             units = gauge.units(theta)
             theta = without_symmetry(self.training, theta, units, self.rng)
             return self.bursts.tuned(Launch(theta, units))
@@ -146,7 +153,11 @@ class _Stages:
         given = launch_from(self.start)
         cleared = without_random_draws(self.objective.parameters, self.start)
         # Random weights that are far beyond their units saturate a network, or swamp it.
-        if not (abs(self.start - cleared) > _STALE * given.units).any():
+        saturates = (abs(self.start - cleared) > _STALE * given.units).any()
+        swamps = gauge.typical_error(given.theta) > _STALE * gauge.typical_error(
+            gauge.centred(cleared)
+        )
+        if not saturates and not swamps:
             return given
         fresh = launch_from(cleared)
         if not fresh.loss < min(given.loss, self.least):
@@ -168,7 +179,6 @@ class _Stages:
             flat = watch(theta)
             if not np.isfinite(watch.latest):
                 return "blown up"
-            self.epochs += 1
             if self._note(theta, watch.latest):
                 return "called off"
             if flat:
@@ -185,32 +195,28 @@ class _Stages:
     def _polish(self) -> None:
         """L-BFGS steps on all rows."""
         exact = self.training.on(self.training.rows, dtype=np.float64)
-        space = Space(exact, self.best)
+        work = work_per_row([exact.graph.unweighted], exact.rows) * exact.count
 
         def on_step(search: Search) -> bool:
             self.bursts.steps += 1
-            self.epochs += 1
-            return self._note(space.theta_of(search.point.position).copy(), search.point.loss)
-
-        work = work_per_row([exact.graph.unweighted], exact.rows) * exact.count
-        Search(space, work, _MOST_POLISH_STEPS, on_step).descend(0.0, _POLISH_TOLERANCE)
-
-    def _judge_a_start_that_held(self, ending: Ending) -> None:
-        if ending == "blown up":
-            self.status = "failed"
-            self.verdict = "every step from the start, however short, made the loss infinite or NaN"
-        elif (
-            self.least
-            and self.watch.latest == self.least
-            and not self.judge.gradient(self.start).any()
-        ):
-            self.status = "failed"
-            self.verdict = (
-                "the loss has no slope at the start, or near it. Give other values in init"
+            return self._note(
+                search.space.theta_of(search.point.position).copy(), search.point.loss
             )
+
+        def descend(theta: np.ndarray) -> np.ndarray:
+            search = Search(Space(exact, theta), work, _MOST_POLISH_STEPS, on_step)
+            search.descend(0.0, _POLISH_TOLERANCE)
+            return search.space.theta_of(search.point.position).copy()
+
+        descend(self.best)
+        if not self.is_called_off:
+            theta = with_lost_groups_refitted(exact, self.best, descend)
+            if theta is not self.best and not self.is_called_off:
+                self._note(theta, exact.value(theta))
 
     def _note(self, theta: np.ndarray, loss: float) -> bool:
         """Take note of an epoch's end. Returns whether the callback ends the fit."""
+        self.epochs += 1
         if loss < self.least:
             self.best, self.least = theta, loss
         if self.epochs % self.every == 0:
@@ -221,9 +227,9 @@ class _Stages:
         if self.run.on_epoch is None:
             return False
         loss = loss if self.method.validation is None else self.bursts.trial_loss(theta)
-        if is_called_off := bool(self.run.on_epoch(self._progress(loss))):
-            self.verdict = "the callback ended the fit"
-        return is_called_off
+        if self.run.on_epoch(self._progress(loss)):
+            self.is_called_off, self.verdict = True, "the callback ended the fit"
+        return self.is_called_off
 
     def _report(self) -> None:
         if self.run.on_progress:

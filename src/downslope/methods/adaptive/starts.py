@@ -9,6 +9,7 @@ import numpy as np
 from downslope.graph import build
 from downslope.graph.nodes import constant
 from downslope.graph.rewrite import substitute
+from downslope.methods.adaptive.tables import picks
 from downslope.methods.newton.starts import known_start
 from downslope.problem.objective import Objective
 from downslope.problem.parameters import Parameter, Parameters
@@ -67,11 +68,12 @@ def without_symmetry(
     if np.array_equal(moved, theta):
         return theta
     # An entry that no row uses, such as that of a user without ratings, keeps its start.
-    unpenalised = replace(objective, penalty=Penalty(None, layout))
-    in_use = unpenalised.gradient(moved) != 0
-    for each in (x for x in layout.moving if x.name in objective.model.indexed_by):
-        entries = layout.slices[each.name]
-        moved[entries] = np.where(in_use[entries], moved[entries], theta[entries])
+    in_use = replace(objective, penalty=Penalty(None, layout)).gradient(moved) != 0
+    tables = picks(objective.graph)
+    for each, node in zip(layout.moving, layout.variables, strict=True):
+        if tables[node]:
+            entries = layout.slices[each.name]
+            moved[entries] = np.where(in_use[entries], moved[entries], theta[entries])
     return moved
 
 

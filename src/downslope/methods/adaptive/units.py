@@ -13,8 +13,10 @@ import numpy as np
 
 from downslope.data.rows import Rows
 from downslope.graph.gradient import gradient
-from downslope.graph.nodes import Node, ancestry, column
+from downslope.graph.nodes import Node, column
 from downslope.graph.tracer import Traced
+from downslope.methods.adaptive.tables import picks
+from downslope.methods.newton.curvature import dependence
 from downslope.problem.objective import Objective, RowGraph
 from downslope.problem.reading import TARGET
 
@@ -35,30 +37,13 @@ def _signed_slopes(graph: RowGraph) -> tuple[Node, ...]:
     return tuple(gradient(graph.weighted(signed.node), graph.variables, summed=True))
 
 
-@lru_cache(maxsize=64)
-def indexed_axes(graph: RowGraph) -> dict[Node, tuple[int, ...]]:
-    """For each parameter, the axes along which a row picks its entries, as in `U[user]`."""
-    axes: dict[Node, set[int]] = {variable: set() for variable in graph.variables}
-    for view in (node for node in ancestry([graph.prediction]) if node.kind == "view"):
-        table = view.inputs[0]
-        picked = {
-            axis
-            for axis, coordinate in enumerate(view.detail)
-            if any(isinstance(key, Node) and key.per_row for key, _ in coordinate.terms)
-        }
-        for node in ancestry([table]) if picked and not table.per_row else ():
-            if node in axes and node.shape == table.shape:
-                axes[node] |= picked
-    return {variable: tuple(sorted(found)) for variable, found in axes.items()}
-
-
-def _smoothed(squares: np.ndarray, indexed: tuple[int, ...]) -> np.ndarray:
+def _smoothed(squares: np.ndarray, picked: set[tuple[int, Node]]) -> np.ndarray:
     """A product of one factor for each axis. A sample says nothing of single rows of a table."""
     overall = squares.mean()
     if not 0 < overall < np.inf:
         return np.full(squares.shape, overall)
     smooth = np.full(squares.shape, overall)
-    for axis in set(range(squares.ndim)) - set(indexed):
+    for axis in set(range(squares.ndim)) - {axis for axis, _ in picked}:
         others = tuple(other for other in range(squares.ndim) if other != axis)
         factor = squares.mean(others, keepdims=True) / overall
         smooth *= np.where(factor > 0, factor, np.median(factor[factor > 0]))
@@ -83,12 +68,35 @@ class Gauge:
         error = self.typical_error(theta)
         units = self._implied(theta, np.zeros_like(theta), error, _DRAWS)
         units = self._within_reach(theta, np.where((units > 0) & (units < np.inf), units, 1.0))
-        for _ in range(_MOST_ROUNDS):
-            before, halfway = units, np.sqrt(self._change(theta, units, error, _DRAWS))
-            units = self._within_reach(theta, units * halfway)
-            if all(0.6 < np.median(units[x] / before[x]) < 1.7 for x in self.arrays):
-                break
+        # Arrays in which the model is linear take up the target's scale first. If an earlier
+        # layer shared it, its activations would hardly bend, or never unbend.
+        is_linear = np.repeat(
+            ~dependence(self.graph).diagonal(), [x.size for x in self.layout.moving]
+        )
+        for share in (is_linear / 2, 0.5):
+            for _ in range(_MOST_ROUNDS):
+                before, change = units, self._change(theta, units, error, _DRAWS)
+                units = self._within_reach(theta, units * change**share)
+                if all(0.6 < np.median(units[x] / before[x]) < 1.7 for x in self.arrays):
+                    break
         return self._within_reach(theta, units * self._change(theta, units, error, _FINAL_DRAWS))
+
+    def centred(self, theta: np.ndarray) -> np.ndarray:
+        """With an intercept that takes up the target's offset, which would distort all else."""
+        if not self.graph.loss.of_residual:
+            return theta
+        here = self._outputs_at(theta)
+        errors = (self.target - here).reshape(len(self.outputs), -1)
+        offset = np.median(errors, axis=0)
+        if not np.linalg.norm(offset) > np.linalg.norm(errors.std(0)):
+            return theta
+        for array in (x for x in self.arrays if x.stop - x.start == len(offset)):
+            moved = theta.copy()
+            moved[array] += offset
+            effect = (self._outputs_at(moved) - here).reshape(errors.shape)
+            if np.allclose(effect, offset, 1e-3, 1e-3 * abs(offset).max()):
+                return np.clip(moved, self.layout.low, self.layout.high)
+        return theta
 
     def typical_error(self, theta: np.ndarray) -> float:
         """On the scale of the predictions. Scores and probabilities have a scale of their own."""
@@ -109,15 +117,20 @@ class Gauge:
 
     def _within_reach(self, theta: np.ndarray, units: np.ndarray) -> np.ndarray:
         """Shrink each array's units until a shake has about twice the effect of half of it."""
-        units, here = units.copy(), self._outputs_at(theta)
-        finite = np.isfinite(here)
+        units = units.copy()
+        blank = [array for array in self.arrays if not theta[array].any()]
         for array in self.arrays:
+            base = theta.copy()
+            for other in (x for x in blank if x != array):  # Zeros would hide its effect.
+                base[other] = self._shake(units[other])
+            here = self._outputs_at(base)
+            finite = np.isfinite(here)
             step = np.zeros_like(theta)
             step[array] = 3 * self._shake(units[array])
-            far = (self._outputs_at(theta + step) - here)[finite]
+            far = (self._outputs_at(base + step) - here)[finite]
             for _ in range(_MOST_SHRINKS):
                 step /= _SHRINK
-                near = (self._outputs_at(theta + step) - here)[finite]
+                near = (self._outputs_at(base + step) - here)[finite]
                 bend = np.linalg.norm(far - _SHRINK * near)
                 if bend <= _BEND * _SHRINK * np.linalg.norm(near) < np.inf:
                     break
@@ -134,7 +147,7 @@ class Gauge:
         self, theta: np.ndarray, units: np.ndarray, error: float, draws: int
     ) -> np.ndarray:
         """The units that follow from the slopes at points within `units` of theta."""
-        layout, indexed = self.layout, indexed_axes(self.graph)
+        layout, picked = self.layout, picks(self.graph)
         squares = [np.zeros(each.shape) for each in layout.moving]
         for _ in range(draws):
             self.signs[...] = self.rng.choice([-1.0, 1.0], self.signs.shape)
@@ -142,7 +155,7 @@ class Gauge:
             for total, slope in zip(squares, self.slopes(nearby), strict=True):
                 total += slope**2 / (draws * self.signs.size)
         effects = [
-            np.ravel(_smoothed(total, indexed[variable]) * total.size)
+            np.ravel(_smoothed(total, picked[variable]) * total.size)
             for total, variable in zip(squares, layout.variables, strict=True)
         ]
         return error / np.sqrt(np.concatenate(effects))

@@ -1,0 +1,78 @@
+"""Tables: parameters from which each row picks a few entries, as in `U[user]`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from downslope.graph import build
+from downslope.graph.nodes import Node, ancestry
+from downslope.methods.newton.kinks import has_corners, is_piecewise_linear
+from downslope.problem.objective import Objective, RowGraph
+
+_LOST = 5  # Times the typical group's loss. Chance alone seldom does that to ten rows or more.
+
+
+@lru_cache(maxsize=64)
+def picks(graph: RowGraph) -> dict[Node, set[tuple[int, Node]]]:
+    """For each parameter, the axes along which rows pick entries, with the index that they use."""
+    found: dict[Node, set[tuple[int, Node]]] = {variable: set() for variable in graph.variables}
+    for view in (node for node in ancestry([graph.prediction]) if node.kind == "view"):
+        table = view.inputs[0]
+        picked = {
+            (axis, key)
+            for axis, coordinate in enumerate(view.detail)
+            for key, _ in coordinate.terms
+            if isinstance(key, Node) and key.per_row
+        }
+        for node in ancestry([table]) if picked and not table.per_row else ():
+            if node in found and node.shape == table.shape:
+                found[node] |= picked
+    return found
+
+
+def has_smooth_tables(graph: RowGraph) -> bool:
+    model_alone = replace(graph, unweighted=graph.prediction)
+    is_smooth = not has_corners(model_alone) and not is_piecewise_linear(graph)
+    return is_smooth and any(picks(graph).values())
+
+
+def with_lost_groups_refitted(
+    objective: Objective, theta: np.ndarray, descend: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Of thousands of groups a few end in a poor minimum, such as a peak of no width.
+
+    They start again from the typical group's values, and keep whichever fits them better.
+    """
+    graph, layout = objective.graph, objective.parameters
+    used = set().union(*picks(graph).values())
+    if len(used) != 1 or not graph.loss.of_residual:
+        return theta
+    ((axis, index),) = used
+    if index.shape:
+        return theta
+
+    def tables(flat: np.ndarray) -> list[np.ndarray]:
+        arrays = zip(graph.variables, layout.inputs(flat).values(), strict=True)
+        return [np.moveaxis(array, axis, 0) for node, array in arrays if picks(graph)[node]]
+
+    def losses(point: np.ndarray) -> np.ndarray:
+        nodes = [build.convert(index, "float"), graph.weighted(graph.unweighted)]
+        group, loss = objective.by_row(nodes, point)
+        group, count = group.astype(np.intp), len(tables(point)[0])
+        return np.bincount(group, loss, count) / np.bincount(group, minlength=count)
+
+    before, again = losses(theta), theta.copy()
+    lost, is_sound = before > _LOST * np.nanmedian(before), before <= np.nanmedian(before)
+    if not lost.any():
+        return theta
+    for table in tables(again):
+        table[lost] = np.median(table[is_sound], axis=0)
+    again = descend(np.clip(again, layout.low, layout.high))
+    worse = lost & ~(losses(again) < before)
+    for new, old in zip(tables(again), tables(theta), strict=True):
+        new[worse] = old[worse]
+    return again
