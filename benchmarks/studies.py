@@ -7,6 +7,10 @@ from matplotlib.figure import Figure
 
 import downslope as ds
 from benchmarks.harness import Row, timed
+from downslope.methods.descent import Descending
+from downslope.methods.looping import Looping
+from downslope.methods.reuse import step_graph
+from downslope.methods.solution import Run
 
 RATES, BATCHES = np.linspace(0.02, 0.2, 10), (10, 100, 500, 1000)
 START = {"a": 0.0, "c": -5.0}
@@ -52,21 +56,36 @@ def study_row(job, rates, scale_rate):
     return Row(job, ours.best, "NumPy loop", theirs.best, same_work, ours.first, 30)
 
 
-def landscape_row(model, x, y, **options):
+def landscape_row(name, model, x, y, **options):
     fit = timed(lambda: ds.fit(model, x, y, **options))
     axes = iter([Figure().subplots() for _ in range(40)])
     picture = timed(lambda: ds.plot.landscape(fit.result, ax=next(axes)), seconds=0.3)
-    job = f"100 x 100 landscape of {model.__name__}, a million rows"
+    job = f"100 x 100 landscape of {name}, a million rows"
     return Row(job, picture.best, "its fit", fit.best, True, picture.first, 1)
 
 
 def history_row(problem, batch):
-    """The other run records only its first and last step. Turns alternate, to share any noise."""
-    runs = [ds.SGD(0.001, batch_size=batch, epochs=5, record=every) for every in (None, 10**15)]
-    turns = [[problem.fit(run, errors=None) for run in runs] for _ in range(15)]
-    with_history, without = (min(fit.seconds for fit in fits) for fits in zip(*turns, strict=True))
-    same = turns[0][0].params == turns[0][1].params
-    job = f"default history, batch {batch}, {problem.objective.count:,} rows"
+    """Against the same steps by a loop that was compiled with no records at all."""
+    objective, method = problem.objective, ds.SGD(0.001, batch_size=batch)
+
+    def recorded():
+        descent = Descending(method, objective, Run())
+        descent.advance()
+        return descent.recorder.trail(descent.start, descent.steps_per_epoch).theta[-1]
+
+    def bare():
+        graph = step_graph(method, objective, records=False)
+        loop = Looping(graph, objective, batch, method.sampling, seed=0)
+        loop.load(graph.first_values(objective.parameters.start) | graph.settings(method, 0))
+        for _ in loop.pauses(10 * objective.count):
+            pass
+        return loop.theta
+
+    # Turns alternate, so that both meet the same noise.
+    turns = [[timed(run, seconds=0).best for run in (recorded, bare)] for _ in range(15)]
+    with_history, without = np.min(turns, 0)
+    job = f"default history, batch {batch}, {objective.count:,} rows"
+    same = np.allclose(recorded(), bare(), rtol=1e-9)
     return Row(job, with_history, "no history", without, same, target=0.95)
 
 
@@ -75,9 +94,10 @@ def rows() -> Iterator[Row]:
     yield study_row("40-cell study, loss summed over the batch", RATES / 1000, "linear")
 
     x, y = parabola_data(1_000_000)
-    yield landscape_row(parabola, x, y, init=START)
+    yield landscape_row("a parabola by SGD", parabola, x, y, init=START, method=ds.SGD(0.01))
+    yield landscape_row("a parabola by Auto", parabola, x, y, init=START)
     noisy_peak = peak(x, 5, 0.3, 0.4, 1) + np.random.default_rng(1).normal(0, 0.5, len(x))
-    yield landscape_row(peak, x, noisy_peak)
+    yield landscape_row("a peak by Auto", peak, x, noisy_peak)
 
     for count in (20_000, 1_000_000):
         problem = ds.Problem(parabola, *parabola_data(count), init=START)

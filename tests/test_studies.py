@@ -107,7 +107,7 @@ def test_ctrl_c_ends_runs_on_threads(problem, monkeypatch, request):
 
 
 def test_a_long_study_shows_a_bar_only_on_request_when_piped(problem, monkeypatch, capsys):
-    monkeypatch.setattr("downslope.api.progress._PATIENCE", 0)
+    monkeypatch.setattr("downslope.api.progress.PATIENCE", 0)
     method = ds.SGD(0.1, stop=ds.Plateau())
     ds.study(problem, method, [0.1, 0.2])
     assert capsys.readouterr() == ("", "")

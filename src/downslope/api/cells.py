@@ -15,6 +15,7 @@ from downslope.api.problem import Problem
 from downslope.api.progress import display_for
 from downslope.data.threads import checked_threads
 from downslope.methods.descent import descend
+from downslope.methods.reuse import step_graph
 from downslope.methods.rules import Descent
 from downslope.methods.solution import Progress, Run, Solution, Trail
 from downslope.methods.sprints import DOUBTFUL, Outcome, Sprints, can_sprint
@@ -35,8 +36,7 @@ class Graphs:
     def of(self, method: Descent, objective: Objective) -> StepGraph:
         key = id(method.learning_rate) if callable(method.learning_rate) else None
         if key not in self.by_schedule:
-            with objective.engine.preparing():
-                self.by_schedule[key] = StepGraph(method, objective)
+            self.by_schedule[key] = step_graph(method, objective)
         return self.by_schedule[key]
 
 
