@@ -189,7 +189,7 @@ def test_a_start_with_no_slope_anywhere_near_is_an_error():
     X, y = surface(500, 0)
     with pytest.raises(ds.FitError, match="no slope"):
         ds.fit(
-            lambda X, W1, b1, w2, b2: np.sign(rectified_network(X, W1, b1, w2, b2)),
+            lambda X, W1, b1, w2, b2: np.maximum(rectified_network(X, W1, b1, w2, b2) - 1e9, 0),
             X,
             y,
             init=first_weights(),
@@ -213,3 +213,18 @@ def test_a_callback_ends_the_fit_and_threads_change_no_bit():
 
     assert_array_equal(three_epochs(threads=1), three_epochs(threads=2))
     assert not np.array_equal(three_epochs(), three_epochs(seed=1))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_peak_of_many_is_lost_without_starting_values(seed):
+    def peaks(x, group, height, centre, width):
+        return height[group] * np.exp(-0.5 * ((x - centre[group]) / width[group]) ** 2)
+
+    rng = np.random.default_rng(seed)
+    table = {"x": rng.uniform(400, 600, 60_000), "group": np.repeat(np.arange(1500), 40)}
+    truth = [rng.uniform(*limits, 1500) for limits in ((3, 8), (490, 530), (12, 25))]
+    noise = rng.normal(0, 0.1, 60_000)
+    y = peaks(*table.values(), *truth) + noise
+    errors = ds.fit(peaks, table, y).predict(table) - y
+    found, at_truth = (np.bincount(table["group"], x**2) for x in (errors, noise))
+    assert (found < 1.01 * at_truth).all()

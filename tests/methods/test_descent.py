@@ -303,3 +303,16 @@ def test_a_remembered_step_graph_takes_each_fits_own_numbers():
             velocity = momentum * velocity + np.array([*slope.values()])
             params = params - 0.1 * velocity
         assert_allclose(values(problem.fit(ds.SGD(0.1, momentum, steps=2))), params, rtol=1e-12)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("stop", [None, ds.GradientNorm(0.1)])
+def test_a_diverged_run_does_not_depend_on_the_clock(monkeypatch, stop):
+    x, failures = np.linspace(-1, 2, 90), []
+    method = ds.SGD(2.0, batch_size=1, steps=30_000, stop=stop)
+    for seconds in (0, 1e-5, 1):
+        monkeypatch.setattr("downslope.methods.looping._PAUSE_SECONDS", seconds)
+        with pytest.raises(ds.FitError, match="no longer finite") as caught:
+            ds.fit(line, x, 2 * x + 1, init={"a": -1, "b": 4}, method=method)
+        failures.append((caught.value.fit.steps, caught.value.fit.params, str(caught.value)))
+    assert failures[0] == failures[1] == failures[2]

@@ -1,4 +1,4 @@
-"""Stop rules, against the step counts of a plain NumPy loop; and runs that go on from a bookmark."""
+"""Stop rules, against a plain NumPy loop's step counts; and runs that go on from a bookmark."""
 
 from dataclasses import replace
 

@@ -105,8 +105,8 @@ class _Perceptron(Estimator):
     def _is_first(self, goes_on: bool) -> bool:
         """Whether the rows that come begin a new network."""
         self._validate_params()
-        if not goes_on:
-            vars(self).pop("_layers", None)
+        if not goes_on and self.__sklearn_is_fitted__():
+            del self._layers
         return not self.__sklearn_is_fitted__()
 
     def _learn(self, X: Any, y: Any, weights: Any, classes: int, partial: bool) -> None:
@@ -181,9 +181,7 @@ class _Perceptron(Estimator):
 
     def _outputs(self, X: Any) -> np.ndarray:
         """The last layer, on the scale that it was fitted on."""
-        if not self.__sklearn_is_fitted__():
-            check_is_fitted(self)
-        return Network(self.activation).outputs(self._read_rows(X), self._inputs, self._layers)
+        return Network(self.activation).outputs(self._read_new_rows(X), self._inputs, self._layers)
 
     def _in_users_units(self) -> list[np.ndarray]:
         check_is_fitted(self)
@@ -214,7 +212,7 @@ class MLPRegressor(RegressorMixin, _Perceptron):
         max_iter: A limit on the epochs.
         tol, n_iter_no_change: The fit ends once the loss has gained under `tol` an epoch for so
             many epochs: by default from 3 on many rows to 20 on few.
-        early_stopping: Judge by the loss on a `validation_fraction` of the rows, which are held out.
+        early_stopping: Judge by the loss on a held-out `validation_fraction` of the rows.
         warm_start: Let `fit` start from the weights that the last one left.
         method: A hand-set method, such as `ds.Adam(0.001)`. It brings its own batch size, budget
             and stop rules.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from downslope.data.rows import is_sparse, row_slices
+from downslope.data.rows import is_sparse
 from downslope.estimators.base import Moments
 
 # Running moments are slow to follow a stream whose scale jumps. So a chunk of enough rows, whose
@@ -26,19 +26,13 @@ class Scaling:
     """
 
     moments: Moments
-    filled: np.ndarray  # The share of each column's weight that is in values other than zero.
 
     @classmethod
     def of(cls, X: Any, weights: np.ndarray | None, earlier: Scaling | None = None) -> Scaling:
-        moments = Moments.of(X, weights)
-        shares = np.broadcast_to(1.0, X.shape[0]) if weights is None else weights
-        parts = [slice(None)] if is_sparse(X) else row_slices(X, len(X))
-        filled = sum(shares[part] @ (X[part] != 0) for part in parts) / moments.weight
-        new = cls(moments, filled)
+        new = cls(Moments.of(X, weights))
         if earlier is None or (X.shape[0] >= _ENOUGH_ROWS and new._is_far_from(earlier)):
             return new
-        both = earlier.moments + moments
-        return cls(both, earlier.filled + (filled - earlier.filled) * moments.weight / both.weight)
+        return cls(earlier.moments + new.moments)
 
     def _is_far_from(self, other: Scaling) -> bool:
         mine, theirs = (x.moments.variance + x.moments.mean**2 for x in (self, other))
@@ -48,11 +42,12 @@ class Scaling:
 
     @cached_property
     def shift(self) -> np.ndarray:
-        return np.where(self.filled > 0.5, self.moments.mean, 0)
+        return np.where(self.moments.filled > 0.5, self.moments.mean, 0)
 
     @cached_property
     def gain(self) -> np.ndarray:
-        return np.where(self.moments.varies, np.sqrt(self.filled) / self.moments.scale, 0)
+        moments = self.moments
+        return np.where(moments.varies, np.sqrt(moments.filled) / moments.scale, 0)
 
     @property
     def power(self) -> float:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from downslope.data.rows import Rows
+from downslope.methods.blow_up import ADVICE, has_blown_up
 from downslope.methods.looping import FOREVER, Looping
 from downslope.methods.newton.information import attach_information_if_at_optimum
 from downslope.methods.newton.starts import known_start
@@ -17,17 +18,14 @@ from downslope.methods.solution import Bookmark, Progress, Run, Solution, Status
 from downslope.methods.step import StepGraph
 from downslope.methods.stops import GradientNorm, Plateau, PlateauWatch
 from downslope.problem.objective import Objective
-from downslope.problem.reading import TARGET
 
 if TYPE_CHECKING:
     from downslope.methods.rules import Descent
 
 _DEFAULT_EPOCHS = 10
-_BLOW_UP = 100  # Times the loss of a model that knows nothing: beyond any noise of a working rate.
-_ADVICE = (
-    "Lower the learning rate, by ten times at first; columns of very different sizes need "
-    "a very low one. The default method needs none."
-)
+# Parameters are tested for overflow at places that do not depend on the clock, so that a run that
+# diverges is reproducible too: after so many steps at most, and then each time it has grown so much.
+_FIRST_TEST, _TEST_GROWTH = 1024, 1.5
 
 
 def descend(
@@ -98,20 +96,30 @@ class Descending(Looping):
     def advance(self) -> tuple[Status, str]:
         cursor, run = self.cursor, self.run
         each_epoch = bool(self.plateau or self.norms or run.on_epoch)
-        for _ in self.pauses(self.end, each_epoch):
-            theta = self.theta
-            if not np.isfinite(theta).all():
-                return "diverged", f"the parameters were no longer finite by step {cursor.step:,}"
-            self.sound = theta
-            if cursor.stopped:
-                self.ends_at_best = False
-                return "stopped", "the parameters entered the box"
-            if run.on_progress:
-                run.on_progress(self._progress())
-            at_epoch_end = each_epoch and cursor.position % cursor.rows == 0
-            if at_epoch_end and (reason := self._reason_to_stop(theta)):
-                return "stopped", reason
+        first_test = min(self.stretch / cursor.batch_size, _FIRST_TEST)
+        while cursor.position < self.end:
+            taken = cursor.step - self.recorder.start_step
+            steps = math.ceil(max(first_test, (_TEST_GROWTH - 1) * taken))
+            test_at = min(self.position_after(steps), self.end)
+            for _ in self.pauses(test_at, each_epoch):
+                at_epoch_end = each_epoch and cursor.position % cursor.rows == 0
+                if at_epoch_end or cursor.position == test_at or cursor.stopped:
+                    if not np.isfinite(theta := self.theta).all():
+                        return "diverged", self._when_it_overflowed()
+                    self.sound = theta
+                if cursor.stopped:
+                    self.ends_at_best = False
+                    return "stopped", "the parameters entered the box"
+                if run.on_progress and np.isfinite(self.theta).all():
+                    run.on_progress(self._progress())
+                if at_epoch_end and (reason := self._reason_to_stop(self.sound)):
+                    return "stopped", reason
         return "budget", "the budget ran out; a hand-set method does not check for a minimum"
+
+    def _when_it_overflowed(self) -> str:
+        trail = self._trail()
+        step = trail.step[~np.isfinite(trail.theta).all(1)].min(initial=self.cursor.step)
+        return f"the parameters were no longer finite by step {step:,}"
 
     def _reason_to_stop(self, theta: np.ndarray) -> str | None:
         flat = self.plateau(theta) if self.plateau else None
@@ -177,7 +185,8 @@ class Descending(Looping):
         solution = self._solution(self.theta, status, verdict)
         if status == "diverged":
             return self._failure(solution, verdict)
-        if self._blew_up(solution):
+        assert solution.trail is not None
+        if has_blown_up(self.objective, self.start, solution.trail.loss[0], solution.loss):
             return self._failure(solution, f"the loss grew to {solution.loss:.3g}")
         if self.plateau and self.ends_at_best:
             solution.theta = self.plateau.best_with(solution.theta)
@@ -200,25 +209,9 @@ class Descending(Looping):
             theta=points[least],
             loss=float(losses[least]),
             status="diverged",
-            verdict=f"{what_happened}. {_ADVICE}",
+            verdict=f"{what_happened}. {ADVICE}",
             bookmark=None,
         )
-
-    def _blew_up(self, solution: Solution) -> bool:
-        assert solution.trail is not None
-        if not np.isfinite(solution.loss):
-            return True
-        opening = solution.trail.loss[0]
-        if solution.loss - opening <= abs(opening):
-            return False
-        # A start near a perfect fit has a tiny loss, so the yardstick gives rows wrong targets.
-        sample = self.objective.sample(1000, native=False)
-        columns = dict(sample.rows.columns)
-        if TARGET in columns:
-            columns[TARGET] = np.random.default_rng(0).permutation(columns[TARGET])
-        ignorant = sample.on(Rows(columns, sample.count)).value(self.start)
-        start = self.objective.value(self.start)
-        return solution.loss - start > _BLOW_UP * np.fmax(abs(start), abs(ignorant)) > 0
 
 
 def _refuse_to_split_mixed_rows(method: Descent, objective: Objective, training: Objective) -> None:

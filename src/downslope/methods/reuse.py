@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import pickle
 from collections.abc import Hashable
 from functools import lru_cache
 
 from downslope.methods.schedules import Schedule
 from downslope.methods.step import Rule, StepGraph
+from downslope.methods.stops import Box
 from downslope.problem.objective import Objective
 
 _MOST_PARAMETERS = 100_000  # A graph keeps arrays of this length alive.
@@ -28,7 +30,9 @@ def step_graph(rule: Rule, objective: Objective, records: bool = True) -> StepGr
         known = [] if key is None else _graphs_for(key, records)
         graph = known[-1].adapted_to(objective) if known else None
         if graph is None:
-            graph = StepGraph(copy.copy(rule), objective, records)
+            kept = copy.copy(rule)
+            kept.stop = _boxes(rule)  # Other rules are no part of the graph, and may hold rows.
+            graph = StepGraph(kept, objective, records)
             known[:] = [graph]
         return graph
 
@@ -44,13 +48,18 @@ def _identity(rule: Rule, objective: Objective) -> Hashable | None:
     is_schedule = isinstance(rate, Schedule) and not any(map(callable, vars(rate).values()))
     if not _is_ours(rule) or (callable(rate) and not (is_schedule and _is_ours(rate))):
         return None
-    if rule.stop or objective.parameters.is_bounded or penalty.own_slopes or objective.calls_python:
+    if objective.parameters.is_bounded or penalty.own_slopes or objective.calls_python:
         return None
     if objective.parameters.size > _MOST_PARAMETERS:
         return None
     settings = [pair for pair in vars(rule).items() if pair[0] not in _RUN_TIME_SETTINGS]
-    constants = penalty.constant, penalty.own, objective.engine.dtype
+    boxes = pickle.dumps([box.limits for box in _boxes(rule)]), tuple(objective.parameters.places)
+    constants = penalty.constant, penalty.own, objective.engine.dtype, boxes
     return type(rule), repr(settings), rate if is_schedule else None, objective.graph, constants
+
+
+def _boxes(rule: Rule) -> list[Box]:
+    return [each for each in rule.stop if isinstance(each, Box)]
 
 
 def _is_ours(thing: object) -> bool:

@@ -199,7 +199,8 @@ class StepGraph:
         if np.any(low == high):
             gradient = np.where(low == high, 0, gradient)
         inputs = (block.params, gradient.node, self.rate.node, self.step.node, *block.state)
-        moved, *state = map(Traced, self._apply_rule(*inputs))
+        results: list[Any] = [Traced(node) for node in self._apply_rule(*inputs)]
+        moved, *state = results
         if l1 is not None:  # A step that would cross zero ends there.
             side = np.where(params == 0, -gradient, params)
             moved = np.where((moved * side <= 0) & (l1 > 0), 0, moved)

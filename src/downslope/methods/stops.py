@@ -41,6 +41,7 @@ class GradientNorm:
         if not self.tolerance > 0:
             raise ValueError(f"The tolerance must be positive, not {self.tolerance}.")
 
+    @np.errstate(over="ignore", invalid="ignore")  # A run that blows up is reported as such.
     def reason_to_stop(self, objective: Objective, theta: np.ndarray) -> str | None:
         slope = objective.value_and_smooth_gradient(theta)[1]
         feasible = objective.parameters.feasible_slope(theta, slope, objective.penalty.l1)

@@ -197,16 +197,15 @@ class _Stages:
         exact = self.training.on(self.training.rows, dtype=np.float64)
         work = work_per_row([exact.graph.unweighted], exact.rows) * exact.count
 
-        def on_step(search: Search) -> bool:
-            self.bursts.steps += 1
-            return self._note(
-                search.space.theta_of(search.point.position).copy(), search.point.loss
-            )
-
         def descend(theta: np.ndarray) -> np.ndarray:
-            search = Search(Space(exact, theta), work, _MOST_POLISH_STEPS, on_step)
+            def on_step(search: Search) -> bool:
+                self.bursts.steps += 1
+                return self._note(space.theta_of(search.point.position).copy(), search.point.loss)
+
+            space = Space(exact, theta)
+            search = Search(space, work, _MOST_POLISH_STEPS, on_step)
             search.descend(0.0, _POLISH_TOLERANCE)
-            return search.space.theta_of(search.point.position).copy()
+            return space.theta_of(search.point.position).copy()
 
         descend(self.best)
         if not self.is_called_off:
