@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import dask.array
+import dask.dataframe
 import numpy as np
 import pandas as pd
 import public_data
@@ -138,6 +140,26 @@ def test_a_file_is_clustered_by_its_columns_of_numbers(tmp_path):
     assert list(labels(fit, path)) == [small, small, -1, 1 - small, 1 - small]
     assert fit.predict({"centres": [2], "size (m2)": [3]}) == [4]
     assert sorted(cluster(path, 2, ["size (m2)"]).params["centres"].flat) == [13 / 3, 50]
+
+
+def as_frame(blocks):
+    frame = dask.dataframe.from_dask_array(blocks, columns=["x", "y"])
+    return frame.assign(name="shop")
+
+
+def as_sparse(blocks):
+    return blocks.map_blocks(scipy.sparse.csr_array, meta=scipy.sparse.csr_array((0, 2)))
+
+
+@pytest.mark.parametrize("form", [lambda blocks: blocks, as_frame, as_sparse])
+def test_sorted_uneven_and_empty_partitions_give_the_groups(form):
+    rng, groups = np.random.default_rng(3), np.repeat(np.arange(4), [20_000, 9000, 990, 10])
+    X = np.array([[0, 0], [30, 0], [0, 30], [900, 900]])[groups] + rng.normal(size=(30_000, 2))
+    data = form(dask.array.from_array(X, chunks=((7, 0, 19_000, 10_993), 2)))
+    fit = cluster(data, 4)
+    assert fit.loss == pytest.approx(loss_of_groups(X, groups))
+    owners = cdist(X, fit.params["centres"]).argmin(1)
+    np.testing.assert_array_equal(labels(fit, data).compute(), owners)
 
 
 TABLE = {"x": [1.0, 2, 3], "name": ["a", "b", "c"]}

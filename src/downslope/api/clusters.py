@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -21,6 +22,7 @@ from downslope.methods.clusters.model import CENTRES, NearestCentre
 from downslope.methods.clusters.points import nearest, point_of
 from downslope.problem.definitions import column_named
 from downslope.problem.engines import Engine, Pass
+from downslope.problem.partitions import is_dask, lazily, whole_rows
 from downslope.problem.reading import WEIGHTS
 
 
@@ -37,7 +39,7 @@ def cluster(
     """Find the `k` centres nearest to the rows. They are `params["centres"]`, one to a row.
 
     Args:
-        data: A matrix, dense or sparse; or a table, a path or a glob.
+        data: A matrix, dense or sparse; a table, a path or a glob; or a Dask array or frame.
         columns: A table's coordinates. By default, every column of numbers but the weights.
         weights, missing: As for `Problem`.
         seed, threads, keywords: As for `Problem.fit`.
@@ -53,13 +55,15 @@ def cluster(
 def _read(data: Any, columns: Any, weights: Any) -> tuple[Any, list[str] | None, int]:
     """The data, the names of its coordinates if it has any, and their number."""
     columns = [columns] if isinstance(columns, str) else columns
-    table = as_table(data, () if columns is None else list(columns))
+    # A Dask frame has a made-up sample of its kind, which shows the columns that hold text.
+    shown = getattr(data, "_meta_nonempty", None) if is_dask(data) else data
+    table = as_table(shown, () if columns is None else list(columns))
     if table is not None:
         if columns is None:
             table = _WholeTable(table)
             columns = table.numbers_besides(weights)
         names = _checked_columns(table, columns)
-        return table, names, len(names)
+        return data if is_dask(data) else table, names, len(names)
     if columns is not None:
         raise TypeError("columns names the columns of a table, but the data is not one.")
     if np.ndim(data) != 2 or not np.shape(data)[1]:
@@ -101,6 +105,8 @@ def k_means(
 
 def one_entry_each(data: Any) -> Any:
     """A sparse matrix may store a cell in several pieces, whose squares do not add up."""
+    if is_dask(data) and is_sparse(data._meta):
+        return whole_rows(data).map_blocks(one_entry_each, meta=data._meta)
     if not is_sparse(data):
         return data
     data = as_csr(data, "X")
@@ -112,6 +118,8 @@ def one_entry_each(data: Any) -> Any:
 
 def labels(fit: Fit, data: Any, threads: int | None = None) -> np.ndarray:
     """Each row's nearest centre, counted from 0. A row with a missing value gives -1."""
+    if is_dask(data):
+        return lazily(partial(labels, Fit(fit.result), threads=1), data, (), np.int32)
     rows, missing, _ = fit.result.model.read(one_entry_each(data))
     found = Measure(rows, fit.params[CENTRES], Engine(True, threads=threads)).labels()
     if missing is not None:

@@ -66,7 +66,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         *,
         init: Any = "k-means++",
         n_init: int | str = "auto",
-        max_iter: int = 300,
+        max_iter: int = 1000,
         tol: float | None = None,
         method: Any = None,
         random_state: Any = None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -25,13 +26,13 @@ STARTS = ("init", "k-means++", "random")
 _FIRST_ROWS_EACH = 32  # For each cluster: enough to tell one group from two.
 _FEWEST_ROWS = 256  # Fewer take no less time.
 _GROWTH = 4
-_COPIED_SAMPLES = 2  # Small ones need single rows from all over; larger ones are read in place.
-_TRIAL_SAMPLE = 1  # The second sample: on the first, trials would fit its noise.
+_COPIED_SAMPLES = 3  # Small ones need single rows from all over; larger ones are read in place.
+_TRIAL_SAMPLE = 2  # Counted from 0. On smaller samples, trials would fit the noise.
 # The centres of n rows have an excess loss of about k/n. A step that gains this share of it is
 # not worth taking.
-_SAMPLE_GAIN = 0.02
-# On uniform noise, the hardest case, this ends as low as 300 plain steps do.
-_has_settled = gains_under(1e-5)
+_SAMPLE_GAIN = 0.005
+# On uniform noise, the hardest case, this ends about as low as 300 plain steps do.
+_has_settled = gains_under(4e-6)
 _SUMS_ROUNDING = 100  # In units of the last place.
 _MOST_ROWS_SETTLED = 10_000  # So few are cheap to follow until they are at rest.
 
@@ -53,7 +54,7 @@ class Lloyd:
             "random" draw rows, and do most of the work on samples.
         steps: A limit on the steps.
         tolerance: Stop when the squares of a step sum to less than this share of a column's mean
-            variance. By default it stops when a step gains under 1e-5 of the loss or, on up to
+            variance. By default it stops when a step gains under 4e-6 of the loss or, on up to
             10,000 rows, when no row changes its cluster.
     """
 
@@ -137,7 +138,10 @@ class _Fitting:
             search, limit = Search(sample, self.normals), (self.path.steps + self.method.steps) // 2
             self.has_sampled |= sample is not self.cloud
             settled = gains_under(_SAMPLE_GAIN * sample.k / sample.count)
-            self._follow(search.steps(self.position, settled), limit)
+            steps = search.steps(self.position, settled)
+            if number >= _COPIED_SAMPLES:  # Runs of sorted rows can miss whole clusters.
+                steps = takewhile(lambda clusters: not clusters.has_empty, steps)
+            self._follow(steps, limit)
             if self.clusters and (number == _TRIAL_SAMPLE or sample is self.cloud):
                 self._follow(search.trials(self.clusters, self.rng), limit)
 
@@ -208,7 +212,7 @@ class _Fitting:
         centres, shares, loss = self._outcome(cloud, status != "running")
         self.into.shares = shares
         verdicts = {
-            "converged": "neither a step nor a swap of centres lowers the loss",
+            "converged": "no further step or swap of centres is worth making",
             "budget": f"took the {self.method.steps:,} steps allowed",
             "stopped": "the callback asked for it",
             "running": f"after {self.path.steps:,} steps",
