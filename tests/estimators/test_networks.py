@@ -205,6 +205,14 @@ def test_a_stream_of_single_rows_goes_on_after_pickling():
     assert model.score(X, y) > 0.7
 
 
+def test_a_flag_that_is_set_half_the_time_does_not_jolt_a_stream():
+    model, scores = ds.MLPRegressor(8), []
+    for chunk in range(80):
+        flag = np.arange(200) < (98 if chunk == 0 else 96 + 8 * (chunk % 2))
+        scores.append(model.partial_fit(flag[:, None], flag).score(flag[:, None], flag))
+    assert min(scores[40:]) > 0.99
+
+
 def test_a_stream_keeps_what_a_fit_learnt():
     model = ds.MLPRegressor(32).fit(*surface())
     assert model.partial_fit(*surface(100, 1)).score(*surface(seed=2)) > 0.95

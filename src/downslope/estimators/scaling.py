@@ -42,7 +42,8 @@ class Scaling:
 
     @cached_property
     def shift(self) -> np.ndarray:
-        return np.where(self.moments.filled > 0.5, self.moments.mean, 0)
+        """It grows smoothly with the share of values, lest it flip between a stream's chunks."""
+        return np.maximum(2 * self.moments.filled - 1, 0) * self.moments.mean
 
     @cached_property
     def gain(self) -> np.ndarray:

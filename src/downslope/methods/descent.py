@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_EPOCHS = 10
 # Parameters are tested for overflow at places that do not depend on the clock, so that a run that
-# diverges is reproducible too: after so many steps at most, and then each time it has grown so much.
+# diverges is reproducible: after so many steps at most, then each time it has grown so much.
 _FIRST_TEST, _TEST_GROWTH = 1024, 1.5
 
 

@@ -1,0 +1,193 @@
+"""What the network estimators share: their arguments, and learning from prepared rows."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import check_is_fitted
+
+from downslope.estimators.base import Estimator
+from downslope.estimators.layers import (
+    ACTIVATIONS,
+    Examples,
+    Layers,
+    Network,
+    random_layers,
+    typical_sizes,
+)
+from downslope.estimators.scaling import Scaling
+from downslope.methods.adaptive import Adaptive
+from downslope.methods.auto import Auto
+from downslope.methods.rules import Adam, Descent
+from downslope.methods.schedules import InversePower
+from downslope.methods.solution import Bookmark, Method, Progress, Run, Solution
+from downslope.problem.objective import Objective
+
+_STREAM_RATE = InversePower(0.01, 0.5, scale=300)  # It never falls so far that learning ends.
+_STREAM_BATCH = 32
+# With fewer rows, none can be spared to judge alpha by; with more, it matters little.
+_FEWEST_ROWS, _MOST_ROWS = 30, 10_000
+_WEAK_ALPHA, _USUAL_ALPHA = 0.01, 1.0
+
+
+@dataclass
+class _Logged:
+    """A method that goes on from a bookmark, and notes the loss of each epoch."""
+
+    method: Method
+    bookmark: Bookmark | None
+    losses: list[float] = field(default_factory=list)
+
+    def minimise(self, objective: Objective, run: Run) -> Solution:
+        def note(progress: Progress) -> None:
+            self.losses.append(progress.loss)
+
+        return self.method.minimise(objective, replace(run, on_epoch=note, bookmark=self.bookmark))
+
+
+class Perceptron(Estimator):
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        "hidden_layer_sizes": ["array-like", Interval(Integral, 1, None, closed="left")],
+        "activation": [StrOptions(set(ACTIVATIONS))],
+        "alpha": [StrOptions({"auto"}), Interval(Real, 0, None, closed="left")],
+        "batch_size": [StrOptions({"auto"}), Interval(Integral, 1, None, closed="left")],
+        "max_iter": [Interval(Integral, 1, None, closed="left")],
+        "tol": [Interval(Real, 0, None, closed="left")],
+        "n_iter_no_change": [Interval(Integral, 1, None, closed="left"), None],
+        "early_stopping": ["boolean"],
+        "validation_fraction": [Interval(Real, 0, 1, closed="neither")],
+        "warm_start": ["boolean"],
+        "method": [Descent, Auto, None],
+        "random_state": ["random_state"],
+    }
+    _layers: Layers
+    _inputs: Scaling
+    _bookmark: Bookmark | None
+    n_outputs_: int
+    loss_curve_: list[float]
+
+    def __init__(
+        self,
+        hidden_layer_sizes: Any = (100,),
+        activation: str = "relu",
+        *,
+        alpha: float | str = "auto",
+        batch_size: int | str = "auto",
+        max_iter: int = 1000,
+        tol: float = 1e-4,
+        n_iter_no_change: int | None = None,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        warm_start: bool = False,
+        method: Any = None,
+        random_state: Any = None,
+    ) -> None:
+        self.hidden_layer_sizes, self.activation, self.alpha = hidden_layer_sizes, activation, alpha
+        self.batch_size, self.max_iter, self.tol = batch_size, max_iter, tol
+        self.n_iter_no_change, self.early_stopping = n_iter_no_change, early_stopping
+        self.validation_fraction, self.warm_start = validation_fraction, warm_start
+        self.method, self.random_state = method, random_state
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_layers")
+
+    def _is_first(self, goes_on: bool) -> bool:
+        """Whether the rows that come begin a new network."""
+        self._validate_params()
+        if not goes_on and self.__sklearn_is_fitted__():
+            del self._layers
+        return not self.__sklearn_is_fitted__()
+
+    def _learn(self, X: Any, y: Any, weights: Any, classes: int, partial: bool) -> None:
+        first, seed = not self.__sklearn_is_fitted__(), self._seed()
+        inputs = Scaling.of(X, weights, None if first else self._inputs)
+        dtype = X.dtype if first else self._layers["W0"].dtype
+        examples = Examples(X, y, weights, inputs, dtype, classes)
+        network = Network(self.activation)
+        sizes = typical_sizes([X.shape[1], *self._hidden_widths(), self.n_outputs_], inputs)
+        if first:
+            self.loss_curve_, self.t_, self._rows_seen, self._bookmark = [], 0, 0, None
+        layers = random_layers(sizes, seed) if first else self._layers
+        if [x.shape for x in layers.values()] != [x.shape for x in sizes.values()]:
+            raise ValueError("hidden_layer_sizes cannot change while a network goes on learning.")
+        method = self._stream_method() if partial else self._fit_method(sizes, examples)
+        rows = examples.count + (self._rows_seen if partial else 0)
+        if self.alpha != "auto":
+            self.alpha_ = float(self.alpha)
+        elif first and isinstance(method, Adaptive) and _FEWEST_ROWS <= rows <= _MOST_ROWS:
+            self.alpha_ = examples.best_alpha(network, layers, method, seed)
+        elif first:
+            self.alpha_ = _USUAL_ALPHA if rows > _MOST_ROWS else _WEAK_ALPHA
+
+        logged = _Logged(method, self._bookmark if partial else None)
+        problem = examples.problem(network, layers, self.alpha_ / rows)
+        fit = problem.fit(logged, seed=seed, errors=None, progress=False)
+        self._inputs, self._rows_seen = inputs, rows
+        self._layers = {name: fit.params[name].astype(dtype) for name in layers}
+        # After the default method, a stream goes on at the rate of a run that is as far along.
+        self._bookmark = fit.result.solution.bookmark or Bookmark(seed, 0, fit.steps, {}, 1)
+        self.loss_ = fit.loss / examples.loss_factor
+        self.loss_curve_ += [loss / examples.loss_factor for loss in logged.losses]
+        self.n_iter_, self.n_layers_ = len(logged.losses), len(layers) // 2 + 1
+        self.t_ += self.n_iter_ * len(y)
+        if fit.status == "budget" and isinstance(method, Adaptive):
+            message = f"The loss was still falling after max_iter={self.max_iter} epochs."
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+
+    @property
+    def best_loss_(self) -> float:
+        check_is_fitted(self)
+        return min([self.loss_, *self.loss_curve_])
+
+    def _hidden_widths(self) -> list[int]:
+        widths = np.ravel(self.hidden_layer_sizes).tolist()
+        if not all(isinstance(width, int) and width > 0 for width in widths):
+            raise ValueError(f"hidden_layer_sizes must be positive whole numbers, not {widths}.")
+        return widths
+
+    def _fit_method(self, sizes: Layers, examples: Examples) -> Method:
+        if isinstance(self.method, Descent):
+            return self.method
+        return Adaptive(
+            batch_size=None if self.batch_size == "auto" else int(self.batch_size),
+            epochs=self.max_iter,
+            patience=self.n_iter_no_change,
+            validation=float(self.validation_fraction) if self.early_stopping else None,
+            least_gain=examples.loss_factor * self.tol,
+            units=np.concatenate([size.ravel() for size in sizes.values()]),
+        )
+
+    def _stream_method(self) -> Method:
+        """One pass over the chunk."""
+        if isinstance(self.method, Descent):
+            method = copy.copy(self.method)
+            method.epochs, method.steps, method.stop = 1, None, []
+            return method
+        batch = _STREAM_BATCH if self.batch_size == "auto" else int(self.batch_size)
+        return Adam(_STREAM_RATE, beta2=0.99, batch_size=batch, epochs=1)
+
+    def _outputs(self, X: Any) -> np.ndarray:
+        """The last layer, on the scale that it was fitted on."""
+        return Network(self.activation).outputs(self._read_new_rows(X), self._inputs, self._layers)
+
+    def _in_users_units(self) -> list[np.ndarray]:
+        check_is_fitted(self)
+        arrays = [x.astype(np.float64) for x in self._layers.values()]
+        arrays[0] *= self._inputs.gain[:, None]
+        arrays[1] -= self._inputs.shift @ arrays[0]
+        return arrays
+
+    @property
+    def coefs_(self) -> list[np.ndarray]:
+        return [x.astype(self._layers["W0"].dtype) for x in self._in_users_units()[::2]]
+
+    @property
+    def intercepts_(self) -> list[np.ndarray]:
+        return [x.astype(self._layers["W0"].dtype) for x in self._in_users_units()[1::2]]
