@@ -58,7 +58,9 @@ class Estimator(BaseEstimator):
 
     def _read_new_rows(self, X: Any, *, finite: bool = True) -> Any:
         """For `predict` and its like."""
-        if not hasattr(self, "n_features_in_"):
+        # scikit-learn's own test takes longer than predicting a row does.
+        is_fitted = getattr(self, "__sklearn_is_fitted__", lambda: False)
+        if not is_fitted():
             check_is_fitted(self)
         return self._read_rows(X, finite=finite)
 
@@ -89,8 +91,8 @@ class Estimator(BaseEstimator):
         require_finite(_one_for_each_row(y, rows, "y"), "y")
         present, codes = _distinct(y)
         if first:
-            if not np.issubdtype(present.dtype, np.integer):
-                check_classification_targets(present)
+            if present.dtype.kind in "fO":  # Thrice, or so many distinct labels draw a warning.
+                check_classification_targets(np.tile(present, 3))
             known = present if classes is None else np.unique(classes)
             if len(known) < 2:
                 raise ValueError(
@@ -105,8 +107,8 @@ class Estimator(BaseEstimator):
         strangers = sorted(set(present.tolist()) - set(self.classes_.tolist()))
         if strangers:
             raise ValueError(
-                f"y has {listing(strangers)}, but the classes are {listing(self.classes_.tolist())}."
-                " Name them all in the first call of partial_fit(X, y, classes=...)."
+                f"y has {listing(strangers)}, but the classes are "
+                f"{listing(self.classes_.tolist())}. Give partial_fit all the classes at first."
             )
         return np.searchsorted(self.classes_, present)[codes]
 
@@ -182,7 +184,7 @@ def weigh_classes(
     weights: np.ndarray | None,
     totals: np.ndarray | None = None,
 ) -> np.ndarray | None:
-    """The rows' weights times their classes'. In a stream, `totals` has each class's weight so far."""
+    """The rows' weights times their classes'. A stream gives each class's `totals` so far."""
     if class_weight is None:
         return weights
     if isinstance(class_weight, str) and class_weight == "balanced":
@@ -200,6 +202,7 @@ class Moments:
     weight: float
     mean: np.ndarray
     variance: np.ndarray
+    filled: np.ndarray  # The share of the weight that is in values other than zero.
 
     @classmethod
     @np.errstate(invalid="ignore")  # An infinity gives NaN, for the caller to report.
@@ -212,33 +215,36 @@ class Moments:
         origin = X[0 if weights is None else weights.argmax()].astype(np.float64)
         if X.size <= MOST_CELLS_IN_NUMPY:
             shifted, shares = X - origin, np.ones(len(X)) if weights is None else weights
-            sums, squares = shares @ shifted, shares @ np.square(shifted, out=shifted)
+            sums = [shares @ each for each in (shifted, shifted**2, X != 0)]
         else:
-            shifted = Traced(column("X", origin.shape)) - Traced(variable("origin", origin.shape))
-            weighted = shifted * Traced(ONE if weights is None else column("weights"))
-            totals = [build.total(each.node) for each in (weighted, weighted * shifted)]
+            cells = Traced(column("X", origin.shape))
+            shifted = cells - Traced(variable("origin", origin.shape))
+            weight = Traced(ONE if weights is None else column("weights"))
+            totals = [build.total((weight * x).node) for x in (shifted, shifted**2, cells != 0)]
             rows = Rows({"X": X, "weights": weights}, len(X))
-            sums, squares = Pass(Engine(native=True), totals, rows)({"origin": origin})
-        return cls(
-            total, origin + sums / total, np.maximum(squares / total - (sums / total) ** 2, 0)
-        )
+            sums = Pass(Engine(native=True), totals, rows)({"origin": origin})
+        offset, square, filled = (each / total for each in sums)
+        return cls(total, origin + offset, np.maximum(square - offset**2, 0), filled)
 
     @classmethod
     def _of_sparse(cls, X: Any, weights: np.ndarray | None, total: float) -> Moments:
         shares = (np.ones(X.shape[0]) if weights is None else weights) / total
-        squared = type(X)((np.square(X.data, dtype=np.float64), X.indices, X.indptr), X.shape)
-        mean, squares = shares @ X, shares @ squared
-        variance = squares - mean**2
-        offset = np.flatnonzero(variance < 1e-6 * squares)  # Such columns are full, and few.
+        mean, square, filled = (
+            shares @ type(X)((values, X.indices, X.indptr), X.shape)
+            for values in (X.data, np.square(X.data, dtype=np.float64), X.data != 0)
+        )
+        variance = square - mean**2
+        offset = np.flatnonzero(variance < 1e-6 * square)  # Such columns are full, and few.
         if len(offset):
             variance[offset] = cls.of(X[:, offset].toarray(), weights).variance
-        return cls(total, mean, variance)
+        return cls(total, mean, variance, filled)
 
     def __add__(self, other: Moments) -> Moments:
         weight = self.weight + other.weight
         share, gap = other.weight / weight, other.mean - self.mean
         variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
-        return Moments(weight, self.mean + share * gap, variance)
+        filled = self.filled + share * (other.filled - self.filled)
+        return Moments(weight, self.mean + share * gap, variance, filled)
 
     @property
     def varies(self) -> np.ndarray:

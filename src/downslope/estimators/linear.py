@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -23,7 +24,8 @@ from downslope.estimators.base import (
     require_finite,
     weigh_classes,
 )
-from downslope.estimators.stream import Shrinkage, Stream
+from downslope.estimators.chunk import Goal
+from downslope.estimators.stream import Stream
 from downslope.graph.nodes import column, variable
 from downslope.graph.operations import expit
 from downslope.graph.tracer import Traced
@@ -37,6 +39,7 @@ from downslope.problem.penalties import L1, L2
 # On the standardised scale. It moves well-determined coefficients by about a thousandth of their
 # size, and keeps those of separable classes under ten or so.
 _WEAK_ALPHA = 1e-4
+_MANY_COLUMNS = 5000  # Among so many, one that is mostly zeros is rare; among fewer, it takes more.
 _REGRESSION_LOSSES = {
     "squared": lambda _: losses.Squared(),
     "squared_error": lambda _: losses.Squared(),
@@ -55,6 +58,20 @@ def linear(X: Any, w: Any, b: Any) -> Any:
     return X @ w + b
 
 
+def _standard_sizes(X: Any, weights: np.ndarray | None) -> np.ndarray:
+    """Each column's standard deviation; but rare ones count as if they were less so.
+
+    Standardised, a word that occurs once would be all but free, and enough such words fit anything.
+    """
+    moments = Moments.of(X, weights)
+    if not looks_finite(moments.variance):
+        require_finite(X, "X")
+    rare = min(X.shape[1] / _MANY_COLUMNS, 1) / 2
+    return moments.scale / np.sqrt(
+        np.where(moments.filled > 0, np.minimum(moments.filled / rare, 1), 1)
+    )
+
+
 class _Linear(Estimator):
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         "alpha": [Interval(Real, 0, None, closed="left"), None],
@@ -70,64 +87,62 @@ class _Linear(Estimator):
     intercept_: Any
     _stream: Stream | None
     _bookmark: Bookmark | None
+    _scale: Any  # Of the columns, for the default penalty; a hand-set stream keeps its first.
     _outputs: tuple[int, ...]  # The shape of one row's scores.
 
     def _is_first(self, partial: bool) -> bool:
-        first = not partial or not hasattr(self, "coef_")
-        if first or self._checked != self._settings():  # Checking costs as much as a small chunk.
+        """Also checks any new settings, which costs as much as a small chunk does."""
+        if not partial:
+            self.__dict__.pop("coef_", None)
+        first = not self.__sklearn_is_fitted__()
+        settings = [getattr(self, name) for name in self._parameter_constraints]
+        if first or not all(map(operator.is_, settings, self._checked)):
             self._validate_params()
+            self._checked: list[Any] = settings
         return first
 
-    def _settings(self) -> list[Any]:
-        return [repr(getattr(self, name)) for name in self._parameter_constraints]
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "coef_")
 
     def _learn(
         self, X: Any, y: Any, weights: Any, loss: losses.Loss, first: bool, partial: bool
     ) -> None:
-        shape, shrinkage = (X.shape[1], *self._outputs), self._shrinkage(loss)
-        w, b = (np.zeros(shape), np.zeros(self._outputs)) if first else self._parameters()
+        goal, is_hand_set = self._goal(loss), isinstance(self.method, Descent)
         if first:
             self._stream, self._bookmark, self._scale, self.n_iter_ = None, None, None, 0
-        targets = getattr(y, "codes", y)
-        if partial and not isinstance(self.method, Descent):
-            self._stream = self._stream or Stream(X, w.size // len(w), self.fit_intercept)
-            w, b = self._stream.learn(X, targets, weights, loss, shrinkage, w, b)
-            self.n_iter_ += 1
+            w, b = np.zeros((X.shape[1], *self._outputs)), np.zeros(self._outputs)
         else:
-            if shrinkage.is_standardised and self._scale is None:
-                self._scale = Moments.of(X, weights).scale.reshape(-1, *[1] * len(self._outputs))
-            problem = self._problem(X, y, weights, loss, shrinkage, {"w": w, "b": b})
+            w, b = (np.require(each, np.float64, ["C", "W"]) for each in self._parameters())
+        if is_hand_set or not partial:
+            problem = self._problem(X, y, weights, goal, {"w": w, "b": b})
             fit = self._run_one_epoch(problem, self._bookmark) if partial else self._run(problem)
-            w, b, self._bookmark = fit.params["w"], fit.params["b"], fit.result.solution.bookmark
-            self.n_iter_, self.loss_ = fit.steps, fit.loss
-            if not isinstance(self.method, Descent):
-                self._stream, self._scale = Stream(X, w.size // len(w), self.fit_intercept), None
-                self._stream.recall(X, targets, weights, loss, shrinkage, w, b)
-        self._keep(w, np.asarray(b))
-        self._checked = self._settings()
+            w, b = fit.params["w"], np.asarray(fit.params["b"])
+            self.n_iter_, self._bookmark = fit.steps, fit.result.solution.bookmark
+            if isinstance(loss, losses.Softmax) and not is_hand_set:
+                b -= b.mean()  # Only differences between classes matter; these are the least.
+                w -= 0 if goal.l1 else w.mean(1, keepdims=True)
+        if not is_hand_set:
+            self._stream = self._stream or Stream(X, b.size, self.fit_intercept)
+            take = self._stream.learn if partial else self._stream.recall
+            take(X, getattr(y, "codes", y), weights, goal, w.reshape(len(w), -1), b.reshape(-1))
+            self.n_iter_, self._scale = self.n_iter_ + partial, None
+        self._keep(w, b)
 
-    def _problem(
-        self, X: Any, y: Any, weights: Any, loss: losses.Loss, shrinkage: Shrinkage, init: Any
-    ) -> Problem:
-        scale = self._scale if shrinkage.is_standardised else 1.0
-        if not np.isfinite(scale).all():
-            require_finite(X, "X")
-        penalty = [
-            norm(alpha * scale**power, on="w")
-            for norm, alpha, power in ((L1, shrinkage.l1, 1), (L2, shrinkage.l2, 2))
-            if alpha
-        ]
+    def _problem(self, X: Any, y: Any, weights: Any, goal: Goal, init: Any) -> Problem:
+        if goal.is_standardised and self._scale is None:
+            self._scale = _standard_sizes(X, weights).reshape(-1, *[1] * len(self._outputs))
+        scale = self._scale if goal.is_standardised else 1.0
+        norms = ((L1, goal.l1, 1), (L2, goal.l2, 2))
+        penalty = [norm(alpha * scale**power, on="w") for norm, alpha, power in norms if alpha]
         fixed = {} if self.fit_intercept else {"b": np.zeros(self._outputs)}
-        init = {name: value for name, value in init.items() if name not in fixed}
-        return Problem(
-            linear, X, y, init=init, fixed=fixed, loss=loss, penalty=penalty, weights=weights
-        )
+        options = {"loss": goal.loss, "penalty": penalty, "weights": weights, "fixed": fixed}
+        return Problem(linear, X, y, init=init | fixed, **options)
 
-    def _shrinkage(self, loss: losses.Loss) -> Shrinkage:
+    def _goal(self, loss: losses.Loss) -> Goal:
         is_standardised = self.alpha is None and "classes" in loss.target
         alpha = _WEAK_ALPHA if is_standardised else self.alpha or 0.0
         alpha *= 2 if isinstance(loss, losses.Squared) else 1  # Theirs goes with half of it.
-        return Shrinkage(alpha * self.l1_ratio, alpha * (1 - self.l1_ratio), is_standardised)
+        return Goal(loss, alpha * self.l1_ratio, alpha * (1 - self.l1_ratio), is_standardised)
 
     def _keep(self, w: np.ndarray, b: np.ndarray) -> None:
         self.coef_, self.intercept_ = w.T, b if b.ndim else float(b)
@@ -289,16 +304,16 @@ class LinearClassifier(ClassifierMixin, _Linear):
             weights = weigh_classes(self.class_weight, self.classes_, codes, weights, self._totals)
         self._outputs = () if count == 2 else (count,)
         loss: losses.Loss = losses.Logit() if count == 2 else losses.Softmax()
+        labels = Categories(codes, tuple(range(count)))
         if self.loss == "hinge":
-            loss = losses.Hinge() if count == 2 else _HingeForEachClass()
-        self._learn(X, Categories(codes, tuple(range(count))), weights, loss, first, partial)
+            loss = losses.Hinge()
+            if count > 2:  # Each class against the rest.
+                labels = Categories(np.eye(count, dtype=np.int8)[codes], (0, 1))
+        self._learn(X, labels, weights, loss, first, partial)
         return self
 
     def _keep(self, w: np.ndarray, b: np.ndarray) -> None:
-        is_softmax = b.ndim and self.loss != "hinge" and not isinstance(self.method, Descent)
-        if is_softmax and not self.l1_ratio:  # Only differences matter; these are the least.
-            w = w - w.mean(1, keepdims=True)
-        super()._keep(w.reshape(len(w), -1), np.atleast_1d(b - b.mean() if is_softmax else b))
+        super()._keep(w.reshape(len(w), -1), np.atleast_1d(b))
 
     def decision_function(self, X: Any) -> np.ndarray:
         return self._scores(X)
@@ -320,10 +335,3 @@ class LinearClassifier(ClassifierMixin, _Linear):
         if self._outputs:
             return scipy.special.log_softmax(scores, axis=1)
         return scipy.special.log_expit(np.stack([-scores, scores], 1))
-
-
-class _HingeForEachClass(losses.Loss):
-    name, target = "hinge", "classes"
-
-    def __call__(self, prediction: Any, y: Any) -> Any:
-        return losses.Hinge()(prediction, y[:, None] == np.arange(prediction.shape[1]))

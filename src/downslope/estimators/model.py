@@ -37,6 +37,9 @@ class ModelRegressor(RegressorMixin, Estimator):
         fit_: The `ds.Fit`, with its standard errors, intervals and report.
     """
 
+    fit_: Fit
+    params_: dict[str, Any]
+
     def __init__(
         self,
         model: Callable[..., Any] | str,
@@ -129,7 +132,8 @@ class ModelRegressor(RegressorMixin, Estimator):
         try:
             return self._run(problem, "auto")
         except FitError as error:  # The first few rows need not determine a minimum.
-            assert error.fit is not None
+            if error.fit is None:
+                raise
             return Fit(error.fit.result)
 
     def _remember(self, objective: Objective, solution: Solution, weight: float) -> None:

@@ -5,8 +5,10 @@ The last column is the intercept's.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,9 +40,10 @@ class Full:
     def update(self, _touched: slice, new: Any) -> None:
         self.products = new.products
 
-    def plus(self, X: np.ndarray, curvatures: np.ndarray) -> Full:
-        """`curvatures` has a row for each output."""
-        return Full(self.products + np.stack([(X.T * each) @ X for each in curvatures]))
+    def plus(self, columns: np.ndarray, curvatures: np.ndarray) -> Full:
+        """More rows of data. Both arguments have those along their last axis."""
+        added = [(columns * each) @ columns.T for each in curvatures]
+        return Full(self.products + added)
 
     def times(self, step: np.ndarray) -> np.ndarray:
         return (self.products @ step.T[:, :, None])[:, :, 0].T
@@ -71,21 +74,41 @@ class Diagonal:
 
     sums: np.ndarray  # (columns, outputs)
     squares: np.ndarray
+    # Rows that were learnt from while the errors were large say less: the arrays are stored over
+    # the least variance of the errors so far, and are read times it.
+    noise: float = np.inf
 
     @classmethod
     def flat(cls, columns: int, outputs: int) -> Diagonal:
         return cls(*np.zeros((2, columns, outputs)))
 
     def part(self, touched: Any) -> Diagonal:
-        return Diagonal(self.sums[touched], self.squares[touched])
+        return Diagonal(self.sums[touched] * self._trust, self.squares[touched] * self._trust)
 
     def update(self, touched: Any, new: Any) -> None:
-        self.sums[touched], self.squares[touched] = new.sums, new.squares
+        self.sums[touched], self.squares[touched] = (
+            new.sums / self._trust,
+            new.squares / self._trust,
+        )
 
-    def plus(self, X: Any, curvatures: np.ndarray) -> Diagonal:
-        squared = type(X)((X.data**2, X.indices, X.indptr), X.shape) if is_sparse(X) else X * X
-        return Diagonal(self.sums + (curvatures @ X).T, self.squares + (curvatures @ squared).T)
+    @property
+    def _trust(self) -> float:
+        return self.noise if self.noise < np.inf else 1.0
 
+    def note_noise(self, variance: float) -> None:
+        if self.noise == np.inf:
+            self.sums, self.squares = self.sums / variance, self.squares / variance
+        self.noise = min(self.noise, variance)
+
+    def plus(self, columns: Any, curvatures: np.ndarray) -> Diagonal:
+        squared = copy.copy(columns)
+        if is_sparse(columns):
+            squared.data = columns.data**2
+        else:
+            squared *= columns
+        return Diagonal(self.sums + columns @ curvatures.T, self.squares + squared @ curvatures.T)
+
+    @cached_property
     def _centred(self) -> tuple[np.ndarray, np.ndarray]:
         """The means, and the squares about them."""
         means = _ratio(self.sums, self.squares[-1])
@@ -93,23 +116,23 @@ class Diagonal:
         return means, np.where(spread > _RIDGE * self.squares, spread, 0)
 
     def times(self, step: np.ndarray) -> np.ndarray:
-        means, spread = self._centred()
-        return spread * step + means * np.vecdot(self.sums, step, axis=0)
+        means, spread = self._centred
+        return spread * step + means * np.vecdot(self.sums.T, step.T)
 
     def diagonal(self) -> np.ndarray:
         return self.squares
 
     def variances(self) -> np.ndarray:
         """Without an intercept, the mean squares in some unit."""
-        return _ratio(self._centred()[1].sum(1), self.squares[-1].sum())
+        return _ratio(self._centred[1].sum(1), self.squares[-1].sum())
 
     def solver(self, l2: np.ndarray) -> Solver:
-        means, spread = self._centred()
+        means, spread = self._centred
         inverse, for_intercept = _ratio(1, spread + l2), _ratio(1, self.squares[-1])
 
         def solve(slope: np.ndarray) -> np.ndarray:
             step = (slope - means * slope[-1]) * inverse
-            step[-1] = slope[-1] * for_intercept - np.vecdot(means, step, axis=0)
+            step[-1] = slope[-1] * for_intercept - np.vecdot(means.T, step.T)
             return step
 
         return solve

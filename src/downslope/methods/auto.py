@@ -6,11 +6,16 @@ from dataclasses import dataclass
 
 from downslope.methods import adaptive
 from downslope.methods.newton import solve as newton
+from downslope.methods.newton.kinks import is_piecewise_linear
 from downslope.methods.newton.starts import MOST_PARAMETERS
 from downslope.methods.solution import Run, Solution
 from downslope.methods.wide import solve as wide
 from downslope.methods.wide.sums import linear_core
+from downslope.problem.losses import OwnLoss
 from downslope.problem.objective import Objective
+
+_SMALL_HESSIAN_WORK = 4e6  # Products: about a millisecond, so Newton's further digits are free.
+_MOST_COLUMNS_FOR_NEWTON = 80  # Measured on correlated columns, where the two take equally long.
 
 
 @dataclass(frozen=True)
@@ -32,8 +37,29 @@ class Auto:
                 raise ValueError(f"{name} must be positive, not {getattr(self, name)}.")
 
     def minimise(self, objective: Objective, run: Run) -> Solution:
-        if objective.parameters.size <= MOST_PARAMETERS:
-            return newton.solve(objective, run, self.tolerance, self.steps)
-        if linear_core(objective.graph) is not None:
+        core = linear_core(objective.graph)
+        if objective.parameters.size > MOST_PARAMETERS:
+            if core is None:
+                return adaptive.solve(objective, run)
             return wide.solve(objective, run, self.tolerance, self.steps)
-        return adaptive.solve(objective, run)
+        is_convex = core == objective.graph and not isinstance(objective.graph.loss, OwnLoss)
+        is_convex &= not objective.penalty.own_slopes
+        attempts = [newton.solve, wide.solve] if is_convex else [newton.solve]
+        if is_convex and not _repays_hessians(objective, run):
+            attempts.reverse()
+        for solve in attempts:
+            solution = solve(objective, run, self.tolerance, self.steps)
+            if solution.status != "failed" or self.steps is not None:
+                break
+        return solution
+
+
+def _repays_hessians(objective: Objective, run: Run) -> bool:
+    """Whether a linear model is fitted sooner by a few Hessians than by some twenty gradients."""
+    graph, size = objective.graph, objective.parameters.size
+    outputs = graph.prediction.size
+    if objective.count * outputs * size**2 <= _SMALL_HESSIAN_WORK:
+        return True
+    if outputs > 1 or is_piecewise_linear(graph):
+        return False
+    return size <= _MOST_COLUMNS_FOR_NEWTON or run.errors  # Errors need one Hessian anyway.

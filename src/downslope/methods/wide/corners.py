@@ -19,6 +19,7 @@ from downslope.graph.rewrite import rebuild
 from downslope.graph.tracer import Traced
 from downslope.methods.newton.kinks import WIDTHS, Sharpening, rounded
 from downslope.methods.wide.search import Ending, Search
+from downslope.methods.wide.space import Space
 from downslope.problem.objective import Objective, RowGraph
 
 _HALF_WIDTH = variable("half the width of corners")
@@ -72,13 +73,14 @@ class Corners:
         self.widths = np.full(len(gaps), 2 * self.half_width)
         self.variables = {WIDTHS: self.widths, _HALF_WIDTH.detail: self.half_width}
 
-    def descend(self, search: Search, tolerance: float) -> Ending:
+    def descend(self, search: Search, space: Space, tolerance: float) -> Ending:
         """Until the duality gap is within a relative `tolerance`."""
-        space = search.space
         gap = opening = abs(self.objective.value(space.theta_of(search.point.position)))
+        widest = float(self.half_width)
         while gap:
             before = gap
-            ending = search.descend(_DESCENT_SHARE * before)
+            # Narrow corners make every step short, so a small gain then proves less.
+            ending = search.descend(_DESCENT_SHARE * before * float(self.half_width / widest))
             if ending != "converged":
                 return ending
             theta = space.theta_of(search.point.position)

@@ -1,35 +1,52 @@
-"""L-BFGS steps. Under bounds or an L1 penalty they stay within one orthant (Andrew and Gao, 2007)."""
+"""L-BFGS steps. Under bounds or an L1 penalty each stays within one orthant, as in OWL-QN."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from downslope.methods.wide.space import Point, Space
+from downslope.methods.wide.space import Pair, Point
 
 Ending = Literal["converged", "stalled", "budget", "interrupted"]
 
 _MOST_PAIRS, _FEWEST_PAIRS = 20, 4
+_MOST_DOUBT = 1e4  # Pairs that promise so much less than the plain scaling does are misleading.
 _MOST_TRIALS = 60  # Of one line search; enough to come back from an overflow.
+
+
+class Landscape(Protocol):
+    """What a search needs of the function that it minimises. `Space` explains each part."""
+
+    start: Point
+    is_constrained: bool
+    l1: Any
+    low: Any
+    high: Any
+    dispersion: float
+    preconditioned: Any
+
+    def at(self, position: np.ndarray) -> Point: ...
+    def measure(self, point: Point, passes: int, pairs: deque[Pair]) -> None: ...
+    def rounding(self, point: Point) -> float: ...
 
 
 class Search:
     def __init__(
-        self, space: Space, work: float, most_steps: int, on_step: Callable[[Search], bool]
+        self,
+        space: Landscape,
+        work: float,
+        most_steps: int,
+        on_step: Callable[[Search], bool] | None = None,
     ) -> None:
         """`work` is that of one pass. A true result of `on_step` ends the search."""
-        self.space, self.point, self.most_steps, self.on_step = (
-            space,
-            space.start,
-            most_steps,
-            on_step,
-        )
+        self.space, self.point = space, space.start
+        self.most_steps, self.on_step = most_steps, on_step
         # The pairs should cost less to apply than a pass does.
-        pairs = np.clip(work / (8 * max(self.point.position.size, 1)), _FEWEST_PAIRS, _MOST_PAIRS)
-        self.pairs: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=int(pairs))
+        pairs = min(max(work / (8 * self.point.position.size + 1), _FEWEST_PAIRS), _MOST_PAIRS)
+        self.pairs: deque[Pair] = deque(maxlen=int(pairs))
         self.steps, self.next_measure = 0, 2
         self.direction = np.zeros_like(self.point.position)  # Of the next step.
         self.rounding = space.rounding(self.point)
@@ -47,8 +64,13 @@ class Search:
             recent = sum(drops[len(drops) - (len(drops) + 1) // 5 :])
             # A log-likelihood can be far from zero for no reason but its constant.
             size = min(abs(self.point.loss), self.space.dispersion or np.inf)
-            if max(expected, recent) <= absolute + relative * size + self.rounding or not expected:
-                return "converged"
+            allowed = absolute + relative * size + self.rounding
+            if max(expected, recent) <= allowed or not expected:
+                plain = np.vdot(slope, self.space.preconditioned(slope)) / 2 if self.pairs else 0
+                if plain <= _MOST_DOUBT * (allowed + self._noise()):
+                    return "converged"
+                self.pairs.clear()
+                continue
             if self.steps >= self.most_steps:
                 return "budget"
             found = self._along(direction, slope, low, high)
@@ -58,11 +80,11 @@ class Search:
                 self.pairs.clear()
                 continue
             drops.append(self._move_to(*found))
-            if self.on_step(self):
+            if self.on_step and self.on_step(self):
                 return "interrupted"
 
     def measure(self) -> None:
-        self.space.measure(self.point, self.steps)
+        self.space.measure(self.point, self.steps, self.pairs)
         self.rounding = self.space.rounding(self.point)
         self.next_measure = self.steps + min(self.steps + 2, max(16, self.steps // 4))
 
@@ -72,7 +94,7 @@ class Search:
         return 1e-13 * loss + np.sqrt(self.rounding * loss) + self.rounding
 
     def _orthant(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The slope, and the box within which the objective is smooth. Held entries have no room."""
+        """The slope, and the box in which the objective is smooth. Held entries have no room."""
         space, (position, _, gradient) = self.space, self.point
         if not space.is_constrained:
             return gradient, np.array(-np.inf), np.array(np.inf)
@@ -93,9 +115,12 @@ class Search:
         """The two loops of Nocedal (1980), on the entries that are free."""
         precondition, pairs = self.space.preconditioned, list(self.pairs)
         if not free.all():
-            pairs = [(step * free, change * free, full) for step, change, full in pairs]
+            parts = [(step * free, change * free, whole) for step, change, whole in pairs]
+            curves = [float(np.vdot(step, change)) for step, change, _ in parts]
             pairs = [
-                (s, c, curve) for s, c, full in pairs if (curve := np.vdot(s, c)) > 1e-3 * full
+                (step, change, curve)
+                for (step, change, whole), curve in zip(parts, curves, strict=True)
+                if curve > 1e-3 * whole
             ]
         direction, shares = -slope, []
         for step, change, curve in reversed(pairs):
@@ -140,7 +165,7 @@ class Search:
         return found
 
     def _move_to(self, point: Point, step: np.ndarray, change: np.ndarray, drop: float) -> float:
-        curve = np.vdot(step, change)
+        curve = float(np.vdot(step, change))
         if curve > 0:
             self.pairs.append((step, change, curve))
         self.point, self.steps = point, self.steps + 1

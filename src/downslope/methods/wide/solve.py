@@ -8,8 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from downslope.data.categories import listing
+from downslope.methods.newton.information import TOO_MANY, information_at
 from downslope.methods.newton.kinks import is_piecewise_linear
 from downslope.methods.newton.solve import centres_classes, tolerance_for
+from downslope.methods.newton.starts import MOST_PARAMETERS
 from downslope.methods.solution import Progress, Run, Solution, Status, Trail
 from downslope.methods.wide.corners import Corners
 from downslope.methods.wide.search import Ending, Search
@@ -21,7 +23,7 @@ from downslope.problem.objective import Objective
 NAME = "Auto: preconditioned L-BFGS steps"
 _MOST_STEPS = 20_000
 _MOST_TRAIL_CELLS = 1 << 19
-_TIGHTEST, _TIGHTEST_AT_CORNERS, _LOOSEST = 1e-14, 1e-8, 1e-4  # Shares of the loss.
+_TIGHTEST, _TIGHTEST_AT_CORNERS, _LOOSEST = 1e-14, 1e-7, 1e-4  # Shares of the loss.
 _MANY_ROWS = 300_000  # From here on, further digits cost more than they are worth.
 # Where the loss falls without end, each Newton step adds one to some rows' scores however little
 # it gains. Near a true minimum, a step that gains nothing moves nothing.
@@ -61,36 +63,39 @@ class _Descent:
         self.entries[0] = (0, 0.0, *self.entries[0][2:])
         self.is_free = (self.space.l1 == 0) & (self.space.l2 == 0)
         self.is_free &= np.isinf(self.space.low) | np.isinf(self.space.high)
+        self.growing = np.zeros(layout.size, bool)  # The entries that go to infinity.
 
     def relative_tolerance(self) -> float:
-        rows, free = self.objective.count, np.count_nonzero(self.is_free)
-        per_entry = (self.tolerance or tolerance_for(rows)) ** 2 / rows
-        by_rows = _LOOSEST * min(rows / _MANY_ROWS, 1) ** 3
-        if self.corners:
-            return max(per_entry if self.tolerance else by_rows, _TIGHTEST_AT_CORNERS)
-        if (
-            2 * free > self.is_free.size
-        ):  # With no penalty, a flat valley can hide much of the loss.
-            return max(per_entry / 10, _TIGHTEST)
-        overall = (self.tolerance or tolerance_for(_MANY_ROWS)) ** 2 * self.is_free.size / rows
-        return max(overall if self.tolerance else min(overall, by_rows), _TIGHTEST)
+        rows, size = self.objective.count, self.is_free.size
+        # Without a penalty a flat valley can hide much of the loss, so the tolerance then bounds
+        # the whole distance, and otherwise only that of a typical entry.
+        has_valleys = 2 * np.count_nonzero(self.is_free) > size or size <= MOST_PARAMETERS
+        if has_valleys and not self.corners:
+            return max((self.tolerance or tolerance_for(rows)) ** 2 / rows / 10, _TIGHTEST)
+        share = (self.tolerance or tolerance_for(_MANY_ROWS)) ** 2 * size / rows
+        if self.tolerance is None:
+            share = min(share, _LOOSEST * min(rows / _MANY_ROWS, 1) ** 3)
+        return max(share, _TIGHTEST_AT_CORNERS if self.corners else _TIGHTEST)
 
     def descend(self) -> Ending | Status:
         search, relative = self.search, self.relative_tolerance()
         if self.corners:
-            return self.corners.descend(search, relative)
+            return self.corners.descend(search, self.space, relative)
         loss = self.objective.graph.loss
         if loss.of_residual or not self.is_free.any():
             return search.descend(0.0, relative)
         no_gain = _NO_GAIN / self.objective.count
+        has_free_columns = np.count_nonzero(self.is_free) > self.is_free.shape[1]
         while (ending := search.descend(no_gain / 10, relative)) == "converged":
-            if np.count_nonzero(self.is_free) > self.space.places.shape[1]:
+            if has_free_columns:  # Curvature fades as rows are classified beyond doubt.
                 search.measure()
-                if (ending := search.descend(no_gain / 10, relative)) != "converged":
-                    break
-            if not self.runs_away():
+                ending = search.descend(no_gain / 10, relative)
+            step = self.free_step()
+            saturated = self.space.saturated & self.is_free
+            if ending != "converged" or not (saturated.any() or self.moves_scores(step)):
                 break
-            if relative * abs(search.point.loss) <= no_gain:
+            if saturated.any() or relative * abs(search.point.loss) <= no_gain:
+                self.growing[self.space.places] = saturated | (abs(step) > abs(step).max() / 10)
                 return "unbounded"
             relative /= 1000
         return ending
@@ -99,21 +104,17 @@ class _Descent:
         """The next step's part in the entries that nothing holds back."""
         space, position = self.space, self.search.point.position
         here = space.theta_of(position)[space.places]
-        return (
-            space.theta_of(position + self.search.direction)[space.places] - here
-        ) * self.is_free
+        there = space.theta_of(position + self.search.direction)[space.places]
+        return (there - here) * self.is_free
 
-    def runs_away(self) -> bool:
-        space, step = self.space, self.free_step()
+    def moves_scores(self, step: np.ndarray) -> bool:
+        space, scores = self.space, [self.objective.graph.prediction]
         if np.count_nonzero(step) <= step.shape[1]:  # Intercepts move every row alike.
-            return bool((abs(step) * np.sqrt(space.squares)).max() > _RUNAWAY_SCORE)
-        theta, prediction = (
-            space.theta_of(self.search.point.position),
-            self.objective.graph.prediction,
-        )
-        (here,) = self.objective.by_row([prediction], theta)
+            return bool((abs(step) * np.sqrt(space.squares)).max(initial=0) > _RUNAWAY_SCORE)
+        theta = space.theta_of(self.search.point.position)
+        (here,) = self.objective.by_row(scores, theta)
         theta[space.places] += step
-        (there,) = self.objective.by_row([prediction], theta)
+        (there,) = self.objective.by_row(scores, theta)
         return bool(abs(there - here).max() > _RUNAWAY_SCORE)
 
     def theta(self) -> np.ndarray:
@@ -157,7 +158,14 @@ class _Descent:
         solution = Solution(
             theta, loss, status, verdict, NAME, self.search.steps, self.trail(theta)
         )
-        solution.no_errors = "there are too many parameters for a covariance matrix"
+        if len(theta) > MOST_PARAMETERS:
+            solution.no_errors = TOO_MANY
+        elif status != "converged":
+            solution.no_errors = "the fit did not end at an optimum"
+        elif self.run.errors:
+            solution.information = information_at(self.objective, solution, self.run.sandwich)
+        if solution.information and centres_classes(self.objective):
+            solution.information.classes = self.objective.graph.prediction.size
         return solution
 
     def solution(self) -> Solution:
@@ -167,9 +175,11 @@ class _Descent:
             case "interrupted":
                 return self.concluded("stopped", "the callback ended the fit")
             case "unbounded":
+                places = self.objective.parameters.places.items()
+                names = [name for name, (place, _) in places if self.growing[place].any()]
                 return self.concluded(
                     "unbounded",
-                    f"the loss falls without end as {self.growing()} grow. A penalty or bounds "
+                    f"the loss falls without end as {listing(names, 6)} grow. A penalty or bounds "
                     "would give a finite answer",
                 )
             case "stalled":
@@ -182,13 +192,4 @@ class _Descent:
             "failed",
             f"the loss was still falling after {self.search.steps:,} steps. A penalty, or a "
             "stronger one, makes a wide problem easier",
-        )
-
-    def growing(self) -> str:
-        """The parameters that the next step would move furthest."""
-        layout, moves = self.objective.parameters, np.zeros(self.objective.parameters.size)
-        moves[self.space.places] = abs(self.free_step())
-        moves = moves > moves.max() / 10
-        return listing(
-            [name for name, (place, _) in layout.places.items() if moves[place].any()], 6
         )

@@ -118,18 +118,29 @@ def joined(sums: list[np.ndarray], count: int) -> np.ndarray:
     return flat
 
 
-def output_axes(graph: RowGraph) -> list[int] | None:
-    """The axis of each variable that runs over the outputs, if there are several and all have one."""
+def _output_axes(graph: RowGraph) -> list[int] | None:
+    """Each variable's axis over the outputs, if there are several and all have one."""
     outputs = graph.prediction.size
     if outputs == 1 or not all(outputs in node.shape for node in graph.variables):
         return None
     return [len(x.shape) - 1 - x.shape[::-1].index(outputs) for x in graph.variables]
 
 
+def places_by_output(objective: Objective) -> tuple[np.ndarray, np.ndarray]:
+    """The positions in theta with a row for each column, and the variable that owns each row."""
+    layout, axes = objective.parameters, _output_axes(objective.graph)
+    tables = [np.r_[layout.slices[each.name]].reshape(each.shape) for each in layout.moving]
+    if axes is not None:
+        tables = [np.moveaxis(table, axis, -1) for table, axis in zip(tables, axes, strict=True)]
+    tables = [table.reshape(-1, table.shape[-1] if axes else 1) for table in tables]
+    owners = np.repeat(np.arange(len(tables), dtype=np.int32), [len(table) for table in tables])
+    return np.concatenate(tables), owners
+
+
 @lru_cache(maxsize=64)
 def dense_gram(graph: RowGraph) -> tuple[list[int], Node | None]:
     """Which variables have a column in every row, and the upper triangle of their products."""
-    axes = output_axes(graph)
+    axes = _output_axes(graph)
     slopes = gradient(graph.prediction, graph.variables)
     if axes is not None:  # Each output has the same columns, so the first one's serve.
         slopes = [
