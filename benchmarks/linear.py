@@ -1,0 +1,169 @@
+"""Linear models beside scikit-learn's solvers and glum: fits, streams, predictions, plain SGD."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import scipy.special
+from glum import GeneralizedLinearRegressor
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression, Ridge, SGDClassifier, SGDRegressor
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import downslope as ds
+from benchmarks.harness import Row, race, timed
+
+
+def dense(rows, columns, classes=2, raw=False):
+    """Correlated columns, labels drawn from a linear model, and a noisy numeric target."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((rows, columns))
+    X += rng.standard_normal((rows, 1))
+    X /= 2**0.5
+    scores = X @ rng.standard_normal((columns, classes)) / columns**0.5
+    labels = (scores + rng.gumbel(size=scores.shape)).argmax(1)
+    if raw:
+        X *= np.logspace(-2, 3, columns)
+        X += np.linspace(0, 100, columns)
+    return X, labels, scores[:, 0] + rng.standard_normal(rows)
+
+
+def sparse(rows, columns, entries=30):
+    """Columns whose frequencies follow Zipf's law, as words do."""
+    rng = np.random.default_rng(0)
+    ranks = ((columns + 1.0) ** rng.random(rows * entries)).astype(np.int32) - 1
+    starts = np.arange(0, len(ranks) + 1, entries, dtype=np.int32)
+    parts = np.ones(len(ranks)), rng.permutation(columns).astype(np.int32)[ranks], starts
+    X = scipy.sparse.csr_array(parts, (rows, columns))
+    X.sum_duplicates()
+    scores = X @ rng.normal(0, 0.4, columns)
+    return X, (scores - scores.mean() + rng.logistic(size=rows) > 0).astype(int)
+
+
+def class_objective(X, labels, alpha=0.0):
+    """In float64, from the coefficients, so that every library is judged alike."""
+
+    def objective(model):
+        data = model[0].transform(X) if isinstance(model, Pipeline) else X
+        model = model[-1] if isinstance(model, Pipeline) else model
+        w = np.atleast_2d(model.coef_).astype(float)
+        scores = np.asarray(data @ w.T) + model.intercept_
+        scores = np.hstack([np.zeros_like(scores), scores]) if len(w) == 1 else scores
+        chosen = scipy.special.log_softmax(scores, axis=1)[np.arange(len(labels)), labels]
+        return alpha / 2 * np.sum(w**2) - chosen.mean()
+
+    return objective
+
+
+def logistic(job, X, labels, peers, target=2):
+    known = {
+        "lbfgs": lambda: LogisticRegression(C=np.inf),
+        "scaler + lbfgs": lambda: make_pipeline(StandardScaler(), LogisticRegression(C=np.inf)),
+        "newton-cholesky": lambda: LogisticRegression(C=np.inf, solver="newton-cholesky"),
+        "glum": lambda: GeneralizedLinearRegressor(family="binomial", alpha=0),
+    }
+    runs = {name: lambda make=known[name]: make().fit(X, labels) for name in peers}
+    ours = ds.LinearClassifier(alpha=0)
+    return race(job, lambda: ours.fit(X, labels), runs, class_objective(X, labels), 1e-5, target)
+
+
+def dense_fits():
+    X, labels, y = dense(2_000_000, 20, raw=True)
+    peers = ["scaler + lbfgs", "newton-cholesky", "glum"]
+    yield logistic("Logistic, 2M x 20, unscaled", X, labels, peers, target=8)
+    yield race(
+        "Least squares, 2M x 20",
+        lambda: ds.LinearRegressor().fit(X, y),
+        {"Ridge": lambda: Ridge(1e-9).fit(X, y)},
+        lambda model: np.mean((model.predict(X) - y) ** 2),
+        target=2,
+    )
+    X, labels, _ = dense(2_000_000, 20)
+    peers = ["lbfgs", "newton-cholesky"]
+    yield logistic("Logistic, 2M x 20, standardised", X, labels, peers, target=4)
+    X, labels = X[:1_000_000], labels[:1_000_000]
+    forms = {"float32": np.float32, "Fortran order": np.asfortranarray, "pandas": pd.DataFrame}
+    for name, form in forms.items():
+        yield logistic(f"Logistic, 1M x 20, {name}", form(X), labels, peers)
+    for rows, columns in [(100, 2), (10_000, 20), (1_000_000, 2), (500_000, 200), (100_000, 1000)]:
+        X, labels, _ = dense(rows, columns)
+        usable = peers if columns < 100 else ["lbfgs"]
+        target = 2 if X.size > 1e6 else 1
+        yield logistic(f"Logistic, {rows:,} x {columns:,}", X, labels, usable, target)
+    for rows, classes in [(300_000, 10), (50_000, 100)]:
+        X, labels, _ = dense(rows, 20, classes)
+        yield logistic(f"Softmax, {rows:,} x 20, {classes} classes", X, labels, ["lbfgs"])
+
+
+def sparse_fits():
+    for rows, columns, target in [(500_000, 1_000_000, 3), (200_000, 10_000_000, 2)]:
+        X, labels = sparse(rows, columns)
+        # Each is told to stop as soon as it is within the tolerance.
+        peers = {"liblinear": LogisticRegression(solver="liblinear", tol=3e-4)}
+        yield race(
+            f"Sparse logistic, {rows:,} x {columns:,}",
+            lambda X=X, labels=labels: ds.LinearClassifier(alpha=1 / len(labels)).fit(X, labels),
+            {name: lambda x=x, X=X, labels=labels: x.fit(X, labels) for name, x in peers.items()},
+            class_objective(X, labels, 1 / rows),
+            tolerance=1e-3,
+            target=target,
+        )
+
+
+def streams():
+    for name, (X, labels, *_) in {"20": dense(20_000, 20), "1M": sparse(20_000, 10**6)}.items():
+        chunks = [(X[i : i + 100], labels[i : i + 100]) for i in range(0, len(labels), 100)]
+
+        def through(model, chunks=chunks):
+            for chunk in chunks:
+                model.partial_fit(*chunk, classes=[0, 1])
+            return model
+
+        yield race(
+            f"partial_fit, 200 chunks of 100 x {name}",
+            lambda through=through: through(ds.LinearClassifier(alpha=1e-4)),
+            {"SGDClassifier": lambda through=through: through(SGDClassifier("log_loss"))},
+            class_objective(X, labels, 1e-4),
+            target=1,
+        )
+
+
+def predictions():
+    X, labels, _ = dense(2_000_000, 20)
+    for dtype in (np.float64, np.float32):
+        X = X.astype(dtype)
+        models = ds.LinearClassifier(alpha=1e-4), LogisticRegression(tol=1e-8)
+        models = [model.fit(X[:10_000], labels[:10_000]) for model in models]
+        for rows in (X[:1], X):
+            ours, theirs = (timed(lambda m=m, rows=rows: m.predict(rows), 0.3) for m in models)
+            same = np.mean(ours.result == theirs.result) > 0.999
+            job = f"predict, {len(rows):,} x 20, {dtype.__name__}"
+            yield Row(job, ours.best, "LogisticRegression", theirs.best, same, ours.first, 1)
+
+
+def plain_sgd():
+    """One epoch of the same update: scikit-learn's loss is half ours, so its rate is twice."""
+    cases = [("20", "shuffle", 4), ("20", "blocks", 8), ("200", "shuffle", 2.5)]
+    for name, sampling, target in [*cases, ("1M sparse", "shuffle", 2.5)]:
+        if name.isdigit():
+            X, _, y = dense(20_000_000 // int(name), int(name))
+        else:
+            X, y = sparse(500_000, 1_000_000)
+        ours = ds.LinearRegressor(method=ds.SGD(1e-4, batch_size=1, epochs=1, sampling=sampling))
+        peer = SGDRegressor(penalty=None, learning_rate="constant", eta0=2e-4, max_iter=1, tol=None)
+        yield race(
+            f"SGD epoch at batch 1, {name} columns, {sampling}",
+            lambda X=X, y=y, ours=ours: ours.fit(X, y),
+            {"SGDRegressor": lambda X=X, y=y, peer=peer: peer.fit(X, y)},
+            lambda model, X=X, y=y: np.mean((model.predict(X) - y) ** 2),
+            tolerance=0.03,  # The orders differ, and a constant rate ends on noise.
+            target=target,
+        )
+
+
+def rows():
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    for group in (dense_fits, sparse_fits, streams, predictions, plain_sgd):
+        yield from group()
