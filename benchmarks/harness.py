@@ -15,7 +15,7 @@ class Timing:
 
 
 def timed(function: Callable[[], Any], seconds: float = 1.0) -> Timing:
-    """Call once, then repeat for about `seconds`. A call of over five times that is not repeated."""
+    """Call once, then repeat for about `seconds`. A far longer call is not repeated."""
     gc.collect()
     times = []
     while not times or (sum(times[1:]) < seconds and times[0] < 5 * seconds):

@@ -97,7 +97,7 @@ _BINARY = [np.add, np.subtract, np.multiply, np.logaddexp, lambda u, v: u / (1 +
 
 @st.composite
 def generated(draw):
-    """A random model on random shapes, with its data. Values are (rows, 1, d or k), or lack rows."""
+    """A random model on random shapes, with its data. Each row has 1, d or k values."""
     rows, d, k = draw(st.integers(1, 300)), draw(st.integers(1, 40)), draw(st.integers(1, 20))
     rng = np.random.default_rng(draw(st.integers(0, 1000)))
     layout = draw(st.sampled_from([np.ascontiguousarray, np.asfortranarray, np.flip]))

@@ -28,8 +28,12 @@ class TestSciPys(test_minpack.TestCurveFit):
 
 
 def test_the_signature_is_scipys():
-    ours, theirs = (inspect.signature(f).parameters.values() for f in (ds.curve_fit, scipy.optimize.curve_fit))
-    assert [(x.name, x.kind, x.default) for x in ours] == [(x.name, x.kind, x.default) for x in theirs]
+    ours, theirs = (
+        inspect.signature(f).parameters.values() for f in (ds.curve_fit, scipy.optimize.curve_fit)
+    )
+    assert [(x.name, x.kind, x.default) for x in ours] == [
+        (x.name, x.kind, x.default) for x in theirs
+    ]
 
 
 T, Y = noisy_decay(60)

@@ -32,7 +32,9 @@ _AMPLE_STEPS = 500  # A larger `maxfev` is a plea for patience, which the defaul
 class _Positional(FunctionModel):
     """`f(xdata, *params)`. `as_xdata` turns a block of rows back into what `f` expects."""
 
-    def __init__(self, function: Callable[..., Any], count: int, as_xdata: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], count: int, as_xdata: Callable[[Any], Any]
+    ) -> None:
         self.function, self.as_xdata, self.constants = function, as_xdata, {}
         self.description = getattr(function, "__name__", "f")
         self.sources = {"xdata": Source("xdata", "numbers")}
@@ -41,7 +43,9 @@ class _Positional(FunctionModel):
     def parameters(self, levels: Levels, classes: int | None) -> list[Parameter]:
         return [Parameter(name) for name in self.names]
 
-    def call(self, function: Callable[..., Any], inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Any:
+    def call(
+        self, function: Callable[..., Any], inputs: Mapping[str, Any], params: Mapping[str, Any]
+    ) -> Any:
         return function(self.as_xdata(inputs["xdata"]), *(params[name] for name in self.names))
 
 
@@ -82,7 +86,10 @@ def curve_fit(
         trial = f(xdata, *(np.ones(count) if p0 is None else np.ravel(p0)))
         ydata = np.full(np.size(trial), ydata.item())
     if count > ydata.size and method in (None, "lm") and not limits:
-        raise TypeError(f"The number of func parameters={count} must not exceed the number of data points={ydata.size}")
+        raise TypeError(
+            f"The number of func parameters={count} must not exceed the number of data "
+            f"points={ydata.size}"
+        )
 
     budget, gradient = _step_budget(kwargs), jac if callable(jac) else "auto"
     if callable(jac) and kwargs.get("col_deriv"):
@@ -94,7 +101,8 @@ def curve_fit(
     elif sigma is not None and sigma.size != 1 and sigma.shape != ydata.shape:
         raise ValueError("`sigma` has incorrect shape.")
     error_bars = 1.0 if sigma is None else np.abs(sigma).squeeze()
-    target, options = ydata, {"sigma": error_bars} if sigma is not None or absolute_sigma else {}
+    target = ydata
+    options: dict[str, Any] = {"sigma": error_bars} if sigma is not None or absolute_sigma else {}
     if kwargs.get("loss", "linear") != "linear":
         loss, target = _robust(kwargs, ydata, error_bars)
         options = {"loss": loss}
@@ -114,7 +122,13 @@ def curve_fit(
     if not full_output:
         return popt, pcov
     residuals = (np.ravel(f(xdata, *popt)) - ydata) / error_bars
-    return popt, pcov, {"nfev": round(fit.passes), "fvec": residuals}, fit.result.solution.verdict, 1
+    return (
+        popt,
+        pcov,
+        {"nfev": round(fit.passes), "fvec": residuals},
+        fit.result.solution.verdict,
+        1,
+    )
 
 
 def _is_series(data: Any) -> bool:
@@ -137,16 +151,22 @@ def _limits(bounds: Any, count: int) -> dict[str, tuple[float, float]]:
     if np.isscalar(low) and np.isscalar(high) and (low, high) == (-np.inf, np.inf):
         return {}
     if any(np.size(side) not in (1, count) for side in (low, high)):
-        raise ValueError(f"Each side of `bounds` needs one value, or one for each of {count} parameters.")
+        raise ValueError(
+            f"Each side of `bounds` needs one value, or one for each of {count} parameters."
+        )
     pairs = np.broadcast_to(np.stack(np.broadcast_arrays(np.ravel(low), high), 1), (count, 2))
-    return {f"p{i}": tuple(pair) for i, pair in enumerate(pairs) if tuple(pair) != (-np.inf, np.inf)}
+    return {
+        f"p{i}": tuple(pair) for i, pair in enumerate(pairs) if tuple(pair) != (-np.inf, np.inf)
+    }
 
 
 def _check_choices(method: str | None, nan_policy: str | None, is_bounded: bool) -> None:
     if method not in (None, "lm", "trf", "dogbox"):
         raise ValueError("`method` must be 'trf', 'dogbox' or 'lm'.")
     if method == "lm" and is_bounded:
-        raise ValueError("Method 'lm' only works for unconstrained problems. Use 'trf' or 'dogbox' instead.")
+        raise ValueError(
+            "Method 'lm' only works for unconstrained problems. Use 'trf' or 'dogbox' instead."
+        )
     if nan_policy == "propagate":
         raise ValueError("`nan_policy='propagate'` is not supported by this function.")
     if nan_policy not in (None, "raise", "omit"):
@@ -181,7 +201,9 @@ def _without_nan(xdata: Any, ydata: np.ndarray, sigma: np.ndarray | None) -> tup
     return xdata[..., ~missing], ydata[..., ~missing], sigma
 
 
-def _decorrelated(f: Callable[..., Any], gradient: Any, ydata: np.ndarray, covariance: np.ndarray) -> tuple[Any, ...]:
+def _decorrelated(
+    f: Callable[..., Any], gradient: Any, ydata: np.ndarray, covariance: np.ndarray
+) -> tuple[Any, ...]:
     """With correlated errors, fit combinations of the rows that are independent."""
     try:
         factor = np.linalg.cholesky(covariance)
@@ -199,7 +221,7 @@ def _decorrelated(f: Callable[..., Any], gradient: Any, ydata: np.ndarray, covar
 
 def _as_rows(xdata: Any, count: int) -> tuple[np.ndarray, Callable[[Any], Any]]:
     """`xdata` with its rows first, and the way back."""
-    shape = xdata.shape if isinstance(xdata, np.ndarray) else ()
+    shape: tuple[int, ...] = xdata.shape if isinstance(xdata, np.ndarray) else ()
     if shape[:1] == (count,) and (len(shape) == 1 or shape[-1] != count):
         return xdata, lambda rows: rows
     if shape[-1:] == (count,):
@@ -220,7 +242,9 @@ def _covariance(fit: Fit, absolute_sigma: bool) -> np.ndarray:
     result = fit.result
     information, size = result.solution.information, len(result.solution.theta)
     if information is not None and information.held.any():
-        released = replace(information, held=result.model.parameters.low == result.model.parameters.high)
+        released = replace(
+            information, held=result.model.parameters.low == result.model.parameters.high
+        )
         result = replace(result, solution=replace(result.solution, information=released))
     uncertainty = result.uncertainty
     covariance = uncertainty.factor @ uncertainty.factor.T

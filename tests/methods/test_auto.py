@@ -58,7 +58,11 @@ def test_rare_columns_and_rare_events(loss, intercept):
     X = np.column_stack([np.ones(MILLION), rng.normal(5e4, 1e3, MILLION), np.zeros(MILLION)])
     score = intercept + (X[:, 1] - 5e4) / 2e3
     family = {"squared": "Gaussian", "logit": "Binomial", "log_poisson": "Poisson"}[loss]
-    y = {"squared": score + rng.normal(size=MILLION), "logit": score + rng.logistic(size=MILLION) > 0, "log_poisson": rng.poisson(np.exp(score))}[loss] * 1.0
+    y = {
+        "squared": score + rng.normal(size=MILLION),
+        "logit": score + rng.logistic(size=MILLION) > 0,
+        "log_poisson": rng.poisson(np.exp(score)),
+    }[loss] * 1.0
     X[[17, 500_000, 900_001], 2], y[[17, 500_000, 900_001]] = 1, [0, 1, 1]
     fit = ds.fit(lambda X, w: X @ w, X, y, loss=loss, init={"w": np.zeros(3)})
     exact = sm.GLM(y, X, getattr(sm.families, family)()).fit(values(fit), tol=1e-12, maxiter=3)
@@ -81,7 +85,12 @@ MODELS = {  # The model, its truth, and each parameter's powers of the units of 
     "peak": (peak, [2, 3, 0.4], [0, 1, 1], [1, 0, 0]),
     "saturation": (lambda x, top, half: top * x / (half + x), [3, 0.7], [0, 1], [1, 0]),
     "dose": (lambda x, top, k, h: top / (1 + (k / x) ** h), [3, 2, 2.5], [0, 1, 0], [1, 0, 0]),
-    "growth": (lambda x, top, r, m: top / (1 + np.exp(-r * (x - m))), [3, 2, 2], [0, -1, 1], [1, 0, 0]),
+    "growth": (
+        lambda x, top, r, m: top / (1 + np.exp(-r * (x - m))),
+        [3, 2, 2],
+        [0, -1, 1],
+        [1, 0, 0],
+    ),
     "wave": (lambda x, a, w, c: a * np.cos(w * x) + c, [1, 17, 2], [0, -1, 0], [1, 0, 1]),
 }
 
@@ -98,7 +107,9 @@ def test_units_and_row_order_change_nothing_else(name, x_power, y_power, seed, h
     units = 10.0 ** (np.multiply(per_x, x_power) + np.multiply(per_y, y_power))
     init = dict(zip(model.__code__.co_varnames[1:], 1.01 * units * truth, strict=True))
     order = rng.permutation(len(x))
-    fit = ds.fit(model, x[order] * 10.0**x_power, y[order] * 10.0**y_power, init=init if has_start else None)
+    fit = ds.fit(
+        model, x[order] * 10.0**x_power, y[order] * 10.0**y_power, init=init if has_start else None
+    )
     assert_allclose(values(fit) / units, expected, rtol=1e-6)
     assert_allclose(errors(fit) / units, np.sqrt(covariance.diagonal()), rtol=1e-4)
 
@@ -126,7 +137,10 @@ def test_other_losses_on_a_curve(loss, function, rows):
     y[::20] += 2
     fit = ds.fit(decay, t, y, loss=loss or function)
     polished = scipy.optimize.minimize(
-        lambda w: function(decay(t, *w), y).mean(), values(fit), method="Nelder-Mead", options={"fatol": 1e-12, "maxfev": 300}
+        lambda w: function(decay(t, *w), y).mean(),
+        values(fit),
+        method="Nelder-Mead",
+        options={"fatol": 1e-12, "maxfev": 300},
     )
     assert fit.status == "converged"
     assert fit.loss <= polished.fun + 1e-7 * abs(polished.fun)
@@ -150,14 +164,20 @@ def test_a_likelihood_as_the_model(model, rows):
 
 def test_a_median_as_the_model():
     x = np.random.default_rng(0).exponential(size=101)
-    assert ds.fit(lambda x, m: abs(x - m), x, loss="model").params["m"] == pytest.approx(np.median(x))
+    assert ds.fit(lambda x, m: abs(x - m), x, loss="model").params["m"] == pytest.approx(
+        np.median(x)
+    )
 
 
 def test_a_dead_centre_is_revived():
     rng = np.random.default_rng(0)
-    X = np.concatenate([centre + rng.normal(0, 0.1, (50, 2)) for centre in ([0, 0], [3, 0], [0, 3])])
+    X = np.concatenate(
+        [centre + rng.normal(0, 0.1, (50, 2)) for centre in ([0, 0], [3, 0], [0, 3])]
+    )
     start = {"centres": [[0, 0], [2, 1], [90, 90]]}
-    fit = ds.fit(lambda X, centres: ((X[:, None] - centres) ** 2).sum(2).min(1), X, loss="model", init=start)
+    fit = ds.fit(
+        lambda X, centres: ((X[:, None] - centres) ** 2).sum(2).min(1), X, loss="model", init=start
+    )
     assert fit.loss == pytest.approx(X.reshape(3, 50, 2).var(1).sum(1).mean())
 
 
@@ -167,7 +187,9 @@ def test_a_corner_in_the_model(seed):
     x = np.arange(12.0)
     y = 1 + 2 * np.maximum(x - 5, 0) + rng.normal(0, 0.8, 12)
     fit = ds.fit(lambda x, a, b, c: a + b * np.maximum(x - c, 0), x, y)
-    profile = [np.polyfit(np.maximum(x - c, 0), y, 1, full=True)[1][0] for c in np.arange(3, 8, 0.01)]
+    profile = [
+        np.polyfit(np.maximum(x - c, 0), y, 1, full=True)[1][0] for c in np.arange(3, 8, 0.01)
+    ]
     assert fit.loss * 12 <= min(profile) * (1 + 1e-6)
 
 
@@ -209,15 +231,48 @@ def test_losses_on_the_scale_of_y(loss, rows):
     y = rng.poisson(mean) if loss == "poisson" else rng.random(rows) < mean
     family = getattr(sm.families, "Poisson" if loss == "poisson" else "Binomial")
     with pytest.warns(sm.tools.sm_exceptions.DomainWarning):
-        exact = sm.GLM(1.0 * y, np.column_stack([x, x**0]), family(sm.families.links.Identity())).fit(tol=1e-13)
-    for fit in (ds.fit(line, x, y, loss=loss), ds.fit("y ~ linear(x)", {"x": x, "y": y}, loss=loss)):
+        exact = sm.GLM(
+            1.0 * y, np.column_stack([x, x**0]), family(sm.families.links.Identity())
+        ).fit(tol=1e-13)
+    for fit in (
+        ds.fit(line, x, y, loss=loss),
+        ds.fit("y ~ linear(x)", {"x": x, "y": y}, loss=loss),
+    ):
         assert_allclose(sorted(values(fit)), exact.params, rtol=1e-5)
         assert_allclose(sorted(errors(fit)), exact.bse, rtol=1e-4)
 
 
 def test_several_outputs_for_each_row():
     t, y = noisy_decay(100)
-    both = ds.fit(lambda t, a, k, c: np.stack([decay(t, a, k, c)] * 2, 1), t, np.column_stack([y, y + 0.1]))
+    both = ds.fit(
+        lambda t, a, k, c: np.stack([decay(t, a, k, c)] * 2, 1), t, np.column_stack([y, y + 0.1])
+    )
     stacked = ds.fit(decay, np.tile(t, 2), np.concatenate([y, y + 0.1]))
     assert_allclose([values(both), errors(both)], [values(stacked), errors(stacked)], rtol=1e-6)
     assert both.loss == pytest.approx(2 * stacked.loss)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_likelihood_that_is_bottomless_outside_its_domain(seed):
+    def gamma(x, shape, scale):
+        return (
+            scipy.special.gammaln(shape)
+            + shape * np.log(scale)
+            - (shape - 1) * np.log(x)
+            + x / scale
+        )
+
+    x = np.random.default_rng(0).gamma(3, 200, 5000)
+    shape, _, scale = scipy.stats.gamma.fit(x, floc=0)
+    assert_allclose(values(ds.fit(gamma, x, loss="model", seed=seed)), [shape, scale], rtol=1e-6)
+
+
+@pytest.mark.parametrize("activation", [np.tanh, lambda z: np.maximum(z, 0)])
+def test_a_small_network_ends_on_a_plateau(activation):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1000, 3))
+    y = np.sin(X[:, 0]) * X[:, 1] + rng.normal(0, 0.1, 1000)
+    init = {"W": rng.normal(size=(3, 16)), "b": np.zeros(16), "v": rng.normal(0, 0.1, 16)}
+    fit = ds.fit(lambda X, W, b, v: activation(X @ W + b) @ v, X, y, init=init)
+    assert fit.status == "stopped"
+    assert fit.loss < 0.025

@@ -104,9 +104,13 @@ def test_hinge_matches_libsvm():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(300, 5))
     y = X[:, 0] + rng.normal(size=300) > 0
-    problem = ds.Problem(linear, X, y, init={"w": np.zeros(5), "b": 0}, loss="hinge", penalty=ds.L2(0.01, on="w"))
+    problem = ds.Problem(
+        linear, X, y, init={"w": np.zeros(5), "b": 0}, loss="hinge", penalty=ds.L2(0.01, on="w")
+    )
     exact = SVC(kernel="linear", C=1 / 3, tol=1e-10).fit(X, y)
-    assert problem.fit().loss == pytest.approx(problem.loss({"w": exact.coef_[0], "b": exact.intercept_[0]}), rel=1e-7)
+    assert problem.fit().loss == pytest.approx(
+        problem.loss({"w": exact.coef_[0], "b": exact.intercept_[0]}), rel=1e-7
+    )
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(200, 10), (20, 50), (30_000, 10)])
@@ -122,8 +126,12 @@ def test_sparse_logistic_matches_saga():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(300, 8))
     y = X[:, 0] - X[:, 1] + rng.logistic(size=300) > 0
-    fit = ds.fit(linear, X, y, init={"w": np.zeros(8), "b": 0}, loss="logit", penalty=ds.L1(0.03, on="w"))
-    exact = LogisticRegression(l1_ratio=1, C=1 / 9, solver="saga", tol=1e-12, max_iter=10**5).fit(X, y)
+    fit = ds.fit(
+        linear, X, y, init={"w": np.zeros(8), "b": 0}, loss="logit", penalty=ds.L1(0.03, on="w")
+    )
+    exact = LogisticRegression(l1_ratio=1, C=1 / 9, solver="saga", tol=1e-12, max_iter=10**5).fit(
+        X, y
+    )
     assert_allclose(values(fit), [*exact.coef_[0], *exact.intercept_], rtol=1e-6)
 
 

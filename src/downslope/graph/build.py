@@ -97,7 +97,7 @@ def _small_power(base: Node, exponent: float) -> Node | None:
     return apply("multiply", apply("power", base, constant(exponent - 1)), base)
 
 
-def along(axis: int | Node) -> Coordinate:
+def along(axis: Any) -> Coordinate:
     return Coordinate(0, ((axis, 1),))
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from downslope.graph import build
+from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import ENTRIES, Node, Shape, ancestry
 from downslope.graph.nodes import Mapping as IndexMapping
 from downslope.graph.operations import OPERATIONS
@@ -34,7 +34,7 @@ def evaluate_variables(roots: Sequence[Node], values: Mapping[Node, Any]) -> lis
     return [value[..., 0] for value in evaluate(roots, lifted)]
 
 
-@lru_cache(maxsize=256)
+@graph_cache
 def _steps(roots: tuple[Node, ...], given: frozenset[Node]) -> list[Node]:
     order = [node for node in ancestry(roots, lambda each: each not in given) if node not in given]
     needed = {source for node in order for source in _factors(node) or node.inputs} | set(roots)
@@ -99,7 +99,7 @@ def _scatter(node: Node, known: Values, entries: int) -> np.ndarray:
         values = known[source]
         positions = _positions(mapping, values.shape[:-1], known)
         if node.detail.tiles:
-            places = (np.broadcast_to(each, (*values.shape[:-1], 1))[..., 0] for each in positions)
+            places = [np.broadcast_to(each, (*values.shape[:-1], 1))[..., 0] for each in positions]
             result[*places] = values
         else:
             *places, values = np.broadcast_arrays(*positions, row, values)

@@ -27,7 +27,7 @@ DTYPES: dict[Type, type] = {"float": np.float64, "index": np.int64, "bool": np.b
 class Node:
     """One array in a graph. `detail` holds what its kind needs: a name, an operation, axes."""
 
-    __slots__ = ("__weakref__", "detail", "inputs", "kind", "per_row", "shape", "type")
+    __slots__ = ("__weakref__", "detail", "inputs", "is_heavy", "kind", "per_row", "shape", "type")
 
     kind: Kind
     detail: Any
@@ -35,6 +35,7 @@ class Node:
     shape: Shape
     type: Type
     per_row: bool
+    is_heavy: bool  # It keeps alive a large constant, or a user's function.
 
     @property
     def size(self) -> int:
@@ -62,7 +63,7 @@ class Coordinate(NamedTuple):
     """A position along one axis: an offset plus multiples of loop axes and of index nodes."""
 
     offset: int = 0
-    terms: tuple[tuple[int | Node, int], ...] = ()
+    terms: tuple[tuple[Any, int], ...] = ()  # An axis or an index, and its multiplier.
 
 
 Mapping = tuple[Coordinate, ...]
@@ -81,6 +82,7 @@ class Scattering(NamedTuple):
     tiles: bool = False  # Every entry is written exactly once, as in a concatenation.
 
 
+_LARGEST_LIGHT_BYTES = 1 << 15
 _interned: WeakValueDictionary[tuple, Node] = WeakValueDictionary()
 _interning = threading.RLock()
 
@@ -94,6 +96,8 @@ def make(
         return known
     node = Node()
     node.kind, node.detail, node.inputs, node.shape, node.type, node.per_row = key
+    is_large = kind == "constant" and len(detail) > _LARGEST_LIGHT_BYTES
+    node.is_heavy = is_large or kind == "opaque" or any(source.is_heavy for source in inputs)
     with _interning:
         return _interned.setdefault(key, node)
 
@@ -109,7 +113,7 @@ def column(name: str, shape: Shape = (), type: Type = "float") -> Node:
 
 
 def constant(value: Any, type: Type = "float") -> Node:
-    array = np.asarray(value, DTYPES[type])
+    array: np.ndarray = np.asarray(value, DTYPES[type])
     return make("constant", array.tobytes(), (), array.shape, type, False)
 
 

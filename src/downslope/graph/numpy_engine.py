@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from downslope.graph.caching import graph_cache
 from downslope.graph.interpret import Values, evaluate
 from downslope.graph.nodes import DTYPES, ENTRIES, ROW_COUNT, STEP, Node, ancestry
 from downslope.graph.programs import Columns, Cursor, Fold, Loop
@@ -23,7 +23,7 @@ class _Outline(NamedTuple):
     chunk: int
 
 
-@lru_cache(maxsize=256)
+@graph_cache
 def _outline(roots: tuple[Node, ...]) -> _Outline:
     order = ancestry(roots)
     inputs = [node for node in order if node.kind == "input" and node not in (ROW_COUNT, STEP)]
@@ -52,14 +52,22 @@ def _read(nodes: Sequence[Node], columns: Columns, rows: Any) -> tuple[Values, i
     return taken, entries
 
 
-def _known(roots: tuple[Node, ...], variables: Mapping[str, Any], count: int, step: int = 0) -> Values:
+def _known(
+    roots: tuple[Node, ...], variables: Mapping[str, Any], count: int, step: int = 0
+) -> Values:
     known: Values = {ROW_COUNT: np.array([count]), STEP: np.array([step])}
     for node in _outline(roots).variables:
         known[node] = np.asarray(variables[node.detail], DTYPES[node.type])[..., None]
     return known
 
 
-def _add_up(roots: tuple[Node, ...], columns: Columns, known: Values, chunks: Sequence[Any], out: Sequence[np.ndarray] = ()) -> Values:
+def _add_up(
+    roots: tuple[Node, ...],
+    columns: Columns,
+    known: Values,
+    chunks: Sequence[Any],
+    out: Sequence[np.ndarray] = (),
+) -> Values:
     """The sums over rows. Roots that have rows are written to `out`."""
     outline, written = _outline(roots), [root for root in roots if root.per_row]
     sums = [np.zeros((*node.shape, 1)) for node in outline.totals]
@@ -87,7 +95,9 @@ class NumPyFold:
         self.roots, self.columns, self.out = fold.outputs, columns, out
         self.chunk = 1 << 62 if whole else _outline(self.roots).chunk
 
-    def __call__(self, values: Mapping[str, Any], spans: np.ndarray, order: np.ndarray | None = None) -> list[np.ndarray]:
+    def __call__(
+        self, values: Mapping[str, Any], spans: np.ndarray, order: np.ndarray | None = None
+    ) -> list[np.ndarray]:
         chunks: list[Any]
         if len(spans) == 1:
             chunks = [
@@ -100,7 +110,9 @@ class NumPyFold:
             chunks = [rows[start : start + self.chunk] for start in range(0, len(rows), self.chunk)]
         chunks = chunks if order is None else [order[rows] for rows in chunks]
         known = _known(self.roots, values, int((spans[:, 1] - spans[:, 0]).sum()))
-        return _finished(self.roots, known | _add_up(self.roots, self.columns, known, chunks, self.out))
+        return _finished(
+            self.roots, known | _add_up(self.roots, self.columns, known, chunks, self.out)
+        )
 
 
 def span_rows(spans: np.ndarray) -> np.ndarray:
@@ -110,7 +122,13 @@ def span_rows(spans: np.ndarray) -> np.ndarray:
 
 
 class NumPyLoop:
-    def __init__(self, loop: Loop, columns: Columns, whole: bool = False, add_up: Callable[..., Values] | None = None) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        columns: Columns,
+        whole: bool = False,
+        add_up: Callable[..., Values] | None = None,
+    ) -> None:
         """`add_up(values, start, count, order)` gives a batch's sums, if another engine is to."""
         self.loop, self.columns, self.add_up = loop, columns, add_up
         self.roots = (*(new for _, new in loop.updates), *loop.records)
@@ -126,7 +144,9 @@ class NumPyLoop:
             start = cursor.position % cursor.rows
             count = min(cursor.batch_size, cursor.rows - start)
             known = _known(self.roots, self.values, count, cursor.step)
-            sums = self.sums(known, start if order is None else cursor.position - first, count, order)
+            sums = self.sums(
+                known, start if order is None else cursor.position - first, count, order
+            )
             results = _finished(self.roots, known | sums)
             for (variable, _), value in zip(self.loop.updates, results, strict=False):
                 self.values[variable.detail][...] = value

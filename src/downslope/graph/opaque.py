@@ -62,9 +62,9 @@ class Opaque:
             _slope(
                 lambda to, entry=entry: moved(entry, to),
                 centre,
-                at[entry],
-                low[entry],
-                high[entry],
+                float(at[entry]),
+                float(low[entry]),
+                float(high[entry]),
                 self.step,
             )
             for entry in np.ndindex(at.shape)

@@ -46,7 +46,8 @@ def _define(
     own: Callable[..., Any] | None = None,
     special: bool = False,
 ) -> None:
-    takes = takes or ("float",) * len(partials)
+    real: tuple[Type, ...] = ("float",)
+    takes = takes or real * len(partials)
     OPERATIONS[name] = Operation(name, partials, takes, gives, growth, own, special)
 
 

@@ -25,6 +25,10 @@ class Fold:
     dtype: type = np.float64
     ordered: bool = False  # Its spans are of positions in a list of rows.
 
+    @property
+    def is_heavy(self) -> bool:
+        return any(node.is_heavy for node in self.outputs)
+
 
 @dataclass(frozen=True)
 class Loop:
@@ -36,6 +40,10 @@ class Loop:
     # A scattered sum, and variables that change only at the entries which it touches.
     sparse: tuple[tuple[Node, tuple[Node, ...]], ...] = ()
     dtype: type = np.float64
+
+    @property
+    def is_heavy(self) -> bool:
+        return any(value.is_heavy for _, value in self.updates)
 
 
 @dataclass
@@ -52,7 +60,9 @@ class Cursor:
 
 
 class FoldKernel(Protocol):
-    def __call__(self, values: Mapping[str, Any], spans: np.ndarray, order: np.ndarray | None = None) -> list[np.ndarray]:
+    def __call__(
+        self, values: Mapping[str, Any], spans: np.ndarray, order: np.ndarray | None = None
+    ) -> list[np.ndarray]:
         """The outputs without rows, over the (start, stop) `spans`.
 
         The others go into the arrays that the kernel was made with.

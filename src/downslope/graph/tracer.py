@@ -54,7 +54,7 @@ def _refuse(reason: str) -> Callable[..., NoReturn]:
     return method
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+def _method(function: Any) -> Callable[..., Any]:
     return lambda self, *args, **keywords: function(self, *args, **keywords)
 
 

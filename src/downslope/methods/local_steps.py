@@ -42,7 +42,9 @@ class LocalSteps:
 
     def __post_init__(self) -> None:
         if not isinstance(self.method, Descent):
-            raise TypeError(f"LocalSteps takes a hand-set method, such as ds.Adam(), not {self.method!r}.")
+            raise TypeError(
+                f"LocalSteps takes a hand-set method, such as ds.Adam(), not {self.method!r}."
+            )
         if not isinstance(self.rounds, int | np.integer) or self.rounds < 1:
             raise ValueError(f"rounds must be a whole number from 1 up, not {self.rounds!r}.")
         if self.method.stop or self.method.average is not False:
@@ -60,10 +62,22 @@ class LocalSteps:
         def solution(status: Status, verdict: str) -> Solution:
             step, loss, theta = min(path, key=_loss_of) if status == "diverged" else path[-1]
             no_errors = "local steps do not look at the curvature"
-            return Solution(theta, loss, status, verdict, repr(self), step, _trail(path), no_errors=no_errors, bookmark=mark)
+            return Solution(
+                theta,
+                loss,
+                status,
+                verdict,
+                repr(self),
+                step,
+                _trail(path),
+                no_errors=no_errors,
+                bookmark=mark,
+            )
 
         for done in range(1, self.rounds + 1):
-            share = objective.rows.folded(partial(_round, method, objective.without_rows(), mark), _added)
+            share = objective.rows.folded(
+                partial(_round, method, objective.without_rows(), mark), _added
+            )
             values = {name: total / share.rows for name, total in share.values.items()}
             mark = replace(mark, values=values, step=share.steps, position=mark.position + 1)
             objective.visits[0] += share.visits
@@ -81,14 +95,20 @@ class LocalSteps:
 
 def _round(method: Descent, objective: Objective, mark: Bookmark, rows: Rows) -> _Share:
     """The bookmark counts rounds as epochs of one row, so each round has an order of its own."""
-    descent = Descending(method, objective.on(rows), Run(bookmark=replace(mark, position=mark.position * (method.epochs or 1))))
+    descent = Descending(
+        method,
+        objective.on(rows),
+        Run(bookmark=replace(mark, position=mark.position * (method.epochs or 1))),
+    )
     descent.advance()
-    values = {name: rows.count * descent.kernel.values[name].astype(np.float64) for name in mark.values}
+    values = {
+        name: rows.count * descent.kernel.values[name].astype(np.float64) for name in mark.values
+    }
     return _Share(rows.count, values, descent.cursor.step, descent.cursor.position - descent.begin)
 
 
 def _added(*shares: _Share) -> _Share:
-    values = {name: sum(each.values[name] for each in shares) for name in shares[0].values}
+    values = {name: np.sum([each.values[name] for each in shares], 0) for name in shares[0].values}
     rows, _, steps, visits = zip(*shares, strict=True)
     return _Share(sum(rows), values, max(steps), sum(visits))
 

@@ -67,7 +67,9 @@ class _Driver:
             return Tile(count, order=self.code.offset(self.order, "i32", at))
         return Tile(count, at - epoch_start)
 
-    def run_rows(self, plans: list[Plan], at: Value, count: Value | int, epoch_start: Value | int, end: Value) -> None:
+    def run_rows(
+        self, plans: list[Plan], at: Value, count: Value | int, epoch_start: Value | int, end: Value
+    ) -> None:
         if self.planner.indirect:
             Prefetcher(self.memory, plans, self.order, end).ahead_of(at, count)
         self.run(plans, Stage.ROWS, self.tile(at, count, epoch_start))

@@ -112,7 +112,7 @@ def _exp_series(terms: int) -> list[float]:
     reach = _LN2[0] / 2
     taylor = [reach**k / math.factorial(k + 2) for k in range(terms + 4)]
     kept = chebyshev.poly2cheb(taylor)[:terms]
-    return [each / reach**k for k, each in enumerate(chebyshev.cheb2poly(kept))]
+    return [float(each) / reach**k for k, each in enumerate(chebyshev.cheb2poly(kept))]
 
 
 def _split_exp(x: Value, tail: Value | None = None) -> tuple[Value, Value]:

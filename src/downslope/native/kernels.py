@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import ROW_COUNT, STEP, Node
 from downslope.graph.programs import Columns, Cursor, Fold, Loop
 from downslope.native.drivers import FoldDriver, LoopDriver, Slot, output_name
@@ -30,7 +30,7 @@ class _Compiled:
 
 
 # Nodes are interned with their constants, so equal programs are the same computation.
-@lru_cache(maxsize=128)
+@graph_cache
 def _compile(
     program: Fold | Loop, layouts: tuple[tuple[str, ColumnLayout], ...], *variant: bool
 ) -> _Compiled:
@@ -64,7 +64,9 @@ class NativeFold(_Instance):
         self.count = self.values.pop(ROW_COUNT.detail, None)
         self.spans: np.ndarray | None = None
 
-    def __call__(self, values: Mapping[str, Any], spans: np.ndarray, order: np.ndarray | None = None) -> list[np.ndarray]:
+    def __call__(
+        self, values: Mapping[str, Any], spans: np.ndarray, order: np.ndarray | None = None
+    ) -> list[np.ndarray]:
         for name, array in self.values.items():
             array[...] = values[name]
         if spans is not self.spans:

@@ -245,7 +245,7 @@ class NestWriter:
         for (start, terms), stride in zip(item.mapping, buffer.strides, strict=True):
             offset += start * stride
             for key, by in terms:
-                at = values[key].lane(lane) if isinstance(key, Entry) else point[key].at
+                at = point[key].at if isinstance(key, int) else values[key].lane(lane)
                 offset += at * (by * stride)
         if item.node.per_row and not buffer.row_starts:
             row = point[ROW].at if ROW in point else 0

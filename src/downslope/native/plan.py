@@ -72,7 +72,7 @@ def lane_stride(item: Entry, buffer: Buffer, lane: int | None, indirect: bool) -
         steps.append((buffer.row_stride, 1))
     if not all(isinstance(stride, int) for stride, _ in steps):
         return None
-    return sum(stride * by for stride, by in steps)  # type: ignore[misc]
+    return sum(stride * by for stride, by in steps if isinstance(stride, int))
 
 
 class Planner:

@@ -46,7 +46,7 @@ class Entry(NamedTuple):
 
     @property
     def indices(self) -> list[Entry]:
-        return [key for _, terms in self.mapping for key, _ in terms if isinstance(key, Entry)]  # type: ignore[misc]
+        return [key for _, terms in self.mapping for key, _ in terms if isinstance(key, Entry)]
 
     @property
     def operands(self) -> list[Entry]:
@@ -67,7 +67,7 @@ def entry(node: Node, mapping: Mapping) -> Entry:
 def _composed(inner: Mapping, outer: Mapping) -> Mapping:
     def replace(key: int | Node) -> Coordinate:
         if isinstance(key, Node):
-            return build.along(entry(key, build.restrict(outer, key.shape)))  # type: ignore[arg-type]
+            return build.along(entry(key, build.restrict(outer, key.shape)))
         return outer[key]
 
     return build.rekey(inner, replace)
@@ -192,7 +192,7 @@ class Schedule:
             self.need(nest, operand)
 
     def position(self, node: Node, uses: list[tuple[Nest, Entry]]) -> tuple[Stage, int, bool]:
-        """The latest stage and depth that come before all uses, and whether only records need it."""
+        """The latest stage and depth before all uses, and whether only records need it."""
         stage = Stage.AFTER if self.one_row or node in self.late else Stage.BEFORE
         if not self.one_row and (node.per_row or node.over_rows):
             stage = Stage.ROWS

@@ -84,25 +84,54 @@ def assemble(
     definition = earlier.definition if earlier else _define(model, table, [*init, *fixed], taken)
     _check_roles(definition, loss, y, [*init, *fixed, *bounds])
 
-    remembered = {} if earlier is None else earlier.levels | ({TARGET: earlier.classes} if earlier.classes else {})
-    intake = take_in(Request(definition, loss, options.missing == "drop", remembered), data, table, extras)
+    remembered = (
+        {}
+        if earlier is None
+        else earlier.levels | ({TARGET: earlier.classes} if earlier.classes else {})
+    )
+    intake = take_in(
+        Request(definition, loss, options.missing == "drop", remembered), data, table, extras
+    )
     rows, survey = intake.rows, intake.survey
-    declared = definition.parameters(intake.levels, len(intake.classes or ()) if isinstance(loss, Softmax) else None)
-    declared = list(earlier.parameters.declared) if earlier else [_shaped(x, [init, fixed]) for x in declared]
+    declared = definition.parameters(
+        intake.levels, len(intake.classes or ()) if isinstance(loss, Softmax) else None
+    )
+    declared = (
+        list(earlier.parameters.declared)
+        if earlier
+        else [_shaped(x, [init, fixed]) for x in declared]
+    )
     if not declared:
-        raise ValueError("The model has no parameters. An argument with a default is a constant, unless init names it.")
+        raise ValueError(
+            "The model has no parameters. An argument with a default is a constant, unless init "
+            "names it."
+        )
     shapes = {name: rows.columns[name].shape[1:] for name in definition.sources}
     while True:
         layout = Parameters(declared, init, bounds, fixed)
-        fitted = Model(definition, layout, loss, shapes, intake.levels, intake.classes, survey.titles.get(TARGET))
+        fitted = Model(
+            definition,
+            layout,
+            loss,
+            shapes,
+            intake.levels,
+            intake.classes,
+            survey.titles.get(TARGET),
+        )
         try:
             prediction = prediction_node(fitted, rows, options.gradient)
             break
         except NumberIndexedError as error:
             declared = _one_for_each_level(fitted, rows, error)
     if fitted.mixes_rows and is_dask(data):
-        raise ValueError(f"The model needs all its rows at once ({fitted.untraced}), so it cannot be fitted on Dask partitions.")
-    fitted.dtype, fitted.output_shape = np.dtype(options.dtype).type, _output_shape(fitted, prediction, rows)
+        raise ValueError(
+            f"The model needs all its rows at once ({fitted.untraced}), so it cannot be fitted on "
+            "Dask partitions."
+        )
+    fitted.dtype, fitted.output_shape = (
+        np.dtype(options.dtype).type,
+        _output_shape(fitted, prediction, rows),
+    )
 
     return Objective(
         fitted,
@@ -118,7 +147,9 @@ def assemble(
     )
 
 
-def _on_other_data(model: Model, column: str | None, options: Options, data: Any, y: Any = None) -> Objective:
+def _on_other_data(
+    model: Model, column: str | None, options: Options, data: Any, y: Any = None
+) -> Objective:
     """Weights and error bars carry over where they are the names of columns."""
     weights, sigma = (x if isinstance(x, str) else None for x in (options.weights, options.sigma))
     options = replace(options, weights=weights, sigma=sigma)
@@ -138,7 +169,9 @@ def _define(model: Any, table: Any, named: list[str], taken: list[str]) -> Defin
 def _check_roles(definition: Definition, loss: Loss, y: Any, named: list[str]) -> None:
     for name in named:
         if name in definition.sources and not isinstance(definition, FormulaModel):
-            raise ValueError(f"{name!r} is given a value or bounds, but it is data, not a parameter.")
+            raise ValueError(
+                f"{name!r} is given a value or bounds, but it is data, not a parameter."
+            )
     in_formula = isinstance(definition, FormulaModel) and definition.formula.target is not None
     if in_formula and y is not None:
         raise TypeError("The formula names its own target, so leave y out.")
@@ -165,7 +198,9 @@ def _one_for_each_level(model: Model, rows: Rows, error: NumberIndexedError) -> 
         raise ValueError(
             "The model indexes a single number. Give that parameter an array in init."
         ) from error
-    extremes = rows.each(lambda part: (part.columns[index.detail].min(), part.columns[index.detail].max()))
+    extremes = rows.each(
+        lambda part: (part.columns[index.detail].min(), part.columns[index.detail].max())
+    )
     least, most = np.min(extremes), np.max(extremes)
     count = len(model.levels[index.detail]) if index.detail in model.levels else int(most) + 1
     if least < 0 or count > 10 * rows.count + 10_000:

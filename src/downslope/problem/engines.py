@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from downslope.data.rows import Rows, is_sparse
 from downslope.data.threads import available_threads
+from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import ENTRIES, Node, ancestry
 from downslope.graph.numpy_engine import NumPyFold, NumPyLoop, span_rows
 from downslope.graph.programs import CUT, Fold, FoldKernel, Loop, LoopKernel
@@ -39,7 +40,7 @@ class Outline(NamedTuple):
         return self.dense_work + _SPARSE_COST * self.sparse_work * entries_per_row
 
 
-@lru_cache(maxsize=512)
+@graph_cache
 def outline(roots: tuple[Node, ...]) -> Outline:
     order = ancestry(roots)
     working = [x for x in order if x.per_row and x.kind in ("map", "input")]
@@ -98,7 +99,11 @@ class Engine:
         roots = (*(new for _, new in loop.updates), *loop.records)
         if not self.compiles(roots):
             return NumPyLoop(loop, _used(roots, rows), self.whole)
-        if batch_size > CUT and not loop.sparse and batch_size >= _LEAST_CHUNKS * chunk_rows(roots, rows):
+        if (
+            batch_size > CUT
+            and not loop.sparse
+            and batch_size >= _LEAST_CHUNKS * chunk_rows(roots, rows)
+        ):
             return NumPyLoop(loop, {}, add_up=_BatchSums(self, roots, rows, ordered))
         with self.preparing():
             from downslope.native.kernels import NativeLoop
@@ -110,7 +115,9 @@ def _used(roots: tuple[Node, ...], rows: Rows) -> dict[str, Any]:
     used = outline(roots).columns
     columns = {name: column for name, column in rows.columns.items() if name in used}
     if any(column.shape[0] < rows.count for column in columns.values()):  # Native code trusts it.
-        raise TypeError("This method needs its rows in one place, and cannot run on Dask partitions.")
+        raise TypeError(
+            "This method needs its rows in one place, and cannot run on Dask partitions."
+        )
     return columns
 
 
@@ -125,7 +132,12 @@ class Pass:
     """
 
     def __init__(
-        self, engine: Engine, outputs: Sequence[Node], rows: Rows, out: Sequence[np.ndarray] = (), ordered: bool = False
+        self,
+        engine: Engine,
+        outputs: Sequence[Node],
+        rows: Rows,
+        out: Sequence[np.ndarray] = (),
+        ordered: bool = False,
     ) -> None:
         """Outputs without rows must be linear in the sums over rows. The others go to `out`."""
         self.engine, self.rows, self.outputs, self.out = engine, rows, tuple(outputs), out
@@ -133,7 +145,12 @@ class Pass:
         self.everything = np.array([[0, rows.count]])
         self.chunk = rows.count if engine.whole else chunk_rows(self.outputs, rows)
 
-    def __call__(self, values: Mapping[str, Any], spans: np.ndarray | None = None, order: np.ndarray | None = None) -> list[np.ndarray]:
+    def __call__(
+        self,
+        values: Mapping[str, Any],
+        spans: np.ndarray | None = None,
+        order: np.ndarray | None = None,
+    ) -> list[np.ndarray]:
         """The spans of an `ordered` pass are of positions in `order`, which lists the rows."""
         spans = self.everything if spans is None else spans
         if isinstance(self.rows, Partitions):
@@ -150,9 +167,13 @@ class Pass:
         return _added(in_order(lambda chunk: self.on_chunk(values, chunk, order), chunks, threads))
 
     def new_kernel(self) -> FoldKernel:
-        return self.engine.fold_kernel(Fold(self.outputs, self.engine.dtype, self.ordered), self.rows, self.out)
+        return self.engine.fold_kernel(
+            Fold(self.outputs, self.engine.dtype, self.ordered), self.rows, self.out
+        )
 
-    def on_chunk(self, values: Mapping[str, Any], spans: np.ndarray, order: np.ndarray | None) -> list[np.ndarray]:
+    def on_chunk(
+        self, values: Mapping[str, Any], spans: np.ndarray, order: np.ndarray | None
+    ) -> list[np.ndarray]:
         try:
             kernel = self.idle.pop()
         except IndexError:
@@ -161,10 +182,14 @@ class Pass:
         self.idle.append(kernel)
         return results
 
-    def on_workers(self, rows: Partitions, values: Mapping[str, Any], spans: np.ndarray) -> list[np.ndarray]:
+    def on_workers(
+        self, rows: Partitions, values: Mapping[str, Any], spans: np.ndarray
+    ) -> list[np.ndarray]:
         """One round: the graph and the values go out, each worker compiles, and sums come back."""
         written = [(array.shape[1:], array.dtype) for array in self.out]
-        job = partitions.shared((replace(self.engine, threads=1), self.outputs, dict(values), written))
+        job = partitions.shared(
+            (replace(self.engine, threads=1), self.outputs, dict(values), written)
+        )
         reached = rows.spans_by_part(spans)
         tasks = [partitions.task(_on_partition, job, part, own) for part, _, own in reached]
         if not self.out:
@@ -196,12 +221,14 @@ def _added(results: Iterator[list[np.ndarray]]) -> list[np.ndarray]:
 
 
 class _BatchSums:
-    """A batch so large that threads repay themselves is summed as a pass, and its step is Python's."""
+    """A batch so large that threads repay themselves is summed as a pass."""
 
     def __init__(self, engine: Engine, roots: tuple[Node, ...], rows: Rows, ordered: bool) -> None:
         self.sums = Pass(engine, [x for x in ancestry(roots) if x.over_rows], rows, ordered=ordered)
 
-    def __call__(self, values: Mapping[str, Any], start: int, count: int, order: np.ndarray | None) -> dict[Node, np.ndarray]:
+    def __call__(
+        self, values: Mapping[str, Any], start: int, count: int, order: np.ndarray | None
+    ) -> dict[Node, np.ndarray]:
         found = self.sums(values, np.array([[start, start + count]]), order)
         return dict(zip(self.sums.outputs, found, strict=True))
 

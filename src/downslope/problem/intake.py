@@ -33,7 +33,8 @@ class Request:
     levels: Mapping[str, tuple]  # Those of an earlier fit, which hold; its classes are TARGET's.
 
 
-class Survey(NamedTuple):
+@dataclass(frozen=True)
+class Survey:
     count: int
     dropped: int
     levels: dict[str, tuple]
@@ -55,7 +56,9 @@ class Intake(NamedTuple):
     def precision(self) -> float | None:
         """With error bars, the sum of 1/sigma² over the rows, by weights of mean 1."""
         survey = self.survey
-        return survey.weight * survey.counted / survey.plain_weight if SIGMA in survey.titles else None
+        return (
+            survey.weight * survey.counted / survey.plain_weight if SIGMA in survey.titles else None
+        )
 
 
 def take_in(request: Request, data: Any, table: Table | None, extras: Mapping[str, Any]) -> Intake:
@@ -67,29 +70,50 @@ def take_in(request: Request, data: Any, table: Table | None, extras: Mapping[st
     return Intake(_settled(reading, survey, levels, classes), survey, levels, classes)
 
 
-def _take_in_partitions(request: Request, data: Any, table: Table | None, extras: Mapping[str, Any]) -> Intake:
+def _take_in_partitions(
+    request: Request, data: Any, table: Table | None, extras: Mapping[str, Any]
+) -> Intake:
     names = [source.column for source in request.definition.sources.values()]
     if table is not None:
-        names += [column_named(x, table, key.strip("`")) for key, x in extras.items() if isinstance(x, str)]
-        names += request.definition.target_columns.values() if isinstance(request.definition, FormulaModel) else []
+        names += [
+            column_named(x, table, key.strip("`"))
+            for key, x in extras.items()
+            if isinstance(x, str)
+        ]
+        names += (
+            request.definition.target_columns.values()
+            if isinstance(request.definition, FormulaModel)
+            else []
+        )
     used = [column for column in getattr(data, "columns", ()) if str(column) in names]
     asked, pieces = partitions.shared(request), partitions.split(data, extras, used)
     cleaned = partitions.kept_on_workers(
-        [partitions.task(_cleaned, asked, *piece, None, f" of partition {i}") for i, piece in enumerate(pieces)]
+        [
+            partitions.task(_cleaned, asked, *piece, None, f" of partition {i}")
+            for i, piece in enumerate(pieces)
+        ]
     )
     surveys = partitions.computed([each[1] for each in cleaned])
     survey = _merged(surveys)
     levels, classes = _decided(request, survey)
     decision = partitions.shared((survey, levels, classes))
     parts = partitions.kept_on_workers(
-        [partitions.task(_settled_part, each, decision) for each, own in zip(cleaned, surveys, strict=True) if own.count]
+        [
+            partitions.task(_settled_part, each, decision)
+            for each, own in zip(cleaned, surveys, strict=True)
+            if own.count
+        ]
     )
     (empty,) = partitions.computed([partitions.task(Rows.take, parts[0], np.empty(0, np.intp))])
     counts = [each.count for each in surveys if each.count]
-    return Intake(Partitions(empty.columns, survey.count, parts=parts, counts=counts), survey, levels, classes)
+    return Intake(
+        Partitions(empty.columns, survey.count, parts=parts, counts=counts), survey, levels, classes
+    )
 
 
-def _cleaned(request: Request, data: Any, extras: Mapping[str, Any], table: Table | None, where: str = "") -> tuple[Reading, Survey]:
+def _cleaned(
+    request: Request, data: Any, extras: Mapping[str, Any], table: Table | None, where: str = ""
+) -> tuple[Reading, Survey]:
     loss, table = request.loss, table or as_table(data)
     reading = read_for_fit(request.definition, data, table, loss, extras)
     reading.where, before = where, reading.count()
@@ -102,7 +126,9 @@ def _cleaned(request: Request, data: Any, extras: Mapping[str, Any], table: Tabl
     has_shares = loss.target != "none" and _check_target(reading, loss)
     weights = _weigh(reading, count)
     dtypes = {name: x.dtype for name, x in reading.columns.items() if not isinstance(x, Categories)}
-    return reading, Survey(count, before - count, reading.levels({}), dtypes, reading.titles, has_shares, *weights)
+    return reading, Survey(
+        count, before - count, reading.levels({}), dtypes, reading.titles, has_shares, *weights
+    )
 
 
 def _check_target(reading: Reading, loss: Loss) -> bool:
@@ -114,14 +140,21 @@ def _check_target(reading: Reading, loss: Loss) -> bool:
         reading.require(TARGET, lambda x: x >= 0, f"must not be negative for the {loss} loss")
     if "classes" not in loss.target:
         return False
-    if loss.target == "two classes" and loss.is_likelihood and not isinstance(y, Categories) and y.dtype.kind == "f":
+    if (
+        loss.target == "two classes"
+        and loss.is_likelihood
+        and not isinstance(y, Categories)
+        and y.dtype.kind == "f"
+    ):
         within = y.min() >= 0 and y.max() <= 1
         if within and any((y[part] % 1).any() for part in row_slices(y, len(y))):
             return True
     labels = as_categories(y)
     if loss.target == "classes":
         if labels.codes.size != len(labels):
-            raise ValueError(f"{title} must hold one class label for each row, not shape {labels.codes.shape}.")
+            raise ValueError(
+                f"{title} must hold one class label for each row, not shape {labels.codes.shape}."
+            )
         labels = replace(labels, codes=labels.codes.reshape(-1))
     reading.columns[TARGET] = labels
     return False
@@ -134,7 +167,10 @@ def _weigh(reading: Reading, count: int) -> tuple[float, float, int]:
     for key in given:
         column = reading.columns[key]
         if is_sparse(column) or column.size != count:
-            raise ValueError(f"{reading.titles[key]} needs one number for each row, but has shape {column.shape}.")
+            raise ValueError(
+                f"{reading.titles[key]} needs one number for each row, but has shape "
+                f"{column.shape}."
+            )
         reading.columns[key] = column.reshape(count)
     if WEIGHTS in given:
         reading.require(WEIGHTS, lambda x: x >= 0, "must not be negative")
@@ -144,7 +180,11 @@ def _weigh(reading: Reading, count: int) -> tuple[float, float, int]:
     for part in row_slices(reading.columns[given[0]], count):
         weights = row_weight({key: reading.columns[key][part].astype(float) for key in given})
         total, counted = total + float(weights.sum()), counted + int(np.count_nonzero(weights))
-    return total, float(reading.columns[WEIGHTS].sum(dtype=float)) if WEIGHTS in given else count, counted
+    return (
+        total,
+        float(reading.columns[WEIGHTS].sum(dtype=float)) if WEIGHTS in given else count,
+        counted,
+    )
 
 
 def _merged(surveys: list[Survey]) -> Survey:
@@ -155,8 +195,12 @@ def _merged(surveys: list[Survey]) -> Survey:
             levels.setdefault(name, set()).update(own)
         for name, dtype in survey.dtypes.items():
             dtypes[name] = np.promote_types(dtypes.get(name, dtype), dtype)
-    summed = {x: sum(getattr(each, x) for each in surveys) for x in ("count", "dropped", "weight", "plain_weight", "counted")}
-    return surveys[0]._replace(
+    summed: dict[str, Any] = {
+        x: sum(getattr(each, x) for each in surveys)
+        for x in ("count", "dropped", "weight", "plain_weight", "counted")
+    }
+    return replace(
+        surveys[0],
         levels={name: tuple(sorted(own)) for name, own in levels.items()},
         dtypes=dtypes,
         has_shares=any(each.has_shares for each in surveys),
@@ -167,7 +211,9 @@ def _merged(surveys: list[Survey]) -> Survey:
 def _decided(request: Request, survey: Survey) -> tuple[dict[str, tuple], tuple | None]:
     """The inputs' levels, and the classes."""
     if not survey.count:
-        raise ValueError("Every row has a missing value." if survey.dropped else "The data has no rows.")
+        raise ValueError(
+            "Every row has a missing value." if survey.dropped else "The data has no rows."
+        )
     if not 0 < survey.weight < np.inf:
         raise ValueError("The weights overflow." if survey.weight else "The weights are all zero.")
     loss, levels = request.loss, survey.levels | dict(request.levels)
@@ -186,11 +232,20 @@ def _decided(request: Request, survey: Survey) -> tuple[dict[str, tuple], tuple 
     return levels, classes
 
 
-def _settled(reading: Reading, survey: Survey, levels: dict[str, tuple], classes: tuple | None) -> Rows:
-    reading.levels(levels | ({TARGET: classes} if classes and isinstance(reading.columns[TARGET], Categories) else {}))
+def _settled(
+    reading: Reading, survey: Survey, levels: dict[str, tuple], classes: tuple | None
+) -> Rows:
+    reading.levels(
+        levels
+        | ({TARGET: classes} if classes and isinstance(reading.columns[TARGET], Categories) else {})
+    )
     rows = reading.rows()
     # One graph serves every piece, so a column cannot hold whole numbers in only some.
-    unlike = {x: rows.columns[x].astype(t) for x, t in survey.dtypes.items() if x not in levels and rows.columns[x].dtype.kind != t.kind}
+    unlike = {
+        x: rows.columns[x].astype(t)
+        for x, t in survey.dtypes.items()
+        if x not in levels and rows.columns[x].dtype.kind != t.kind
+    }
     return replace(rows, columns={**rows.columns, **unlike}) if unlike else rows
 
 

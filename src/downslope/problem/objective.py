@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from downslope.data.rows import Rows
 from downslope.data.scratch import allocate
 from downslope.graph import build
+from downslope.graph.caching import graph_cache
 from downslope.graph.gradient import gradient
 from downslope.graph.nodes import ONE, ZERO, Node, variable
 from downslope.graph.numpy_engine import span_rows
@@ -37,6 +37,10 @@ class RowGraph:
     loss: Loss
     unweighted: Node  # The loss, summed over a row's outputs.
 
+    @property
+    def is_heavy(self) -> bool:
+        return self.unweighted.is_heavy
+
     def weighted(self, node: Node) -> Node:
         """A row of weight zero counts for nothing, even if its loss is not finite."""
         if self.weight is ONE:
@@ -44,7 +48,7 @@ class RowGraph:
         return build.apply("where", self.weight, build.apply("multiply", self.weight, node), ZERO)
 
 
-@lru_cache(maxsize=256)
+@graph_cache
 def loss_sums(graph: RowGraph, with_gradient: bool) -> tuple[Node, ...]:
     """The sum of the losses over rows, and then its gradient for each variable."""
     loss = narrow_extrema(graph.weighted(graph.unweighted))
@@ -161,7 +165,9 @@ class Objective:
         def first_bad(rows: Rows) -> str:
             losses, predictions = light.on(rows, native=False).by_row(nodes, theta)
             bad = np.flatnonzero(~np.isfinite(losses))[:1]
-            return "".join(f": at {rows.locate(row)} the model gives {predictions[row]}" for row in bad)
+            return "".join(
+                f": at {rows.locate(row)} the model gives {predictions[row]}" for row in bad
+            )
 
         place = next(filter(None, self.rows.each(first_bad)), "")
         return ValueError(

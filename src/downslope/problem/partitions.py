@@ -58,12 +58,16 @@ def folded(combine: Callable[..., Any], tasks: Sequence[Any]) -> Any:
     return computed(tasks)[0]
 
 
-def split(data: Any, others: Mapping[str, Any], names: Sequence[str]) -> list[tuple[Any, dict[str, Any]]]:
-    """Each partition of the data, with the same rows of the `others`. A frame keeps only `names`."""
+def split(
+    data: Any, others: Mapping[str, Any], names: Sequence[str]
+) -> list[tuple[Any, dict[str, Any]]]:
+    """Each partition, with the same rows of the `others`. A frame keeps only `names`."""
     is_frame = hasattr(data, "columns")
     parts = _delayed_parts(data[list(names)] if is_frame and names else data)
     beside = {key: _aligned(value, data, len(parts), key) for key, value in others.items()}
-    return [(part, {key: each[at] for key, each in beside.items()}) for at, part in enumerate(parts)]
+    return [
+        (part, {key: each[at] for key, each in beside.items()}) for at, part in enumerate(parts)
+    ]
 
 
 def whole_rows(array: Any) -> Any:
@@ -83,14 +87,21 @@ def _aligned(value: Any, data: Any, count: int, key: str) -> list[Any]:
     if isinstance(value, str) or (not is_dask(value) and np.ndim(value) == 0):
         return [value] * count
     lengths = getattr(data, "chunks", [[np.nan]])[0]
-    if np.isfinite(lengths).all() and (not is_dask(value) or np.isfinite(getattr(value, "chunks", [[np.nan]])[0]).all()):
+    if np.isfinite(lengths).all() and (
+        not is_dask(value) or np.isfinite(getattr(value, "chunks", [[np.nan]])[0]).all()
+    ):
         value = dask.array.asarray(value if is_dask(value) else np.asarray(value))
         if len(value) != sum(lengths):
-            raise ValueError(f"The data has {sum(lengths):,} rows, but {key.strip('`')} has {len(value):,}.")
+            raise ValueError(
+                f"The data has {sum(lengths):,} rows, but {key.strip('`')} has {len(value):,}."
+            )
         value = value.rechunk({0: lengths})
     parts = _delayed_parts(value) if is_dask(value) else []
     if len(parts) != count:
-        raise ValueError(f"{key.strip('`')} must be a column name, or a Dask collection in the same partitions as the data.")
+        raise ValueError(
+            f"{key.strip('`')} must be a column name, or a Dask collection in the same partitions "
+            "as the data."
+        )
     return parts
 
 
@@ -107,7 +118,10 @@ class Partitions(Rows):
 
     @property
     def most_gathered(self) -> int:
-        row_bytes = sum(x.dtype.itemsize * (64 if is_sparse(x) else int(np.prod(x.shape[1:]))) for x in self.columns.values())
+        row_bytes = sum(
+            x.dtype.itemsize * (64 if is_sparse(x) else int(np.prod(x.shape[1:])))
+            for x in self.columns.values()
+        )
         return MOST_GATHERED_BYTES // row_bytes
 
     def each(self, function: Callable[[Rows], Any]) -> list[Any]:
@@ -122,7 +136,9 @@ class Partitions(Rows):
         """`positions` are in order."""
         own = np.split(positions, np.searchsorted(positions, self.starts[1:-1]))
         wanted = zip(self.parts, own, self.starts, strict=False)
-        return joined(computed([task(Rows.take, part, at - start) for part, at, start in wanted if len(at)]))
+        return joined(
+            computed([task(Rows.take, part, at - start) for part, at, start in wanted if len(at)])
+        )
 
     def scattered(self, most: int) -> Rows:
         if most <= _KEPT_SAMPLE:
@@ -159,7 +175,9 @@ def joined(pieces: Sequence[Rows]) -> Rows:
     return Rows(columns, sum(each.count for each in pieces))
 
 
-def lazily(function: Callable[[Any], np.ndarray], data: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+def lazily(
+    function: Callable[[Any], np.ndarray], data: Any, shape: tuple[int, ...], dtype: Any
+) -> Any:
     """A Dask array of `function` of each partition, with rows of `shape`."""
     import dask.array
 
@@ -168,5 +186,8 @@ def lazily(function: Callable[[Any], np.ndarray], data: Any, shape: tuple[int, .
 
     call, parts = shared(of_part), _delayed_parts(data)
     lengths = data.chunks[0] if hasattr(data, "chunks") else [np.nan] * len(parts)
-    blocks = [dask.array.from_delayed(task(_call, call, part), (length, *shape), dtype) for part, length in zip(parts, lengths, strict=True)]
+    blocks = [
+        dask.array.from_delayed(task(_call, call, part), (length, *shape), dtype)
+        for part, length in zip(parts, lengths, strict=True)
+    ]
     return dask.array.concatenate(blocks, allow_unknown_chunksizes=True)

@@ -108,7 +108,11 @@ class Reading:
                 )
 
     def rows(self) -> Rows:
-        return Rows({name: _values(column) for name, column in self.columns.items()}, self.count(), self.locate)
+        return Rows(
+            {name: _values(column) for name, column in self.columns.items()},
+            self.count(),
+            self.locate,
+        )
 
     def levels(self, remembered: Mapping[str, tuple]) -> dict[str, tuple]:
         """Each categorical column's levels. Those `remembered` from a fit replace its own."""
@@ -122,7 +126,12 @@ class Reading:
         require(self.columns[name], is_valid, f"{self.titles[name]} {rule}", self.locate)
 
 
-def require(column: np.ndarray, is_valid: Callable[[np.ndarray], np.ndarray], rule: str, locate: Callable[[int], str]) -> None:
+def require(
+    column: np.ndarray,
+    is_valid: Callable[[np.ndarray], np.ndarray],
+    rule: str,
+    locate: Callable[[int], str],
+) -> None:
     for part in row_slices(column, len(column)):
         valid = is_valid(column[part])
         if not valid.all():

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from downslope.data.rows import Rows
 from downslope.graph import build
+from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import ONE, ZERO, Node, column
 from downslope.graph.tracer import Traced
 from downslope.problem.calls import trace_or_call
@@ -29,10 +29,8 @@ def row_graph(model: Model, prediction: Node, rows: Rows) -> RowGraph:
     weighing = tuple(key for key in (WEIGHTS, SIGMA) if key in rows.columns)
     if isinstance(loss, OwnLoss):
         _check_own_loss(model, rows)
-        return _traced_loss.__wrapped__(
-            model.parameters.variables, prediction, target, weighing, loss
-        )
-    return _traced_loss(model.parameters.variables, prediction, target, weighing, loss)
+        return _traced_loss(prediction, model.parameters.variables, target, weighing, loss)
+    return _remembered(prediction, model.parameters.variables, target, weighing, loss)
 
 
 def _check_own_loss(model: Model, rows: Rows) -> None:
@@ -46,10 +44,9 @@ def _check_own_loss(model: Model, rows: Rows) -> None:
         )
 
 
-@lru_cache(maxsize=256)
 def _traced_loss(
-    variables: tuple[Node, ...],
     prediction: Node,
+    variables: tuple[Node, ...],
     target: Node,
     weighing: tuple[str, ...],
     loss: Loss,
@@ -73,6 +70,9 @@ def _traced_loss(
     return RowGraph(
         variables, prediction, target, weight, loss, trace_or_call(row_loss, [prediction, target])
     )
+
+
+_remembered = graph_cache(_traced_loss)  # Not for a loss of the user's, whose closure may change.
 
 
 def _score_inside(probability: Node) -> Node | None:

@@ -184,7 +184,11 @@ class _Parser:
                 type(op) in _OPERATORS
             ):
                 for name, text in ((left, right), (right, left)):
-                    if isinstance(op, ast.Eq | ast.NotEq) and self.name(name) and self.word(text, "text"):
+                    if (
+                        isinstance(op, ast.Eq | ast.NotEq)
+                        and self.name(name)
+                        and self.word(text, "text")
+                    ):
                         within.compared_with_text.append(self.name(name) or "")
                         self.levels.add(text)
                 return Instruction(_OPERATORS[type(op)], 2), [left, right]

@@ -41,13 +41,13 @@ class _Text:
         return self.__array_ufunc__(function, "__call__")
 
 
-class TracedText(_Text, Traced):  # type: ignore[misc]
+class TracedText(_Text, Traced):
     def __init__(self, node: Node, name: str, levels: tuple) -> None:
         super().__init__(node, 0)
         self.name, self.levels, self.codes = name, levels, Traced(node, 0)
 
 
-class TextArray(_Text, np.ndarray):  # type: ignore[misc]
+class TextArray(_Text, np.ndarray):
     @classmethod
     def of(cls, codes: np.ndarray, name: str, levels: tuple) -> TextArray:
         array = codes.view(cls)
@@ -58,5 +58,5 @@ class TextArray(_Text, np.ndarray):  # type: ignore[misc]
         self.name, self.levels = getattr(parent, "name", ""), getattr(parent, "levels", ())
 
     @property
-    def codes(self) -> np.ndarray:  # type: ignore[override]
+    def codes(self) -> np.ndarray:
         return self.view(np.ndarray)

@@ -158,7 +158,9 @@ def check_indices(root: Node, model: Model, rows: Rows) -> None:
         if name not in model.levels:
             rows.each(partial(_check_range, position, extent, title))
         elif len(model.levels[name]) != extent:
-            raise ValueError(f"{title!r} has {len(model.levels[name])} levels, but indexes an array of {extent}.")
+            raise ValueError(
+                f"{title!r} has {len(model.levels[name])} levels, but indexes an array of {extent}."
+            )
 
 
 def _check_range(position: Node, extent: int, title: str, rows: Rows) -> None:

@@ -156,7 +156,7 @@ def calling_node(model: Model, rows: Rows, gradient: Any) -> Node:
 
     def split(args: tuple[Any, ...]) -> tuple[dict[str, Any], dict[str, Any], int]:
         columns = {
-            name: x != 0 if dtypes[name] == bool else x
+            name: x != 0 if dtypes[name].kind == "b" else x
             for name, x in zip(names, args, strict=False)
         }
         return columns, layout.arguments(args[-1]), args[0].shape[0]

@@ -14,7 +14,7 @@ from downslope.data.scratch import allocate
 from downslope.graph import build
 from downslope.graph.gradient import jacobian
 from downslope.graph.indexing import stack
-from downslope.graph.nodes import Node, constant
+from downslope.graph.nodes import Node
 from downslope.graph.tracer import Traced
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.losses import LogPoisson, Poisson, Squared
@@ -73,7 +73,9 @@ def _evaluate(
 
 def predict(result: Result, data: Any, threads: int | None = None) -> np.ndarray:
     if is_dask(data):
-        return lazily(partial(predict, result, threads=1), data, result.model.output_shape, result.model.dtype)
+        return lazily(
+            partial(predict, result, threads=1), data, result.model.output_shape, result.model.dtype
+        )
     return _by_row(result.model, result.solution.theta, data, threads=threads)
 
 
@@ -86,14 +88,21 @@ def _classes(model: Model) -> tuple:
 def probability(result: Result, data: Any) -> np.ndarray:
     _classes(result.model)
     if is_dask(data):
-        return lazily(partial(probability, result), data, result.model.output_shape, result.model.dtype)
+        return lazily(
+            partial(probability, result), data, result.model.output_shape, result.model.dtype
+        )
     return result.model.loss.probability(predict(result, data))
 
 
 def classify(result: Result, data: Any) -> np.ndarray:
     model, labels = result.model, np.array(_classes(result.model))
     if is_dask(data):
-        return lazily(partial(classify, result), data, () if model.loss.target == "classes" else model.output_shape, labels.dtype)
+        return lazily(
+            partial(classify, result),
+            data,
+            () if model.loss.target == "classes" else model.output_shape,
+            labels.dtype,
+        )
     scores = predict(result, data)
     if model.loss.target == "classes":
         chosen, unknown = labels[scores.argmax(-1)], np.isnan(scores).any(-1)
@@ -117,10 +126,12 @@ def interval(result: Result, data: Any, level: float, kind: str, sigma: Any = No
         slopes = Traced(
             build.flattened(jacobian(node, model.parameters.variables), len(node.shape))
         )
-        spread = slopes @ Traced(
-            constant(np.hstack([uncertainty.factor, np.zeros((len(uncertainty.factor), 1))]))
+        variance = _squared_length(slopes, uncertainty.factor)
+        unseen, whole = (
+            _squared_length(slopes, uncertainty.unseen),
+            ((slopes / uncertainty.scale) ** 2).sum(-1),
         )
-        return stack([Traced(node), (spread**2).sum(-1)], -1).node
+        return stack([Traced(node), np.where(unseen > 1e-10 * whole, np.inf, variance)], -1).node
 
     centre, variance = np.moveaxis(
         _by_row(model, result.solution.theta, data, centre_and_variance), -1, 0
@@ -140,6 +151,10 @@ def interval(result: Result, data: Any, level: float, kind: str, sigma: Any = No
     )
     reach = quantile * np.sqrt(variance)
     return Interval(centre - reach, centre + reach)
+
+
+def _squared_length(slopes: Traced, directions: np.ndarray) -> Any:
+    return ((slopes @ directions) ** 2).sum(-1) if directions.size else 0 * slopes.sum(-1)
 
 
 def _noise_variance(result: Result, centre: np.ndarray, sigma: Any) -> Any:

@@ -22,7 +22,8 @@ class Uncertainty:
     """The covariance is `factor @ factor.T`, for the entries that have a finite error.
 
     An entry's error is NaN where the theory does not apply (on a bound, or away from an optimum),
-    and infinite where the data cannot determine it.
+    and infinite where the data cannot determine it. The columns of `unseen` are the directions
+    that the data cannot determine, of length 1 once multiplied by `scale`.
     """
 
     def __init__(
@@ -30,13 +31,15 @@ class Uncertainty:
     ) -> None:
         size, information = len(solution.theta), solution.information
         self.counted, self.outputs = counted, int(np.prod(model.output_shape))
-        self.factor = np.zeros((size, 0))
+        self.factor = self.unseen = np.zeros((size, 0))
+        self.scale = np.ones(size)
         self.held = self.undetermined = np.zeros(size, bool)
         self.kind = information.kind if information else None
         self.why_none = (
             "" if information else solution.no_errors or "the fit did not end at an optimum"
         )
-        self.rank, self.residual_variance, self.chi_square = 0, np.nan, None
+        self.rank, self.residual_variance = 0, np.nan
+        self.chi_square: float | None = None
         if information:
             with np.errstate(all="ignore"):
                 self._finish(information, precision)
@@ -72,24 +75,14 @@ class Uncertainty:
             self.undetermined, inverse = ~self.held, np.zeros_like(inverse)
         self.factor = np.zeros((len(free), self.rank))
         self.factor[free] = inverse
-        if information.classes:
-            self._centre(information.classes, resolved, spectrum, free)
-
-    def _centre(
-        self, classes: int, resolved: np.ndarray, spectrum: Spectrum, free: np.ndarray
-    ) -> None:
-        """Coefficients that sum to zero over the classes are determined, where the others are not."""
-
-        def centred(columns: np.ndarray) -> np.ndarray:
-            by_class = columns.reshape(len(columns) // classes, classes, columns.shape[1])
-            return (by_class - by_class.mean(1, keepdims=True)).reshape(columns.shape)
-
-        unseen = np.zeros((len(free), int((~resolved).sum())))
-        unseen[free] = spectrum.right[:, ~resolved] / spectrum.scale[:, None]
-        self.factor = centred(self.factor)
-        self.undetermined[free] = (
-            np.linalg.norm(centred(unseen)[free], axis=1) * spectrum.scale > 1e-3
-        )
+        self.scale[free] = spectrum.scale
+        redundant = np.zeros((len(free), len(resolved) - self.rank))
+        redundant[free] = spectrum.right[:, ~resolved] / spectrum.scale[:, None]
+        self.unseen = np.hstack([redundant, np.eye(len(free))[:, information.idle & ~self.held]])
+        if information.classes:  # Made to sum to zero over the classes, they are determined.
+            self.factor = _centred(self.factor, information.classes)
+            self.unseen = _centred(self.unseen, information.classes)
+            self.undetermined = np.linalg.norm(self.unseen, axis=1) * self.scale > 1e-3
 
     def _blanks(self) -> np.ndarray:
         """What to add to an error: zero for those that are finite."""
@@ -115,3 +108,8 @@ def _sandwich_root(information: Information, directions: np.ndarray) -> np.ndarr
         return np.full_like(bread, np.nan)
     values, vectors = np.linalg.eigh(meat)
     return np.linalg.solve(bread, vectors * np.sqrt(values.clip(0)))
+
+
+def _centred(columns: np.ndarray, classes: int) -> np.ndarray:
+    by_class = columns.reshape(len(columns) // classes, classes, columns.shape[1])
+    return (by_class - by_class.mean(1, keepdims=True)).reshape(columns.shape)

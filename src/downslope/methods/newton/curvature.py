@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from downslope.graph import build
+from downslope.graph.caching import graph_cache
 from downslope.graph.gradient import gradient, jacobian
 from downslope.graph.nodes import ZERO, Node, ancestry, constant, variable
 from downslope.graph.rewrite import narrow_extrema
@@ -49,7 +49,7 @@ def _gram(left: Any, right: Any) -> Node:
     return build.total((left.T[:, None] * right.T).sum(2).node, upper=True)
 
 
-@lru_cache(maxsize=256)
+@graph_cache
 def model_slopes(graph: RowGraph) -> tuple[Node, ...]:
     """For each variable, the prediction's derivatives, of shape (outputs, entries)."""
     flat = narrow_extrema(build.reshape(graph.prediction, (graph.prediction.size,)))
@@ -58,7 +58,7 @@ def model_slopes(graph: RowGraph) -> tuple[Node, ...]:
     )
 
 
-@lru_cache(maxsize=256)
+@graph_cache
 def dependence(graph: RowGraph) -> np.ndarray:
     """Entry (i, j) says whether the slope in variable i changes with variable j."""
     needs = [set(ancestry([slope])) for slope in model_slopes(graph)]
@@ -67,6 +67,32 @@ def dependence(graph: RowGraph) -> np.ndarray:
 
 def is_linear(graph: RowGraph) -> bool:
     return graph.loss.target != "none" and not dependence(graph).any()
+
+
+@graph_cache
+def has_layers(graph: RowGraph) -> bool:
+    """Whether a matrix of parameters feeds further layers or factors, as in a network.
+
+    Such a model has many equal minima, often at infinity, and so no certificate.
+    """
+    if graph.loss.target == "none":
+        return False
+    curved = {
+        node for node, row in zip(graph.variables, dependence(graph), strict=True) if row.any()
+    }
+    summed = (x.inputs[0] for x in ancestry([graph.prediction]) if x.kind == "reduce")
+    factors = (
+        x
+        for each in summed
+        if each.kind == "map" and each.detail == "multiply"
+        for x in each.inputs
+    )
+    for factor in factors:
+        table = factor.inputs[0] if factor.kind == "view" else factor
+        is_whole = factor.per_row or factor.size == table.size
+        if table in curved and len(build.squeezed(table.shape)) > 1 and is_whole:
+            return True
+    return False
 
 
 def _loss_derivatives(graph: RowGraph, for_steps: bool) -> tuple[Traced, Traced]:
@@ -127,7 +153,7 @@ def _by_sweeps(graph: RowGraph, pull: Any, bend: Any) -> tuple[Node, Node]:
     return _pulled_back(graph, pull[None], True)[0].node, hessian.node
 
 
-@lru_cache(maxsize=256)
+@graph_cache
 def gauss_newton(graph: RowGraph, whitened: bool) -> Sums:
     slope, curvature = _loss_derivatives(graph, for_steps=True)
     pull, bend = (Traced(graph.weighted(each.node)) for each in (slope, curvature))
@@ -140,7 +166,11 @@ def gauss_newton(graph: RowGraph, whitened: bool) -> Sums:
         summed, hessian = _by_products(graph, slopes, pull, bend)
         swept = _by_sweeps(graph, pull, bend) if size > _FEWEST_WORTH_SWEEPING else None
         # Products skip half of the matrix, and sweeps do not.
-        if swept and outline(swept).work(_TYPICAL_ENTRIES) < outline((hessian,)).work(_TYPICAL_ENTRIES) / 2:
+        if (
+            swept
+            and outline(swept).work(_TYPICAL_ENTRIES)
+            < outline((hessian,)).work(_TYPICAL_ENTRIES) / 2
+        ):
             summed, hessian = swept
             slopes = _pulled_back(graph, np.ones_like(slope)[None], False)
     own_curvature = np.where(np.eye(len(slope), dtype=bool), curvature, 0).sum(1)
@@ -168,7 +198,7 @@ def _exact_hessian(graph: RowGraph) -> Node:
     )
 
 
-@lru_cache(maxsize=64)
+@graph_cache
 def exact_newton(graph: RowGraph) -> Sums:
     """For a model that is its own loss, and wherever Gauss-Newton gets no further."""
     slopes, loss = Traced(_row_gradient(graph)), Traced(graph.unweighted)
@@ -178,7 +208,7 @@ def exact_newton(graph: RowGraph) -> Sums:
     )
 
 
-@lru_cache(maxsize=64)
+@graph_cache
 def sandwich(graph: RowGraph) -> tuple[Node, Node]:
     """The curvature and the gradients' outer products, whitened; upper triangles."""
     basis = _basis(graph)

@@ -34,7 +34,9 @@ class Guesser:
         `residuals` are those of the best fit so far: peaks and waves are sought where they are.
         """
         layout, rng = self.sample.parameters, self.rng
-        self.residuals = residuals if residuals is not None and np.isfinite(residuals).all() else None
+        self.residuals = (
+            residuals if residuals is not None and np.isfinite(residuals).all() else None
+        )
         drawn = np.empty((count, layout.size))
         for number, each in enumerate(layout.moving):
             shape = (count, each.size)
@@ -58,15 +60,26 @@ class Guesser:
         if place is not None:
             values = self.places[place].reshape(len(self.places[place]), -1)
             if shape[1] % values.shape[1] == 0:  # Whole rows, as the centres of clusters need.
-                chances = None if self.residuals is None else self.residuals**2 + np.mean(self.residuals**2)
+                chances = (
+                    None
+                    if self.residuals is None
+                    else self.residuals**2 + np.mean(self.residuals**2)
+                )
                 size = (shape[0], shape[1] // values.shape[1])
-                picked = rng.choice(values, size, p=None if chances is None or not chances.any() else chances / chances.sum())
+                picked = rng.choice(
+                    values,
+                    size,
+                    p=None if chances is None or not chances.any() else chances / chances.sum(),
+                )
             else:
                 picked = rng.choice(values.ravel(), shape)
             return picked.reshape(shape) + values.std() * rng.normal(size=shape) * rng.choice(
                 [0.02, 0.02, 0.02, 2], shape
             )
-        if self.units.waves[number] is not None and np.abs(powers).tolist().count(1) == np.count_nonzero(powers) == 1:
+        if (
+            self.units.waves[number] is not None
+            and np.abs(powers).tolist().count(1) == np.count_nonzero(powers) == 1
+        ):
             return self.by_spectrum(number, shape)
         scale = np.where(
             rng.random(shape) < 0.6, np.prod(self.spreads**powers), np.prod(self.sizes**powers)
@@ -83,7 +96,11 @@ class Guesser:
         signal = self.data[-1] if self.residuals is None else self.residuals
         if x.shape == signal.shape == (count,) and np.ptp(x) > 0:
             strongest = _strongest_waves(x, signal)
-            turns = np.where(rng.random(shape) < 0.7, strongest[(len(strongest) * rng.random(shape) ** 3).astype(int)], turns)
+            turns = np.where(
+                rng.random(shape) < 0.7,
+                strongest[(len(strongest) * rng.random(shape) ** 3).astype(int)],
+                turns,
+            )
         # The model's own factor, such as 2π, shows in the angle's slope with all parameters at 1.
         assert angle is not None
         ones = np.ones(self.sample.parameters.size)

@@ -25,7 +25,7 @@ def _statistical_surface(objective: Objective, theta: np.ndarray) -> Surface:
         return Surface(objective)
     loss, corners = objective.graph.loss, Sharpening(objective, theta)
     tail = min(loss.q, 1 - loss.q) if isinstance(loss, Quantile) else 0.5
-    share = min(tail, 1.5 * objective.count ** (-1 / 3) * (2 * tail) ** 0.5)
+    share = min(tail, 3 * objective.count ** (-1 / 3) * (2 * tail) ** 0.5)
     share = min(max(share, 3 * len(theta) / objective.count), 1)
     return corners.surface(objective, corners.widths_holding(theta, share))
 

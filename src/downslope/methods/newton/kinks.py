@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from downslope.graph import build
+from downslope.graph.caching import graph_cache
 from downslope.graph.gradient import gradient
 from downslope.graph.nodes import Node, ancestry, dependents, variable
 from downslope.graph.rewrite import rebuild
@@ -40,7 +40,7 @@ def _loss_nodes(graph: RowGraph) -> list[Node]:
     return [node for node in order if node in moving and node not in sources]
 
 
-@lru_cache(maxsize=256)
+@graph_cache
 def is_piecewise_linear(graph: RowGraph) -> bool:
     """Whether the loss has corners, and a slope that changes nowhere else."""
     if not any(map(_sides, _loss_nodes(graph))):
@@ -80,11 +80,14 @@ def _parabola(node: Node, sides: tuple[Traced, Traced], width: Traced) -> Any:
     return np.where(abs(gap) < width, middle + upward * (gap**2 / width + width) / 4, exact)
 
 
-@lru_cache(maxsize=64)
+@graph_cache
 def rounded(graph: RowGraph) -> tuple[RowGraph, tuple[Node, ...]]:
     """The graph with each corner a parabola within its width, and the distances from them."""
     if isinstance(graph.loss, Huber):
-        residual, width = Traced(graph.prediction) - Traced(graph.target), Traced(variable(WIDTHS, (1,)))[0]
+        residual, width = (
+            Traced(graph.prediction) - Traced(graph.target),
+            Traced(variable(WIDTHS, (1,)))[0],
+        )
         widened = huber(residual, width).sum() * (graph.loss.delta / width)
         return replace(graph, unweighted=widened.node), (abs(residual).node,)
     nodes, choices_count = _loss_nodes(graph), is_piecewise_linear(graph)
@@ -122,12 +125,16 @@ class Sharpening:
 
     def __call__(self, objective: Objective, theta: np.ndarray, goal: Goal) -> Outcome:
         surface = self.surface(objective, self.widths)
-        rough = replace(goal, distance=max(goal.distance / 30, 1e-3), most_steps=min(goal.most_steps, 200))
+        rough = replace(
+            goal, distance=max(goal.distance / 30, 1e-3), most_steps=min(goal.most_steps, 200)
+        )
         previous, sound = None, None
         while True:
             is_narrowest = (self.widths <= self.narrowest).all()
             outcome = minimise(surface, theta, goal if is_narrowest and self.delta else rough)
-            if outcome.verdict in ("not finite", "interrupted", "unbounded") or (is_narrowest and self.delta):
+            if outcome.verdict in ("not finite", "interrupted", "unbounded") or (
+                is_narrowest and self.delta
+            ):
                 return outcome
             theta, loss = outcome.point.theta, objective.value(outcome.point.theta)
             # The rounding changes the loss by about as much as it costs in the true objective.
@@ -136,11 +143,17 @@ class Sharpening:
                 sound = outcome
             if outcome.verdict != "converged" and sound is not None:  # Rounding error has won.
                 return sound
-            if is_narrowest or (cost <= _allowed_cost(objective, goal) * abs(loss) and (goal.distance > 0.1 or not self.delta)):
+            if is_narrowest or (
+                cost <= _allowed_cost(objective, goal) * abs(loss)
+                and (goal.distance > 0.1 or not self.delta)
+            ):
                 return outcome
             is_regular = self.narrow(theta, objective)
             surface.variables[WIDTHS] = self.widths
-            theta, previous = self.next_start(objective, theta, previous if is_regular else None, loss), theta
+            theta, previous = (
+                self.next_start(objective, theta, previous if is_regular else None, loss),
+                theta,
+            )
 
     def narrow(self, theta: np.ndarray, objective: Objective) -> bool:
         """Returns whether it was by the usual factor, and not at once to what the rows allow."""
@@ -152,12 +165,16 @@ class Sharpening:
         return bool((self.widths == usual).all())
 
     @staticmethod
-    def next_start(objective: Objective, theta: np.ndarray, previous: np.ndarray | None, loss: float) -> np.ndarray:
+    def next_start(
+        objective: Objective, theta: np.ndarray, previous: np.ndarray | None, loss: float
+    ) -> np.ndarray:
         """While the same rows lie within the corners, the optimum is linear in the width."""
         if previous is None:
             return theta
         guess = theta + (theta - previous) / _SHARPENING
-        guess = np.clip(guess * (guess * theta > 0), objective.parameters.low, objective.parameters.high)
+        guess = np.clip(
+            guess * (guess * theta > 0), objective.parameters.low, objective.parameters.high
+        )
         return guess if objective.value(guess) < loss else theta
 
 

@@ -74,10 +74,11 @@ class Quadratic:
         self.root, self.inverse = (vectors * sizes).T * scale, vectors / sizes / scale[:, None]
         self.pull = gradient @ self.inverse
         self.scale, self.basis = scale, basis
+        self.sensitivity = scale if flat is None else scale * ~flat  # Zero where scale stands in.
         if basis is not None and diagonal is not None:
             self.root, self.inverse = self.root @ basis.backward, basis.forward @ self.inverse
             self.idle = diagonal == 0
-            self.scale = np.sqrt(diagonal + self.idle)
+            self.scale, self.sensitivity = np.sqrt(diagonal + self.idle), np.sqrt(diagonal)
 
     @cached_property
     def positive_unit(self) -> np.ndarray:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from downslope.data.categories import listing
-from downslope.methods.newton.curvature import is_linear
+from downslope.methods.newton.curvature import has_layers, is_linear
 from downslope.methods.newton.information import information_at
 from downslope.methods.newton.kinks import Sharpening, has_corners, rounded, starts_rounded
 from downslope.methods.newton.ladder import Solver, batch_sizes, climb
@@ -21,6 +21,7 @@ from downslope.problem.losses import Softmax
 from downslope.problem.objective import Objective
 
 NAME = "Auto: trust-region Gauss-Newton steps"
+_PATIENCE = 20  # Steps, for a network.
 _MOST_UNTHREADED = 12  # BLAS starts no threads for matrices this small.
 _MOST_TRAIL_CELLS = 1 << 19
 
@@ -62,6 +63,7 @@ class _Attempts:
             on_start=self.note_start,
         )
         self.first: tuple[float, np.ndarray] | None = None
+        self.goal.patience = _PATIENCE * has_layers(objective.graph)
         self.persists = most_steps is None
         self.entries: list[tuple[int, float, float, np.ndarray, np.ndarray]] = []
         self.steps, self.every = 0, 1
@@ -83,6 +85,8 @@ class _Attempts:
             outcome = climb(objective, theta, solver, self.goal, self.rng())
         else:
             outcome = solver(objective, theta, self.goal)
+        if outcome.verdict in ("stalled", "budget") and self.goal.patience and self.steps:
+            outcome.verdict = "plateau"
         if outcome.verdict not in ("stalled", "budget") or not self.persists:
             return outcome
         theta = outcome.point.theta
@@ -114,7 +118,7 @@ class _Attempts:
 
     def doubtful(self, outcome: Outcome) -> np.ndarray | None:
         """The entries to guess anew: the slope also vanishes at saddles and on plateaus."""
-        if outcome.verdict == "interrupted" or not self.persists:
+        if outcome.verdict in ("interrupted", "plateau") or not self.persists:
             return None
         everything = self.layout.low < self.layout.high
         if outcome.verdict == "not finite":
@@ -130,18 +134,10 @@ class _Attempts:
             unsure[free] = model.spectrum(free).undetermined(
                 max(outcome.surface.resolution(outcome.point), 1e-10)
             )
-        # A peak far from the data has slopes that are tiny, but not zero.
         point = outcome.point
-        if (
-            not point.is_exact
-            and (np.abs(point.theta) * model.scale < 1e-8 * point.dispersion**0.5).any()
-            and not is_linear(self.objective.graph)
-        ):
-            unsure |= (
-                everything
-                & (np.abs(point.theta) * model.scale < 1e-8 * point.dispersion**0.5)
-                & (point.theta != 0)
-            )
+        if not point.is_exact:  # A peak far from the data has slopes that are tiny, but not zero.
+            effects = np.abs(point.theta) * model.sensitivity
+            unsure |= everything & (effects < 1e-8 * point.dispersion**0.5) & (point.theta != 0)
         return unsure if unsure.any() else None
 
     def is_saddle(self, outcome: Outcome) -> bool:
@@ -277,7 +273,7 @@ class _Attempts:
         return point.count > 10_000 and (is_exact or outcome.distance <= self.goal.distance)
 
     def centred(self, theta: np.ndarray) -> np.ndarray:
-        """Only differences between classes matter to softmax, so `linear` makes them sum to zero."""
+        """Only differences between classes matter to softmax, so `linear` centres them."""
         objective = self.objective
         if not centres_classes(objective):
             return theta
@@ -295,6 +291,8 @@ class _Attempts:
                 )
             case "converged":
                 return "converged", "a minimum, checked on all rows"
+            case "plateau":
+                return "stopped", "the loss has levelled off; a network's minimum cannot be checked"
             case "interrupted":
                 return "stopped", "the callback ended the fit"
             case "unbounded":

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from downslope.data.rows import is_sparse
+from downslope.graph.caching import graph_cache
 from downslope.graph.gradient import gradient
 from downslope.graph.nodes import Node
 from downslope.graph.tracer import Traced
@@ -96,7 +97,7 @@ class _Search:
         elif is_piecewise_linear(graph):
             sample = replace(sample, graph=rounded(graph)[0])
             variables = {WIDTHS: np.full(len(rounded(graph)[1]), self.guesser.spreads[-1])}
-        self.surface = Surface(sample, **variables)
+        self.surface = Surface(sample, False, **variables)
         self.linear = self.linear_entries() & unknown
         # Fewer guesses where each costs a large factorisation, or many calls back to Python.
         self.thrift = max(1, len(theta) // 24) ** 2 * (3 if objective.calls_python else 1)
@@ -142,13 +143,18 @@ class _Search:
             ranked = sorted(filter(None, map(self.completed, guesses)), key=lambda pair: pair[0])
             starts = [theta for _, theta in ranked[: max(each.tried // self.thrift, 3)]]
             if len(starts) > each.finished:
-                tried = sorted(self.stepped(starts, _FEW_STEPS), key=lambda x: x.total)
+                tried = sorted(self.stepped(starts, _FEW_STEPS), key=self.rank)
                 starts = [x.point.theta for x in tried[: each.finished]]
             for outcome in self.stepped(starts, _MANY_STEPS // self.thrift + _FEW_STEPS):
-                found = sorted([*found, outcome], key=lambda x: x.total)
+                found = sorted([*found, outcome], key=self.rank)
                 if self.is_settled(found):
                     return self.with_plain_signs(found[0])
         return self.with_plain_signs(found[0]) if found else None
+
+    def rank(self, outcome: Outcome) -> tuple[bool, float]:
+        """A likelihood often falls without end where it has no meaning, so a minimum comes first."""
+        may_be_bottomless = self.surface.objective.graph.loss.name in ("model", "own")
+        return may_be_bottomless and outcome.verdict != "converged", outcome.total
 
     def guesses(self, count: int, wild: float, found: list[Outcome]) -> np.ndarray:
         left_over = self.residuals(found[0].point.theta) if found else None
@@ -189,8 +195,17 @@ class _Search:
         if is_squared and best.point.total <= 1e-20 * best.point.magnitude:
             return True
         agreeing = sum(x.total <= best.total + 0.01 * best.point.dispersion for x in found)
-        is_clear = best.verdict in ("converged", "unbounded") and not best.point.quadratic.idle.any() and best.point.quadratic.is_precise
-        if is_clear and agreeing >= (1 if objective.count >= 500 else 2 if self.votes_needed < np.inf else 6) and not self.has_pattern(best.point.theta):
+        is_clear = (
+            best.verdict in ("converged", "unbounded")
+            and not best.point.quadratic.idle.any()
+            and best.point.quadratic.is_precise
+        )
+        if (
+            is_clear
+            and agreeing
+            >= (1 if objective.count >= 500 else 2 if self.votes_needed < np.inf else 6)
+            and not self.has_pattern(best.point.theta)
+        ):
             return True
         return agreeing >= (self.votes_needed if is_clear else max(self.votes_needed, 8))
 
@@ -198,7 +213,9 @@ class _Search:
     def votes_needed(self) -> float:
         """Descents that must agree. Several peaks or waves have wrong minima that many agree on."""
         units, curved = self.guesser.units, self.unknown & ~self.linear
-        wanders = [bool(place or wave) for place, wave in zip(units.places, units.waves, strict=True)]
+        wanders = [
+            bool(place or wave) for place, wave in zip(units.places, units.waves, strict=True)
+        ]
         wandering = np.repeat(wanders, [x.size for x in self.surface.objective.graph.variables])
         if (wandering & curved).sum() > 1:
             return np.inf
@@ -223,7 +240,9 @@ class _Search:
             running = np.cumsum(residuals[np.argsort(column, kind="stable")])
             for window in (2, 8, 32)[: 1 + (sample.count >= 100) + (sample.count >= 400)]:
                 sums = running[window:] - running[:-window]
-                excess = (sums @ sums / len(sums)) / (window * (residuals @ residuals) / len(running)) - 1
+                excess = (sums @ sums / len(sums)) / (
+                    window * (residuals @ residuals) / len(running)
+                ) - 1
                 if not excess < 2 * (window / sample.count) ** 0.5:  # Some 2.5 standard deviations.
                     return True
         return False
@@ -243,6 +262,6 @@ class _Search:
         return theta
 
 
-@lru_cache(maxsize=64)
+@graph_cache
 def _loss_slope(graph: RowGraph) -> list[Node]:
     return gradient(graph.unweighted, [graph.prediction])

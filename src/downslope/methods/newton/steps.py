@@ -74,8 +74,12 @@ class Stepper:
         linear = damping * scale**2 * so_far + (0 if self.l1 is None else self.l1 * sides)
         if not self.cutoff:  # The normal equations lose nothing that plain sums had.
             unit = model.scale[free]
-            matrix = model.positive_unit[free][:, free] + np.diag(damping * (scale[free] / unit) ** 2)
-            direction[free] = np.linalg.solve(matrix, -(pull @ model.root + linear)[free] / unit) / unit
+            matrix = model.positive_unit[free][:, free] + np.diag(
+                damping * (scale[free] / unit) ** 2
+            )
+            direction[free] = (
+                np.linalg.solve(matrix, -(pull @ model.root + linear)[free] / unit) / unit
+            )
             return direction
         spectrum = Spectrum(model.root[:, free], scale[free])
         values = spectrum.values

@@ -60,7 +60,7 @@ class Point:
     @cached_property
     def magnitude(self) -> float:
         """What rounding is relative to: the terms of the predictions, squared and curved."""
-        terms = self.theta * self.quadratic.scale
+        terms = self.theta * self.quadratic.sensitivity
         return float(terms @ terms) + (0 if self.is_exact else abs(self.sums.totals[3]))
 
     @property
@@ -104,7 +104,9 @@ class Surface:
     def at(self, theta: np.ndarray) -> Point:
         objective, basis = self.objective, self.basis
         results = iter(self.sums(theta, **self.variables))
-        totals, gradient, hessian, by_entry, diagonal = Sums(*[x and next(results) for x in self.nodes])
+        totals, gradient, hessian, by_entry, diagonal = Sums(
+            *[x and next(results) for x in self.nodes]
+        )
         totals, count, penalty = totals.tolist(), objective.count, objective.penalty
         total = totals[0]
         if objective.parameters.is_bounded and basis is None:  # A fixed entry may have no slope.
@@ -134,8 +136,8 @@ class Surface:
     def total_at(self, theta: np.ndarray) -> float:
         """The loss alone, which costs far less than its curvature."""
         objective = self.objective
-        (total,) = objective.sums(loss_sums(objective.graph, False))(theta, **self.variables)
-        total = float(total) + objective.count * objective.penalty.value(theta)
+        (losses,) = objective.sums(loss_sums(objective.graph, False))(theta, **self.variables)
+        total = float(losses) + objective.count * objective.penalty.value(theta)
         return total if math.isfinite(total) else math.inf
 
     def sharpened(self, point: Point) -> Point:

@@ -14,11 +14,14 @@ from downslope.methods.newton.steps import Step, Stepper
 from downslope.methods.newton.surface import EPSILON, Point, Surface
 from downslope.problem.losses import Squared
 
-Verdict = Literal["converged", "unbounded", "stalled", "budget", "not finite", "interrupted"]
+Verdict = Literal[
+    "converged", "unbounded", "stalled", "budget", "not finite", "interrupted", "plateau"
+]
 
 _FIRST_RADIUS = 0.1  # Of the start's own size: a longer first step often leaves its valley.
 _COLLAPSE = 0.6  # On an exponential tail, a Newton step leaves 1/e of the curvature.
 _REFINEMENTS = (2, 1.41, 1.19)  # Of a line search; on many rows, only the first repays its passes.
+_LEVEL = 1e-3  # A gain, relative to the loss, that counts as none on a plateau.
 _HARMLESS_DISTANCE = 1e-3  # Standard errors; where no step helps, this is near enough.
 
 
@@ -44,6 +47,7 @@ class Goal:
     on_step: Callable[[Point], bool | None] | None = None  # A true result interrupts.
     precise: bool = True  # Whether to whiten sums that have lost digits.
     radius: float = _FIRST_RADIUS  # The first, relative to the start.
+    patience: int = 0  # If not zero, so many steps with little gain end the descent.
     on_start: Callable[[Point], None] | None = None
 
 
@@ -67,6 +71,7 @@ class _Search:
         )
         self.scale = np.zeros(len(point.theta))  # The most that each entry has ever mattered.
         self.distance = self.previous_distance = math.inf
+        self.totals: list[float] = []
         self.collapses = 0  # Steps in a row over which the curvature fell away.
         self.radius_was_cut, self.last_change = False, self.scale
         self.arrive(self.prepared(point))
@@ -80,6 +85,7 @@ class _Search:
     def arrive(self, prepared: tuple[Point, Stepper]) -> None:
         self.point, self.stepper = point, stepper = prepared
         self.scale = np.maximum(self.scale, point.quadratic.scale * ~point.quadratic.idle)
+        self.totals.append(point.total)
         drop, dispersion = max(stepper.newton.drop, 0.0), point.dispersion
         self.previous_distance = self.distance
         self.distance = (
@@ -98,14 +104,16 @@ class _Search:
                 return self.outcome("unbounded", running)
             if self.has_converged():
                 return self.outcome("converged")
-            verdict = self.try_step()
+            verdict = (
+                "plateau" if self.goal.patience and self.has_levelled_off() else self.try_step()
+            )
             if verdict is not None:
                 return self.outcome(verdict)
         return self.outcome("converged" if self.has_converged() else "budget")
 
     def has_converged(self) -> bool:
         point, drop = self.point, self.stepper.newton.drop
-        if drop <= 50 * EPSILON**2 * point.magnitude:  # Only rounding is left.
+        if drop <= 50 * EPSILON**2 * point.magnitude < math.inf:  # Only rounding is left.
             return True
         if self.is_quadratic and point.count > 10_000 and point.quadratic.is_precise:
             # The step itself is exact to seven digits, and so is the loss that it predicts.
@@ -113,6 +121,12 @@ class _Search:
         # Steps that shrink slowly add up to more than the next one.
         rate = min(self.distance / self.previous_distance, 0.99) if self.previous_distance else 0
         return self.distance <= self.goal.distance * (1 - rate) and not self.collapses
+
+    def has_levelled_off(self) -> bool:
+        recent = self.totals[-1 - self.goal.patience :]
+        return len(recent) > self.goal.patience and recent[0] - recent[-1] < _LEVEL * abs(
+            recent[-1]
+        )
 
     def runaways(self) -> np.ndarray | None:
         """The entries that go to infinity, if the loss has all but reached its limit that way."""
@@ -191,7 +205,9 @@ class _Search:
                 return None
         for factor in _REFINEMENTS[: 1 if self.point.count > 100_000 else None]:
             share = min((share, share * factor, share / factor), key=total_at)
-        return Step(theta + share * step.change, share * step.change, totals[0] - totals[share], step.free)
+        return Step(
+            theta + share * step.change, share * step.change, totals[0] - totals[share], step.free
+        )
 
     def accept(self, step: Step, prepared: tuple[Point, Stepper]) -> Verdict | None:
         before, after = (x.quadratic.root @ step.change for x in (self.point, prepared[0]))

@@ -6,11 +6,11 @@ equations for each parameter's units, as powers of those of the columns and the 
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import ZERO, Node, ancestry, dependents
 from downslope.problem.objective import RowGraph
 
@@ -38,7 +38,7 @@ class Units(NamedTuple):
     waves: tuple[Node | None, ...]  # The angle of a sine or cosine that it stands in.
 
 
-@lru_cache(maxsize=64)
+@graph_cache
 def units_of(graph: RowGraph) -> Units:
     order = ancestry([graph.prediction])
     columns = tuple(
@@ -86,7 +86,9 @@ def units_of(graph: RowGraph) -> Units:
     left, right = np.split(np.array(equations), [len(unknowns)], axis=1)
     inverse, count = np.linalg.pinv(left), len(graph.variables)
     is_known = np.isclose((inverse @ left).diagonal(), 1)[:count]
-    angles = [x.inputs[0] for x in order if x.kind == "map" and x.detail in ("sin", "cos") and x.per_row]
+    angles = [
+        x.inputs[0] for x in order if x.kind == "map" and x.detail in ("sin", "cos") and x.per_row
+    ]
     inside = {node: angle for angle in angles for node in ancestry([angle])}
     return Units(
         columns,

@@ -1,0 +1,28 @@
+"""Remembers what was derived from a graph, so that a repeated fit derives nothing again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import Any, TypeVar, cast
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_MOST_LIGHT, _MOST_HEAVY = 256, 12
+
+
+def graph_cache(function: _Function) -> _Function:
+    """`lru_cache` for a function whose first argument is some nodes, or has `is_heavy`.
+
+    It keeps only a few graphs that hold large constants, or a user's function and its closure.
+    """
+    light, heavy = lru_cache(_MOST_LIGHT)(function), lru_cache(_MOST_HEAVY)(function)
+
+    @wraps(function)
+    def cached(graph: Any, *rest: Any, **named: Any) -> Any:
+        parts = graph if type(graph) is tuple else (graph,)
+        for part in parts:
+            if part.is_heavy:
+                return heavy(graph, *rest, **named)
+        return light(graph, *rest, **named)
+
+    return cast(_Function, cached)
