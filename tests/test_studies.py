@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import downslope as ds
 from downslope.api import cells
-from downslope.native import kernels
+from downslope.native.jit import MachineCode
 
 X = np.linspace(-1, 2, 90)
 Y = 2 * X + 1 + np.random.default_rng(0).normal(0, 0.2, len(X))
@@ -28,14 +28,13 @@ def problem():
 def alone(problem, method, seed):
     try:
         fit = problem.fit(method, seed=seed, errors=None)
-    except ds.FitError:
-        return "diverged"
+    except ds.FitError as error:
+        return error.fit.steps, error.fit.passes, np.inf, "diverged"
     return fit.steps, fit.passes, fit.loss, fit.status
 
 
 def outcomes(study):
-    runs = zip(*(study.table[x] for x in ("steps", "passes", "loss", "status")), strict=True)
-    return ["diverged" if run[2:] == (np.inf, "diverged") else run for run in runs]
+    return list(zip(*(study.table[x] for x in ("steps", "passes", "loss", "status")), strict=True))
 
 
 def test_the_table_keeps_the_order_given(problem):
@@ -115,12 +114,11 @@ def test_a_long_study_shows_a_bar_only_on_request_when_piped(problem, monkeypatc
     assert "50%" in capsys.readouterr().err
 
 
-def test_a_method_compiles_once(problem):
+def test_a_method_compiles_once(problem, monkeypatch):
     method = ds.RMSProp(decay=0.8765, steps=10)
     ds.study(problem, method, [0.1], [10])
-    before = kernels._compile.cache_info().misses
+    monkeypatch.setattr(MachineCode, "__init__", lambda *_: pytest.fail("It compiled again."))
     assert len(ds.study(problem, method, [0.2, 0.3, 1e9], [5, 20], repeats=2).fits) == 12
-    assert kernels._compile.cache_info().misses == before
 
 
 def test_divergence_is_recorded_and_never_best(problem):
