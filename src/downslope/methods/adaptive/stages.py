@@ -22,6 +22,7 @@ from downslope.problem.reading import TARGET
 
 NAME = "Auto: schedule-free Adam"
 _TOLERANCE = 1e-3
+_ROUGH_TOLERANCE = 0.05  # From here on, steps on all rows gain more in a pass.
 _PATIENCE_STEPS, _LEAST_PATIENCE, _MOST_PATIENCE = 200, 3, 20  # The last two are in epochs.
 _JUDGED_ROWS = 1 << 14  # They show a scaled problem's progress as well as all rows do.
 _STALE = 10  # Units are measured anew once the errors have shrunk so many times.
@@ -63,15 +64,15 @@ class Adaptive:
         return solution
 
 
-def _negligible_gain(objective: Objective) -> tuple[float, float]:
+def _negligible_gain(objective: Objective, share: float) -> tuple[float, float]:
     """As a share of the loss, plus an amount for losses that may tend to zero."""
     loss = objective.graph.loss
     if loss.target == "counts":  # Its size is that of a constant; a row's deviance is about one.
-        return 0.0, _TOLERANCE / 2
+        return 0.0, share / 2
     if loss.of_residual:
         y = objective.sample(1000).rows.columns[TARGET].astype(np.float64)
-        return _TOLERANCE, 1e-6 * float(np.nanmean(loss(np.nanmedian(y, axis=0), y)))
-    return _TOLERANCE, 1e-5 if loss.target.endswith("classes") else 0.0
+        return share, 1e-6 * float(np.nanmean(loss(np.nanmedian(y, axis=0), y)))
+    return share, 1e-5 if loss.target.endswith("classes") else 0.0
 
 
 class _Stages:
@@ -87,6 +88,8 @@ class _Stages:
             )
         self.bursts = Bursts(self.training, method.batch_size, run.seed)
         self.best, self.least = self.start, self.judge.value(self.start)
+        # Tables of parameters have a well-defined optimum, which noisy steps near only slowly.
+        self.will_polish = method.units is None and has_smooth_tables(objective.graph)
         self.watch = self._new_watch()
         self.entries = [(0, 0.0, self.least, self.start)]
         self.epochs, self.every = 0, 1
@@ -99,7 +102,8 @@ class _Stages:
         method, epochs = self.method, _PATIENCE_STEPS // self.bursts.steps_per_epoch
         patience = method.patience or min(max(epochs, _LEAST_PATIENCE), _MOST_PATIENCE)
         if method.least_gain is None:
-            tolerance, slack = _negligible_gain(self.objective)
+            share = _ROUGH_TOLERANCE if self.will_polish else _TOLERANCE
+            tolerance, slack = _negligible_gain(self.objective, share)
         else:
             tolerance, slack = 0.0, method.least_gain * patience
         return PlateauWatch(Plateau(patience, None, tolerance), self.judge.value, slack)
@@ -117,8 +121,6 @@ class _Stages:
 
     def _descend_in_stages(self) -> None:
         gauge = Gauge(self.training, self.rng)
-        # Tables of parameters have a well-defined optimum, which noisy steps near only slowly.
-        can_polish = has_smooth_tables(self.objective.graph)
         launch = self._first_launch(gauge)
         if launch.loss and not self.training.gradient(launch.theta).any():
             self.status = "failed"
@@ -128,7 +130,7 @@ class _Stages:
             before, ending = self.least, self._stage(launch, gauge)
             if ending == "called off":
                 return
-            if ending == "flat" and can_polish and self.least < self.entries[0][2]:
+            if ending == "flat" and self.will_polish and self.least < self.entries[0][2]:
                 self._polish()
                 return
             # With a rate that is too high, the loss stays above its best and gains nothing either.

@@ -13,6 +13,7 @@ from downslope.graph.nodes import Node, ancestry
 from downslope.methods.newton.kinks import has_corners, is_piecewise_linear
 from downslope.problem.objective import Objective, RowGraph
 
+_MOST_SHARED = 100  # More are layers, in which noisy steps do better than exact ones.
 _LOST = 5  # Times the typical group's loss. Chance alone seldom does that to ten rows or more.
 
 
@@ -37,7 +38,8 @@ def picks(graph: RowGraph) -> dict[Node, set[tuple[int, Node]]]:
 def has_smooth_tables(graph: RowGraph) -> bool:
     model_alone = replace(graph, unweighted=graph.prediction)
     is_smooth = not has_corners(model_alone) and not is_piecewise_linear(graph)
-    return is_smooth and any(picks(graph).values())
+    in_every_row = sum(node.size for node, picked in picks(graph).items() if not picked)
+    return is_smooth and any(picks(graph).values()) and in_every_row <= _MOST_SHARED
 
 
 def with_lost_groups_refitted(
