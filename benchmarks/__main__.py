@@ -1,19 +1,30 @@
-"""`python -m benchmarks [TOPIC ...]` runs the topics on one core and prints their rows."""
+"""`python -m benchmarks [TOPIC ...]` runs each topic in a process of its own.
 
-import importlib
+With `--write`, the topics' tables in docs/performance.md are replaced, and its chart is redrawn.
+"""
+
+import argparse
+import multiprocessing
 import os
-import sys
+from concurrent.futures import ProcessPoolExecutor
+
+from benchmarks import page
+from benchmarks.harness import run_topic
+
+TOPICS = ["curves", "descent", "linear", "clusters", "networks", "studies", "command", "scale"]
+
 
 if __name__ == "__main__":
-    # Before NumPy loads: every library then sees one core, and the kernels that suit it.
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "topics", nargs="*", default=TOPICS, metavar="TOPIC", help=", ".join(TOPICS)
+    )
+    parser.add_argument("--write", action="store_true")
+    options = parser.parse_args()
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # Peers get the kernels that suit them.
         os.environ.pop(name, None)
-    for topic in sys.argv[1:]:
-        for row in importlib.import_module(f"benchmarks.{topic}").rows():
-            first = "" if row.first is None else f" (first {row.first:.3g})"
-            print(
-                f"{row.ratio:7.2f}x (aim {row.target}) {row.job}: {row.ours:.3g} s{first}; "
-                f"{row.peer} {row.theirs:.3g} s{'' if row.as_good else '; OUR ANSWER IS WORSE'}",
-                flush=True,
-            )
+    for topic in options.topics:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            found = process.submit(run_topic, topic).result()
+        if options.write:
+            page.write(topic, found)

@@ -24,9 +24,12 @@ def jax_epoch(model, optimiser):
         change, state = optimiser.update(slope, state)
         return (optax.apply_updates(theta, change), state), None
 
-    return jax.jit(
-        lambda theta, *data: jax.lax.scan(step, (theta, optimiser.init(theta)), data)[0][0]
-    )
+    def epoch(theta, x, y):
+        """The parameters, and their loss on all rows, which every fit of ours reports too."""
+        (theta, _), _ = jax.lax.scan(step, (theta, optimiser.init(theta)), (x, y))
+        return jnp.array([*theta, jnp.mean((model(x, *theta) - y) ** 2)])
+
+    return jax.jit(epoch)
 
 
 def contest(name, curve, method_name, batch):
@@ -44,7 +47,7 @@ def contest(name, curve, method_name, batch):
         compile_times.append(time.perf_counter() - began)
         runs.append(timed(lambda f=epoch, at=theta: np.array(f(at, *batches)), 0.3))
     best = min(runs, key=lambda run: run.best)
-    same = np.allclose(list(mine.result.params.values()), best.result, rtol=1e-6)
+    same = np.allclose([*mine.result.params.values(), mine.result.loss], best.result, rtol=1e-6)
     job = f"{method_name}, batch {batch:,}, {name}"
     yield Row(job, mine.best, "JAX", best.best, same, mine.first, TARGETS[batch])
     if batch == 32:

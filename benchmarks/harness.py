@@ -1,6 +1,8 @@
 """Timing, and the row of results that every benchmark yields."""
 
 import gc
+import importlib
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,6 +41,36 @@ class Row:
     def ratio(self) -> float:
         return self.theirs / self.ours
 
+    def __str__(self) -> str:
+        """As a line of a Markdown table. A ratio under its aim is in italics."""
+        ratio = f"{float(f'{self.ratio:.2g}'):g}x"
+        ratio = f"*{ratio}*" if self.ratio < (self.target or 0) else ratio
+        first = _duration(self.first) if self.first else ""
+        cells = [self.job + " (**worse answer**)" * (not self.as_good), _duration(self.ours), first]
+        cells += [
+            self.peer,
+            _duration(self.theirs),
+            ratio,
+            f"{self.target}x" if self.target else "",
+        ]
+        return f"| {' | '.join(cells)} |"
+
+
+def _duration(seconds: float) -> str:
+    size, unit = (1, "s") if seconds >= 1 else (1e-3, "ms") if seconds >= 1e-3 else (1e-6, "µs")
+    return f"{float(f'{seconds / size:.2g}'):g} {unit}"
+
+
+def run_topic(topic: str) -> list[Row]:
+    """Call it before NumPy loads, so that every library sees one core."""
+    if topic != "scale":
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    rows = []
+    for row in importlib.import_module(f"benchmarks.{topic}").rows():
+        print(row, flush=True)
+        rows.append(row)
+    return rows
+
 
 def race(
     job: str,
@@ -47,12 +79,14 @@ def race(
     loss: Callable[[Any], float],
     tolerance: float = 1e-6,
     target: float | None = None,
+    seconds: float = 1.0,
 ) -> Row:
     """Against the fastest peer whose loss is within a relative `tolerance` of the best one.
 
     If no peer gets there, against the one that comes nearest.
     """
-    mine, others = timed(ours), {name: timed(peer) for name, peer in peers.items()}
+    mine = timed(ours, seconds)
+    others = {name: timed(peer, seconds) for name, peer in peers.items()}
     my_loss, losses = loss(mine.result), {name: loss(x.result) for name, x in others.items()}
     best = min(my_loss, *losses.values())
     enough = best + tolerance * abs(best)

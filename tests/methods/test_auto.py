@@ -8,8 +8,7 @@ import scipy.optimize
 import scipy.stats
 import statsmodels.api as sm
 from curves import decay, errors, line, noisy_decay, peak, values
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from numpy.testing import assert_allclose
 
 import downslope as ds

@@ -12,8 +12,7 @@ import pyarrow as pa
 import pytest
 import scipy.stats
 from curves import decay, errors, noisy_decay, values
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from numpy.testing import assert_allclose
 from scipy.special import expit
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from downslope.graph import build
 from downslope.graph.caching import graph_cache
-from downslope.graph.nodes import ENTRIES, Node, Shape, ancestry
-from downslope.graph.nodes import Mapping as IndexMapping
+from downslope.graph.nodes import ENTRIES, Mapping as IndexMapping, Node, Shape, ancestry
 from downslope.graph.operations import OPERATIONS
 
 Values = dict[Node, Any]

@@ -152,7 +152,7 @@ class _Search:
         return self.with_plain_signs(found[0]) if found else None
 
     def rank(self, outcome: Outcome) -> tuple[bool, float]:
-        """A likelihood often falls without end where it has no meaning, so a minimum comes first."""
+        """A likelihood often falls without end outside its domain, so a minimum comes first."""
         may_be_bottomless = self.surface.objective.graph.loss.name in ("model", "own")
         return may_be_bottomless and outcome.verdict != "converged", outcome.total
 
