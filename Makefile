@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test lint
+.PHONY: demo test lint benchmarks
 
 # $(call environment,MODULES,REQUIREMENT) installs the requirement if the modules are not there.
 define environment
@@ -28,3 +28,8 @@ lint:
 	$(RUN) -m ruff format --check
 	$(RUN) -m mypy
 	$(VENV)/bin/lint-imports
+
+# Half an hour, 25 GB of disk, and a machine with nothing else to do.
+benchmarks:
+	$(call environment,downslope dask faiss glum jax lmfit optax torch vowpalwabbit,.[bench])
+	$(RUN) -m benchmarks --write
