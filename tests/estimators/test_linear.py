@@ -10,8 +10,7 @@ import pandas as pd
 import public_data
 import pytest
 import scipy.sparse
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from sklearn import linear_model as peers
 from sklearn.datasets import load_svmlight_file
 from sklearn.metrics import log_loss

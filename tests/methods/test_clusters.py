@@ -8,8 +8,7 @@ import pandas as pd
 import public_data
 import pytest
 import scipy.sparse
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from scipy.spatial.distance import cdist
 
 import downslope as ds

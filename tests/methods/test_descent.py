@@ -13,8 +13,7 @@ import scipy.sparse
 import scipy.stats
 from curves import decay, line, noisy_decay, values
 from expressions import generated
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import downslope as ds

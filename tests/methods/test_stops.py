@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from curves import decay, line, noisy_decay
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from numpy.testing import assert_array_equal
 
 import downslope as ds

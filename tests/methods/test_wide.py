@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.sparse
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from sklearn.linear_model import ElasticNet, LogisticRegression, QuantileRegressor
 from sklearn.svm import SVC
 

@@ -113,7 +113,7 @@ class Posing:
 
         on = values.items(self.penalty_on) or None
         penalties = {"l2": ds.L2, "l1": ds.L1, "elastic_net": ds.ElasticNet}
-        gradients = {"auto": lambda: "auto", "finite": ds.Differences}
+        gradients: dict[str, Any] = {"auto": lambda: "auto", "finite": ds.Differences}
         if on and not self.penalty:
             raise ValueError("--penalty-on needs a --penalty.")
         return ds.Problem(
