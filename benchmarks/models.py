@@ -26,7 +26,7 @@ class Curve:
     def data(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
         rng = np.random.default_rng(0)
         x = rng.uniform(*self.span, rows)
-        return x, self.make(np)(x, **self.truth) + rng.normal(0, self.noise, rows)
+        return x, self.make(np)(x, *self.truth.values()) + rng.normal(0, self.noise, rows)
 
 
 def decay(np):

@@ -10,9 +10,11 @@ import pytest
 import scipy.stats
 from curves import decay, errors, noisy_decay, values
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone, is_classifier
 
 import downslope as ds
 
+cloudpickle = pytest.importorskip("cloudpickle")
 da = pytest.importorskip("dask.array")
 dd = pytest.importorskip("dask.dataframe")
 distributed = pytest.importorskip("distributed")
@@ -23,7 +25,11 @@ UNEVEN = (0, 7, 250_000, 0, 49_993, 100_000)
 @pytest.fixture(scope="module")
 def cluster():
     with distributed.LocalCluster(
-        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, silence_logs=50
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        silence_logs=50,
     ) as running:
         yield running
 
@@ -155,3 +161,78 @@ def test_a_worker_killed_in_mid_fit(client):
     remote = ds.fit(curve(), t, y, callback=kill_one)
     assert not victims
     assert_same_fit(remote, ds.fit(decay, t.compute(), y.compute()))
+
+
+def sorted_classes():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(40_000, 3)) * [1, 100, 0.01] + [0, 500, 0]
+    scores = (X - X.mean(0)) / X.std(0) @ rng.normal(size=(3, 3)) + rng.gumbel(size=X.shape)
+    order = np.argsort(scores.argmax(1))
+    return X[order], np.array(["a", "b", "c"])[scores.argmax(1)[order]], scores[order, 0]
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        ds.LinearRegressor(),
+        ds.LinearRegressor("quantile", quantile=0.8),
+        ds.LinearClassifier(class_weight="balanced"),
+        ds.LinearClassifier("hinge"),
+        ds.ModelRegressor(lambda X, a, b: a * X[:, 0] + b),
+    ],
+    ids=repr,
+)
+def test_estimators_fit_and_predict_where_the_rows_live(estimator, client):
+    X, labels, numbers = sorted_classes()
+    y, weights = labels if is_classifier(estimator) else numbers, 1 + (X[:, 0] > 0)
+    spread = da.from_array(X, ((0, 7, 30_000, 9_993), 2))
+    remote = clone(estimator).fit(spread, da.from_array(y, 9000), da.from_array(weights, 5000))
+    local = clone(estimator).fit(X, y, weights)
+    assert isinstance(remote.predict(spread), da.Array)
+    method = "decision_function" if is_classifier(estimator) else "predict"
+    assert_allclose(getattr(remote, method)(spread), getattr(local, method)(X), atol=2e-3)
+    assert len(cloudpickle.dumps(remote)) < 20_000
+
+
+def test_estimators_take_frames_and_name_what_is_wrong():
+    X, labels, _ = sorted_classes()
+    frame = pd.DataFrame(X, columns=list("uvw")).assign(label=labels)
+    spread = dd.from_pandas(frame, npartitions=3)
+    remote = ds.LinearClassifier().fit(spread[list("uvw")], spread["label"])
+    local = ds.LinearClassifier().fit(frame[list("uvw")], labels)
+    assert list(remote.feature_names_in_) == list("uvw")
+    assert (
+        np.mean(remote.predict(spread[list("uvw")]).compute() == local.predict(frame[list("uvw")]))
+        > 0.999
+    )
+    assert remote.partial_fit(frame[list("uvw")][:50], labels[:50]).coef_ == pytest.approx(
+        local.coef_, rel=0.1
+    )
+    with pytest.raises(ValueError, match="feature names"):
+        remote.predict(spread[list("vuw")])
+    X[-1, 0] = np.nan
+    with pytest.raises(ValueError, match="NaN"):
+        ds.LinearClassifier().fit(da.from_array(X, 9000), labels)
+
+
+def test_k_means_on_partitions_that_each_hold_other_clusters(scheduler):
+    centres = np.arange(12.0).reshape(6, 2) * 10
+    X = np.repeat(centres, 5000, 0) + np.random.default_rng(0).normal(size=(30_000, 2))
+    spread = da.from_array(X, ((0, 7, 20_000, 9_993), 2))
+    remote = ds.KMeans(6).fit(spread)
+    means = X.reshape(6, -1, 2).mean(1)
+    assert_allclose(np.sort(remote.cluster_centers_, 0), means)
+    assert remote.inertia_ == pytest.approx(((X.reshape(6, -1, 2) - means[:, None]) ** 2).sum())
+    assert_array_equal(remote.labels_, remote.predict(X))
+    assert remote.transform(spread).shape == (30_000, 6)
+    assert_allclose(np.sort(ds.cluster(spread, 6).params["centres"], 0), means)
+
+
+def test_a_network_by_local_steps():
+    X = np.random.default_rng(0).normal(size=(8000, 2)) * [1, 1000]
+    y = 50 * abs(X[:, 0]) + X[:, 1] / 20
+    spread, method = da.from_array(X, 2000), ds.LocalSteps(ds.Adam(0.01))
+    assert ds.MLPRegressor(16, method=method).fit(spread, y).score(X, y) > 0.99
+    assert ds.MLPClassifier(16, method=method).fit(spread, y > 40).score(X, y > 40) > 0.97
+    with pytest.raises(TypeError, match="LocalSteps"):
+        ds.MLPRegressor().fit(spread, y)

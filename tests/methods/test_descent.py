@@ -315,3 +315,17 @@ def test_a_diverged_run_does_not_depend_on_the_clock(monkeypatch, stop):
             ds.fit(line, x, 2 * x + 1, init={"a": -1, "b": 4}, method=method)
         failures.append((caught.value.fit.steps, caught.value.fit.params, str(caught.value)))
     assert failures[0] == failures[1] == failures[2]
+
+
+@pytest.mark.parametrize("engine", ["native", "numpy"])
+def test_rows_that_all_pick_the_only_entry_of_a_table(engine):
+    table = {"group": np.zeros(4, int)}
+    fit = ds.fit(
+        lambda group, level, unused: (level[group] - 3) ** 2,
+        table,
+        init={"level": [1.0], "unused": 0.0},
+        loss="model",
+        engine=engine,
+        method=ds.SGD(0.1, batch_size=4, steps=1),
+    )
+    assert (fit.history.loss[1], fit.params["level"][0]) == pytest.approx((4, 1.4))

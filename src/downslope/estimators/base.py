@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -19,16 +18,22 @@ from downslope.api.problem import Problem
 from downslope.api.running import Running
 from downslope.data.categories import listing
 from downslope.data.columns import as_categories, as_column
-from downslope.data.rows import Rows, is_sparse, looks_finite
-from downslope.graph import build
-from downslope.graph.nodes import ONE, column, variable
-from downslope.graph.tracer import Traced
+from downslope.data.rows import is_sparse, looks_finite
+from downslope.estimators.blocks import (
+    as_blocks,
+    beside,
+    class_totals,
+    each_block,
+    looked_up,
+    made_up_rows,
+)
 from downslope.methods.auto import Auto
+from downslope.methods.local_steps import LocalSteps
+from downslope.methods.rules import Descent
 from downslope.methods.solution import Bookmark
-from downslope.problem.engines import Engine, Pass
+from downslope.problem.partitions import is_dask
 
 _FLOATS = (np.float64, np.float32)
-MOST_CELLS_IN_NUMPY = 1 << 19  # On more, one compiled pass beats several with temporaries.
 
 
 class Estimator(BaseEstimator):
@@ -42,13 +47,19 @@ class Estimator(BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
-    def _read_rows(self, X: Any, *, first: bool = False, finite: bool = True) -> Any:
+    def _read_rows(
+        self, X: Any, *, first: bool = False, finite: bool = True, whole: bool = False
+    ) -> Any:
         """X as a float array or a CSR matrix, which is not copied if it is one already.
 
         The `first` rows set the columns that later ones must have. A `Problem` looks for NaN
-        itself, so rows on their way to one need no `finite` check.
+        itself, so rows on their way to one need no `finite` check. For a `whole` fit, and not a
+        stream's chunk, a Dask collection stays where it lives.
         """
-        if first or not self._is_ready(X):
+        if whole and is_dask(X):
+            dtype = self._read_rows(made_up_rows(X), first=first, finite=False).dtype
+            X = as_blocks(X).astype(dtype)
+        elif first or not self._is_ready(X):
             X = validate_data(
                 self, X, reset=first, accept_sparse="csr", dtype=_FLOATS, ensure_all_finite=False
             )
@@ -74,21 +85,23 @@ class Estimator(BaseEstimator):
             and not hasattr(self, "feature_names_in_")
         )
 
-    def _read_targets(self, y: Any, rows: int, *, several: bool = False) -> np.ndarray:
+    def _read_targets(self, y: Any, X: Any, *, several: bool = False) -> np.ndarray:
         """Finite numbers, one for each row; or a row of them, if `several` are allowed."""
-        self._require_y(y)
-        if type(y) is not np.ndarray or y.dtype not in _FLOATS or y.ndim != 1:
+        y = self._given_y(y, X)
+        if is_dask(y):
+            y = y.astype(np.float64)
+        elif type(y) is not np.ndarray or y.dtype not in _FLOATS or y.ndim != 1:
             y = check_array(y, dtype=_FLOATS, ensure_2d=False, input_name="y", estimator=self)
             y = y if several else column_or_1d(y, warn=True)
         require_finite(y, "y")
-        return _one_for_each_row(y, rows, "y")
+        return _one_for_each_row(y, X, "y")
 
-    def _read_labels(self, y: Any, rows: int, *, first: bool, classes: Any = None) -> np.ndarray:
+    def _read_labels(self, y: Any, X: Any, *, first: bool, classes: Any = None) -> np.ndarray:
         """Each label's position in `classes_`, which the `first` labels set, or else `classes`."""
-        self._require_y(y)
-        if type(y) is not np.ndarray or y.ndim != 1:
+        y = self._given_y(y, X)
+        if not (type(y) is np.ndarray or is_dask(y)) or y.ndim != 1:
             y = column_or_1d(y, warn=True)
-        require_finite(_one_for_each_row(y, rows, "y"), "y")
+        require_finite(_one_for_each_row(y, X, "y"), "y")
         present, codes = _distinct(y)
         if first:
             if present.dtype.kind in "fO":  # Thrice, or so many distinct labels draw a warning.
@@ -110,12 +123,13 @@ class Estimator(BaseEstimator):
                 f"y has {listing(strangers)}, but the classes are "
                 f"{listing(self.classes_.tolist())}. Give partial_fit all the classes at first."
             )
-        return np.searchsorted(self.classes_, present)[codes]
+        return looked_up(np.searchsorted(self.classes_, present), codes)
 
-    def _require_y(self, y: Any) -> None:
+    def _given_y(self, y: Any, X: Any) -> Any:
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+        return beside(X, y)
 
     def _seed(self) -> int:
         """None gives one result every time, as a fit's default seed does."""
@@ -129,9 +143,17 @@ class Estimator(BaseEstimator):
 
     def _run_one_epoch(self, problem: Problem, bookmark: Bookmark | None) -> Fit:
         """Go on with a hand-set method: its momenta and its schedule carry over."""
-        method = copy.copy(self.method)
+        return self._finish(problem, self._one_epoch(), None, bookmark)
+
+    def _one_epoch(self) -> Descent:
+        is_local = isinstance(self.method, LocalSteps)
+        method = copy.copy(self.method.method if is_local else self.method)
         method.epochs, method.steps, method.stop = 1, None, []
-        return self._finish(problem, method, None, bookmark)
+        return method
+
+    @property
+    def _is_hand_set(self) -> bool:
+        return isinstance(self.method, Descent | LocalSteps)
 
     def _finish(self, problem: Problem, method: Any, errors: str | None, mark: Any) -> Fit:
         setup = {"method": method, "seed": self._seed(), "errors": errors}
@@ -139,18 +161,23 @@ class Estimator(BaseEstimator):
 
 
 def require_finite(values: Any, name: str) -> None:
-    if not looks_finite(values):
+    if is_dask(values):
+        each_block(lambda block, _: require_finite(block, name), values)
+    elif not looks_finite(values):
         assert_all_finite(values, input_name=name)
 
 
-def _one_for_each_row(values: np.ndarray, rows: int, name: str) -> np.ndarray:
-    if len(values) != rows:
-        raise ValueError(f"X has {rows:,} rows, but {name} has {len(values):,}.")
+def _one_for_each_row(values: np.ndarray, X: Any, name: str) -> np.ndarray:
+    if len(values) != X.shape[0]:
+        raise ValueError(f"X has {X.shape[0]:,} rows, but {name} has {len(values):,}.")
     return values
 
 
-def _distinct(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _distinct(labels: Any) -> tuple[np.ndarray, np.ndarray]:
     """The sorted labels, and each row's position among them."""
+    if is_dask(labels):
+        present = np.unique(np.concatenate(each_block(lambda x, _: _distinct(x)[0], labels)))
+        return present, labels.map_blocks(present.searchsorted, meta=np.empty(0, np.intp))
     if labels.dtype.kind not in "fiubUO" or len(labels) < 1000:  # Sorting so few is quicker.
         try:
             return np.unique(labels, return_inverse=True)
@@ -162,16 +189,17 @@ def _distinct(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.array(found.levels, labels.dtype), found.codes
 
 
-def read_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
+def read_weights(sample_weight: Any, X: Any) -> np.ndarray | None:
     if sample_weight is None:
         return None
-    weights = np.asarray(sample_weight, np.float64)
-    weights = np.full(rows, weights) if weights.ndim == 0 else weights
+    weights = beside(X, sample_weight)
+    weights = weights.astype(np.float64) if is_dask(weights) else np.asarray(weights, np.float64)
+    weights = np.full(X.shape[0], weights) if weights.ndim == 0 else weights
     if weights.ndim != 1:
         raise ValueError(f"sample_weight needs a number for each row, not shape {weights.shape}.")
-    require_finite(_one_for_each_row(weights, rows, "sample_weight"), "sample_weight")
+    require_finite(_one_for_each_row(weights, X, "sample_weight"), "sample_weight")
     if weights.min() < 0:
-        raise ValueError(f"sample_weight is negative at row {weights.argmin()}.")
+        raise ValueError(f"sample_weight is negative at row {int(weights.argmin())}.")
     if not weights.any():
         raise ValueError("Every sample_weight is zero; at least one weight must be positive.")
     return weights
@@ -182,77 +210,14 @@ def weigh_classes(
     classes: np.ndarray,
     codes: np.ndarray,
     weights: np.ndarray | None,
-    totals: np.ndarray | None = None,
+    totals: np.ndarray,
 ) -> np.ndarray | None:
-    """The rows' weights times their classes'. A stream gives each class's `totals` so far."""
+    """The rows' weights times their classes'. Adds the rows to each class's `totals` so far."""
     if class_weight is None:
         return weights
+    totals += class_totals(codes, weights, len(classes))
     if isinstance(class_weight, str) and class_weight == "balanced":
-        totals = np.bincount(codes, weights, len(classes)) if totals is None else totals
         factors = totals.sum() / (len(classes) * np.where(totals > 0, totals, np.inf))
     else:
         factors = compute_class_weight(class_weight, classes=classes, y=classes)
-    return read_weights(factors[codes] * (1 if weights is None else weights), len(codes))
-
-
-@dataclass(frozen=True)
-class Moments:
-    """The weighted mean and variance of each column. Those of two chunks add up with `+`."""
-
-    weight: float
-    mean: np.ndarray
-    variance: np.ndarray
-    filled: np.ndarray  # The share of the weight that is in values other than zero.
-
-    @classmethod
-    @np.errstate(invalid="ignore")  # An infinity gives NaN, for the caller to report.
-    def of(cls, X: Any, weights: np.ndarray | None = None) -> Moments:
-        """X is a CSR matrix, or an array with the rows first."""
-        total = X.shape[0] if weights is None else float(weights.sum())
-        if is_sparse(X):
-            return cls._of_sparse(X, weights, total)
-        # About one of the rows, so that an offset costs no digits and a constant has no variance.
-        origin = X[0 if weights is None else weights.argmax()].astype(np.float64)
-        if X.size <= MOST_CELLS_IN_NUMPY:
-            shifted, shares = X - origin, np.ones(len(X)) if weights is None else weights
-            sums = [shares @ each for each in (shifted, shifted**2, X != 0)]
-        else:
-            cells = Traced(column("X", origin.shape))
-            shifted = cells - Traced(variable("origin", origin.shape))
-            weight = Traced(ONE if weights is None else column("weights"))
-            totals = [build.total((weight * x).node) for x in (shifted, shifted**2, cells != 0)]
-            rows = Rows({"X": X, "weights": weights}, len(X))
-            sums = Pass(Engine(native=True), totals, rows)({"origin": origin})
-        offset, square, filled = (each / total for each in sums)
-        return cls(total, origin + offset, np.maximum(square - offset**2, 0), filled)
-
-    @classmethod
-    def _of_sparse(cls, X: Any, weights: np.ndarray | None, total: float) -> Moments:
-        shares = (np.ones(X.shape[0]) if weights is None else weights) / total
-        mean, square, filled = (
-            shares @ type(X)((values, X.indices, X.indptr), X.shape)
-            for values in (X.data, np.square(X.data, dtype=np.float64), X.data != 0)
-        )
-        variance = square - mean**2
-        offset = np.flatnonzero(variance < 1e-6 * square)  # Such columns are full, and few.
-        if len(offset):
-            variance[offset] = cls.of(X[:, offset].toarray(), weights).variance
-        return cls(total, mean, variance, filled)
-
-    def __add__(self, other: Moments) -> Moments:
-        weight = self.weight + other.weight
-        share, gap = other.weight / weight, other.mean - self.mean
-        variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
-        filled = self.filled + share * (other.filled - self.filled)
-        return Moments(weight, self.mean + share * gap, variance, filled)
-
-    @property
-    def varies(self) -> np.ndarray:
-        """Whether a column differs from a constant by more than its rounding."""
-        return self.variance > (1e-14 * self.mean) ** 2
-
-    @property
-    def scale(self) -> np.ndarray:
-        """The standard deviation; for a constant column its size, or one if it is all zeros."""
-        size = np.where(self.mean == 0, 1.0, abs(self.mean))
-        return np.where(self.varies, np.sqrt(self.variance), size)
+    return read_weights(looked_up(factors, codes) * (1 if weights is None else weights), codes)

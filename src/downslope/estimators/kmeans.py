@@ -17,14 +17,18 @@ from downslope.api.fit import Fit
 from downslope.data.rows import Rows, is_sparse, looks_finite
 from downslope.data.scratch import allocate
 from downslope.estimators.base import Estimator, read_weights
+from downslope.estimators.blocks import lazy_on_dask
 from downslope.methods.auto import Auto
 from downslope.methods.clusters.columns import UsedColumns
 from downslope.methods.clusters.lloyd import Assignment, Lloyd, few_points_note
 from downslope.methods.clusters.model import ARRAY, CENTRES
 from downslope.methods.clusters.stream import Stream
+from downslope.methods.local_steps import LocalSteps
+from downslope.methods.rules import Descent
 from downslope.methods.solution import Bookmark
 from downslope.problem.engines import Engine
 from downslope.problem.objective import Objective
+from downslope.problem.partitions import is_dask
 
 _FLOAT32_SIZES = (1e-10, 1e15)  # Beyond these, squared differences may vanish or overflow.
 _TYPICAL_ROWS = 256
@@ -57,6 +61,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         "n_init": [StrOptions({"auto"}), Interval(Integral, 1, None, closed="left")],
         "max_iter": [Interval(Integral, 1, None, closed="left")],
         "tol": [Interval(Real, 0, None, closed="left"), None],
+        "method": [Descent, LocalSteps, Auto, None],
         "random_state": ["random_state"],
     }
 
@@ -86,19 +91,26 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         self._validate_params()
-        X = one_entry_each(self._read_rows(X, first=True, finite=False))
-        weights = read_weights(sample_weight, X.shape[0])
-        dtype = _arithmetic(X, Rows({ARRAY: X}, X.shape[0]).scattered(_TYPICAL_ROWS).columns[ARRAY])
+        given, X = X, one_entry_each(self._read_rows(X, first=True, finite=False, whole=True))
+        weights = read_weights(sample_weight, X)
+        rows = Rows({ARRAY: X}, X.shape[0])
+        dtype = (
+            np.float64
+            if is_dask(X)
+            else _arithmetic(X, rows.scattered(_TYPICAL_ROWS).columns[ARRAY])
+        )
         attempts = (self._attempt(X, seed, weights=weights, dtype=dtype) for seed in self._seeds())
         centres, fit, found = min(attempts, key=lambda attempt: attempt[1].loss)
 
-        total = X.shape[0] if weights is None else weights.sum()
+        total = X.shape[0] if weights is None else float(weights.sum())
         self.cluster_centers_, self.n_iter_ = centres.astype(X.dtype, copy=False), fit.steps
         self.labels_, self.inertia_ = found.labels, float(fit.loss * total)
         self._weights = found.shares * total
         self._stream: Stream | None = None
         self._bookmark: Bookmark | None = None
-        if dtype != X.dtype:  # Rounding has moved the centres.
+        if is_dask(X):  # The labels stay beside the rows, and hold on to none of them.
+            self.labels_ = self.predict(given).persist()
+        elif dtype != X.dtype:  # Rounding has moved the centres.
             self._label(X, weights)
         if not found.shares.all():
             warnings.warn(few_points_note(found.shares), ConvergenceWarning, stacklevel=2)
@@ -112,7 +124,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         if self.n_clusters != len(centres):
             raise ValueError(f"n_clusters must stay {len(centres)} along a stream.")
         X = one_entry_each(self._read_rows(X))
-        weights = read_weights(sample_weight, X.shape[0])
+        weights = read_weights(sample_weight, X)
         if self._is_hand_set:
             fit = self._run_one_epoch(k_means(X, centres, weights=weights), self._bookmark)
             moved, self._bookmark = fit.params[CENTRES], fit.result.solution.bookmark
@@ -124,10 +136,12 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         self._label(X, weights)
         return self
 
+    @lazy_on_dask
     def predict(self, X: Any) -> np.ndarray:
         """Each row's nearest centre."""
         return self._measure(self._read_new_rows(X)).labels()
 
+    @lazy_on_dask
     def transform(self, X: Any) -> np.ndarray:
         """Each row's distance from every centre."""
         X = self._read_new_rows(X)
@@ -136,15 +150,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The negative of these rows' inertia, so that more is better."""
         X = self._read_new_rows(X)
-        return -self._measure(X).inertia(read_weights(sample_weight, X.shape[0]))
+        return -self._measure(X).inertia(read_weights(sample_weight, X))
 
     @property
     def _n_features_out(self) -> int:
         return len(self.cluster_centers_)
-
-    @property
-    def _is_hand_set(self) -> bool:
-        return self.method is not None and not isinstance(self.method, Auto)
 
     def _seeds(self) -> list[int]:
         """One for each attempt."""
@@ -155,7 +165,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
 
     def _attempt(self, X: Any, seed: int, **options: Any) -> tuple[np.ndarray, Fit, Assignment]:
         given = None if isinstance(self.init, str) else self._given_centres(X, seed)
-        used, found = UsedColumns(X, given), Assignment(allocate(X.shape[0], np.int32))
+        labels = None if is_dask(X) else allocate(X.shape[0], np.int32)
+        used, found = UsedColumns(X, given), Assignment(labels)
         X = used.narrow(X)
         start, centres = self.init, np.zeros((self.n_clusters, X.shape[1]))
         if given is not None:

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from downslope.api.problem import Problem
-from downslope.data.categories import Categories
+from downslope.estimators.blocks import as_labels
 from downslope.estimators.scaling import Scaling
 from downslope.graph.operations import expit
 from downslope.methods.solution import Method
+from downslope.problem.partitions import is_dask
 from downslope.problem.penalties import L2
 
 Layers = dict[str, np.ndarray]
@@ -92,9 +93,10 @@ class Examples:
         """`strength` is alpha over the number of rows."""
         return Problem(
             network,
-            self.inputs.table(self.X, self.dtype),
-            # A chunk need not hold every class.
-            Categories(self.y, tuple(range(self.classes))) if self.classes else self.y,
+            self.inputs.scaled_blocks(self.X, self.dtype)
+            if is_dask(self.X)
+            else self.inputs.table(self.X, self.dtype),
+            as_labels(self.y, self.classes, self.X) if self.classes else self.y,
             init=layers,
             loss={0: "squared", 2: "logit"}.get(self.classes, "softmax"),
             weights=self.weights,

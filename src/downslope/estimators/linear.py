@@ -14,22 +14,22 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.metaestimators import available_if
 
 from downslope.api.problem import Problem
-from downslope.data.columns import Categories
 from downslope.data.rows import Rows, is_sparse, looks_finite
 from downslope.estimators.base import (
-    MOST_CELLS_IN_NUMPY,
     Estimator,
-    Moments,
     read_weights,
     require_finite,
     weigh_classes,
 )
+from downslope.estimators.blocks import as_labels, lazy_on_dask, looked_up
 from downslope.estimators.chunk import Goal
+from downslope.estimators.moments import MOST_CELLS_IN_NUMPY, Moments
 from downslope.estimators.stream import Stream
 from downslope.graph.nodes import column, variable
 from downslope.graph.operations import expit
 from downslope.graph.tracer import Traced
 from downslope.methods.auto import Auto
+from downslope.methods.local_steps import LocalSteps
 from downslope.methods.rules import Descent
 from downslope.methods.solution import Bookmark
 from downslope.problem import losses
@@ -77,7 +77,7 @@ class _Linear(Estimator):
         "alpha": [Interval(Real, 0, None, closed="left"), None],
         "l1_ratio": [Interval(Real, 0, 1, closed="both")],
         "fit_intercept": ["boolean"],
-        "method": [Descent, Auto, None],
+        "method": [Descent, LocalSteps, Auto, None],
         "random_state": ["random_state"],
     }
     alpha: float | None
@@ -107,7 +107,7 @@ class _Linear(Estimator):
     def _learn(
         self, X: Any, y: Any, weights: Any, loss: losses.Loss, first: bool, partial: bool
     ) -> None:
-        goal, is_hand_set = self._goal(loss), isinstance(self.method, Descent)
+        goal, is_hand_set = self._goal(loss), self._is_hand_set
         if first:
             self._stream, self._bookmark, self._scale, self.n_iter_ = None, None, None, 0
             w, b = np.zeros((X.shape[1], *self._outputs)), np.zeros(self._outputs)
@@ -122,9 +122,12 @@ class _Linear(Estimator):
                 b -= b.mean()  # Only differences between classes matter; these are the least.
                 w -= 0 if goal.l1 else w.mean(1, keepdims=True)
         if not is_hand_set:
-            self._stream = self._stream or Stream(X, b.size, self.fit_intercept)
-            take = self._stream.learn if partial else self._stream.recall
-            take(X, getattr(y, "codes", y), weights, goal, w.reshape(len(w), -1), b.reshape(-1))
+            state = goal, w.reshape(len(w), -1), b.reshape(-1)
+            if partial:
+                self._stream = self._stream or Stream(X, b.size, self.fit_intercept)
+                self._stream.learn(X, getattr(y, "codes", y), weights, *state)
+            else:
+                self._stream = Stream.after(problem.objective, self.fit_intercept, *state)
             self.n_iter_, self._scale = self.n_iter_ + partial, None
         self._keep(w, b)
 
@@ -162,9 +165,7 @@ class _Linear(Estimator):
             node = linear(Traced(column("X", X.shape[1:]), 0), *arguments).node
             scores = np.empty((len(X), *self._outputs))
             Pass(Engine(native=True), [node], Rows({"X": X}, len(X)), [scores])({"w": w, "b": b})
-        if not looks_finite(
-            scores
-        ):  # Any NaN or infinity in X shows here, at a fraction of the cost.
+        if not looks_finite(scores):  # A NaN or infinity in X shows here, at less cost.
             require_finite(X, "X")
         return scores
 
@@ -228,17 +229,20 @@ class LinearRegressor(RegressorMixin, _Linear):
 
     def _take(self, X: Any, y: Any, sample_weight: Any, partial: bool) -> Self:
         first = self._is_first(partial)
-        X = self._read_rows(X, first=first, finite=partial)
-        y = self._read_targets(y, X.shape[0], several=True)
+        X = self._read_rows(X, first=first, finite=partial, whole=not partial)
+        y = self._read_targets(y, X, several=True)
         if not first and y.shape[1:] != self._outputs:
             raise ValueError(f"A row of y has shape {y.shape[1:]}, but had {self._outputs} before.")
         if self._fits_counts() and y.min() < 0:
-            raise ValueError(f"y must not be negative for the Poisson loss, but has {y.min():g}.")
+            raise ValueError(
+                f"y must not be negative for the Poisson loss, but has {float(y.min()):g}."
+            )
         self._outputs = y.shape[1:]
         loss = _REGRESSION_LOSSES[self.loss](self) if isinstance(self.loss, str) else self.loss
-        self._learn(X, y, read_weights(sample_weight, len(y)), loss, first, partial)
+        self._learn(X, y, read_weights(sample_weight, X), loss, first, partial)
         return self
 
+    @lazy_on_dask
     def predict(self, X: Any) -> np.ndarray:
         """Under the Poisson loss, the expected count."""
         scores = self._scores(X)
@@ -294,35 +298,36 @@ class LinearClassifier(ClassifierMixin, _Linear):
 
     def _take(self, X: Any, y: Any, sample_weight: Any, classes: Any, partial: bool) -> Self:
         first = self._is_first(partial)
-        X = self._read_rows(X, first=first, finite=partial)
-        codes = self._read_labels(y, X.shape[0], first=first, classes=classes)
-        weights, count = read_weights(sample_weight, len(codes)), len(self.classes_)
+        X = self._read_rows(X, first=first, finite=partial, whole=not partial)
+        codes = self._read_labels(y, X, first=first, classes=classes)
+        weights, count = read_weights(sample_weight, X), len(self.classes_)
         if first:
             self._totals = np.zeros(count)
-        if self.class_weight is not None:
-            self._totals += np.bincount(codes, weights, count)
-            weights = weigh_classes(self.class_weight, self.classes_, codes, weights, self._totals)
+        weights = weigh_classes(self.class_weight, self.classes_, codes, weights, self._totals)
         self._outputs = () if count == 2 else (count,)
         loss: losses.Loss = losses.Logit() if count == 2 else losses.Softmax()
-        labels = Categories(codes, tuple(range(count)))
+        labels = as_labels(codes, count, X)
         if self.loss == "hinge":
             loss = losses.Hinge()
             if count > 2:  # Each class against the rest.
-                labels = Categories(np.eye(count, dtype=np.int8)[codes], (0, 1))
+                labels = as_labels(looked_up(np.eye(count, dtype=np.int8), codes), 2, X)
         self._learn(X, labels, weights, loss, first, partial)
         return self
 
     def _keep(self, w: np.ndarray, b: np.ndarray) -> None:
         super()._keep(w.reshape(len(w), -1), np.atleast_1d(b))
 
+    @lazy_on_dask
     def decision_function(self, X: Any) -> np.ndarray:
         return self._scores(X)
 
+    @lazy_on_dask
     def predict(self, X: Any) -> np.ndarray:
         scores = self._scores(X)
         return self.classes_.take(scores.argmax(1) if self._outputs else (scores > 0).view(np.int8))
 
     @available_if(_gives_probabilities)
+    @lazy_on_dask
     def predict_proba(self, X: Any) -> np.ndarray:
         scores = self._scores(X)
         if self._outputs:
@@ -330,6 +335,7 @@ class LinearClassifier(ClassifierMixin, _Linear):
         return np.stack([expit(-scores), expit(scores)], 1)
 
     @available_if(_gives_probabilities)
+    @lazy_on_dask
     def predict_log_proba(self, X: Any) -> np.ndarray:
         scores = self._scores(X)
         if self._outputs:

@@ -14,13 +14,15 @@ from downslope.api.fit import Fit, FitError
 from downslope.api.problem import Problem
 from downslope.data.rows import is_sparse
 from downslope.data.tables import as_table
-from downslope.estimators.base import MOST_CELLS_IN_NUMPY, Estimator, read_weights
+from downslope.estimators.base import Estimator, read_weights
+from downslope.estimators.blocks import made_up_rows
+from downslope.estimators.moments import MOST_CELLS_IN_NUMPY
 from downslope.methods.newton.starts import MOST_PARAMETERS
-from downslope.methods.rules import Descent
 from downslope.methods.solution import Solution
 from downslope.methods.wide.sums import column_means
 from downslope.problem.definitions import names_in
 from downslope.problem.objective import Objective
+from downslope.problem.partitions import is_dask
 
 
 class ModelRegressor(RegressorMixin, Estimator):
@@ -77,28 +79,28 @@ class ModelRegressor(RegressorMixin, Estimator):
         return self.fit_.predict(self._read(X, first=False, finite=True))
 
     def _read(self, X: Any, first: bool, finite: bool) -> Any:
+        shown = made_up_rows(X) if is_dask(X) else X
         if first:
-            table = as_table(X, ()) if hasattr(X, "columns") else None
+            table = as_table(shown, ()) if hasattr(X, "columns") else None
             names = set(table.names if table else ())
             self._by_name = isinstance(self.model, str) or bool(names & set(names_in(self.model)))
         if not self._by_name:
-            X = self._read_rows(X, first=first, finite=finite)
+            X = self._read_rows(X, first=first, finite=finite and shown is X, whole=True)
             # Few models can take a sparse matrix, and a small one gains nothing by being so.
             is_small = is_sparse(X) and X.shape[0] * X.shape[1] <= MOST_CELLS_IN_NUMPY
             return X.toarray() if is_small else X
         if first:  # Columns are then found by name, and may hold text.
-            validate_data(self, X, skip_check_array=True)
+            validate_data(self, shown, skip_check_array=True)
         return X
 
     def _take(self, X: Any, y: Any, sample_weight: Any, first: bool, partial: bool) -> Self:
         X = self._read(X, first, finite=False)
-        self._require_y(y)
-        y = np.asarray(y)
-        rows = X.shape[0] if hasattr(X, "shape") else len(y)
-        y = self._read_targets(y, rows, several=y.shape[1:] > (1,))
-        weights = read_weights(sample_weight, rows)
-        total = rows if weights is None else weights.sum()
-        is_hand_set, penalties = isinstance(self.method, Descent), _listed(self.penalty)
+        y = self._given_y(y, X)
+        y = y if is_dask(y) else np.asarray(y)
+        y = self._read_targets(y, y if self._by_name else X, several=y.shape[1:] > (1,))
+        weights = read_weights(sample_weight, y)
+        total = len(y) if weights is None else float(weights.sum())
+        is_hand_set, penalties = self._is_hand_set, _listed(self.penalty)
         if first:
             self._curvature: np.ndarray | None = None
         if first or (self._curvature is None and not is_hand_set):

@@ -11,6 +11,7 @@ from sklearn.utils import Tags
 from sklearn.utils._param_validation import StrOptions
 
 from downslope.estimators.base import read_weights, weigh_classes
+from downslope.estimators.blocks import lazy_on_dask
 from downslope.estimators.perceptron import Perceptron
 from downslope.estimators.scaling import Scaling
 from downslope.problem.losses import Softmax
@@ -56,9 +57,9 @@ class MLPRegressor(RegressorMixin, Perceptron):
 
     def _take(self, X: Any, y: Any, sample_weight: Any, partial: bool) -> Self:
         first = self._is_first(partial or self.warm_start)
-        X = self._read_rows(X, first=first)
-        y = self._read_targets(y, X.shape[0], several=True).reshape(X.shape[0], -1)
-        weights = read_weights(sample_weight, len(y))
+        X = self._read_rows(X, first=first, whole=not partial)
+        y = self._read_targets(y, X, several=True).reshape(X.shape[0], -1)
+        weights = read_weights(sample_weight, X)
         if not first and y.shape[1] != self.n_outputs_:
             raise ValueError(f"y has {y.shape[1]} columns, but had {self.n_outputs_} before.")
         targets = Scaling.of(y, weights, None if first else self._targets)
@@ -73,6 +74,7 @@ class MLPRegressor(RegressorMixin, Perceptron):
         moments = self._targets.moments
         return moments.scale * moments.varies, moments.mean
 
+    @lazy_on_dask
     def predict(self, X: Any) -> np.ndarray:
         outputs = self._outputs(X)
         factor, offset = self._unscaling()
@@ -141,11 +143,11 @@ class MLPClassifier(ClassifierMixin, Perceptron):
 
     def _take(self, X: Any, y: Any, sample_weight: Any, classes: Any, partial: bool) -> Self:
         first = self._is_first(partial or self.warm_start)
-        X = self._read_rows(X, first=first)
-        codes = self._read_labels(y, X.shape[0], first=first, classes=classes)
-        weights, count = read_weights(sample_weight, len(codes)), len(self.classes_)
-        totals = np.bincount(codes, weights, count)
-        self._totals: np.ndarray = totals + self._totals if partial and not first else totals
+        X = self._read_rows(X, first=first, whole=not partial)
+        codes = self._read_labels(y, X, first=first, classes=classes)
+        weights, count = read_weights(sample_weight, X), len(self.classes_)
+        if first or not partial:
+            self._totals = np.zeros(count)
         weights = weigh_classes(self.class_weight, self.classes_, codes, weights, self._totals)
         self.n_outputs_, self.out_activation_ = (
             (1, "logistic") if count == 2 else (count, "softmax")
@@ -153,12 +155,15 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         self._learn(X, codes, weights, count, partial)
         return self
 
+    @lazy_on_dask
     def predict_proba(self, X: Any) -> np.ndarray:
         return Softmax().probability(self._scores(X))
 
+    @lazy_on_dask
     def predict_log_proba(self, X: Any) -> np.ndarray:
         return scipy.special.log_softmax(self._scores(X), axis=1)
 
+    @lazy_on_dask
     def predict(self, X: Any) -> np.ndarray:
         likeliest = self._scores(X).argmax(1)
         return self.classes_[likeliest]

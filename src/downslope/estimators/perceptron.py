@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
@@ -25,10 +24,12 @@ from downslope.estimators.layers import (
 from downslope.estimators.scaling import Scaling
 from downslope.methods.adaptive import Adaptive
 from downslope.methods.auto import Auto
+from downslope.methods.local_steps import LocalSteps
 from downslope.methods.rules import Adam, Descent
 from downslope.methods.schedules import InversePower
 from downslope.methods.solution import Bookmark, Method, Progress, Run, Solution
 from downslope.problem.objective import Objective
+from downslope.problem.partitions import NEEDS_LOCAL_STEPS, is_dask
 
 _STREAM_RATE = InversePower(0.01, 0.5, scale=300)  # It never falls so far that learning ends.
 _STREAM_BATCH = 32
@@ -64,7 +65,7 @@ class Perceptron(Estimator):
         "early_stopping": ["boolean"],
         "validation_fraction": [Interval(Real, 0, 1, closed="neither")],
         "warm_start": ["boolean"],
-        "method": [Descent, Auto, None],
+        "method": [Descent, LocalSteps, Auto, None],
         "random_state": ["random_state"],
     }
     _layers: Layers
@@ -106,6 +107,8 @@ class Perceptron(Estimator):
         return not self.__sklearn_is_fitted__()
 
     def _learn(self, X: Any, y: Any, weights: Any, classes: int, partial: bool) -> None:
+        if is_dask(X) and not isinstance(self.method, LocalSteps):
+            raise TypeError(NEEDS_LOCAL_STEPS)
         first, seed = not self.__sklearn_is_fitted__(), self._seed()
         inputs = Scaling.of(X, weights, None if first else self._inputs)
         dtype = X.dtype if first else self._layers["W0"].dtype
@@ -153,7 +156,7 @@ class Perceptron(Estimator):
         return widths
 
     def _fit_method(self, sizes: Layers, examples: Examples) -> Method:
-        if isinstance(self.method, Descent):
+        if self._is_hand_set:
             return self.method
         return Adaptive(
             batch_size=None if self.batch_size == "auto" else int(self.batch_size),
@@ -166,10 +169,8 @@ class Perceptron(Estimator):
 
     def _stream_method(self) -> Method:
         """One pass over the chunk."""
-        if isinstance(self.method, Descent):
-            method = copy.copy(self.method)
-            method.epochs, method.steps, method.stop = 1, None, []
-            return method
+        if self._is_hand_set:
+            return self._one_epoch()
         batch = _STREAM_BATCH if self.batch_size == "auto" else int(self.batch_size)
         return Adam(_STREAM_RATE, beta2=0.99, batch_size=batch, epochs=1)
 

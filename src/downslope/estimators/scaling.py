@@ -10,7 +10,7 @@ import numpy as np
 import scipy
 
 from downslope.data.rows import is_sparse
-from downslope.estimators.base import Moments
+from downslope.estimators.moments import Moments
 
 # Running moments are slow to follow a stream whose scale jumps. So a chunk of enough rows, whose
 # typical column is so many times larger or smaller, begins them anew.
@@ -55,6 +55,12 @@ class Scaling:
         """The mean sum of squares of a scaled row."""
         moments = self.moments
         return float((moments.variance + (moments.mean - self.shift) ** 2) @ self.gain**2)
+
+    def scaled_blocks(self, X: Any, dtype: Any) -> Any:
+        """The input of a network, from a Dask array."""
+        if is_sparse(X._meta):
+            return X.map_blocks(lambda block: self.table(block, dtype)["X"], meta=X._meta)
+        return ((X - self.shift) * self.gain).astype(dtype)
 
     def table(self, X: Any, dtype: Any) -> dict[str, Any]:
         """The inputs of a network. Dense rows stay in place, and are scaled as they are read.

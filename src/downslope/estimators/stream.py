@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 import scipy
 
-from downslope.data.rows import Rows, is_sparse
+from downslope.data.rows import is_sparse
 from downslope.estimators.chunk import Chunk, Goal, Past
 from downslope.estimators.parabola import Diagonal, Full
+from downslope.problem.objective import Objective
+from downslope.problem.reading import TARGET, WEIGHTS
 
 _MOST_FULL_CELLS = 1 << 17  # Of the curvature matrices. Factoring them takes about a millisecond.
 _PIECE_CELLS = 1 << 19  # A large chunk is taken in pieces, so that temporaries stay small.
@@ -39,7 +41,7 @@ class Stream:
         self.has_intercept, self.stays_sparse = has_intercept, is_sparse(X) and not is_full
         # Dense columns are measured from here, so that an offset costs no digits.
         self.origin = np.zeros(0 if self.stays_sparse else X.shape[1])
-        if has_intercept and not self.stays_sparse:
+        if has_intercept and not self.stays_sparse and X.shape[0]:
             self.origin = _dense(X[:_RECALLED_ROWS:16]).mean(0, np.float64)
 
     @np.errstate(all="ignore")
@@ -58,17 +60,24 @@ class Stream:
                 w[used] = position[:-1]
                 b[...] = position[-1] - (0 if self.stays_sparse else self.origin @ w)
 
+    @classmethod
     @np.errstate(all="ignore")
-    def recall(
-        self, X: Any, y: Any, weights: Any, goal: Goal, w: np.ndarray, b: np.ndarray
-    ) -> None:
-        """Remember the rows of a finished fit, by a sample of them."""
-        counted = np.arange(len(y)) if weights is None else np.flatnonzero(weights)
-        most = _RECALLED_ROWS if self.stays_sparse else _PIECE_CELLS // X.shape[1] + 1
-        taken = Rows({"": counted}, len(counted)).scattered(min(most, _RECALLED_ROWS)).columns[""]
-        shares = np.ones(len(taken)) if weights is None else weights[taken]
-        shares *= (len(y) if weights is None else weights.sum()) / shares.sum()
-        self._chunk(X[taken], y[taken], shares, goal, w, b, len(counted) / len(taken))[1].recall()
+    def after(
+        cls, objective: Objective, has_intercept: bool, goal: Goal, w: np.ndarray, b: np.ndarray
+    ) -> Stream:
+        """One that remembers the rows of a finished fit, by a sample of them."""
+        rows = objective.rows
+        most = _RECALLED_ROWS if is_sparse(rows.columns["X"]) else _PIECE_CELLS // len(w) + 1
+        sample = rows.scattered(min(most, _RECALLED_ROWS) * (rows.count // objective.counted))
+        shares = sample.columns.get(WEIGHTS, np.ones(sample.count))
+        if not shares.all():
+            sample, shares = sample.take(np.flatnonzero(shares)), shares[shares > 0]
+        X, y = sample.columns["X"], sample.columns[TARGET]
+        stream = cls(X, b.size, has_intercept)
+        if sample.count:
+            shares = shares * (objective.mean_weight * objective.count / shares.sum())
+            stream._chunk(X, y, shares, goal, w, b, objective.counted / sample.count)[1].recall()
+        return stream
 
     def _chunk(
         self, X: Any, y: Any, weights: Any, goal: Goal, w: Any, b: Any, repeats: float = 1

@@ -198,6 +198,8 @@ def transpose(source: Node, order: Sequence[int]) -> Node:
 def reduce(
     source: Node, how: Any, axes: Iterable[int], over_rows: bool = False, upper: bool = False
 ) -> Node:
+    if over_rows and not source.per_row:  # As when rows pick from an array of one entry.
+        return total(reduce(source, how, axes))
     axes = tuple(sorted(axes))
     shape = tuple(n for axis, n in enumerate(source.shape) if axis not in axes)
     source = convert(source, "float")
@@ -238,8 +240,11 @@ def scatter(
     """`result[mapping(i)] += values[i]` for each piece, starting from zeros."""
     mappings = tuple(_without_unit_axes(mapping, values.shape) for values, mapping in pieces)
     inputs = (*(convert(values, "float") for values, _ in pieces), *index_nodes(*mappings))
-    per_row = any(source.per_row for source in inputs) and not over_rows
-    return make("scatter", Scattering(mappings, over_rows, tiles), inputs, shape, "float", per_row)
+    has_rows = any(source.per_row for source in inputs)
+    if over_rows and not has_rows:
+        return total(scatter(pieces, shape))
+    detail = Scattering(mappings, over_rows, tiles)
+    return make("scatter", detail, inputs, shape, "float", has_rows and not over_rows)
 
 
 def parts(node: Node) -> list[tuple[Node, Mapping]]:

@@ -13,6 +13,7 @@ from downslope.methods.wide import solve as wide
 from downslope.methods.wide.sums import linear_core
 from downslope.problem.losses import OwnLoss
 from downslope.problem.objective import Objective
+from downslope.problem.partitions import Partitions
 
 _SMALL_HESSIAN_WORK = 4e6  # Products: about a millisecond, so Newton's further digits are free.
 _MOST_COLUMNS_FOR_NEWTON = 80  # Measured on correlated columns, where the two take equally long.
@@ -59,6 +60,8 @@ def _repays_hessians(objective: Objective, run: Run) -> bool:
     graph, size = objective.graph, objective.parameters.size
     outputs = graph.prediction.size
     if objective.count * outputs * size**2 <= _SMALL_HESSIAN_WORK:
+        return True
+    if isinstance(objective.rows, Partitions):  # Each pass is a round over the cluster.
         return True
     if outputs > 1 or is_piecewise_linear(graph):
         return False

@@ -92,10 +92,7 @@ class Engine:
 
     def loop_kernel(self, loop: Loop, rows: Rows, ordered: bool, batch_size: int) -> LoopKernel:
         if isinstance(rows, Partitions):
-            raise TypeError(
-                "Steps in sequence cannot be spread over Dask partitions. For steps on each "
-                "partition with averaging between rounds, use method=ds.LocalSteps(ds.Adam(...))."
-            )
+            raise TypeError(partitions.NEEDS_LOCAL_STEPS)
         roots = (*(new for _, new in loop.updates), *loop.records)
         if not self.compiles(roots):
             return NumPyLoop(loop, _used(roots, rows), self.whole)

@@ -12,6 +12,10 @@ import numpy as np
 
 from downslope.data.rows import Rows, is_sparse, scattered_positions
 
+NEEDS_LOCAL_STEPS = (
+    "Steps in sequence cannot be spread over Dask partitions. For steps on each partition with "
+    "averaging between rounds, use method=ds.LocalSteps(ds.Adam(...))."
+)
 MOST_GATHERED_BYTES = 1 << 26
 _KEPT_SAMPLE = 4096  # Rows, which serve every smaller sample without another round.
 _FAN_IN = 16  # Sums are added in a tree, so that no one process receives them all.

@@ -10,6 +10,7 @@ import numpy as np
 
 from downslope.methods import rules, schedules, stops
 from downslope.methods.auto import Auto
+from downslope.methods.local_steps import LocalSteps
 from downslope.problem import penalties
 from downslope.problem.losses import LOSSES, OwnLoss
 from downslope.problem.untraced import Differences
@@ -18,7 +19,7 @@ from downslope.problem.untraced import Differences
 _KINDS: dict[str, type] = {
     kind.__name__: kind
     for kind in (
-        *(Auto, rules.SGD, rules.Adam, rules.AdaGrad, rules.RMSProp),
+        *(Auto, LocalSteps, rules.SGD, rules.Adam, rules.AdaGrad, rules.RMSProp),
         *(stops.Box, stops.GradientNorm, stops.Plateau),
         *(schedules.InversePower, schedules.Exponential, schedules.StepDecay),
         *(schedules.Cosine, schedules.WarmUp),

@@ -1,0 +1,83 @@
+"""Steps that estimators take alike on arrays in memory and on the blocks of Dask arrays."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from downslope.data.categories import Categories
+from downslope.problem import partitions
+from downslope.problem.partitions import is_dask
+
+_Method = TypeVar("_Method", bound=Callable[..., np.ndarray])
+
+
+def as_blocks(collection: Any) -> Any:
+    """A Dask array of whole rows, in blocks of known length."""
+    if hasattr(collection, "map_partitions"):
+        collection = collection.map_partitions(np.asarray)
+    if np.isnan(collection.shape[0]):
+        collection = collection.copy().compute_chunk_sizes()
+    return partitions.whole_rows(collection)
+
+
+def beside(X: Any, values: Any) -> Any:
+    """Values for the rows of X. They stay in Dask only if X is there too."""
+    if not is_dask(values):
+        return values
+    return as_blocks(values) if is_dask(X) else np.asarray(values)
+
+
+def each_block(function: Callable[..., Any], X: Any, weights: Any = None) -> list[Any]:
+    """`function(rows, their weights)` for each block that has rows."""
+    if not is_dask(X):
+        return [function(X, weights)]
+    pieces = partitions.split(X, {} if weights is None else {"weights": weights}, ())
+    return partitions.computed(
+        [
+            partitions.task(function, part, others.get("weights"))
+            for (part, others), length in zip(pieces, X.chunks[0], strict=True)
+            if length
+        ]
+    )
+
+
+def looked_up(table: np.ndarray, codes: Any) -> Any:
+    """`table[codes]`."""
+    if not is_dask(codes):
+        return table[codes]
+    return partitions.lazily(partial(np.take, table, axis=0), codes, table.shape[1:], table.dtype)
+
+
+def class_totals(codes: Any, weights: Any, count: int) -> np.ndarray:
+    return np.sum(each_block(partial(np.bincount, minlength=count), codes, weights), 0, float)
+
+
+def as_labels(codes: Any, count: int, X: Any) -> Any:
+    """For a `Problem`. A chunk need not hold every class, but a whole collection does."""
+    return codes if is_dask(X) else Categories(codes, tuple(range(count)))
+
+
+def lazy_on_dask(method: _Method) -> _Method:
+    """Makes a method that has a result for each row give a Dask array for a Dask collection."""
+
+    @wraps(method)
+    def either(estimator: Any, X: Any) -> Any:
+        if not is_dask(X):
+            return method(estimator, X)
+        shown = method(estimator, made_up_rows(X))
+        fitted = copy.deepcopy(estimator)  # A later fit must not change the result.
+        return partitions.lazily(partial(either, fitted), X, shown.shape[1:], shown.dtype)
+
+    return cast(_Method, either)
+
+
+def made_up_rows(collection: Any) -> Any:
+    """A few rows with a Dask collection's columns and types, without computing anything."""
+    if hasattr(collection, "columns"):
+        return collection._meta_nonempty
+    return np.ones((1, *collection.shape[1:]), collection.dtype)
