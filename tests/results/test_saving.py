@@ -195,9 +195,12 @@ def test_a_foreign_file_is_refused(content, path):
         ds.load(path)
 
 
-def edited(path, keys, value, source=VERSION_1):
+def edited(path, keys, value, source=VERSION_1, sealed=False):
+    """Without the seal, only the checks of the parts can notice."""
     contents = members(source)
     document = inner = json.loads(contents["fit.json"])
+    if not sealed:
+        document.pop("seal", None)
     for key in keys[:-1]:
         inner = inner[key]
     inner[keys[-1]] = value
@@ -227,6 +230,10 @@ def test_a_newer_file_asks_for_an_upgrade(path):
         (["totals", "rows"], True),
         (["model", "classes"], ["a"]),
         (["setup"], {"seed": 0}),
+        (
+            ["setup", "method", "settings", "stop"],
+            [{"kind": "Plateau", "settings": {"validation": "other.csv"}}],
+        ),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -249,6 +256,20 @@ def test_parts_that_do_not_fit_together_are_refused(path):
         edited(path, keys, value, whole)
         with pytest.raises(ValueError, match="damaged"):
             ds.load(path, by_group)
+
+
+def test_the_seal_notices_an_edit_to_any_part(path):
+    whole = path.with_name("whole.fit")
+    ds.fit(CURVE, TABLE, method=ds.Adam(0.01, epochs=1)).save(whole)
+    edited(path, ["setup", "method", "settings", "epsilon"], None, whole, sealed=True)
+    with pytest.raises(ValueError, match=r"damaged.*checksum"):
+        ds.load(path)
+    for name in members(whole).keys() - {"fit.json"}:
+        longer = io.BytesIO()
+        np.save(longer, np.load(whole)[name][None])
+        rewrite(path, members(whole) | {name: longer.getvalue()})
+        with pytest.raises(ValueError, match=r"damaged.*checksum"):
+            ds.load(path)
 
 
 def test_pickled_and_compressed_members_are_refused(path):

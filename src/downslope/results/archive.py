@@ -11,6 +11,7 @@ import json
 import math
 import os
 import zipfile
+import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -47,13 +48,23 @@ def write_archive(path: str | os.PathLike[str], document: dict[str, Any]) -> Non
             return value.item()
         return sorted(value) if isinstance(value, frozenset) else fields_of(value)
 
-    head = {"format": FORMAT, "version": VERSION}
-    text = json.dumps(head | document, default=plain)
+    document = {"format": FORMAT, "version": VERSION} | document
+    document = json.loads(json.dumps(document, default=plain))
+    document["seal"] = _seal(document, arrays)
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(_DOCUMENT, text)
+        archive.writestr(_DOCUMENT, json.dumps(document))
         for name, array in arrays.items():
             with archive.open(name, "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, (1, 0), allow_pickle=False)
+
+
+def _seal(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> int:
+    """A checksum over all the parts. The zip's own are for each part, and an editor renews them."""
+    seal = zlib.crc32(json.dumps(document).encode())
+    for _, array in sorted(arrays.items()):
+        seal = zlib.crc32(f"{array.shape}{array.dtype.kind}".encode(), seal)
+        seal = zlib.crc32(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data, seal)
+    return seal
 
 
 @contextmanager
@@ -86,6 +97,11 @@ class Archive:
                 "this downslope reads. Upgrade downslope."
             )
         require(version == VERSION, "its version")
+        names = set(members.namelist()) - {_DOCUMENT}
+        self._arrays = {name: self._array(name) for name in names}
+        if "seal" in self.document:
+            seal = self.document.pop("seal")
+            require(seal == _seal(self.document, self._arrays), "its checksum")
 
     def _read(self, name: str) -> bytes:
         member = self._members.getinfo(name)
@@ -114,7 +130,7 @@ class Archive:
         if kind in (Union, UnionType):
             return None if value is None and type(None) in parts else self.typed(parts[0], value)
         if kind is np.ndarray:
-            return self._array(value)
+            return self._arrays.pop(value)
         if dataclasses.is_dataclass(kind):
             return self.record(kind, value)
         if kind is dict:

@@ -12,7 +12,7 @@ import numpy as np
 from downslope.methods.clusters.model import NearestCentre
 from downslope.methods.solution import Information, Solution, Trail
 from downslope.results.archive import fields_of, read_archive, require, write_archive
-from downslope.results.recipes import described, rebuilt
+from downslope.results.recipes import Absent, described, rebuilt
 from downslope.results.result import Result
 from downslope.results.saved_models import model_document, read_model
 
@@ -54,6 +54,9 @@ def load(path: str | os.PathLike[str], function: Callable[..., Any] | None) -> t
         _check(result)
         setup = {name: rebuilt(value) for name, value in document["setup"].items()}
         require(not setup or setup.keys() >= {"method", "seed", "errors", "y"}, "the setup")
+        for rule in getattr(setup.get("method"), "stop", ()):  # Text would name a file to read.
+            validation = getattr(rule, "validation", None)
+            require(isinstance(validation, float | Absent | None), "the validation share")
         return result, setup
 
 
@@ -66,6 +69,7 @@ def _check(result: Result) -> None:
         _check_trail(solution.trail, size)
     if solution.information is not None:
         _check_information(solution.information, size)
+        require(result.precision or solution.information.kind != "error bars", "the kind of errors")
     if mark := solution.bookmark:
         counts = (mark.position, mark.step, mark.rows - 1, mark.average_from, mark.last_step)
         require(mark.seed >= 0 and all(0 <= x <= 1 << 62 for x in counts), "the place to resume at")
