@@ -43,6 +43,8 @@ def as_column(values: Any, name: str) -> Column:
         array = np.asarray(values)
     except ValueError:
         raise ValueError(f"The rows of {name!r} have different lengths.") from None
+    if array.dtype == object and not array.ndim and values is not None and array.item() is values:
+        raise TypeError(f"{name!r} must be an array or a list, not {type(values).__name__}.")
     if array.dtype.kind in "US":
         # NumPy would spell a NaN among words as the word "nan".
         array = np.asarray(values, object)

@@ -72,16 +72,30 @@ def as_csr(matrix: Any, name: str) -> Any:
     if matrix.ndim != 2 or matrix.dtype.kind == "c":
         raise ValueError(f"The sparse matrix {name!r} must have rows and columns of real numbers.")
     try:
-        if hasattr(matrix, "indptr"):  # Checked on a shallow copy, since checking can prune it.
-            matrix = type(matrix)((matrix.data, matrix.indices, matrix.indptr), matrix.shape)
-            matrix.check_format(full_check=True)
-        matrix = scipy.sparse.csr_array(matrix)
+        matrix = _well_formed(matrix)  # SciPy's conversions trust the indices too.
+        is_by_rows, matrix = matrix.format == "csr", scipy.sparse.csr_array(matrix)
+        matrix = matrix if is_by_rows else _well_formed(matrix)
     except ValueError as error:
         raise ValueError(f"The sparse matrix {name!r} is malformed: {error}.") from None
     if matrix.dtype.itemsize > 8:
         matrix = matrix.astype(np.float64)
     for part in ("data", "indices", "indptr"):
         setattr(matrix, part, np.ascontiguousarray(getattr(matrix, part)))
+    return matrix
+
+
+def _well_formed(matrix: Any) -> Any:
+    """A shallow copy, since SciPy's checks can prune what they check."""
+    if matrix.format == "coo":
+        return type(matrix)((matrix.data, matrix.coords), matrix.shape)
+    if matrix.format == "lil" and [*map(len, matrix.rows)] != [*map(len, matrix.data)]:
+        raise ValueError("a row has more values than positions, or fewer")
+    if hasattr(matrix, "indptr"):
+        # SciPy skips this test if the last pointer is zero, and its own can overflow.
+        if (matrix.indptr[1:] < matrix.indptr[:-1]).any():
+            raise ValueError("indptr must never decrease")
+        matrix = type(matrix)((matrix.data, matrix.indices, matrix.indptr), matrix.shape)
+        matrix.check_format(full_check=True)
     return matrix
 
 

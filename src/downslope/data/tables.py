@@ -11,6 +11,7 @@ import numpy as np
 from downslope.data.categories import Categories, listing
 from downslope.data.columns import Column, as_column, is_categorical
 from downslope.data.files import Files
+from downslope.data.rows import is_sparse
 from downslope.data.text import Role, settle
 
 
@@ -79,7 +80,7 @@ class MemoryTable(Table):
         return self._source
 
     def _convert(self, values: Any, name: str, role: Role) -> Column:
-        if type(values).__module__.startswith("scipy.sparse"):
+        if is_sparse(values):
             return values
         column = as_column(values, name)
         if not (column.codes if isinstance(column, Categories) else column).shape:
@@ -113,7 +114,7 @@ def as_table(data: Any, wanted: Collection[str] = ()) -> Table | None:
         return MemoryTable(data, data.dtype.names) if data.dtype.names else None
     if isinstance(data, Table):
         return data
-    if isinstance(data, Mapping):
+    if isinstance(data, Mapping) and not is_sparse(data):  # SciPy's DOK format is a dict.
         return MemoryTable(data, list(data))
     if isinstance(data, str | os.PathLike):
         data = Files(data)
