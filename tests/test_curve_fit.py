@@ -47,6 +47,8 @@ GRID = np.meshgrid(np.linspace(0, 1, 10), np.linspace(0, 2, 6))
         (decay, T, {"sigma": 0.1 + T}),
         (decay, T, {"sigma": 0.1 + T, "absolute_sigma": True}),
         (decay, T, {"absolute_sigma": True, "maxfev": 10_000, "ftol": 1e-12}),
+        (decay, T, {"sigma": np.where(T > 4, np.inf, 0.1 + T)}),
+        (decay, T, {"sigma": np.where(T > 4, np.inf, 0.1 + T), "absolute_sigma": True}),
         (decay, T, {"sigma": np.eye(60) + 0.3}),
         (decay, T, {"bounds": (0, [10, 1, 10])}),
         (decay, T, {"loss": "soft_l1", "f_scale": 0.03, "method": "trf"}),

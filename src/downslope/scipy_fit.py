@@ -106,6 +106,9 @@ def curve_fit(
     if kwargs.get("loss", "linear") != "linear":
         loss, target = _robust(kwargs, ydata, error_bars)
         options = {"loss": loss}
+    elif np.isinf(error_bars).any():  # The usual way to have SciPy ignore some points.
+        is_used = np.isfinite(error_bars)
+        options = {"sigma": np.where(is_used, error_bars, 1), "weights": is_used}
 
     rows, as_xdata = _as_rows(xdata, ydata.size)
     model = _Positional(f, count, as_xdata)
@@ -250,8 +253,9 @@ def _covariance(fit: Fit, absolute_sigma: bool) -> np.ndarray:
     covariance = uncertainty.factor @ uncertainty.factor.T
     is_known = not uncertainty.why_none and not uncertainty.undetermined.any()
     if not absolute_sigma and uncertainty.chi_square is not None:
-        is_known &= uncertainty.degrees_of_freedom > 0
-        covariance *= uncertainty.chi_square / max(uncertainty.degrees_of_freedom, 1)
+        spare = result.rows - uncertainty.rank  # SciPy counts the points that it ignores too.
+        is_known &= spare > 0
+        covariance *= uncertainty.chi_square / max(spare, 1)
     if is_known:
         return covariance
     message = "Covariance of the parameters could not be estimated"
