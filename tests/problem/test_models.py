@@ -99,6 +99,25 @@ def test_a_text_column_compared_with_a_level():
     assert_allclose(values(fit), [1, 2])
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda site, a, b: [a + b * (each == "north") for each in site],
+        lambda site, a, b: [a + b * {"north": 1}.get(each, 0) for each in site.tolist()],
+        lambda site, a, b: a + b * np.asarray(site == "north"),
+    ],
+)
+def test_an_untraced_model_sees_the_labels(model):
+    fit = ds.fit(model, {"site": SITES}, 1 + 2.0 * (SITES == "north"))
+    assert_allclose(values(fit), [1, 2])
+    assert_allclose(fit.predict({"site": ["north"]}), [3])
+
+
+def test_a_flag_indexes_a_parameter_in_a_formula():
+    table = {"late": T > 2, "t": T, "y": np.where(T > 2, 5, 3) + np.maximum(T, 1)}
+    assert_allclose(values(ds.fit("y ~ level[late] + b*max(t, 1)", table)), [3, 5, 1])
+
+
 def branching(t, a, k, c):
     if k < 0:
         return np.full(len(t), np.nan)

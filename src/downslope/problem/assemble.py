@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from downslope.data.categories import listing
 from downslope.data.rows import Rows
 from downslope.data.tables import as_table
 from downslope.graph import build
@@ -32,8 +33,11 @@ from downslope.problem.partitions import is_dask
 from downslope.problem.penalties import Penalty
 from downslope.problem.reading import SIGMA, TARGET, WEIGHTS
 from downslope.problem.row_loss import row_graph
+from downslope.problem.text import not_numbers
 from downslope.problem.tracing import prediction_node, shaped
-from downslope.problem.untraced import Differences
+from downslope.problem.untraced import Differences, same_values, trial_points
+
+_CHECKED_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -103,8 +107,8 @@ def assemble(
     )
     if not declared:
         raise ValueError(
-            "The model has no parameters. An argument with a default is a constant, unless init "
-            "names it."
+            f"The model has no parameters. It takes {listing(list(definition.sources))} from the "
+            "data, and an argument with a default is a constant, unless init names it."
         )
     shapes = {name: rows.columns[name].shape[1:] for name in definition.sources}
     while True:
@@ -132,6 +136,8 @@ def assemble(
         np.dtype(options.dtype).type,
         _output_shape(fitted, prediction, rows),
     )
+    if fitted.untraced is not None:
+        _check_called_model(fitted, rows)
 
     return Objective(
         fitted,
@@ -145,6 +151,29 @@ def assemble(
         dropped=survey.dropped,
         for_other_data=partial(_on_other_data, fitted, y if isinstance(y, str) else None, options),
     )
+
+
+def _check_called_model(model: Model, rows: Rows) -> None:
+    """Slips that tracing would have caught, and that would give a wrong fit in silence."""
+    if not model.levels and model.loss.target != "none":
+        return
+    sample = rows if model.mixes_rows else rows.scattered(_CHECKED_ROWS)
+    params = model.parameters.arguments(next(trial_points(model)))
+    output = model.call(sample.columns, params)
+    if model.loss.target == "none" and output.size == 1 < sample.count:
+        raise ValueError(
+            'With loss="model" the model must return a loss for each row, but it returned one '
+            "number. Leave out the sum or mean."
+        )
+    for name, levels in model.levels.items():
+        # Counted from the end, a level's code is the same index, but another number.
+        from_end = {**sample.columns, name: sample.columns[name].astype(np.intp) - len(levels)}
+        try:
+            other = model.call(from_end, params)
+        except (IndexError, KeyError, ValueError):  # As in np.bincount, where it is an index.
+            continue
+        if not same_values(other, output, 1e-11):
+            raise not_numbers(model.definition.sources[name].column)
 
 
 def _on_other_data(

@@ -85,6 +85,7 @@ class FunctionModel:
             raise ValueError(
                 f"No argument of {self.description}({', '.join(names)}) is named like a column"
                 + (f": {listing(list(columns))}." if columns else ".")
+                + " To pass data to the first argument whatever its name, give it as an array."
             )
         self.sources = {name: Source(name) for name in inputs}
         self.constants = {
@@ -169,6 +170,10 @@ class FormulaModel:
                     f"{column!r}. "
                     "Correct it, or name it in init if it is a parameter."
                 )
+        if "e" in formula.expression.bases and "e" in self.names and "e" not in named:
+            raise ValueError(
+                "Write e^x as exp(x). If the formula's 'e' is a parameter, name it in init."
+            )
         if formula.terms is not None and "intercept" in (*self.names, *dict(self.terms)):
             raise ValueError("linear(...) has its own 'intercept'; give the other another name.")
         if formula.terms is None and not self.names:

@@ -224,6 +224,14 @@ def _decided(request: Request, survey: Survey) -> tuple[dict[str, tuple], tuple 
     if len(classes) == 1 and loss.target == "two classes":
         pairs = _USUAL_PAIRS if isinstance(classes[0], bool) else _USUAL_PAIRS[1:]
         classes = next((pair for pair in pairs if classes[0] in pair), classes)
+    is_measured = len(classes) > max(survey.count / 2, 2) and any(
+        isinstance(label, float) and label % 1 for label in classes
+    )
+    if is_measured:
+        raise ValueError(
+            f"The {loss} loss needs classes, but {survey.titles[TARGET]} holds measurements: "
+            f"{len(classes):,} different values in {survey.count:,} rows."
+        )
     if len(classes) < 2 or (len(classes) > 2 and loss.target == "two classes"):
         raise ValueError(
             f"The {loss} loss needs two classes, but {survey.titles[TARGET]} has {len(classes):,}: "

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -203,4 +205,10 @@ def as_loss(loss: Any) -> Loss:
         raise TypeError(
             f"loss must be a name, such as 'squared', ds.Huber(1.0) or a function, not {loss!r}."
         )
+    with suppress(ValueError):  # Some built-in functions have no signature.
+        signature = inspect.signature(loss)
+        try:
+            signature.bind("prediction", "y")
+        except TypeError:
+            raise TypeError(f"A loss function takes (prediction, y), not {signature}.") from None
     return OwnLoss(loss)

@@ -24,6 +24,7 @@ _WORD = re.compile(
     r"""(?P<text>"[^"]*"|'[^']*')|(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"""
     r"|`(?P<quoted>[^`]+)`|(?:np\.|numpy\.)?(?P<name>[^\W\d]\w*)"
 )
+_R_NO_INTERCEPT = re.compile(r"(0|-1)\+linear\(.*\)|linear\(.*\)(-1|\+0)")
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -45,6 +46,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.NotEq: operator.ne,
 }
 _ALIASES = {"abs": "absolute", "pow": "power", "mod": "remainder", "round": "rint"}
+_ALIASES |= {"max": "maximum", "min": "minimum"}
 _ALIASES |= {f"a{x}": f"arc{x}" for x in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
 _COMPOSITES = {"clip": 3, "sinc": 1, "heaviside": 2, "deg2rad": 1, "rad2deg": 1, "reciprocal": 1}
 FUNCTIONS = sorted({*OPERATIONS, *_ALIASES, *_COMPOSITES} - {"float", "index", "clamp"})
@@ -72,6 +74,7 @@ class Expression:
     indices: list[str] = field(default_factory=list)  # Names that stand alone in [brackets].
     tables: list[str] = field(default_factory=list)  # Names that stand before [brackets].
     compared_with_text: list[str] = field(default_factory=list)
+    bases: list[str] = field(default_factory=list)  # Names raised to a power that is no number.
     is_category: bool = False  # The term was cat(...).
 
     @property
@@ -117,6 +120,11 @@ def parse(text: str) -> Formula:
     if parser.terms is not None:
         raise ValueError("linear(...) belongs on the right of the ~.")
     right = parser.side(expression)
+    if not right.names and _R_NO_INTERCEPT.fullmatch(right.text):
+        raise ValueError(
+            "Here '- 1' and '+ 0' are plain arithmetic. To leave the intercept out of "
+            "linear(...), fix it at zero: fixed={'intercept': 0}."
+        )
     return Formula(text, left, right, parser.terms, parser.takes_the_rest)
 
 
@@ -191,6 +199,8 @@ class _Parser:
                     ):
                         within.compared_with_text.append(self.name(name) or "")
                         self.levels.add(text)
+                if isinstance(op, ast.Pow) and not self.word(right, "number"):
+                    within.bases += filter(None, [self.word(left, "name")])
                 return Instruction(_OPERATORS[type(op)], 2), [left, right]
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
                 return Instruction(_OPERATORS[type(op)], 1), [operand]
@@ -245,6 +255,8 @@ class _Parser:
 
 
 def _subscript(table: Any, index: Any) -> Any:
+    if isinstance(index, np.ndarray) and index.dtype == bool:  # A formula has no masks.
+        index = index.astype(np.intp)
     return table[int(index) if isinstance(index, float) and index.is_integer() else index]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,13 @@ class TextError(TypeError):
     """A text column was used as numbers."""
 
 
+def not_numbers(name: str) -> TextError:
+    return TextError(
+        f"Column {name!r} holds categories, not numbers. It can index a parameter, as in "
+        f"level[{name}], be compared with a level by ==, or be a term of linear(...)."
+    )
+
+
 class _Text:
     name: str
     levels: tuple
@@ -23,10 +31,7 @@ class _Text:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
         others = [arg for arg in args if arg is not self]
         if ufunc not in (np.equal, np.not_equal) or len(others) != 1 or not np.isscalar(others[0]):
-            raise TextError(
-                f"Column {self.name!r} holds categories, not numbers. It can index a parameter, "
-                f"as in level[{self.name}], or be a term of linear(...)."
-            )
+            raise not_numbers(self.name)
         if others[0] not in self.levels:
             raise unknown(
                 others[0], "The model", f"a level of {self.name!r}", map(str, self.levels)
@@ -59,4 +64,33 @@ class TextArray(_Text, np.ndarray):
 
     @property
     def codes(self) -> np.ndarray:
-        return self.view(np.ndarray)
+        return self.view(np.ndarray) % len(self.levels)
+
+    def __getitem__(self, key: Any) -> Any:
+        item = super().__getitem__(key)
+        return item if isinstance(item, TextArray) else _Level(item, self.levels)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def tolist(self) -> Any:
+        return list(self)
+
+
+class _Level:
+    """One row's category: it equals its label, as in a dict's keys, and indexes as its code."""
+
+    def __init__(self, code: Any, levels: tuple) -> None:
+        self.code, self.label = int(code), levels[code]
+
+    def __index__(self) -> int:
+        return self.code
+
+    def __eq__(self, other: object) -> bool:
+        return self.label == other
+
+    def __hash__(self) -> int:
+        return hash(self.label)
+
+    def __repr__(self) -> str:
+        return str(self.label)
