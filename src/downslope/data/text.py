@@ -12,6 +12,7 @@ from downslope.data.notation import MISSING_LABELS, QUANTITY, Notation
 from downslope.data.scratch import chunks
 
 Locate = Callable[[int], str]
+_FEW_LEVELS = 5
 
 
 class Role(Enum):
@@ -46,8 +47,15 @@ def settle(
     reading = read_cells(cells, notation or Notation())
     counts = count_codes(column.codes, len(cells))
     is_quantity = ~np.isnan(reading.values) | matches(cells, QUANTITY)
-    quantities, words = counts[is_quantity].sum(), counts[reading.unreadable & ~is_quantity].sum()
-    if role is Role.EITHER and (words > quantities or (len(cells) and not quantities)):
+    is_word = reading.unreadable & ~is_quantity
+    quantities, words = counts[is_quantity].sum(), counts[is_word].sum()
+    # Measurements may be outnumbered by a remark, such as "not detected".
+    is_varied = is_quantity.sum() > max(is_word.sum(), _FEW_LEVELS)
+    if (
+        role is Role.EITHER
+        and not is_varied
+        and (words > quantities or (len(cells) and not quantities))
+    ):
         return column
     if reading.unreadable.any():
         row, code = _first_row(column.codes, reading.unreadable)

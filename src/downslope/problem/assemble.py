@@ -196,8 +196,10 @@ def _define(model: Any, table: Any, named: list[str], taken: list[str]) -> Defin
 
 
 def _check_roles(definition: Definition, loss: Loss, y: Any, named: list[str]) -> None:
+    # A term of linear(...) lends its name to its coefficient.
+    terms = dict(definition.terms) if isinstance(definition, FormulaModel) else {}
     for name in named:
-        if name in definition.sources and not isinstance(definition, FormulaModel):
+        if name in definition.sources and name not in terms:
             raise ValueError(
                 f"{name!r} is given a value or bounds, but it is data, not a parameter."
             )

@@ -120,6 +120,8 @@ class FormulaModel:
         self.description = text
         self.constants: dict[str, Any] = {}
         formula = parse(text)
+        if formula.has_bare_pi and "pi" in table.names:
+            raise ValueError("A column is named pi. Write `pi` for it, and np.pi for 3.14159.")
         self.sources: dict[str, Source] = {}
         self.names = [name for name in formula.expression.names if name not in table.names]
         self._use(formula.expression, {x: x for x in formula.expression.names if x in table.names})
@@ -170,6 +172,11 @@ class FormulaModel:
                     f"{column!r}. "
                     "Correct it, or name it in init if it is a parameter."
                 )
+        if unused and not self.sources and len(self.names) > 1 and set(self.names) - set(named):
+            raise ValueError(
+                f"None of {listing(self.names)} in the formula is a column. The columns that it "
+                f"could use are {listing(unused)}."
+            )
         if "e" in formula.expression.bases and "e" in self.names and "e" not in named:
             raise ValueError(
                 "Write e^x as exp(x). If the formula's 'e' is a parameter, name it in init."

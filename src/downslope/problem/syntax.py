@@ -102,6 +102,7 @@ class Formula(NamedTuple):
     expression: Expression
     terms: list[Expression] | None  # Those of `linear`, if there is one.
     takes_the_rest: bool  # It holds three dots.
+    has_bare_pi: bool
 
 
 @lru_cache(maxsize=64)
@@ -125,7 +126,8 @@ def parse(text: str) -> Formula:
             "Here '- 1' and '+ 0' are plain arithmetic. To leave the intercept out of "
             "linear(...), fix it at zero: fixed={'intercept': 0}."
         )
-    return Formula(text, left, right, parser.terms, parser.takes_the_rest)
+    has_bare_pi = any(word[0] == "pi" for word in parser.words)
+    return Formula(text, left, right, parser.terms, parser.takes_the_rest, has_bare_pi)
 
 
 def _check_limits(plain: str) -> None:

@@ -82,7 +82,8 @@ def _facts(result: Result) -> list[tuple[str, str]]:
     steps = f"{solution.steps:,} step{'s' * (solution.steps != 1)}"
     facts = {
         "Model": definition.description,
-        "Columns": _some(list(columns)) + f"; target {model.target}" * bool(model.target),
+        "Columns": (_some(list(columns)) or "none")
+        + f"; target {model.target}" * bool(model.target),
         "Parameters": _some(list(model.parameters.places)),
         "Constants": _some([f"{name} = {value!r}" for name, value in definition.constants.items()]),
         "Classes": _some([str(each) for each in model.classes or ()]),
