@@ -1,6 +1,7 @@
 """Bad input gets an error in the user's terms."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 from curves import line
@@ -91,6 +92,7 @@ def malformed():
         (("y ~ 0 + linear(x)", TABLE), {}, "fix it at zero"),
         (("y ~ a*e^(-k*x)", TABLE), {}, r"Write e\^x as exp"),
         (("y ~ linear(x)", {"x": X, "y": X / 7}), {"loss": "softmax"}, "holds measurements"),
+        ((line, pd.Timestamp("2021"), Y), {}, "must be an array or a list"),
         ((line, iter(X), Y), {}, "must be an array or a list"),
         ((line, X, Y), {"loss": lambda residual: residual**2}, r"takes \(prediction, y\)"),
         ((lambda x, m: ((x - m) ** 2).sum(), X), {"loss": "model"}, "Leave out the sum"),

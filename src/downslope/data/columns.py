@@ -33,7 +33,7 @@ def as_column(values: Any, name: str) -> Column:
         return values
     library = type(values).__module__.partition(".")[0]
     is_frame = hasattr(values, "columns")
-    if library == "pandas" and not is_frame:
+    if library == "pandas" and not is_frame and hasattr(values, "dtype"):
         return _from_pandas(values, name)
     if library in ("polars", "pyarrow", "narwhals") and not is_frame:
         from downslope.data.arrow import from_arrow
