@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
@@ -109,7 +109,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         self._stream: Stream | None = None
         self._bookmark: Bookmark | None = None
         if is_dask(X):  # The labels stay beside the rows, and hold on to none of them.
-            self.labels_ = self.predict(given).persist()
+            self.labels_ = cast(Any, self.predict(given)).persist()
         elif dtype != X.dtype:  # Rounding has moved the centres.
             self._label(X, weights)
         if not found.shares.all():
