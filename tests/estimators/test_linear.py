@@ -239,11 +239,12 @@ def test_a_stream_whose_scale_changes(columns, factor):
 
 def test_a_sparse_stream_with_exact_zeros():
     rng = np.random.default_rng(0)
-    parts = np.ones(50_000), (rng.random(50_000) ** 4 * 5000).astype(int), np.arange(0, 50_001, 10)
-    X = scipy.sparse.csr_array(parts, (5000, 5000))
-    y = X @ rng.normal(size=5000) + rng.normal(size=5000)
+    parts = np.ones(90_000), (rng.random(90_000) ** 4 * 5000).astype(int), np.arange(0, 90_001, 10)
+    X = scipy.sparse.csr_array(parts, (9000, 5000))
+    y = X @ rng.normal(size=5000) + rng.normal(size=9000)
+    (X, y), new = (X[:5000], y[:5000]), (X[5000:], y[5000:])
     whole, parts = (ds.LinearRegressor(alpha=1e-3, l1_ratio=1) for _ in range(2))
-    assert streamed(parts, X, y, 100).score(X, y) > whole.fit(X, y).score(X, y) - 0.05
+    assert streamed(parts, X, y, 100).score(*new) > whole.fit(X, y).score(*new) - 0.05
     assert np.count_nonzero(parts.coef_) < 1.5 * np.count_nonzero(whole.coef_) < 2500
 
 
@@ -277,3 +278,13 @@ def test_a_model_takes_columns_by_name(model):
     assert regressor.predict(frame[["t", "note"]]) == pytest.approx(decay(frame["t"], *expected))
     in_parts = streamed(ds.ModelRegressor(model), frame, y, 50).params_
     assert list(in_parts.values()) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("layout", [scipy.sparse.csr_array, scipy.sparse.csc_array])
+def test_a_malformed_matrix_is_refused_by_every_method(layout):
+    X, y = layout(np.eye(6, 4)), np.arange(6.0)
+    fitted = ds.LinearRegressor().fit(X, y)
+    X.indices[0] = 2**30
+    for call in (fitted.partial_fit, fitted.score, ds.MLPRegressor().fit, ds.KMeans(2).fit):
+        with pytest.raises(ValueError, match="malformed"):
+            call(X, y)

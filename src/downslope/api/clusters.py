@@ -120,7 +120,7 @@ def labels(fit: Fit, data: Any, threads: int | None = None) -> np.ndarray:
     """Each row's nearest centre, counted from 0. A row with a missing value gives -1."""
     if is_dask(data):
         return lazily(partial(labels, Fit(fit.result), threads=1), data, (), np.int32)
-    rows, missing, _ = fit.result.model.read(one_entry_each(data))
+    rows, missing = fit.result.model.read(one_entry_each(data))
     found = Measure(rows, fit.params[CENTRES], Engine(True, threads=threads)).labels()
     if missing is not None:
         found[missing] = -1

@@ -6,6 +6,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -16,11 +17,15 @@ from downslope.api.checkpoints import Checkpoints
 from downslope.api.fit import Fit, FitError, UnboundedWarning
 from downslope.api.progress import StepTable, display_for
 from downslope.data.threads import checked_threads
+from downslope.methods.journal import Entry, Journal
 from downslope.methods.solution import Bookmark, Progress, Run, Solution
+from downslope.problem.blas import one_blas_thread
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
 from downslope.results.result import Result
 from downslope.results.summary import headline
+
+_MOST_UNTHREADED = 12  # Parameters. BLAS starts no threads for matrices this small.
 
 
 class Running:
@@ -72,7 +77,9 @@ class Running:
         )
         trail = None
         try:
-            solution = method.minimise(self.objective, run)
+            is_tiny = self.objective.parameters.size <= _MOST_UNTHREADED
+            with nullcontext() if is_tiny else one_blas_thread():
+                solution = method.minimise(self.objective, run)
             trail = solution.trail
         finally:
             if self.display:
@@ -124,11 +131,13 @@ def _check(method: Any, seed: Any, errors: Any) -> None:
 
 def _all_fixed(objective: Objective) -> Solution:
     theta = np.empty(0)
+    loss = objective.value(theta)
     return Solution(
         theta,
-        objective.value(theta),
+        loss,
         "converged",
         "every parameter is fixed",
         "none",
+        trail=Journal(Entry(0, 0.0, loss, theta, 0.0)).trail(),
         no_errors="nothing was fitted",
     )

@@ -1,10 +1,12 @@
-"""How many threads may work at once."""
+"""How many threads may work at once, and an ordered map over them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Integral
+from typing import Any
 
 # Set by callers that know the user's `threads` before a table is read.
 reading_threads: ContextVar[int | None] = ContextVar("reading_threads", default=None)
@@ -35,3 +37,22 @@ def reading_with(threads: int | None) -> Iterator[None]:
         yield
     finally:
         reading_threads.reset(token)
+
+
+def in_order(function: Callable[[Any], Any], items: Sequence[Any], threads: int) -> Iterator[Any]:
+    """`map` on threads, with only a few results waiting at any time."""
+    if threads == 1 or len(items) == 1:
+        yield from map(function, items)
+        return
+    pool = ThreadPoolExecutor(threads)  # One for each call, so that a fork inherits none.
+    try:
+        ahead = 4 * threads
+        waiting = [pool.submit(function, item) for item in items[:ahead]]
+        for position in range(len(items)):
+            waiting += [
+                pool.submit(function, item)
+                for item in items[position + ahead : position + ahead + 1]
+            ]
+            yield waiting.pop(0).result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # So that Ctrl-C need not wait.

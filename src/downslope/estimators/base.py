@@ -18,7 +18,7 @@ from downslope.api.problem import Problem
 from downslope.api.running import Running
 from downslope.data.categories import listing
 from downslope.data.columns import as_categories, as_column
-from downslope.data.rows import is_sparse, looks_finite
+from downslope.data.rows import as_csr, is_sparse, looks_finite
 from downslope.estimators.blocks import (
     as_blocks,
     beside,
@@ -59,7 +59,9 @@ class Estimator(BaseEstimator):
         if whole and is_dask(X):
             dtype = self._read_rows(made_up_rows(X), first=first, finite=False).dtype
             X = as_blocks(X).astype(dtype)
-        elif first or not self._is_ready(X):
+        elif is_sparse(X) and X.ndim == 2 and X.dtype.kind != "c":
+            X = as_csr(X, "X")  # SciPy and scikit-learn trust its indices.
+        if not (whole and is_dask(X)) and (first or not self._is_ready(X)):
             X = validate_data(
                 self, X, reset=first, accept_sparse="csr", dtype=_FLOATS, ensure_all_finite=False
             )

@@ -22,6 +22,8 @@ from downslope.problem.objective import RowGraph
 _TOLERANCE = 0.01  # In squared standard errors.
 _MOST_STEPS = 30
 _SHORT_ROW = 25  # Entries. Before any data, a score is then expected within five or so.
+_SURE_SCORE, _JUMP = 3, 20  # A typical row that scores their product is on another scale.
+_SIZED_ROWS = 10  # Fewer say little of the size of a column.
 _RECENT_ROWS = 100  # The size of the residuals follows about so many.
 
 
@@ -39,6 +41,7 @@ class Past:
     parabola: Parabola
     slope: np.ndarray  # The parabola's, at the present coefficients.
     filled: np.ndarray  # The rows in which a column was not zero.
+    least_size: np.ndarray  # The least of its typical squares so far, each over `filled` squared.
     recent: np.ndarray  # New rows' mean loss (of a likelihood, curvature) and squared slope.
     weight: float = 0.0
     rows: float = 0.0
@@ -71,9 +74,27 @@ class Chunk:
         self.y = (y if goal.loss.target == "classes" else y.reshape(len(y), -1).T).astype(float)
         self.is_straight = not goal.loss.is_likelihood and not isinstance(goal.loss, Squared)
         self.is_constrained, self.width = goal.l1 > 0, 0.0
+        if isinstance(past.parabola, Diagonal) and "classes" in goal.loss.target:
+            self._follow_jump()
         self._evaluate(origin)
         self._follow_residuals(len(y) / min(past.rows, _RECENT_ROWS + len(y)))
         self.earlier, self.earlier_slope = past.parabola.part(touched), past.slope[touched]
+
+    def _follow_jump(self) -> None:
+        """If the columns have grown vastly, treat the earlier rows as if they had been as large.
+
+        Else the curvature of the first few mistakes would set a diagonal fast for good.
+        """
+        scores = self.X @ self.origin - self.origin[-1]
+        growth = float(np.median(abs(scores))) / _SURE_SCORE
+        if growth > _JUMP:
+            factors = np.append(np.full(len(self.origin) - 1, growth), 1)[:, None]
+            self.origin /= factors
+            self.past.slope[self.touched] *= factors
+            earlier = self.past.parabola.part(self.touched)
+            assert isinstance(earlier, Diagonal)
+            grown = Diagonal(earlier.sums * factors, earlier.squares * factors**2)
+            self.past.parabola.update(self.touched, grown)
 
     def learn(self) -> np.ndarray:
         """The new position."""
@@ -166,7 +187,13 @@ class Chunk:
         if not (isinstance(loss, Squared) and isinstance(self.both, Full)):
             # A parabola taken at an overfitted point would mislead for long. So a column is held
             # back by the weight of a row in which it occurs, or of several if the rows are long.
-            one_row = past.weight * variance / np.maximum(past.filled[self.touched, None], 1)
+            filled = np.maximum(past.filled[self.touched, None], 1)
+            one_row = past.weight * variance / filled
+            if not loss.is_likelihood:  # It grows slowly, lest large rows undo what was learnt.
+                least = np.fmin(past.least_size[self.touched], one_row / filled**2)
+                is_known = (filled >= _SIZED_ROWS) & (least > 0)
+                past.least_size[self.touched] = np.where(is_known, least, np.inf)
+                one_row = least * filled**2
             length = getattr(self.X, "nnz", self.X.size) / len(self.weights)
             self.l2 = np.maximum(
                 self.l2, max(length / _SHORT_ROW, 1) * self.unit_curvature * one_row

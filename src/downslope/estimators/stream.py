@@ -36,6 +36,7 @@ class Stream:
             (Full if is_full else Diagonal).flat(width, outputs),
             slope=np.zeros((width, outputs)),
             filled=np.zeros(width),
+            least_size=np.full((width, 1), np.inf),
             recent=np.zeros(2),
         )
         self.has_intercept, self.stays_sparse = has_intercept, is_sparse(X) and not is_full

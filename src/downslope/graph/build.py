@@ -62,6 +62,8 @@ def apply(name: str, *args: Node) -> Node:
     if all(arg.kind == "constant" for arg in args):
         with np.errstate(all="ignore"):
             return constant(operation.function(*(arg.value for arg in args)), operation.gives)
+    if name == "sqrt" and args[0].kind == "map" and args[0].detail == "square":
+        return apply("absolute", *args[0].inputs)  # Methods know this corner.
     simpler = _simplify(name, *args) if len(args) == 2 else None
     if simpler is not None:
         return simpler

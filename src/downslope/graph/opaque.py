@@ -10,7 +10,7 @@ import numpy as np
 
 _EPSILON = float(np.finfo(np.float64).eps)
 DEFAULT_STEP = _EPSILON ** (1 / 3)  # Balances rounding against the error of a central difference.
-_GOOD_ENOUGH = 1e-8
+_GOOD_ENOUGH = 300  # Times the error that a well-scaled function has.
 _MOST_TRIES = 6
 
 
@@ -58,6 +58,8 @@ class Opaque:
             np.broadcast_to(x, at.shape) for x in self.bounds.get(position, (-np.inf, np.inf))
         )
         centre = moved((...,), at)
+        # Values that float32 holds exactly were most likely computed in it, as JAX's are.
+        is_single = centre.any() and (centre.astype(np.float32) == centre).all()
         columns = [
             _slope(
                 lambda to, entry=entry: moved(entry, to),
@@ -66,6 +68,7 @@ class Opaque:
                 float(low[entry]),
                 float(high[entry]),
                 self.step,
+                float(np.finfo(np.float32).eps) if is_single else _EPSILON,
             )
             for entry in np.ndindex(at.shape)
         ]
@@ -83,6 +86,7 @@ def _slope(
     low: float,
     high: float,
     relative_step: float | None,
+    epsilon: float,
 ) -> np.ndarray:
     """The slope in one number.
 
@@ -90,9 +94,10 @@ def _slope(
     zero nor one with a large offset: so it grows while rounding dominates, and shrinks while
     curvature does.
     """
-    step = (relative_step or DEFAULT_STEP) * (abs(at) or 1.0)
+    step = (relative_step or epsilon ** (1 / 3)) * (abs(at) or 1.0)
     size = _largest(centre)
     best, least_error = np.zeros_like(centre), np.inf
+    usual_error = epsilon ** (2 / 3)
     for _ in range(_MOST_TRIES):
         step = min(step, max(high - at, at - low) / 2)
         inward = step if high - at > at - low else -step
@@ -106,17 +111,19 @@ def _slope(
         if relative_step:
             return slope
         if steepest == 0 and _largest(first) == 0:
-            step *= 1e6
+            step *= epsilon**-0.4
+            least_error = min(least_error, 1.0)  # A wild slope from afar is no better than none.
             continue
-        rounding = _EPSILON * size / (step * steepest) if steepest else 0.0
+        rounding = epsilon * size / steepest / step if steepest else 0.0
         curving = min(_largest(first - second) / steepest, 1e3) ** 2 if steepest else 1e6
         curving = 1e6 if np.isnan(curving) else curving
         if rounding + curving >= least_error:
             break
         best, least_error = slope, rounding + curving
-        if least_error < _GOOD_ENOUGH:
+        if least_error < _GOOD_ENOUGH * usual_error:
             break
-        step *= rounding / 1e-11 if rounding > 0.01 * curving else max(1e-5 / curving**0.5, 1e-4)
+        shrinking = max((usual_error / curving) ** 0.5, 1e-4) if curving else 1.0
+        step *= rounding / usual_error if rounding > 0.01 * curving else shrinking
     return best
 
 

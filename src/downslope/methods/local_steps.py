@@ -12,10 +12,11 @@ import numpy as np
 from downslope.data.rows import Rows
 from downslope.methods.blow_up import ADVICE, has_blown_up
 from downslope.methods.descent import Descending
+from downslope.methods.journal import Entry, Journal
 from downslope.methods.newton.starts import known_start
 from downslope.methods.reuse import step_graph
 from downslope.methods.rules import Descent
-from downslope.methods.solution import Bookmark, Progress, Run, Solution, Status, Trail
+from downslope.methods.solution import Bookmark, Progress, Run, Solution, Status
 from downslope.problem.objective import Objective
 
 
@@ -55,22 +56,23 @@ class LocalSteps:
         method.epochs = 1 if method.epochs is None and method.steps is None else method.epochs
         graph, start = step_graph(method, objective), known_start(objective, run.seed)
         mark = run.bookmark or Bookmark(run.seed, 0, 0, graph.first_values(start), 1)
-        path = [(mark.step, objective.value(graph.theta(mark.values)), graph.theta(mark.values))]
-        if not np.isfinite(path[0][1]):
+        theta = graph.theta(mark.values)
+        first = best = last = Entry(mark.step, 0, objective.value(theta), theta)
+        journal = Journal(first)
+        if not np.isfinite(first.loss):
             raise objective.not_finite_error(start)
 
         def solution(status: Status, verdict: str) -> Solution:
-            step, loss, theta = min(path, key=_loss_of) if status == "diverged" else path[-1]
-            no_errors = "local steps do not look at the curvature"
+            end = best if status == "diverged" else last
             return Solution(
-                theta,
-                loss,
+                end.theta,
+                end.loss,
                 status,
                 verdict,
                 repr(self),
-                step,
-                _trail(path),
-                no_errors=no_errors,
+                end.step,
+                journal.trail(last),
+                no_errors="local steps do not look at the curvature",
                 bookmark=mark,
             )
 
@@ -81,11 +83,13 @@ class LocalSteps:
             values = {name: total / share.rows for name, total in share.values.items()}
             mark = replace(mark, values=values, step=share.steps, position=mark.position + 1)
             objective.visits[0] += share.visits
-            path.append((mark.step, objective.value(graph.theta(values)), graph.theta(values)))
-            if has_blown_up(objective, start, path[0][1], path[-1][1]):
-                return solution("diverged", f"the loss grew to {path[-1][1]:.3g}. {ADVICE}")
+            theta = graph.theta(values)
+            journal.add(last := Entry(mark.step, done, objective.value(theta), theta))
+            best = last if last.loss < best.loss else best
+            if has_blown_up(objective, start, first.loss, last.loss):
+                return solution("diverged", f"the loss grew to {last.loss:.3g}. {ADVICE}")
             snapshot = partial(solution, "running", "the fit is under way")
-            progress = Progress(done / self.rounds, path[-1][1], snapshot, partial(_trail, path))
+            progress = Progress(done / self.rounds, last.loss, snapshot, journal.trail)
             if run.on_progress:
                 run.on_progress(progress)
             if run.on_epoch and run.on_epoch(progress):
@@ -111,14 +115,3 @@ def _added(*shares: _Share) -> _Share:
     values = {name: np.sum([each.values[name] for each in shares], 0) for name in shares[0].values}
     rows, _, steps, visits = zip(*shares, strict=True)
     return _Share(sum(rows), values, max(steps), sum(visits))
-
-
-def _loss_of(entry: tuple[int, float, np.ndarray]) -> float:
-    return entry[1] if np.isfinite(entry[1]) else np.inf
-
-
-def _trail(path: list[tuple[int, float, np.ndarray]]) -> Trail:
-    """An entry for each round, with the loss on all rows."""
-    step, loss, theta = map(np.array, zip(*path, strict=True))
-    strides = np.linalg.norm(np.diff(theta, axis=0, prepend=theta[:1]), axis=1)
-    return Trail(step, np.arange(len(path)), loss, np.full(len(path), np.nan), strides, theta)

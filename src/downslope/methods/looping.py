@@ -11,8 +11,8 @@ import numpy as np
 from downslope.graph.programs import CUT, Cursor
 from downslope.methods.sampling import Orders
 from downslope.methods.step import StepGraph
-from downslope.problem.engines import work_per_row
 from downslope.problem.objective import Objective
+from downslope.problem.work import work_per_row
 
 FOREVER = 1 << 62  # Steps or rows: beyond any run, and safe to add to in 64 bits.
 _PAUSE_SECONDS = 0.05

@@ -30,6 +30,12 @@ def _fraction(value: float, name: str) -> float:
     return value
 
 
+def _size(value: Any, name: str) -> float:
+    if not isinstance(value, int | float | np.number) or not 0 <= value < np.inf:
+        raise ValueError(f"{name} must be zero or positive, not {value!r}.")
+    return float(value)
+
+
 class Descent:
     """The base of every hand-set method. For a rule of your own, override `update` (and `init`).
 
@@ -147,7 +153,7 @@ class Adam(Descent):
         self.beta1, self.beta2, self.epsilon = (
             _fraction(beta1, "beta1"),
             _fraction(beta2, "beta2"),
-            epsilon,
+            _size(epsilon, "epsilon"),
         )
 
     def init(self, params: np.ndarray) -> State:
@@ -172,7 +178,7 @@ class AdaGrad(Descent):
 
     def __init__(self, learning_rate: Any = 0.01, epsilon: float = 1e-10, **keywords: Any) -> None:
         super().__init__(learning_rate, **keywords)
-        self.epsilon = epsilon
+        self.epsilon = _size(epsilon, "epsilon")
 
     def init(self, params: np.ndarray) -> State:
         return (np.zeros_like(params),)
@@ -191,7 +197,7 @@ class RMSProp(Descent):
         self, learning_rate: Any = 0.001, decay: float = 0.9, epsilon: float = 1e-8, **keywords: Any
     ) -> None:
         super().__init__(learning_rate, **keywords)
-        self.decay, self.epsilon = _fraction(decay, "decay"), epsilon
+        self.decay, self.epsilon = _fraction(decay, "decay"), _size(epsilon, "epsilon")
 
     def init(self, params: np.ndarray) -> State:
         return (np.zeros_like(params),)

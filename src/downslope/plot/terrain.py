@@ -14,8 +14,8 @@ from downslope.graph.programs import Cursor, Loop
 from downslope.graph.rewrite import narrow_extrema, substitute
 from downslope.graph.tracer import Traced
 from downslope.plot.style import sample_note
-from downslope.problem.engines import outline, work_per_row
 from downslope.problem.objective import Objective, loss_sums
+from downslope.problem.work import outline, work_per_row
 
 _ALL_ROWS_UP_TO = 4000  # So many take a tenth of a second on a full grid.
 _SAMPLE_ROWS = 1000

@@ -34,8 +34,8 @@ from downslope.problem.penalties import Penalty
 from downslope.problem.reading import SIGMA, TARGET, WEIGHTS
 from downslope.problem.row_loss import row_graph
 from downslope.problem.text import not_numbers
-from downslope.problem.tracing import prediction_node, shaped
-from downslope.problem.untraced import Differences, same_values, trial_points
+from downslope.problem.tracing import output_node, prediction_node, shaped
+from downslope.problem.untraced import Differences, first_call, same_values
 
 _CHECKED_ROWS = 200
 
@@ -139,6 +139,9 @@ def assemble(
     if fitted.untraced is not None:
         _check_called_model(fitted, rows)
 
+    traced = None
+    if fitted.untraced is None and options.gradient != "auto":
+        traced = row_graph(fitted, output_node(fitted, rows), rows)
     return Objective(
         fitted,
         row_graph(fitted, shaped(prediction, fitted.output_shape), rows),
@@ -149,6 +152,8 @@ def assemble(
         counted=survey.counted,
         precision=intake.precision,
         dropped=survey.dropped,
+        has_rates=survey.has_shares and WEIGHTS in extras,
+        traced=traced,
         for_other_data=partial(_on_other_data, fitted, y if isinstance(y, str) else None, options),
     )
 
@@ -158,8 +163,7 @@ def _check_called_model(model: Model, rows: Rows) -> None:
     if not model.levels and model.loss.target != "none":
         return
     sample = rows if model.mixes_rows else rows.scattered(_CHECKED_ROWS)
-    params = model.parameters.arguments(next(trial_points(model)))
-    output = model.call(sample.columns, params)
+    params, output = first_call(model, sample)
     if model.loss.target == "none" and output.size == 1 < sample.count:
         raise ValueError(
             'With loss="model" the model must return a loss for each row, but it returned one '

@@ -1,62 +1,27 @@
-"""Chooses an engine, and runs folds over fixed chunks of rows on any number of threads."""
+"""Chooses an engine, and runs it over fixed chunks of rows on any number of threads."""
 
 from __future__ import annotations
 
 import importlib.util
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from downslope.data.rows import Rows, is_sparse
-from downslope.data.threads import available_threads
-from downslope.graph.caching import graph_cache
-from downslope.graph.nodes import ENTRIES, Node, ancestry
+from downslope.data.rows import Rows
+from downslope.data.threads import available_threads, in_order
+from downslope.graph.nodes import Node, ancestry
 from downslope.graph.numpy_engine import NumPyFold, NumPyLoop, span_rows
 from downslope.graph.programs import CUT, Fold, FoldKernel, Loop, LoopKernel
 from downslope.problem import partitions
 from downslope.problem.partitions import Partitions
+from downslope.problem.work import chunk_rows, outline
 
-# Operations in a chunk. The least takes a millisecond, against microseconds for a call. Large sums
-# need more, to outweigh clearing and adding them; the most still lets Ctrl-C through.
-_LEAST_WORK, _WORK_PER_SUM, _MOST_WORK = 1 << 23, 512, 1 << 30
 _LEAST_CHUNKS = 4  # In a batch, for it to be worth threads.
-_SPARSE_COST = 8  # An operation on a stored entry misses the cache and uses no vectors.
-
-
-class Outline(NamedTuple):
-    columns: frozenset[str]
-    calls_python: bool
-    dense_work: int  # Operations for one row.
-    sparse_work: int  # Operations for one stored entry of a sparse row.
-    shared_size: int
-
-    def work(self, entries_per_row: float) -> float:
-        return self.dense_work + _SPARSE_COST * self.sparse_work * entries_per_row
-
-
-@graph_cache
-def outline(roots: tuple[Node, ...]) -> Outline:
-    order = ancestry(roots)
-    working = [x for x in order if x.per_row and x.kind in ("map", "input")]
-    return Outline(
-        frozenset(x.detail for x in order if x.kind == "input" and x.per_row),
-        any(x.kind == "opaque" for x in order),
-        sum(x.size for x in working if ENTRIES not in x.shape) + 1,
-        sum(-x.size for x in working if ENTRIES in x.shape),
-        sum(x.size for x in order if not x.per_row and x.kind != "view"),
-    )
-
-
-def work_per_row(roots: Sequence[Node], rows: Rows) -> float:
-    shape = outline(tuple(roots))
-    entries = sum(x.nnz for x in rows.columns.values() if is_sparse(x)) if shape.sparse_work else 0
-    return shape.work(entries / max(rows.count, 1))
 
 
 @cache
@@ -116,11 +81,6 @@ def _used(roots: tuple[Node, ...], rows: Rows) -> dict[str, Any]:
             "This method needs its rows in one place, and cannot run on Dask partitions."
         )
     return columns
-
-
-def chunk_rows(roots: tuple[Node, ...], rows: Rows) -> int:
-    work = min(max(_LEAST_WORK, _WORK_PER_SUM * outline(roots).shared_size), _MOST_WORK)
-    return max(int(work / work_per_row(roots, rows)) // 256, 1) * 256
 
 
 class Pass:
@@ -237,22 +197,3 @@ def split_spans(spans: np.ndarray, most: int) -> list[np.ndarray]:
         return list(np.column_stack([edges[:-1], edges[1:]])[:, None]) or [spans]
     before = np.cumsum(spans[:, 1] - spans[:, 0]) // most
     return np.split(spans, np.flatnonzero(np.diff(before)) + 1)
-
-
-def in_order(function: Callable[[Any], Any], items: Sequence[Any], threads: int) -> Iterator[Any]:
-    """`map` on threads, with only a few results waiting at any time."""
-    if threads == 1 or len(items) == 1:
-        yield from map(function, items)
-        return
-    pool = ThreadPoolExecutor(threads)  # One for each call, so that a fork inherits none.
-    try:
-        ahead = 4 * threads
-        waiting = [pool.submit(function, item) for item in items[:ahead]]
-        for position in range(len(items)):
-            waiting += [
-                pool.submit(function, item)
-                for item in items[position + ahead : position + ahead + 1]
-            ]
-            yield waiting.pop(0).result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # So that Ctrl-C need not wait.

@@ -40,7 +40,7 @@ class Survey:
     levels: dict[str, tuple]
     dtypes: dict[str, np.dtype]
     titles: dict[str, str]
-    has_shares: bool = False  # A two-class target holds proportions, as of repeated trials.
+    has_shares: bool = False  # The target holds proportions or rates, not classes or counts.
     weight: float = 0.0  # Summed over the rows, with error bars.
     plain_weight: float = 0.0  # Without them.
     counted: int = 0  # Rows whose weight is not zero.
@@ -138,6 +138,7 @@ def _check_target(reading: Reading, loss: Loss) -> bool:
         raise TypeError(f"{title} must be a dense array.")
     if loss.target == "counts":
         reading.require(TARGET, lambda x: x >= 0, f"must not be negative for the {loss} loss")
+        return WEIGHTS in reading.columns and _has_fractions(y)
     if "classes" not in loss.target:
         return False
     if (
@@ -147,7 +148,7 @@ def _check_target(reading: Reading, loss: Loss) -> bool:
         and y.dtype.kind == "f"
     ):
         within = y.min() >= 0 and y.max() <= 1
-        if within and any((y[part] % 1).any() for part in row_slices(y, len(y))):
+        if within and _has_fractions(y):
             return True
     labels = as_categories(y)
     if loss.target == "classes":
@@ -158,6 +159,10 @@ def _check_target(reading: Reading, loss: Loss) -> bool:
         labels = replace(labels, codes=labels.codes.reshape(-1))
     reading.columns[TARGET] = labels
     return False
+
+
+def _has_fractions(y: np.ndarray) -> bool:
+    return any((y[part] % 1).any() for part in row_slices(y, len(y)))
 
 
 def _weigh(reading: Reading, count: int) -> tuple[float, float, int]:
@@ -219,7 +224,7 @@ def _decided(request: Request, survey: Survey) -> tuple[dict[str, tuple], tuple 
     loss, levels = request.loss, survey.levels | dict(request.levels)
     classes = levels.pop(TARGET, None)
     if "classes" not in loss.target or survey.has_shares:
-        return levels, (0, 1) if survey.has_shares else None
+        return levels, (0, 1) if "classes" in loss.target else None
     assert classes is not None
     if len(classes) == 1 and loss.target == "two classes":
         pairs = _USUAL_PAIRS if isinstance(classes[0], bool) else _USUAL_PAIRS[1:]

@@ -11,11 +11,14 @@ import numpy as np
 from downslope.data.rows import Rows, is_sparse
 from downslope.data.tables import as_table
 from downslope.graph.nodes import Shape
+from downslope.problem.calls import users_line
 from downslope.problem.definitions import Definition, column_named
 from downslope.problem.losses import Loss
 from downslope.problem.parameters import Parameters
 from downslope.problem.reading import Reading
 from downslope.problem.text import TextArray
+
+_SIGNS_OF_A_WRONG_SHAPE = ("matmul", "scalar", "index", "unsized", "iterable")
 
 
 @dataclass
@@ -44,6 +47,23 @@ class Model:
             what = "complex numbers" if result.dtype.kind == "c" else f"{result.dtype} values"
             raise TypeError(f"The model must return real numbers, but returned {what}.")
         return result.astype(np.float64, copy=False)
+
+    def checked_call(self, rows: Rows, params: Mapping[str, Any]) -> None:
+        try:
+            self.call(rows.columns, params)
+        except Exception as error:
+            raise self.failure(error) from error
+
+    def failure(self, error: Exception) -> Exception:
+        """An error in the user's function, with its line."""
+        line, message = users_line(error), str(error).rstrip(".")
+        numbers = [each.name for each in self.parameters.declared if not each.shape]
+        hint = ""
+        if numbers and any(word in message for word in _SIGNS_OF_A_WRONG_SHAPE):
+            hint = f" To make one of {', '.join(numbers)} an array, give it an array in init."
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        place = f" at {line}" if line else ""
+        return kind(f"The model failed{place}: {type(error).__name__}: {message}.{hint}")
 
     def inputs(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         """Copies of some rows, so that the user's function cannot change the data."""
@@ -78,7 +98,7 @@ class Model:
             labels[-1] = self.classes or ()
         return labels
 
-    def read(self, data: Any) -> tuple[Rows, np.ndarray | None, Reading]:
+    def read(self, data: Any) -> tuple[Rows, np.ndarray | None]:
         """New rows for the inputs, and which of them have missing values."""
         sources = self.definition.sources
         reading = Reading(as_table(data, [source.column for source in sources.values()]))
@@ -109,11 +129,7 @@ class Model:
         reading.levels(self.levels)
         for name, shape in self.shapes.items():
             self._match_shape(reading, name, shape)
-        return (
-            reading.rows(),
-            reading.missing_rows(True, finite=False) if sources else None,
-            reading,
-        )
+        return reading.rows(), reading.missing_rows(True, finite=False) if sources else None
 
     def _holds(self, name: str) -> str:
         """Text levels are read as written: 007 must not become 7."""

@@ -16,12 +16,13 @@ from downslope.graph.gradient import gradient
 from downslope.graph.nodes import ONE, ZERO, Node, variable
 from downslope.graph.numpy_engine import span_rows
 from downslope.graph.rewrite import narrow_extrema
-from downslope.problem.engines import Engine, Pass, outline
+from downslope.problem.engines import Engine, Pass
 from downslope.problem.losses import Loss
 from downslope.problem.model import Model
 from downslope.problem.parameters import Parameters
 from downslope.problem.partitions import Partitions
 from downslope.problem.penalties import Penalty
+from downslope.problem.work import outline
 
 MEAN_WEIGHT = variable("mean weight")
 
@@ -71,6 +72,8 @@ class Objective:
     counted: int = 0  # Rows whose weight is not zero.
     precision: float | None = None  # With error bars, the sum of 1/sigma² over the rows.
     dropped: int = 0
+    has_rates: bool = False  # Weighted fractions stand in for the counts of a likelihood.
+    traced: RowGraph | None = None  # If `graph` calls the model only because it was asked to.
     for_other_data: Callable[..., Objective] = field(default=_no_data, repr=False)  # (data, y)
     spans: np.ndarray | None = None  # The (start, stop) of the rows in use, if not all are.
     visits: list[int] = field(default_factory=lambda: [0])  # Rows evaluated, by its copies too.
@@ -163,6 +166,8 @@ class Objective:
         light = self.without_rows()
 
         def first_bad(rows: Rows) -> str:
+            if light.calls_python:  # An error of the model's own says more than its NaN does.
+                light.model.checked_call(rows, light.parameters.arguments(theta))
             losses, predictions = light.on(rows, native=False).by_row(nodes, theta)
             bad = np.flatnonzero(~np.isfinite(losses))[:1]
             return "".join(

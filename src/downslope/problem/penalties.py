@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from downslope.graph import build
+from downslope.graph.caching import graph_cache
 from downslope.graph.gradient import gradient
 from downslope.graph.interpret import evaluate_variables
 from downslope.graph.nodes import ZERO, Node, constant
@@ -76,7 +78,12 @@ class Penalty:
                     f"not {each!r}."
                 )
         self.has_l1 = bool(self.given) and bool(self.l1.any())
-        self.own_slopes = gradient(self.own, parameters.variables) if self.own is not ZERO else []
+        self.own_slopes = [] if self.own is ZERO else _slopes(self.own, parameters.variables)
+
+    def with_own(self, own: Node) -> Penalty:
+        changed = copy.copy(self)
+        changed.own, changed.own_slopes = own, _slopes(own, self.parameters.variables)
+        return changed
 
     def _add_norms(self, norms: ElasticNet) -> None:
         layout = self.parameters
@@ -126,25 +133,35 @@ class Penalty:
             [nodes[name] for name in names],
         )
 
-    def _evaluate(self, nodes: Sequence[Node], theta: np.ndarray) -> list[np.ndarray]:
+    def evaluate(self, nodes: Sequence[Node], theta: np.ndarray) -> list[np.ndarray]:
         values = self.parameters.inputs(theta).values()
         return evaluate_variables(nodes, dict(zip(self.parameters.variables, values, strict=True)))
 
     def value(self, theta: np.ndarray) -> float:
         if not self.given:
             return 0.0
-        own = self._evaluate([self.own], theta)[0] if self.own_slopes else self.own.value
+        own = self.evaluate([self.own], theta)[0] if self.own_slopes else self.own.value
         norms = (self.l2 * theta) @ theta / 2 + (self.l1 @ abs(theta) if self.has_l1 else 0)
         return float(norms + own + self.constant)
 
     def smooth_gradient(self, theta: np.ndarray) -> np.ndarray:
         """Of everything but the L1 part."""
-        own = self._evaluate(self.own_slopes, theta) if self.own_slopes else []
+        own = self.evaluate(self.own_slopes, theta) if self.own_slopes else []
         return self.l2 * theta + (np.concatenate([each.ravel() for each in own]) if own else 0)
 
     def hessian(self, theta: np.ndarray) -> np.ndarray:
         if not self.own_slopes:
             return np.diag(self.l2)
-        flat = build.flattened(self.own_slopes)
-        rows = gradient(flat, self.parameters.variables, constant(np.eye(len(theta))))
-        return np.diag(self.l2) + self._evaluate([build.flattened(rows, 1)], theta)[0]
+        own = _curvature(self.own, self.parameters.variables)
+        return np.diag(self.l2) + self.evaluate([own], theta)[0]
+
+
+@graph_cache
+def _slopes(own: Node, variables: tuple[Node, ...]) -> list[Node]:
+    return gradient(own, variables)
+
+
+@graph_cache
+def _curvature(own: Node, variables: tuple[Node, ...]) -> Node:
+    flat = build.flattened(_slopes(own, variables))
+    return build.flattened(gradient(flat, variables, constant(np.eye(flat.size))), 1)

@@ -13,11 +13,12 @@ from downslope.data.rows import Rows
 from downslope.graph import build
 from downslope.graph.nodes import Node, Shape, column
 from downslope.graph.opaque import Opaque
-from downslope.problem.calls import users_line
 from downslope.problem.definitions import FunctionModel
 from downslope.problem.model import Model
 
 _GUARD_ROWS = 200
+# How plain Python and solvers say what NumPy says with NaN: that a point is out of range.
+_OUT_OF_RANGE = (ArithmeticError, AssertionError, RuntimeError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,20 @@ def same_values(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:
     return a.shape == b.shape and np.allclose(a, b, tolerance, tolerance * size, equal_nan=True)
 
 
-def _first_call(model: Model, rows: Rows) -> np.ndarray:
+def first_call(model: Model, rows: Rows) -> tuple[dict[str, Any], np.ndarray]:
+    """Parameters that the function accepts, and what it returns for them."""
+    errors = []
+    for theta in trial_points(model):
+        params = model.parameters.arguments(theta)
+        try:
+            return params, _call_with_any_types(model, rows, params)
+        except _OUT_OF_RANGE as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _call_with_any_types(model: Model, rows: Rows, params: Mapping[str, Any]) -> np.ndarray:
     """Finds which inputs must stay whole numbers; the others are safer as floats."""
-    params = model.parameters.arguments(next(trial_points(model)))
     whole = [name for name in model.shapes if rows.columns[name].dtype.kind != "f"]
     try:
         return model.call(rows.columns, params)
@@ -73,16 +85,16 @@ def _first_call(model: Model, rows: Rows) -> np.ndarray:
 def _output_shape(model: Model, rows: Rows) -> Shape:
     sample = rows.scattered(_GUARD_ROWS)
     try:
-        result = _first_call(model, sample)
+        _, result = first_call(model, sample)
     except Exception:
         result = None
     if result is None or (sample is not rows and result.shape[:1] == (rows.count,)):
         # It may hold arrays as long as the data, and then works only on all the rows.
         model.mixes_rows, sample = True, rows
         try:
-            result = _first_call(model, rows)
+            _, result = first_call(model, rows)
         except Exception as error:
-            raise _model_failed(model, error) from error
+            raise model.failure(error) from error
     if result.shape[:1] == (sample.count,):
         return result.shape[1:]
     if result.size == 1 or result.shape == (1, sample.count):
@@ -90,20 +102,6 @@ def _output_shape(model: Model, rows: Rows) -> Shape:
     raise ValueError(
         f"The model must return one prediction for each row, but for {sample.count:,} rows it "
         f"returned shape {result.shape}."
-    )
-
-
-def _model_failed(model: Model, error: Exception) -> Exception:
-    line = users_line(error)
-    numbers = [each.name for each in model.parameters.declared if not each.shape]
-    hint = ""
-    if numbers and any(
-        word in str(error) for word in ("matmul", "scalar", "index", "unsized", "iterable")
-    ):
-        hint = f" To make one of {', '.join(numbers)} an array, give it an array in init."
-    kind = TypeError if isinstance(error, TypeError) else ValueError
-    return kind(
-        f"The model failed{f' at {line}' if line else ''}: {type(error).__name__}: {error}.{hint}"
     )
 
 
@@ -140,16 +138,17 @@ def opaque_node(model: Model, rows: Rows, gradient: Any) -> Node:
     model.output_shape = shape = _output_shape(model, rows)
     if math.prod(shape) > 1 and shape[0] == min(rows.count, _GUARD_ROWS):
         few = rows.scattered(shape[0] - 1)
-        if not model.mixes_rows and _first_call(model, few).shape[1] == few.count:
+        if not model.mixes_rows and first_call(model, few)[1].shape[1] == few.count:
             raise ValueError(
                 "The model pairs every row with every other: is one input a column vector and "
                 "another flat?"
             )
     model.mixes_rows = model.mixes_rows or _mixes_rows(model, rows)
-    return calling_node(model, rows, gradient)
+    return calling_node(model, rows, gradient, _OUT_OF_RANGE)
 
 
-def calling_node(model: Model, rows: Rows, gradient: Any) -> Node:
+def calling_node(model: Model, rows: Rows, gradient: Any, as_nan: tuple = ()) -> Node:
+    """`as_nan` are the errors that only rule out the point at which they were raised."""
     layout, shape = model.parameters, model.output_shape
     names = list(model.shapes) or list(rows.columns)[:1]
     dtypes = {name: rows.columns[name].dtype for name in names}
@@ -162,7 +161,10 @@ def calling_node(model: Model, rows: Rows, gradient: Any) -> Node:
         return columns, layout.arguments(args[-1]), args[0].shape[0]
 
     def predict(*args: Any) -> np.ndarray:
-        return model.output(*split(args))
+        try:
+            return model.output(*split(args))
+        except as_nan:
+            return np.full((args[0].shape[0], *shape), np.nan)
 
     exact = {len(names): lambda *args: _own_jacobian(model, shape, gradient, *split(args))}
     call = Opaque(

@@ -41,7 +41,7 @@ def _by_row(
     """The model's output, or a function of its node. A row with a missing value gives NaN."""
     if not isinstance(data, str) and np.isscalar(data):
         return _by_row(model, theta, [data], build_node, threads)[0]
-    rows, missing, _ = model.read(data)
+    rows, missing = model.read(data)
     cells = sum(getattr(column, "nnz", column.size) for column in rows.columns.values())
     is_large = cells > _MOST_CELLS_CALLED
     if build_node is None and not is_large and not model.levels and not model.unconverted:

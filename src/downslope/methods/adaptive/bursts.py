@@ -11,8 +11,8 @@ from downslope.methods.adaptive.rule import ScheduleFree
 from downslope.methods.looping import Looping
 from downslope.methods.reuse import step_graph
 from downslope.methods.step import RATE
-from downslope.problem.engines import work_per_row
 from downslope.problem.objective import Objective
+from downslope.problem.work import work_per_row
 
 _BATCH, _LEAST_BATCH = 128, 16  # Rows that make an update of every parameter a small cost.
 _USUAL_STEPS, _LEAST_STEPS = 32, 8  # In an epoch. On few rows, smaller batches generalise better.

@@ -11,14 +11,15 @@ from downslope.methods.adaptive.bursts import RATE_FACTOR, Bursts, Launch
 from downslope.methods.adaptive.starts import shared_start, without_random_draws, without_symmetry
 from downslope.methods.adaptive.tables import has_smooth_tables, with_lost_groups_refitted
 from downslope.methods.adaptive.units import Gauge
+from downslope.methods.journal import Entry, Journal
 from downslope.methods.newton.information import attach_information_if_at_optimum
 from downslope.methods.solution import Progress, Run, Solution, Status, Trail
 from downslope.methods.stops import Plateau, PlateauWatch
 from downslope.methods.wide.search import Search
 from downslope.methods.wide.space import Space
-from downslope.problem.engines import work_per_row
 from downslope.problem.objective import Objective
 from downslope.problem.reading import TARGET
+from downslope.problem.work import work_per_row
 
 NAME = "Auto: schedule-free Adam"
 _TOLERANCE = 1e-3
@@ -28,7 +29,7 @@ _JUDGED_ROWS = 1 << 14  # They show a scaled problem's progress as well as all r
 _STALE = 10  # Units are measured anew once the errors have shrunk so many times.
 _MOST_STAGES = 30  # By then the rate has fallen to nothing.
 _POLISH_TOLERANCE, _MOST_POLISH_STEPS = 1e-6, 1000
-_MOST_TRAIL_CELLS = 1 << 19
+
 
 Ending = Literal["flat", "stale", "blown up", "called off"]
 
@@ -91,8 +92,7 @@ class _Stages:
         # Tables of parameters have a well-defined optimum, which noisy steps near only slowly.
         self.will_polish = method.units is None and has_smooth_tables(objective.graph)
         self.watch = self._new_watch()
-        self.entries = [(0, 0.0, self.least, self.start)]
-        self.epochs, self.every = 0, 1
+        self.journal, self.epochs = Journal(Entry(0, 0.0, self.least, self.start)), 0
         self.verdict = "the loss stopped falling; the best point is returned"
         self.status: Status = "stopped"
         self.is_called_off = False
@@ -130,7 +130,7 @@ class _Stages:
             before, ending = self.least, self._stage(launch, gauge)
             if ending == "called off":
                 return
-            if ending == "flat" and self.will_polish and self.least < self.entries[0][2]:
+            if ending == "flat" and self.will_polish and self.best is not self.start:
                 self._polish()
                 return
             # With a rate that is too high, the loss stays above its best and gains nothing either.
@@ -220,10 +220,7 @@ class _Stages:
         self.epochs += 1
         if loss < self.least:
             self.best, self.least = theta, loss
-        if self.epochs % self.every == 0:
-            self.entries.append((self.bursts.steps, self.epochs, loss, theta))
-        if len(self.entries) > max(_MOST_TRAIL_CELLS // len(theta), 2):
-            self.entries, self.every = self.entries[::2], 2 * self.every
+        self.journal.add(Entry(self.bursts.steps, self.epochs, loss, theta))
         self._report()
         if self.run.on_epoch is None:
             return False
@@ -243,12 +240,7 @@ class _Stages:
         return Progress(None, loss, snapshot, self._trail)
 
     def _trail(self) -> Trail:
-        entries = self.entries
-        if entries[-1][3] is not self.best:
-            entries = [*entries, (self.bursts.steps, self.epochs, self.least, self.best)]
-        step, epoch, loss, theta = map(np.array, zip(*entries, strict=True))
-        strides = np.linalg.norm(np.diff(theta, axis=0, prepend=theta[:1]), axis=1)
-        return Trail(step, epoch, loss, np.full(len(step), np.nan), strides, theta)
+        return self.journal.trail(Entry(self.bursts.steps, self.epochs, self.least, self.best))
 
     def _solution(self, theta: np.ndarray, status: Status, verdict: str) -> Solution:
         loss = self.least if self.judge is self.objective else self.objective.value(theta)

@@ -22,7 +22,7 @@ _LEAST_RANDOM = 16  # Fewer entries cannot be told from values that were chosen.
 
 def shared_start(objective: Objective, seed: int) -> np.ndarray:
     """A parameter with no start gets the one value that best serves all of its entries."""
-    layout, graph = objective.parameters, objective.graph
+    layout, graph = objective.parameters, objective.traced or objective.graph
     start, given = layout.start.copy(), layout.inputs(layout.start)
     unknown = {
         node: layout.slices[each.name]
@@ -46,6 +46,7 @@ def shared_start(objective: Objective, seed: int) -> np.ndarray:
         model=replace(objective.model, parameters=shared),
         graph=replace(graph, variables=shared.variables, prediction=prediction, unweighted=loss),
         penalty=Penalty(None, shared),
+        traced=None,
     )
     for entries, value in zip(unknown.values(), known_start(tied, seed), strict=True):
         start[entries] = value

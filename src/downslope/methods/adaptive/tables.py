@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 
 from downslope.graph import build
+from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import Node, ancestry
 from downslope.methods.newton.kinks import has_corners, is_piecewise_linear
 from downslope.problem.objective import Objective, RowGraph
@@ -17,7 +17,7 @@ _MOST_SHARED = 100  # More are layers, in which noisy steps do better than exact
 _LOST = 5  # Times the typical group's loss. Chance alone seldom does that to ten rows or more.
 
 
-@lru_cache(maxsize=64)
+@graph_cache
 def picks(graph: RowGraph) -> dict[Node, set[tuple[int, Node]]]:
     """For each parameter, the axes along which rows pick entries, with the index that they use."""
     found: dict[Node, set[tuple[int, Node]]] = {variable: set() for variable in graph.variables}

@@ -7,11 +7,10 @@ Steps in these units do not depend on those of the data.
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 import numpy as np
 
 from downslope.data.rows import Rows
+from downslope.graph.caching import graph_cache
 from downslope.graph.gradient import gradient
 from downslope.graph.nodes import Node, column
 from downslope.graph.tracer import Traced
@@ -30,7 +29,7 @@ _BEND = 0.6  # The share of an effect that a straight line may miss. A rectifier
 _SHRINK, _MOST_SHRINKS = 4.0, 16
 
 
-@lru_cache(maxsize=64)
+@graph_cache
 def _signed_slopes(graph: RowGraph) -> tuple[Node, ...]:
     """Under random signs, the square of a sum over rows has the mean of the sum of squares."""
     signed = Traced(graph.prediction) * Traced(column(_SIGNS, graph.prediction.shape))

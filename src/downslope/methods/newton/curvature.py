@@ -13,9 +13,9 @@ from downslope.graph.gradient import gradient, jacobian
 from downslope.graph.nodes import ZERO, Node, ancestry, constant, variable
 from downslope.graph.rewrite import narrow_extrema
 from downslope.graph.tracer import Traced, lift
-from downslope.problem.engines import outline
 from downslope.problem.losses import Squared
 from downslope.problem.objective import RowGraph
+from downslope.problem.work import outline
 
 BASIS = "basis"
 # Where a loss is straight or concave, a step uses this share of the curvature of the parabola

@@ -60,7 +60,8 @@ def information_at(
     )
     if not sandwich and isinstance(loss, Squared):
         information.kind = "residuals" if objective.precision is None else "error bars"
-    elif sandwich or not loss.is_likelihood:
+    elif sandwich or not loss.is_likelihood or objective.has_rates:
+        # Weights have no scale, so only the scatter of rates tells how many trials they stand for.
         basis = model.inverse * point.count**0.5
         variables = surface.variables | {curvature.BASIS: basis}
         halves = surface.objective.sums(curvature.sandwich(surface.objective.graph))(

@@ -24,7 +24,7 @@ _SAMPLE = 4096
 _NEGLIGIBLE = 1e-7  # Of the loss.
 
 
-def _sides(node: Node) -> tuple[Traced, Traced] | None:
+def sides_of(node: Node) -> tuple[Traced, Traced] | None:
     """Two values of which this node is the larger, or the smaller."""
     if node.kind == "map" and node.detail in ("absolute", "maximum", "minimum", "where"):
         *_, last = values = [Traced(source) for source in node.inputs]
@@ -43,7 +43,7 @@ def _loss_nodes(graph: RowGraph) -> list[Node]:
 @graph_cache
 def is_piecewise_linear(graph: RowGraph) -> bool:
     """Whether the loss has corners, and a slope that changes nowhere else."""
-    if not any(map(_sides, _loss_nodes(graph))):
+    if not any(map(sides_of, _loss_nodes(graph))):
         return False
     sources = graph.variables if graph.loss.target == "none" else (graph.prediction,)
     steps = lambda x: x.type != "float" or (x.kind == "map" and x.detail == "sign")  # noqa: E731
@@ -60,7 +60,7 @@ def has_corners(graph: RowGraph) -> bool:
     return any(
         x.type != "float"
         or x.kind == "opaque"
-        or _sides(x)
+        or sides_of(x)
         or (x.kind == "reduce" and x.detail.how != "sum")
         for x in moving
     )
@@ -71,7 +71,7 @@ def starts_rounded(graph: RowGraph) -> bool:
     return isinstance(graph.loss, Huber) or is_piecewise_linear(graph)
 
 
-def _parabola(node: Node, sides: tuple[Traced, Traced], width: Traced) -> Any:
+def parabola(node: Node, sides: tuple[Traced, Traced], width: Any) -> Any:
     """A corner, rounded where its sides are within `width`. It has no tie of its own at zero."""
     exact, gap, middle = Traced(node), sides[0] - sides[1], (sides[0] + sides[1]) / 2
     upward: Any = -1 if node.detail == "minimum" else 1
@@ -91,15 +91,15 @@ def rounded(graph: RowGraph) -> tuple[RowGraph, tuple[Node, ...]]:
         widened = huber(residual, width).sum() * (graph.loss.delta / width)
         return replace(graph, unweighted=widened.node), (abs(residual).node,)
     nodes, choices_count = _loss_nodes(graph), is_piecewise_linear(graph)
-    corners = [x for x in nodes if _sides(x) and (x.detail != "where" or choices_count)]
+    corners = [x for x in nodes if sides_of(x) and (x.detail != "where" or choices_count)]
     widths = Traced(variable(WIDTHS, (max(len(corners), 1),)))
     new = {node: node for node in ancestry([graph.unweighted])}
     gaps: list[Node] = []
     for node in nodes:
         if node.type == "float":  # Conditions keep their exact arguments.
             new[node] = rebuild(node, new)
-        if node in corners and (exact := _sides(node)) and (sides := _sides(new[node])):
-            new[node] = _parabola(new[node], sides, widths[len(gaps)]).node
+        if node in corners and (exact := sides_of(node)) and (sides := sides_of(new[node])):
+            new[node] = parabola(new[node], sides, widths[len(gaps)]).node
             gaps.append(abs(exact[0] - exact[1]).node)
     return replace(graph, unweighted=build.reshape(new[graph.unweighted], ())), tuple(gaps)
 

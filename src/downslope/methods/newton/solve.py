@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from downslope.data.categories import listing
+from downslope.graph.nodes import ZERO
+from downslope.methods.journal import Entry, Journal
+from downslope.methods.newton import relaxing
 from downslope.methods.newton.curvature import has_layers, is_linear
 from downslope.methods.newton.information import information_at
 from downslope.methods.newton.kinks import Sharpening, has_corners, rounded, starts_rounded
@@ -15,15 +18,14 @@ from downslope.methods.newton.ladder import Solver, batch_sizes, climb
 from downslope.methods.newton.starts import known_start, search
 from downslope.methods.newton.surface import Point, Surface
 from downslope.methods.newton.trust_region import Goal, Outcome, minimise
-from downslope.methods.solution import Progress, Run, Solution, Status, Trail
-from downslope.problem.blas import one_blas_thread
+from downslope.methods.solution import Progress, Run, Solution, Status
 from downslope.problem.losses import Softmax
 from downslope.problem.objective import Objective
+from downslope.problem.untraced import trial_points
 
 NAME = "Auto: trust-region Gauss-Newton steps"
+_SIZING_STEPS = 10  # Without a penalty, to see how large the parameters might be.
 _PATIENCE = 20  # Steps, for a network.
-_MOST_UNTHREADED = 12  # BLAS starts no threads for matrices this small.
-_MOST_TRAIL_CELLS = 1 << 19
 
 
 def tolerance_for(rows: int) -> float:
@@ -41,13 +43,17 @@ def solve(
 ) -> Solution:
     if objective.engine.dtype is not np.float64:  # Sums of products need the digits.
         objective = objective.on(objective.rows, dtype=np.float64)
-    is_tiny = objective.parameters.size <= _MOST_UNTHREADED
-    with np.errstate(all="ignore"), nullcontext() if is_tiny else one_blas_thread():
+    with np.errstate(all="ignore"):
         return _Attempts(objective, run, tolerance, most_steps).solution()
 
 
 def _smoothly(objective: Objective, theta: np.ndarray, goal: Goal) -> Outcome:
     return minimise(Surface(objective), theta, goal)
+
+
+def _exactly(objective: Objective, theta: np.ndarray, goal: Goal) -> Outcome:
+    goal = replace(goal, most_steps=min(goal.most_steps, 100))
+    return minimise(Surface(objective, exact=True), theta, goal)
 
 
 class _Attempts:
@@ -62,13 +68,13 @@ class _Attempts:
             on_step=self.record,
             on_start=self.note_start,
         )
-        self.first: tuple[float, np.ndarray] | None = None
+
         self.goal.patience = _PATIENCE * has_layers(objective.graph)
         self.persists = most_steps is None
-        self.entries: list[tuple[int, float, float, np.ndarray, np.ndarray]] = []
-        self.steps, self.every = 0, 1
+        self.steps = 0
         self.notes: list[str] = []
-        self.start = known_start(objective, run.seed)
+        self.start = self.latest = known_start(objective, run.seed)
+        self.journal = Journal(Entry(0, 0.0, np.nan, self.start, gradient=self.start * np.nan))
         self.is_convex = (
             is_linear(objective.graph)
             and objective.graph.loss.name != "own"
@@ -81,6 +87,11 @@ class _Attempts:
     def descend(self, theta: np.ndarray, by_ladder: bool = True) -> Outcome:
         objective, graph = self.objective, self.objective.graph
         solver: Solver = Sharpening(objective, theta) if starts_rounded(graph) else _smoothly
+        if relaxing.penalty_corners(objective):
+            free = replace(objective, penalty=objective.penalty.with_own(ZERO))
+            sizes = solver(free, theta, Goal(1.0, _SIZING_STEPS)).point.theta
+            relaxed = relaxing.with_round_penalties(objective, sizes)
+            return relaxing.approach(objective, relaxed, theta, solver, self.goal)
         if by_ladder and batch_sizes(objective):
             outcome = climb(objective, theta, solver, self.goal, self.rng())
         else:
@@ -89,6 +100,11 @@ class _Attempts:
             outcome.verdict = "plateau"
         if outcome.verdict not in ("stalled", "budget") or not self.persists:
             return outcome
+        if relaxing.has_walls(objective):
+            relaxed = relaxing.with_barriers(objective)
+            walled = relaxing.approach(objective, relaxed, outcome.point.theta, _exactly, self.goal)
+            if walled.verdict == "converged":
+                return walled
         theta = outcome.point.theta
         if solver is _smoothly and rounded(graph)[1] and not graph.loss.is_likelihood:
             outcome = _better(outcome, Sharpening(objective, theta)(objective, theta, self.goal))
@@ -98,8 +114,7 @@ class _Attempts:
             and solver is _smoothly
         ):
             # Large residuals, or a slope that vanishes at the optimum, need the whole Hessian.
-            goal = replace(self.goal, most_steps=min(self.goal.most_steps, 100))
-            outcome = _better(outcome, minimise(Surface(objective, exact=True), theta, goal))
+            outcome = _better(outcome, _exactly(objective, theta, self.goal))
         if outcome.verdict == "stalled" and has_corners(graph) and self.is_cornered(outcome):
             outcome.verdict = "converged"
         return outcome
@@ -145,6 +160,16 @@ class _Attempts:
         free = ~point.quadratic.idle if step is None or step.free is None else step.free
         return point.is_exact and point.quadratic.curves_down(free)
 
+    def is_flat(self, outcome: Outcome) -> bool:
+        """A dead spot, unless the fit is perfect or the loss is the same at other points too."""
+        point = outcome.point
+        if not point.quadratic.idle.all() or not point.total or self.layout.is_bounded:
+            return False
+        if starts_rounded(self.objective.graph):  # Its minimum may be a level stretch.
+            return False
+        trials = trial_points(self.objective.model)
+        return any(self.objective.value(theta) != point.loss for theta in trials)
+
     def best_outcome(self) -> Outcome:
         outcome = self.descend(self.start)
         if outcome.verdict in ("stalled", "budget", "not finite") and batch_sizes(self.objective):
@@ -178,46 +203,31 @@ class _Attempts:
 
     def record(self, point: Point) -> bool:
         self.steps += 1
-        if self.steps % self.every == 0:
-            self.entries.append(
-                (
-                    self.steps,
-                    self.objective.visits[0],
-                    point.loss,
-                    point.theta,
-                    point.gradient / point.count,
-                )
-            )
-        if len(self.entries) * len(point.theta) > _MOST_TRAIL_CELLS:
-            self.entries, self.every = self.entries[1::2], 2 * self.every
+        self.latest = point.theta
+        self.journal.add(self.entry(point))
         run = self.run
         if run.on_progress is None and run.on_epoch is None:
             return False
 
         def snapshot() -> Solution:
             loss = self.objective.value(point.theta)
+            trail = self.journal.trail()
             return Solution(
-                point.theta, loss, "running", "the fit is under way", NAME, self.steps, self.trail()
+                point.theta, loss, "running", "the fit is under way", NAME, self.steps, trail
             )
 
-        progress = Progress(None, point.loss, snapshot, self.trail)
+        progress = Progress(None, point.loss, snapshot, self.journal.trail)
         if run.on_progress:
             run.on_progress(progress)
         return bool(run.on_epoch and point.count == self.objective.count and run.on_epoch(progress))
 
-    def trail(self, *last: tuple[int, float, float, np.ndarray, np.ndarray]) -> Trail:
-        first = self.first or (np.nan, np.full(len(self.start), np.nan))
-        entries = [(0, 0, first[0], self.start, first[1]), *self.entries, *last]
-        step, visits, loss, theta, gradient = map(np.array, zip(*entries, strict=True))
-        strides = np.linalg.norm(np.diff(theta, axis=0, prepend=theta[:1]), axis=1)
-        return Trail(
-            step,
-            visits / self.objective.count,
-            loss,
-            np.linalg.norm(gradient, axis=1),
-            strides,
-            theta,
-            gradient,
+    def entry(self, point: Point) -> Entry:
+        slope, passes = (
+            point.gradient / point.count,
+            self.objective.visits[0] / self.objective.count,
+        )
+        return Entry(
+            self.steps, passes, point.loss, point.theta, math.hypot(*slope.tolist()), slope
         )
 
     def solution(self) -> Solution:
@@ -225,7 +235,8 @@ class _Attempts:
         outcome = self.best_outcome()
         point, step = outcome.point, outcome.step
         theta, loss = point.theta, point.loss
-        is_rounded = outcome.surface.objective.graph is not objective.graph
+        solved = outcome.surface.objective
+        is_rounded = solved.graph is not objective.graph or solved.penalty is not objective.penalty
         if (
             outcome.verdict == "converged"
             and step is not None
@@ -236,21 +247,30 @@ class _Attempts:
         elif is_rounded or point.count != objective.count:
             loss = objective.value(theta)
         theta = self.centred(theta)
-        last = []
-        if theta is not (self.entries[-1][3] if self.entries else self.start):
-            self.steps += 1
-            last = [(self.steps, objective.visits[0], loss, theta, point.gradient / point.count)]
+        self.steps += theta is not self.latest
+        last = self.entry(point)._replace(loss=loss, theta=theta) if self.steps else None
         status, verdict = self.verdict(outcome)
         name = NAME + " on growing random batches" * bool(batch_sizes(objective))
         solution = Solution(
-            theta, loss, status, verdict, name, self.steps, self.trail(*last), notes=self.notes
+            theta,
+            loss,
+            status,
+            verdict,
+            name,
+            self.steps,
+            self.journal.trail(last),
+            notes=self.notes,
         )
         solution.no_errors = (
             "there is no finite optimum"
             if status == "unbounded"
             else "the fit did not end at an optimum"
         )
-        if status == "converged" and self.run.errors:
+        if solved.penalty is not objective.penalty:
+            solution.no_errors = "the penalty has corners"
+        elif relaxing.has_walls(objective) and (is_rounded or self.is_walled_in(outcome)):
+            solution.no_errors = "the model reaches its limit at some row; a bound would avoid that"
+        elif status == "converged" and self.run.errors:
             solution.information = information_at(
                 objective, solution, self.run.sandwich, (outcome.surface, point)
             )
@@ -259,7 +279,17 @@ class _Attempts:
         return solution
 
     def note_start(self, point: Point) -> None:
-        self.first = self.first or (point.loss, point.gradient / point.count)
+        entries = self.journal.entries
+        if math.isnan(entries[0].loss):
+            entries[0] = self.entry(point)._replace(step=0, epoch=0.0, theta=self.start)
+
+    def is_walled_in(self, outcome: Outcome) -> bool:
+        """Against a wall the curvature is so large that every step looks negligible."""
+        step, layout = outcome.step, self.layout
+        if step is None or not self.run.errors:
+            return False
+        beyond = np.clip(outcome.point.theta + 10 * step.change, layout.low, layout.high)
+        return not np.isfinite(self.objective.value(beyond))
 
     def can_take(self, outcome: Outcome) -> bool:
         """Whether the last Newton step is so short that the loss which it predicts is exact."""
@@ -289,6 +319,8 @@ class _Attempts:
                     "it came to a saddle, where the slope is zero but the loss is no minimum. "
                     f"{advice}",
                 )
+            case "converged" if self.is_flat(outcome):
+                return "failed", f"no parameter has any effect where it ended. {advice}"
             case "converged":
                 return "converged", "a minimum, checked on all rows"
             case "plateau":

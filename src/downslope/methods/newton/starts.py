@@ -16,7 +16,8 @@ from downslope.graph.nodes import Node
 from downslope.graph.tracer import Traced
 from downslope.methods.newton.curvature import dependence, is_linear
 from downslope.methods.newton.guesses import Guesser
-from downslope.methods.newton.kinks import WIDTHS, is_piecewise_linear, rounded
+from downslope.methods.newton.kinks import WIDTHS, has_corners, is_piecewise_linear, rounded
+from downslope.methods.newton.outliers import tamed_by_fit, tamed_by_neighbours
 from downslope.methods.newton.steps import Stepper
 from downslope.methods.newton.surface import Surface
 from downslope.methods.newton.trust_region import Goal, Outcome, minimise
@@ -41,6 +42,8 @@ _ROUNDS = (
     Round(1024, 48, 8, 0.3),
 )
 _LINEAR_STEPS, _FEW_STEPS, _MANY_STEPS = 8, 12, 150
+_TRIAL_POINTS = 12  # At most of them a narrow or steep model is flat, and shows nothing.
+_MOST_CALLS = 25_000  # Of a function that cannot be traced: some seconds.
 
 
 def known_start(objective: Objective, seed: int) -> np.ndarray:
@@ -80,16 +83,31 @@ def search(
     rounds: int = len(_ROUNDS),
 ) -> np.ndarray | None:
     """The best point found by guessing the `unknown` entries."""
-    return _Search(objective, theta, unknown, rng).run(rounds)
+    if objective.traced:
+        objective = replace(objective, graph=objective.traced)
+    sample = objective.sample(max(256 if objective.calls_python else 2048, 8 * len(theta)))
+
+    def best_for(rows: Objective) -> np.ndarray | None:
+        return _Search(rows, theta, unknown, rng).run(rounds)
+
+    loss = objective.graph.loss
+    if not loss.of_residual or isinstance(loss, Squared) or is_linear(objective.graph):
+        return best_for(sample)
+    # The search is by least squares, which the outliers that called for this loss would mislead.
+    judge = sample.on(sample.rows, native=False)
+    found = [best_for(x) for x in (sample, tamed_by_neighbours(sample)) if x]
+    best = min((x for x in found if x is not None), key=judge.value, default=None)
+    if best is not None and (tamed := tamed_by_fit(sample, best)):
+        best = min((x for x in (best, best_for(tamed)) if x is not None), key=judge.value)
+    return best
 
 
 class _Search:
     def __init__(
-        self, objective: Objective, theta: np.ndarray, unknown: np.ndarray, rng: np.random.Generator
+        self, sample: Objective, theta: np.ndarray, unknown: np.ndarray, rng: np.random.Generator
     ) -> None:
         self.theta, self.unknown, self.rng = theta, unknown, rng
-        self.rows = max(256 if objective.calls_python else 2048, 8 * len(theta))
-        sample, graph, variables = objective.sample(self.rows), objective.graph, {}
+        graph, variables = sample.graph, {}
         self.guesser = Guesser(sample.on(sample.rows, native=False), rng)
         if graph.loss.of_residual and not isinstance(graph.loss, Squared):
             squares = ((Traced(graph.prediction) - Traced(graph.target)) ** 2).sum().node
@@ -100,7 +118,8 @@ class _Search:
         self.surface = Surface(sample, False, **variables)
         self.linear = self.linear_entries() & unknown
         # Fewer guesses where each costs a large factorisation, or many calls back to Python.
-        self.thrift = max(1, len(theta) // 24) ** 2 * (3 if objective.calls_python else 1)
+        self.thrift = max(1, len(theta) // 24) ** 2 * (3 if sample.calls_python else 1)
+        self.first_visit = sample.visits[0]
 
     def linear_entries(self) -> np.ndarray:
         """Entries in which the model is jointly linear: they are solved for, and not guessed."""
@@ -120,19 +139,33 @@ class _Search:
 
     def linear_by_trial(self) -> np.ndarray:
         few, chosen = self.guesser.sample.sample(32), np.zeros(len(self.theta), bool)
-        points = self.guesser.draw(6, 0)
+        points = self.guesser.draw(_TRIAL_POINTS, 0)
+
+        def is_straight(entries: np.ndarray) -> bool:
+            has_moved = False
+            for point in points:  # Through zero, since |a| is straight on either side of it.
+                a, b, c = (
+                    few.by_row([few.graph.prediction], np.where(entries, k * point, point))[0]
+                    for k in (-1, 1, 3)
+                )
+                if np.isfinite(b).all():
+                    change, bend = np.abs(c - a).max(), np.abs(a - 2 * b + c).max()
+                    if not bend <= 1e-7 * change + 1e-13 * np.abs(a).max():
+                        return False
+                    has_moved |= change > 0
+            return has_moved
+
         for entry in np.flatnonzero(self.unknown)[:24]:
-            trial = chosen | (np.arange(len(chosen)) == entry)
-            lines = (
-                [few.by_row([few.graph.prediction], x * (1 + k * trial))[0] for k in range(3)]
-                for x in points
-            )
-            if not any(
-                np.abs(a - 2 * b + c).max() > 1e-7 * np.abs(c - a).max() + 1e-13 * np.abs(a).max()
-                for a, b, c in lines
-            ):
+            if is_straight(trial := chosen | (np.arange(len(chosen)) == entry)):
                 chosen = trial
         return chosen
+
+    @property
+    def is_spent(self) -> bool:
+        """Differences call a function twice for each entry, and second differences far more."""
+        sample, calls = self.surface.objective, 2 * len(self.theta) + 2
+        points = (sample.visits[0] - self.first_visit) / sample.count
+        return sample.calls_python and points * calls ** (1 + self.surface.is_exact) > _MOST_CALLS
 
     def run(self, rounds: int) -> np.ndarray | None:
         if (self.linear == self.unknown).all() and (solved := self.completed(self.theta)):
@@ -145,9 +178,11 @@ class _Search:
             if len(starts) > each.finished:
                 tried = sorted(self.stepped(starts, _FEW_STEPS), key=self.rank)
                 starts = [x.point.theta for x in tried[: each.finished]]
+            if not found and self.surface.objective.calls_python:
+                starts.append(guesses[0])  # With no units to go by, ones are as likely as any.
             for outcome in self.stepped(starts, _MANY_STEPS // self.thrift + _FEW_STEPS):
                 found = sorted([*found, outcome], key=self.rank)
-                if self.is_settled(found):
+                if self.is_settled(found) or self.is_spent:
                     return self.with_plain_signs(found[0])
         return self.with_plain_signs(found[0]) if found else None
 
@@ -173,6 +208,10 @@ class _Search:
         """The guess with its linear entries solved for, and its loss."""
         objective = self.surface.objective
         layout = objective.parameters
+        if objective.calls_python and not self.linear.any():
+            total = self.surface.total_at(guess)
+            self.first_visit += objective.count  # One call, and not a point's many.
+            return (total, guess) if total < np.inf else None
         point = self.surface.at(np.clip(np.where(self.linear, 0, guess), layout.low, layout.high))
         if point.is_finite and self.linear.any():
             if isinstance(objective.graph.loss, Squared) and not objective.calls_python:
@@ -211,13 +250,16 @@ class _Search:
 
     @cached_property
     def votes_needed(self) -> float:
-        """Descents that must agree. Several peaks or waves have wrong minima that many agree on."""
+        """Descents that must agree. Waves and corners have wrong minima that many agree on."""
         units, curved = self.guesser.units, self.unknown & ~self.linear
+        graph = self.surface.objective.graph
         wanders = [
             bool(place or wave) for place, wave in zip(units.places, units.waves, strict=True)
         ]
-        wandering = np.repeat(wanders, [x.size for x in self.surface.objective.graph.variables])
-        if (wandering & curved).sum() > 1:
+        wandering = np.repeat(wanders, [x.size for x in graph.variables])
+        is_traced = graph.loss.of_residual and not self.surface.objective.calls_python
+        is_cornered = is_traced and has_corners(replace(graph, unweighted=graph.prediction))
+        if (wandering & curved).sum() > 1 or is_cornered:
             return np.inf
         return 8 if (wandering & curved).any() or curved.sum() > 2 else 3
 

@@ -120,9 +120,10 @@ class Surface:
                 slope, bend = slope @ basis.forward, basis.forward.T @ bend @ basis.forward
             gradient, hessian = gradient + slope, hessian + bend
         if basis is not None:  # Keeps exact redundancy from being whitened without end.
-            scaled = basis.forward * (1e-15 * np.sqrt(np.abs(diagonal)))[:, None]
-            hessian += scaled.T @ scaled + 1e-8 * np.eye(len(theta)) * np.any(diagonal == 0)
-        is_finite = math.isfinite(total + sum(totals) + sum(gradient.tolist()) + hessian.trace())
+            floor = np.where(diagonal == 0, 1, 1e-15 * np.sqrt(np.abs(diagonal)))
+            scaled = basis.forward * floor[:, None]
+            hessian += scaled.T @ scaled
+        is_finite = math.isfinite(total + sum(totals) + sum(gradient.tolist()) + hessian.sum())
         return Point(
             theta,
             total,

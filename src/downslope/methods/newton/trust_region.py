@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -57,7 +57,10 @@ def minimise(surface: Surface, theta: np.ndarray, goal: Goal) -> Outcome:
         return Outcome("not finite", point, surface)
     if goal.on_start:
         goal.on_start(point)
-    return _Search(surface, point, goal).run()
+    try:
+        return _Search(surface, point, goal).run()
+    except np.linalg.LinAlgError:  # Finite sums can still overflow once they are scaled.
+        return Outcome("not finite", replace(point, is_finite=False), surface)
 
 
 class _Search:

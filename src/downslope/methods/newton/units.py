@@ -65,7 +65,7 @@ def units_of(graph: RowGraph) -> Units:
         elif name in _POWERS:
             units[node] = np.dot(_POWERS[name], args)
         elif name == "power" and node.inputs[1].kind == "constant" and node.inputs[1].size == 1:
-            units[node] = args[0] * node.inputs[1].value.item()
+            units[node] = args[0] * np.nan_to_num(node.inputs[1].value.item(), posinf=0, neginf=0)
         elif node in symbols:
             units[node] = symbols[node]
             equations += args[1:] if name == "power" else []

@@ -17,8 +17,8 @@ from downslope.methods.wide.corners import Corners
 from downslope.methods.wide.search import Ending, Search
 from downslope.methods.wide.space import Space
 from downslope.methods.wide.sums import linear_core
-from downslope.problem.engines import work_per_row
 from downslope.problem.objective import Objective
+from downslope.problem.work import work_per_row
 
 NAME = "Auto: preconditioned L-BFGS steps"
 _MOST_STEPS = 20_000
