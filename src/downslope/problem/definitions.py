@@ -6,8 +6,6 @@ import inspect
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from types import FunctionType
 from typing import Any, Protocol
 
 import numpy as np
@@ -50,16 +48,6 @@ def arguments_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
         raise TypeError(
             f"The model must be a function or a formula, not {type(function).__name__}."
         )
-    if type(function) is FunctionType and not vars(function):
-        try:
-            return _cached_arguments(function, function.__code__, function.__defaults__)
-        except TypeError:  # An array among the defaults.
-            pass
-    return list(inspect.signature(function).parameters.values())
-
-
-@lru_cache(maxsize=32)
-def _cached_arguments(function: Callable[..., Any], *_identity: Any) -> list[inspect.Parameter]:
     return list(inspect.signature(function).parameters.values())
 
 
