@@ -92,7 +92,7 @@ def expit(x: Any) -> Any:
 _define("add", lambda r, a, b: 1, lambda r, a, b: 1, growth="tame")
 _define("subtract", lambda r, a, b: 1, lambda r, a, b: -1, growth="tame")
 _define("multiply", lambda r, a, b: b, lambda r, a, b: a, growth="tame")
-_define("divide", lambda r, a, b: 1 / b, lambda r, a, b: r * (-1 / b))
+_define("divide", lambda r, a, b: 1 / b, lambda r, a, b: -r * (1 / b))
 _define("negative", lambda r, x: -1, growth="tame")
 _define("square", lambda r, x: 2 * x, growth="tame")
 _define("sqrt", lambda r, x: 0.5 / r)

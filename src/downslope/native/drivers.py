@@ -119,7 +119,6 @@ class LoopDriver(_Driver):
         self, loop: Loop, layouts: dict[str, ColumnLayout], indirect: bool, one_row: bool
     ) -> None:
         super().__init__(loop.dtype, layouts, indirect, one_row)
-        self.planner.interleaves = True
         self.loop = _for_one_row(loop) if one_row else loop
         self.records = [Output(output_name(i), x.shape, False) for i, x in enumerate(loop.records)]
         for variable, _ in loop.updates:

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
 from numpy.polynomial import chebyshev
 
-from downslope.native.ir import BITS, Cell, Value
-from downslope.native.jit import vector_registers
+from downslope.native.ir import Cell, Value
 
 
 class _Format(NamedTuple):
@@ -32,13 +32,12 @@ class _Format(NamedTuple):
 
 _FORMATS = {
     "double": _Format(
-        "i64", 52, 1023, 10, 10, (6.93147180369123816490e-01, 1.90821492927058770002e-10)
+        "i64", 52, 1023, 10, 7, (6.93147180369123816490e-01, 1.90821492927058770002e-10)
     ),
-    "float": _Format("i32", 23, 127, 5, 4, (0.693359375, -2.12194440e-4)),
+    "float": _Format("i32", 23, 127, 5, 3, (0.693359375, -2.12194440e-4)),
 }
 # Constants as sums of doubles, to more digits than one holds.
 _HALF_PI = (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33)
-_TWO_THIRDS = (0.6666666666666666, 3.700743415417188e-17)
 LOG2_E = (1.4426950408889634, 2.0355273740931033e-17)
 LOG10_E = (0.4342944819032518, 1.098319650216765e-17)
 _LN2 = (0.6931471805599453, 2.3190468138462996e-17)
@@ -81,78 +80,114 @@ def _exact_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
     return total, (larger - total) + smaller
 
 
-def by_lanes(symbol: str, args: Sequence[Value], extra: Sequence[Value] = ()) -> Value:
-    """Call a scalar function of doubles on each lane."""
+def by_lanes(
+    symbol: str, args: Sequence[Value], extra: Sequence[Value] = (), only: Value | None = None
+) -> Value:
+    """Call a scalar function of doubles on each lane, or `only` on some."""
     code = args[0].code
     wide = [each.to("double") for each in code.matched(*args)]
     if wide[0].width == 1:
         return code.call(symbol, [*wide, *extra], "double").to(args[0].element)
-    result = Cell(wide[0])
-    with code.loop(0, wide[0].width) as lane:
-        value = code.call(symbol, [*(each.lane(lane) for each in wide), *extra], "double")
-        result.set(result.get().with_lane(lane, value))
-    return result.get().to(args[0].element)
+    cells = [Cell(each) for each in wide]
+    wanted = None if only is None else Cell(only.to("i8").widened(wide[0].width))
+    with (
+        code.loop(0, wide[0].width) as lane,
+        nullcontext() if wanted is None else code.when(wanted.lane(lane).to("i1")),
+    ):
+        value = code.call(symbol, [*(cell.lane(lane) for cell in cells), *extra], "double")
+        code.store(code.offset(cells[0].pointer, "double", lane), value)
+    return cells[0].get().to(args[0].element)
+
+
+def _if_any(rare: Value, usual: Value, mended: Callable[[], Value]) -> Value:
+    """Keeps the instructions for unusual arguments out of the usual path."""
+    result = Cell(usual)
+    with usual.code.when(rare.any(), rare=True):
+        result.set(mended())
+    return result.get()
 
 
 def _unless(rare: Value, usual: Value, symbol: str, *args: Value) -> Value:
     """Leave arguments that hardly occur to the C library."""
-    result = Cell(usual)
-    with usual.code.when(rare.any(), rare=True):
-        result.set(where(rare, by_lanes(symbol, args), usual))
-    return result.get()
+    return _if_any(rare, usual, lambda: where(rare, by_lanes(symbol, args, only=rare), usual))
 
 
 def in_double(function: Callable[..., Value]) -> Callable[..., Value]:
     return lambda *args: function(*(each.to("double") for each in args)).to(args[0].element)
 
 
+def _shortened(taylor: Callable[[int], float], reach: float, terms: int) -> list[float]:
+    """A series for arguments within `reach` of zero, with its later terms spread over the first."""
+    scaled = [taylor(k) * reach**k for k in range(2 * terms + 8)]
+    kept = chebyshev.cheb2poly(chebyshev.poly2cheb(scaled)[:terms])
+    return [float(each) / reach**k for k, each in enumerate(kept)]
+
+
+def _shortened_even(taylor: Callable[[int], float], reach: float, terms: int) -> list[float]:
+    """The same for a series in the argument's square."""
+    return _shortened(lambda k: 0 if k % 2 else taylor(k // 2), reach, 2 * terms - 1)[::2]
+
+
 @cache
 def _exp_series(terms: int) -> list[float]:
-    """For (exp(r) - 1 - r) / r²: Taylor's series, with its last terms spread over the others."""
-    reach = _LN2[0] / 2
-    taylor = [reach**k / math.factorial(k + 2) for k in range(terms + 4)]
-    kept = chebyshev.poly2cheb(taylor)[:terms]
-    return [float(each) / reach**k for k, each in enumerate(chebyshev.cheb2poly(kept))]
+    """For (exp(r) - 1 - r) / r²."""
+    return _shortened(lambda k: 1 / math.factorial(k + 2), _LN2[0] / 2, terms)
+
+
+@cache
+def _log_series(terms: int) -> list[float]:
+    """For 2 (artanh(s) - s) / s³, in s²."""
+    return _shortened_even(lambda k: 2 / (2 * k + 3), 3 - math.sqrt(8), terms)
+
+
+@cache
+def _wave_series(first: int, terms: int) -> list[float]:
+    """For (cos(r) - 1) / r² if the `first` power is 2, and (sin(r) - r) / r³ if it is 3; in r²."""
+    return _shortened_even(
+        lambda k: (-1) ** (k + 1) / math.factorial(2 * k + first), math.pi / 4, terms
+    )
+
+
+@cache
+def _arctan_series() -> list[float]:
+    """For (arctan(t) - t) / t³, in t²."""
+    return _shortened_even(lambda k: (-1) ** (k + 1) / (2 * k + 3), math.tan(math.pi / 8), 11)
 
 
 def _split_exp(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
-    """n plus the format's rounder, and q, with exp(x + tail) = 2**n * (1 + q)."""
+    """A number whose low bits are n plus twice the bias, and q: exp(x + tail) = 2**n * (1 + q)."""
     form = _FORMATS[x.element]
-    shifted = x * LOG2_E[0] + form.rounder
-    n = shifted - form.rounder
+    rounder = form.rounder + 2 * form.bias
+    shifted = x * LOG2_E[0] + rounder
+    n = shifted - rounder
     r = (x - n * form.ln2[0]) - n * form.ln2[1]
     r = r if tail is None else r + tail
     return shifted, r * r * _polynomial(r, _exp_series(form.exp_terms)) + r
 
 
-def _exponent(shifted: Value) -> Value:
+def _halves(shifted: Value) -> tuple[Value, Value]:
+    """Two powers of two whose product is 2**n, so as to overflow and underflow gradually."""
     form = _FORMATS[shifted.element]
-    rounder = shifted.code.typed(form.rounder, shifted.element)
-    return shifted.cast("bitcast", form.bits) - rounder.cast("bitcast", form.bits)
+    both = shifted.cast("bitcast", form.bits)
+    first = both >> 1
+    return _from_exponent(first, shifted.element), _from_exponent(both - first, shifted.element)
 
 
-def _two_to(n: Value, element: str) -> Value:
-    form = _FORMATS[element]
-    return ((n + form.bias) << form.mantissa).cast("bitcast", element)
+def _from_exponent(biased: Value, element: str) -> Value:
+    return (biased << _FORMATS[element].mantissa).cast("bitcast", element)
 
 
 def exp(x: Value, tail: Value | None = None) -> Value:
-    code, form = x.code, _FORMATS[x.element]
-    limit = 1.5 * form.bias * _LN2[0]
+    limit = 1.5 * _FORMATS[x.element].bias * _LN2[0]
     shifted, q = _split_exp(_clamp(x, -limit, limit), tail)
-    if x.width * BITS[x.element] == 512 == 8 * vector_registers()[0]:  # One instruction, not nine.
-        name = f"llvm.x86.avx512.mask.scalef.p{'d' if x.element == 'double' else 's'}.512"
-        every_lane, usual_rounding = code.typed(-1, f"i{x.width}"), code.typed(4, "i32")
-        args = [q + 1, shifted - form.rounder, q, every_lane, usual_rounding]
-        return code.call(name, args, x.element, x.width)
-    n = _exponent(shifted)
-    first = _two_to(n >> 1, x.element)  # In two halves, to overflow and underflow gradually.
-    return (q * first + first) * _two_to(n - (n >> 1), x.element)
+    first, second = _halves(shifted)
+    return (q * first + first) * second
 
 
 def expm1(x: Value) -> Value:
-    shifted, q = _split_exp(_clamp(x, -50, (_FORMATS[x.element].bias + 1.25) * _LN2[0]))
-    half = _two_to(_exponent(shifted) - 1, x.element)
+    form = _FORMATS[x.element]
+    shifted, q = _split_exp(_clamp(x, -50, (form.bias + 1.25) * _LN2[0]))
+    half = _from_exponent(shifted.cast("bitcast", form.bits) - (form.bias + 1), x.element)
     return where(abs(x) < 1e-30, x, (half * q + (half - 0.5)) * 2)
 
 
@@ -182,73 +217,92 @@ def cosh(x: Value) -> Value:
 
 
 def _split_log(x: Value) -> tuple[Value, Value]:
-    """n and f with x = 2**n * (1 + f), where 1 + f is within a factor of √2 of 1."""
+    """For an ordinary x, n and f with x = 2**n * (1 + f) and 1 + f within a factor √2 of 1."""
     form = _FORMATS[x.element]
-    subnormal = x < 2.0 ** (1 - form.bias)
-    bits = where(subnormal, x * 2.0**form.mantissa, x).cast("bitcast", form.bits)
-    n = (bits - x.code.typed(math.sqrt(0.5), x.element).cast("bitcast", form.bits)) >> form.mantissa
-    f = (bits - (n << form.mantissa)).cast("bitcast", x.element) - 1
-    exponent = n.to("i32").to(x.element)
-    return where(subnormal, exponent - form.mantissa, exponent), f
+    one, least, whole = (
+        x.code.typed(each, x.element).cast("bitcast", form.bits)
+        for each in (1, math.sqrt(0.5), 2.0**form.mantissa)
+    )
+    moved = x.cast("bitcast", form.bits) + (one - least)
+    f = ((moved & (1 << form.mantissa) - 1) + least).cast("bitcast", x.element) - 1
+    biased = ((moved >> form.mantissa) | whole).cast("bitcast", x.element)
+    return biased - (2.0**form.mantissa + form.bias), f
 
 
-def _log_edges(x: Value, usual: Value) -> Value:
-    edge = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
-    return where((x > 0) & (x < math.inf), usual, edge)
+def _is_ordinary(x: Value) -> Value:
+    """Positive, finite and not subnormal."""
+    return (x >= 2.0 ** (1 - _FORMATS[x.element].bias)) & (x < math.inf)
 
 
-def log(x: Value) -> Value:
+def _log_edges(x: Value, usual: Value, symbol: str) -> Value:
+    """Zeros and negative numbers are common where a `where` discards the result."""
+
+    def mended() -> Value:
+        edge = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
+        is_subnormal = (x > 0) & (x < 1) & ~_is_ordinary(x)
+        return _unless(is_subnormal, where(_is_ordinary(x), usual, edge), symbol, x)
+
+    return _if_any(~_is_ordinary(x), usual, mended)
+
+
+def _ordinary_log(x: Value) -> Value:
     form = _FORMATS[x.element]
     n, f = _split_log(x)
     s = f / (f + 2)  # log(1 + f) = 2 artanh(s)
-    rest = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(form.log_terms)])
-    return _log_edges(x, n * form.ln2[0] + (f - (s * (f - rest) - n * form.ln2[1])))
+    rest = s * s * _polynomial(s * s, _log_series(form.log_terms))
+    return n * form.ln2[0] + (f - (s * (f - rest) - n * form.ln2[1]))
+
+
+def log(x: Value) -> Value:
+    return _log_edges(x, _ordinary_log(x), "log")
+
+
+def _ordinary_log1p(x: Value) -> Value:
+    near = x + 1
+    return _ordinary_log(near) + (x - (near - 1)) / near
 
 
 def log1p(x: Value) -> Value:
-    near = x + 1
-    lost = (x - (near - 1)) / near
-    return where((near > 0) & (near < math.inf), log(near) + lost, log(near))
+    return _log_edges(x + 1, _ordinary_log1p(x), "log")
 
 
 def logaddexp(a: Value, b: Value) -> Value:
-    return where(a > b, a, b) + where(a.equals(b), _LN2[0], log1p(exp(-abs(a - b))))
+    return where(a > b, a, b) + where(a.equals(b), _LN2[0], _ordinary_log1p(exp(-abs(a - b))))
 
 
-def _long_log(x: Value) -> tuple[Value, Value]:
-    """log(x) as a sum of two doubles: `power` multiplies its error by up to 700."""
+def _long_log(x: Value) -> tuple[Value, Value, Value]:
+    """log(x) as a sum of two doubles, and the small part of it whose rounding is the error."""
     n, f = _split_log(x)
-    divisor, divisor_low = _exact_sum(x.code.typed(2, "double"), f)
-    inverse = 1 / divisor
+    inverse = 1 / (f + 2)
     s = f.rounded_product(inverse)
-    s_low = (_fma(-s, divisor, f) - s * divisor_low) * inverse
-    square, square_low = _exact_product(s, s)
-    cube, cube_low = _exact_product(s, square)
-    third, third_low = _exact_product(cube, _TWO_THIRDS[0])
-    third_low += cube * _TWO_THIRDS[1] + (cube_low + s * square_low) * _TWO_THIRDS[0]
-    rest = cube * square * _polynomial(square, [2 / (2 * k + 5) for k in range(11)])
+    s_low = _fma(-s, f, _fma(s, -2, f)) * inverse
+    square = s * s
+    rest = s * square * _polynomial(square, _log_series(8))
     ln2 = _FORMATS["double"].ln2
-    high, first_low = _exact_sum(n * ln2[0], s * 2)
-    high, second_low = _exact_sum(high, third)
-    low = first_low + second_low + third_low + s_low * 2 * (1 + square + square * square)
-    return _exact_sum(high, low + n * ln2[1] + rest)
+    high, low = _exact_sum(n * ln2[0], s * 2)
+    return *_exact_sum(high, rest + (s_low * (square * 2 + 2) + (n * ln2[1] + low))), rest
 
 
-def scaled_log(x: Value, factor: tuple[float, float]) -> Value:
+def scaled_log(x: Value, factor: tuple[float, float], symbol: str) -> Value:
     """Exact at powers of the base, which `floor(log10(x))` relies on."""
-    high, low = _long_log(x)
-    return _log_edges(x, _fma(high, factor[0], high * factor[1] + low * factor[0]))
+    high, low, _ = _long_log(x)
+    return _log_edges(x, _fma(high, factor[0], high * factor[1] + low * factor[0]), symbol)
 
 
 def power(x: Value, y: Value) -> Value:
-    high, low = _long_log(abs(x))
+    high, low, rounded = _long_log(abs(x))
     exponent, tail = _exact_product(high, y)
-    size = exp(exponent, where(abs(exponent) < 1000, tail + low * y, 0))
-    size = where(x.equals(0), where(y > 0, 0, where(y < 0, math.inf, size)), size)
-    whole, even = (each.code.intrinsic("trunc", each).equals(each) for each in (y, y * 0.5))
-    signed = where(whole & ~even, _signed_like(size, x), size)
-    usual = where((x < 0) & ~whole, math.nan, signed)
-    return _unless(~((abs(x) < math.inf) & (abs(y) < math.inf)), usual, "pow", x, y)
+    size = exp(exponent, tail + low * y)
+    # y multiplies the logarithm's error; and far beyond overflow, the tail is no longer small.
+    is_moderate = (abs(rounded * y) < 0.25) & (abs(exponent) < 1e12)
+
+    def mended() -> Value:
+        whole, even = (each.code.intrinsic("trunc", each).equals(each) for each in (y, y * 0.5))
+        signed = where(whole, where(even, size, _signed_like(size, x)), math.nan)
+        is_right = _is_ordinary(abs(x)) & is_moderate
+        return _unless(~is_right, where(x < 0, signed, size), "pow", x, y)
+
+    return _if_any(~(_is_ordinary(x) & is_moderate), size, mended)
 
 
 def _quadrant(x: Value) -> tuple[Value, Value, Value]:
@@ -259,10 +313,7 @@ def _quadrant(x: Value) -> tuple[Value, Value, Value]:
     for part in _HALF_PI:
         r = _fma(shifted - rounder, -part, r)
     z = r * r
-    odd, even = (
-        _polynomial(z, [(-1) ** (k + 1) / math.factorial(2 * k + first) for k in range(8)])
-        for first in (3, 2)
-    )
+    odd, even = _polynomial(z, _wave_series(3, 6)), _polynomial(z, _wave_series(2, 7))
     return shifted.cast("bitcast", "i64"), r * z * odd + r, z * even + 1
 
 
@@ -272,7 +323,8 @@ _LARGEST_ANGLE = 2.0**40  # Three parts of π/2 reduce no larger angle exactly.
 def _wave(x: Value, quarter_turns: int, symbol: str) -> Value:
     n, sine, cosine = _quadrant(x)
     size = where(((n + quarter_turns) & 1).differs(0), cosine, sine)
-    usual = where(((n + quarter_turns) & 2).differs(0), -size, size)
+    sign = ((n + quarter_turns) >> 1) << 63
+    usual = (size.cast("bitcast", "i64") ^ sign).cast("bitcast", "double")
     return _unless(abs(x) > _LARGEST_ANGLE, usual, symbol, x)
 
 
@@ -297,6 +349,6 @@ def arctan(x: Value) -> Value:
     t = where(steep, -1, where(middle, size - 1, size)) / where(
         steep, size, where(middle, size + 1, 1)
     )
-    series = _polynomial(t * t, [(-1) ** (k + 1) / (2 * k + 3) for k in range(20)])
+    series = _polynomial(t * t, _arctan_series())
     turns = where(steep, 1, middle.to("double") * 0.5)
     return _signed_like(turns * _HALF_PI[0] + (t + (t * t * t * series + turns * _HALF_PI[1])), x)

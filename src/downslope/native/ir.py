@@ -66,7 +66,7 @@ class Value:
     __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", swap=True)
     __mod__ = _arithmetic("", "srem")
     __and__, __or__, __xor__ = (_arithmetic("", name) for name in ("and", "or", "xor"))
-    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr")
+    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "lshr")
     __lt__, __le__ = _comparison("olt", "slt"), _comparison("ole", "sle")
     __gt__, __ge__ = _comparison("ogt", "sgt"), _comparison("oge", "sge")
     equals, differs = _comparison("oeq", "eq"), _comparison("une", "ne")
@@ -150,6 +150,9 @@ class Cell:
 
     def get(self) -> Value:
         return self.code.load(self.pointer, self.element, self.width)
+
+    def lane(self, which: Value) -> Value:
+        return self.code.load(self.code.offset(self.pointer, self.element, which), self.element)
 
     def set(self, value: Any) -> None:
         self.code.store(self.pointer, self.code.typed(value, self.element).widened(self.width))

@@ -64,8 +64,8 @@ _LONG: dict[str, Callable[..., Value]] = {
         name: in_double(getattr(elementary, name))
         for name in ("exp2", "power", "sinh", "cosh", "sin", "cos", "tan", "arctan")
     },
-    "log2": in_double(lambda x: elementary.scaled_log(x, elementary.LOG2_E)),
-    "log10": in_double(lambda x: elementary.scaled_log(x, elementary.LOG10_E)),
+    "log2": in_double(lambda x: elementary.scaled_log(x, elementary.LOG2_E, "log2")),
+    "log10": in_double(lambda x: elementary.scaled_log(x, elementary.LOG10_E, "log10")),
     "remainder": _remainder,
 }
 
@@ -79,6 +79,10 @@ def lower(name: str, args: list[Value]) -> Value:
     return by_lanes(name.replace("arc", "a"), args)  # The C library's name.
 
 
+def is_long(name: str) -> bool:
+    return name not in _CHEAP
+
+
 def cost(name: str) -> int:
     """Roughly, in instructions."""
-    return 1 if name in _CHEAP else 30
+    return 30 if is_long(name) else 1

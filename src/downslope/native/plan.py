@@ -19,7 +19,8 @@ _INDEXED_ENTRY = 5.0  # The same, at a place that must first be taken out of a v
 _SUM_ACROSS_LANES = 8.0
 _TYPICAL_EXTENT = 64  # Of rows in a tile, and of entries in a sparse row.
 _LARGEST_UNROLLED_BODY = 12
-_LARGEST_INTERLEAVED_BODY = 300
+_LARGEST_DOUBLED_BODY = 120  # In a longer one, masks are a small part and compiling is not.
+_CHAINS, _MOST_LANES = 4, 32  # More chains gain nothing, and more lanes exceed a usual batch.
 _FIRST_CACHE, _SECOND_CACHE = 40_000, 600_000  # Bytes of them that a tile can count on.
 
 
@@ -46,6 +47,11 @@ class Plan:
     def is_light(self) -> bool:
         """Whether the body is short enough to write out several times."""
         return _work(self) <= _LARGEST_UNROLLED_BODY
+
+    @property
+    def has_unmasked_loop(self) -> bool:
+        """Whether a second copy of the body repays itself. A mask costs a blend for each sum."""
+        return self.is_light or (bool(self.nest.reduced) and _work(self) <= _LARGEST_DOUBLED_BODY)
 
 
 def is_literal(node: Node) -> bool:
@@ -78,7 +84,6 @@ def lane_stride(item: Entry, buffer: Buffer, lane: int | None, indirect: bool) -
 class Planner:
     def __init__(self, memory: Memory, indirect: bool, one_row: bool) -> None:
         self.memory, self.indirect, self.one_row = memory, indirect, one_row
-        self.interleaves = False  # It gains a fifth, for half as much compiling again.
         self.plans: list[Plan] = []
 
     def plan_all(self, nests: list[Nest]) -> list[Plan]:
@@ -116,8 +121,14 @@ class Planner:
                 plan.reads[item] = self.repack(item, plan)
         for statement in nest.statements:
             self.allocate(statement.target, plan.lane)
+        if nest.is_long and plan.lane is not None:
+            plan.width = self.interleaved(plan.width, nest.extents[plan.lane])
         plan.unroll = self.block(plan)
         self.plans.append(plan)
+
+    def interleaved(self, width: int, extent: int) -> int:
+        """A vector of several registers, whose chains of dependencies fill each other's gaps."""
+        return max(width, math.gcd(extent or self.memory.tile, min(_CHAINS * width, _MOST_LANES)))
 
     def allocate(self, target: Entry, lane: int | None) -> None:
         node = target.node
@@ -206,13 +217,6 @@ class Planner:
         """Unroll so that one read serves many accumulators, and that their additions overlap."""
         nest = plan.nest
         unroll = dict.fromkeys(nest.extents, 1)
-        if (
-            self.interleaves
-            and plan.lane == ROW
-            and not plan.is_light
-            and _work(plan) <= _LARGEST_INTERLEAVED_BODY
-        ):
-            return unroll | {ROW: 2}  # Two long chains of dependencies fill each other's gaps.
         if (
             not nest.reduced
             or not plan.is_light

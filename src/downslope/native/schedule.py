@@ -2,7 +2,8 @@
 
 It works from the outputs back. A map is computed inside the nest that uses it, unless that would
 compute it more than once; then it is stored, as are all sums and scatters. Views are never stored:
-they only change the addresses that are read.
+they only change the addresses that are read. A long function such as `exp` is stored too, from a
+nest of its own, where no sums compete with it for registers.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from downslope.graph.nodes import (
     ancestry,
     dependents,
 )
+from downslope.native.lowering import is_long
 
 ROW = -1
 """The loop axis over a tile's rows. The others count from 0."""
@@ -95,6 +97,7 @@ class Nest:
     optional: bool = False  # Runs only in steps that are recorded.
     upper: bool = False
     irregular: bool = False  # Writes to places that come from the data.
+    is_long: bool = False  # Stores only the results of long functions, and their arguments.
     statements: list[Statement] = field(default_factory=list)
     computes: set[Entry] = field(default_factory=set)  # Every other entry is read from memory.
 
@@ -163,6 +166,7 @@ class Schedule:
         optional: bool = False,
         upper: bool = False,
         group: Node | None = None,
+        long: tuple[Node, ...] = (),
     ) -> Nest:
         """Put a statement in the nest with the same loops at the same depth."""
         has_rows = stage in (Stage.ROWS, Stage.TOUCH) and not self.one_row
@@ -170,10 +174,10 @@ class Schedule:
         reduced = frozenset(extents.keys() - statement.target.axes())
         irregular = bool(statement.target.indices)
         # Loops over rows alone always merge; sparse rows of two matrices never do.
-        key = (stage, depth, tuple(extents.items()), optional, upper, irregular, group)
+        key = (stage, depth, tuple(extents.items()), optional, upper, irregular, group, long)
         key += (None if extents.keys() <= {ROW} else reduced,)  # type: ignore[assignment]
         nest = self.nests.setdefault(
-            key, Nest(stage, depth, extents, reduced, optional, upper, irregular)
+            key, Nest(stage, depth, extents, reduced, optional, upper, irregular, bool(long))
         )
         nest.reduced |= reduced
         nest.statements.append(statement)
@@ -206,7 +210,9 @@ class Schedule:
         uses = [use for use in uses if use not in redone]
         working = [nest for nest, _ in uses if not nest.optional]
         shared = len(working) > 1 or (len(uses) > 1 and node.per_row and not self.one_row)
-        if not shared and node not in self.kept_apart and all(self.runs_once(*x) for x in uses):
+        long = is_long(node.detail) and node.per_row and not self.one_row
+        is_apart = shared or long or node in self.kept_apart
+        if not is_apart and all(self.runs_once(*x) for x in uses):
             redone, uses = redone + uses, []
         for nest, item in redone:
             self.compute(nest, item)
@@ -215,11 +221,13 @@ class Schedule:
         stage, depth, optional = self.position(node, uses)
         item = Entry(node, whole(node.shape))
         first = [use for use in uses if (use[0].stage, use[0].depth) == (stage, depth - 1)]
-        host = first[0][0] if len(first) == 1 and first[0][1] == item else None
+        host = first[0][0] if len(first) == 1 and first[0][1] == item and not long else None
         if host and host.optional == optional and self.runs_once(host, item) and not host.upper:
             host.statements.append(Statement(item, item))
         else:
-            host = self.add(Statement(item, item), node.shape, stage, depth, optional)
+            host = self.add(
+                Statement(item, item), node.shape, stage, depth, optional, long=node.inputs * long
+            )
         self.compute(host, item)
 
     def must_recompute(self, node: Node, nest: Nest) -> bool:
