@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import ROW_COUNT, STEP, Node
 from downslope.graph.programs import Columns, Cursor, Fold, Loop
 from downslope.native.drivers import FoldDriver, LoopDriver, Slot, output_name
 from downslope.native.jit import MachineCode
 from downslope.native.memory import LINE, ColumnLayout
+
+_MOST_PROGRAMS = 32  # Each holds about a megabyte. One fit needs a dozen at most.
 
 
 class _Compiled:
@@ -30,7 +32,7 @@ class _Compiled:
 
 
 # Nodes are interned with their constants, so equal programs are the same computation.
-@graph_cache
+@lru_cache(_MOST_PROGRAMS)
 def _compile(
     program: Fold | Loop, layouts: tuple[tuple[str, ColumnLayout], ...], *variant: bool
 ) -> _Compiled:

@@ -50,7 +50,8 @@ class Buffer:
     padded: bool = False  # Its innermost axis has room for a whole last vector.
     is_data: bool = False  # Its rows are the data's, and not a tile's.
     signed: bool = True
-    row_starts: Buffer | None = None  # Of a sparse matrix.
+    row_starts: Buffer | None = None  # Of a sparse matrix,
+    entries: Value | int = 0  # and how many it stores.
 
 
 class Region(NamedTuple):
@@ -121,6 +122,9 @@ class Memory:
                 part("indices", layout.index_dtypes[0]) if positions else part("data", layout.dtype)
             )
             buffer.row_starts = part("indptr", layout.index_dtypes[1])
+            buffer.entries = self.argument(
+                lambda all: min(len(all[name].data), len(all[name].indices))
+            )
             return buffer
 
         def stride(axis: int) -> int | Value:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from downslope.graph.nodes import ENTRIES
 from downslope.native import lowering
 from downslope.native.elementary import where
-from downslope.native.ir import Cell, Code, Value
-from downslope.native.memory import Buffer, Memory
+from downslope.native.ir import BITS, Cell, Code, Value
+from downslope.native.memory import LINE, Buffer, Memory
 from downslope.native.plan import Plan, is_literal, lane_stride
 from downslope.native.schedule import ROW, Entry, Statement
 
@@ -70,13 +70,15 @@ def data_row(code: Code, tile: Tile, row: Value | int) -> Value | int:
 
 
 def sparse_span(code: Code, buffer: Buffer, row: Value | int) -> tuple[Value, Value]:
+    """Clamped, since the user can still change a matrix after it was checked."""
     starts = buffer.row_starts
     assert starts is not None
     first, last = (
         code.load(code.offset(starts.pointer, starts.element, row + i), starts.element)
         for i in (0, 1)
     )
-    return first.to("i64"), last.to("i64")
+    last = code.intrinsic("umin", last.to("i64"), buffer.entries)
+    return code.intrinsic("umin", first.to("i64"), last), last
 
 
 class NestWriter:
@@ -145,7 +147,7 @@ class NestWriter:
             yield from self.fixed_strips(extent, block, width)
             return
         start: Value | int = 0
-        if self.plan.is_light and block > 1:
+        if self.plan.has_unmasked_loop and block > 1:
             start = extent & -block
             with self.code.loop(0, start, block) as at:
                 yield [Place(at + shift) for shift in range(0, block, width)]
@@ -218,7 +220,8 @@ class NestWriter:
         source = self.plan.reads[item]
         buffer, access = self.memory.source(source.node), self.access(source, point, values)
         if buffer.is_data and self.tile.order is None and access.is_contiguous:
-            self.code.prefetch(self.code.offset(access.pointers[0], "i8", _BYTES_AHEAD))
+            for line in range(0, access.width * BITS[access.element] // 8, LINE):
+                self.code.prefetch(self.code.offset(access.pointers[0], "i8", _BYTES_AHEAD + line))
         return access.load().to(self.elements[node.type], buffer.signed)
 
     def access(self, item: Entry, point: Point, values: dict[Entry, Value]) -> Access:
@@ -242,10 +245,18 @@ class NestWriter:
         self, item: Entry, buffer: Buffer, point: Point, values: dict[Entry, Value], lane: int = 0
     ) -> Value:
         offset = self.entries_start if buffer.row_starts else 0
-        for (start, terms), stride in zip(item.mapping, buffer.strides, strict=True):
+        for (start, terms), stride, n in zip(
+            item.mapping, buffer.strides, item.node.shape, strict=True
+        ):
             offset += start * stride
             for key, by in terms:
                 at = point[key].at if isinstance(key, int) else values[key].lane(lane)
+                if (
+                    isinstance(key, Entry)
+                    and key.node.kind == "input"
+                    and ENTRIES in key.node.shape
+                ):
+                    at = self.code.intrinsic("umin", at, n - 1)  # As in `sparse_span`.
                 offset += at * (by * stride)
         if item.node.per_row and not buffer.row_starts:
             row = point[ROW].at if ROW in point else 0

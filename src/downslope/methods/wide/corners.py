@@ -7,12 +7,12 @@ true corner could have. So the corners can stay wide, and the descents short.
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from downslope.data.rows import Rows
+from downslope.graph.caching import graph_cache
 from downslope.graph.gradient import gradient
 from downslope.graph.nodes import Node, ancestry, column, dependents, variable
 from downslope.graph.rewrite import rebuild
@@ -33,7 +33,7 @@ class Corner(NamedTuple):
     factor: Node  # The loss's slope in the corner's value.
 
 
-@lru_cache(maxsize=64)
+@graph_cache
 def _shifted(graph: RowGraph) -> tuple[RowGraph, list[Corner]]:
     """The graph with each corner moved by its multiplier times half the width."""
     order = ancestry([graph.unweighted])

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from downslope.graph import build
+from downslope.graph.caching import graph_cache
 from downslope.graph.gradient import gradient
 from downslope.graph.nodes import Node, ancestry, column, dependents, variable
 from downslope.graph.rewrite import rebuild, substitute
@@ -36,7 +36,7 @@ def _is_linear_in(node: Node, variables: Sequence[Node]) -> bool:
     return set(variables).isdisjoint(ancestry(slopes))
 
 
-@lru_cache(maxsize=256)
+@graph_cache
 def linear_core(graph: RowGraph) -> RowGraph | None:
     """The graph with any link, such as exp, counted as part of the loss; if the rest is linear."""
     moving, node = dependents(ancestry([graph.prediction]), graph.variables), graph.prediction
@@ -84,7 +84,7 @@ def _weighted(graph: RowGraph, value: Any) -> Node:
     return graph.weighted(build.broadcast(lift(value).node, graph.prediction.shape))
 
 
-@lru_cache(maxsize=64)
+@graph_cache
 def _column_sums(graph: RowGraph, by_curvature: bool) -> tuple[Node, ...]:
     slope, curvature = slope_and_curvature(graph)
     seed = _seed(graph.prediction)
@@ -137,7 +137,7 @@ def places_by_output(objective: Objective) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(tables), owners
 
 
-@lru_cache(maxsize=64)
+@graph_cache
 def dense_gram(graph: RowGraph) -> tuple[list[int], Node | None]:
     """Which variables have a column in every row, and the upper triangle of their products."""
     axes = _output_axes(graph)
