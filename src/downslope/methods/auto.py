@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from downslope.methods import adaptive
 from downslope.methods.newton import solve as newton
+from downslope.methods.newton.borrowing import can_borrow
 from downslope.methods.newton.kinks import is_piecewise_linear
+from downslope.methods.newton.ladder import batch_sizes
 from downslope.methods.newton.starts import MOST_PARAMETERS
 from downslope.methods.solution import Run, Solution
 from downslope.methods.wide import solve as wide
@@ -17,6 +19,7 @@ from downslope.problem.partitions import Partitions
 
 _SMALL_HESSIAN_WORK = 4e6  # Products: about a millisecond, so Newton's further digits are free.
 _MOST_COLUMNS_FOR_NEWTON = 80  # Measured on correlated columns, where the two take equally long.
+_MOST_COLUMNS_FOR_BORROWING = 400  # The same, if only a batch of the rows needs Hessians.
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class Auto:
         for name in ("tolerance", "steps"):
             if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be positive, not {getattr(self, name)}.")
+        if self.steps is not None:
+            if self.steps % 1:
+                raise ValueError(f"steps must be a whole number, not {self.steps}.")
+            object.__setattr__(self, "steps", int(self.steps))
 
     def minimise(self, objective: Objective, run: Run) -> Solution:
         core = linear_core(objective.graph)
@@ -65,4 +72,7 @@ def _repays_hessians(objective: Objective, run: Run) -> bool:
         return True
     if outputs > 1 or is_piecewise_linear(graph):
         return False
-    return size <= _MOST_COLUMNS_FOR_NEWTON or run.errors  # Errors need one Hessian anyway.
+    if size <= _MOST_COLUMNS_FOR_NEWTON or run.errors:  # Errors need one Hessian anyway.
+        return True
+    largest_batch = max(batch_sizes(objective), default=0)
+    return size <= _MOST_COLUMNS_FOR_BORROWING and can_borrow(objective, largest_batch)

@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from downslope.methods.newton import borrowing
 from downslope.methods.newton.curvature import dependence, model_slopes
 from downslope.methods.newton.surface import Point
 from downslope.methods.newton.trust_region import Goal, Outcome
@@ -39,6 +40,7 @@ def climb(
     objective: Objective, theta: np.ndarray, solve: Solver, goal: Goal, rng: np.random.Generator
 ) -> Outcome:
     size, freezer, radius = len(theta), Freezer(objective), goal.radius
+    solved = None  # The last batch's outcome, if its last step was taken.
     for rung, count in enumerate(batch_sizes(objective)):
         # A batch's optimum lies about √size of its errors from the next one's: nearer is wasted.
         distance = 4 * math.sqrt(size) if rung else 0.3
@@ -46,14 +48,19 @@ def climb(
         batch_goal = replace(
             goal, distance=distance, most_steps=min(most_steps, 200), freeze=freezer, radius=radius
         )
-        outcome = solve(objective.part(count, rng), theta, batch_goal)
+        outcome, solved = solve(objective.part(count, rng), theta, batch_goal), None
         if outcome.verdict == "interrupted":
             return outcome
         if outcome.verdict in ("not finite", "unbounded") or not _is_informative(outcome):
             continue
         theta, radius = outcome.point.theta, 1.0
         if outcome.verdict == "converged" and outcome.step is not None and _is_short(outcome):
-            theta = outcome.step.to
+            theta, solved = outcome.step.to, outcome
+    if solved and (lender := borrowing.steady_point(objective, solved)):
+        outcome = borrowing.descend(objective, lender, goal)
+        if outcome.verdict != "stalled":
+            return outcome
+        theta = outcome.point.theta
     return solve(objective, theta, replace(goal, radius=radius))
 
 
