@@ -18,6 +18,7 @@ from downslope.problem.objective import Objective
 from downslope.problem.partitions import Partitions
 
 _SMALL_HESSIAN_WORK = 4e6  # Products: about a millisecond, so Newton's further digits are free.
+SMALL_WORK_AT_CORNERS = 4e7  # On few rows, corners take L-BFGS thousands of steps.
 _MOST_COLUMNS_FOR_NEWTON = 80  # Measured on correlated columns, where the two take equally long.
 _MOST_COLUMNS_FOR_BORROWING = 400  # The same, if only a batch of the rows needs Hessians.
 
@@ -28,7 +29,8 @@ class Auto:
 
     Args:
         tolerance: The distance from the optimum at which to stop, in standard errors. By default
-            1e-7 on up to 10,000 rows, 1e-4 on up to 200,000, and 0.03 beyond.
+            1e-7 on up to 10,000 rows, 1e-4 on up to 200,000, and 0.03 beyond, or where
+            a linear model has tens of millions of cells.
         steps: A limit on the steps over all rows. With one, a descent that falls short is final.
     """
 
@@ -66,7 +68,8 @@ def _repays_hessians(objective: Objective, run: Run) -> bool:
     """Whether a linear model is fitted sooner by a few Hessians than by some twenty gradients."""
     graph, size = objective.graph, objective.parameters.size
     outputs = graph.prediction.size
-    if objective.count * outputs * size**2 <= _SMALL_HESSIAN_WORK:
+    small = SMALL_WORK_AT_CORNERS if is_piecewise_linear(graph) else _SMALL_HESSIAN_WORK
+    if objective.count * outputs * size**2 <= small:
         return True
     if isinstance(objective.rows, Partitions):  # Each pass is a round over the cluster.
         return True

@@ -40,9 +40,14 @@ class Search:
         work: float,
         most_steps: int,
         on_step: Callable[[Search], bool] | None = None,
+        trust: float = 0.0,
     ) -> None:
-        """`work` is that of one pass. A true result of `on_step` ends the search."""
-        self.space, self.point = space, space.start
+        """`work` is that of one pass. A true result of `on_step` ends the search.
+
+        L-BFGS shrinks the preconditioner to suit the steepest directions, which the pairs already
+        cover. `trust` is the least factor that it may use; each step that is too long halves it.
+        """
+        self.space, self.point, self.trust = space, space.start, trust
         self.most_steps, self.on_step = most_steps, on_step
         # The pairs should cost less to apply than a pass does.
         pairs = min(max(work / (8 * self.point.position.size + 1), _FEWEST_PAIRS), _MOST_PAIRS)
@@ -129,7 +134,7 @@ class Search:
         direction = precondition(direction)
         if pairs:
             _, change, curve = pairs[-1]
-            direction *= curve / np.vdot(change, precondition(change))
+            direction *= max(curve / np.vdot(change, precondition(change)), self.trust)
         for (step, change, curve), share in zip(pairs, reversed(shares), strict=True):
             direction += (share - np.vdot(change, direction) / curve) * step
         return direction
@@ -162,6 +167,7 @@ class Search:
             else:  # To the least of the parabola through both ends.
                 least = promised / (2 * (promised - drop)) if promised > drop else 0
                 length, may_grow = length * np.clip(np.nan_to_num(least), 0.1, 0.5), False
+                self.trust /= 2 if self.pairs else 1
         return found
 
     def _move_to(self, point: Point, step: np.ndarray, change: np.ndarray, drop: float) -> float:

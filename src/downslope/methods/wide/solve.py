@@ -24,7 +24,8 @@ NAME = "Auto: preconditioned L-BFGS steps"
 _MOST_STEPS = 20_000
 _MOST_TRAIL_CELLS = 1 << 19
 _TIGHTEST, _TIGHTEST_AT_CORNERS, _LOOSEST = 1e-14, 1e-7, 1e-4  # Shares of the loss.
-_MANY_ROWS = 300_000  # From here on, further digits cost more than they are worth.
+# From so many rows or operations in a pass, further digits cost more than they are worth.
+_MANY_ROWS, _MUCH_WORK = 300_000, 1e8
 # Where the loss falls without end, each Newton step adds one to some rows' scores however little
 # it gains. Near a true minimum, a step that gains nothing moves nothing.
 _RUNAWAY_SCORE, _NO_GAIN = 0.1, 1e-9
@@ -57,8 +58,8 @@ class _Descent:
         start = self.space.start
         if not np.isfinite(start.loss) or not np.isfinite(start.gradient).all():
             raise objective.not_finite_error(theta)
-        work = work_per_row([graph.unweighted], objective.rows) * objective.count
-        self.search = Search(self.space, work, most_steps, self.record)
+        self.work = work_per_row([graph.unweighted], objective.rows) * objective.count
+        self.search = Search(self.space, self.work, most_steps, self.record, trust=1.0)
         self.entries, self.every = [self.entry(theta)], 1
         self.entries[0] = (0, 0.0, *self.entries[0][2:])
         self.is_free = (self.space.l1 == 0) & (self.space.l2 == 0)
@@ -71,7 +72,8 @@ class _Descent:
         # the whole distance, and otherwise only that of a typical entry.
         has_valleys = 2 * np.count_nonzero(self.is_free) > size or size <= MOST_PARAMETERS
         if has_valleys and not self.corners:
-            return max((self.tolerance or tolerance_for(rows)) ** 2 / rows / 10, _TIGHTEST)
+            usual = tolerance_for(_MANY_ROWS if self.work > _MUCH_WORK else rows)
+            return max((self.tolerance or usual) ** 2 / rows / 10, _TIGHTEST)
         share = (self.tolerance or tolerance_for(_MANY_ROWS)) ** 2 * size / rows
         if self.tolerance is None:
             share = min(share, _LOOSEST * min(rows / _MANY_ROWS, 1) ** 3)

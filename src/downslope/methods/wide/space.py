@@ -20,6 +20,9 @@ _SHARED_CURVATURE = 0.1
 # A likelihood's curvature in a column, per row: under the first, its rows are beyond all doubt.
 _SATURATED, _LEAST_CURVATURE = 1e-10, 1e-14
 _FADED = 0.1  # Once a column's curvature falls by more, the pairs overstate it.
+_FAST = (
+    0.05  # If two steps shrink the gain so much, better correlations would not repay their cost.
+)
 
 Pair = tuple[np.ndarray, np.ndarray, float]  # A step, the gradient's change, and their product.
 
@@ -147,7 +150,8 @@ class Space:
             self._scale(totals, self._centred(means, squares, weight), weight)
             if loss.is_likelihood:
                 _fade(pairs, before / self.preconditioned.inverse)
-        if not self.is_constrained:
+        is_fast = len(pairs) > 2 and pairs[-1][2] < _FAST * pairs[-3][2]
+        if not self.is_constrained and not (is_fast and self.preconditioned.block):
             self.preconditioned.measure_correlations(passes)
 
     def _recentre(self, centres: np.ndarray, pairs: list[Pair]) -> None:
