@@ -23,17 +23,19 @@ from downslope.estimators.base import (
 )
 from downslope.estimators.blocks import as_labels, lazy_on_dask, looked_up
 from downslope.estimators.chunk import Goal
-from downslope.estimators.moments import MOST_CELLS_IN_NUMPY, Moments
+from downslope.estimators.moments import MOST_CELLS_IN_NUMPY, Moments, constant_columns
 from downslope.estimators.stream import Stream
 from downslope.graph.nodes import column, variable
 from downslope.graph.operations import expit
 from downslope.graph.tracer import Traced
-from downslope.methods.auto import Auto
+from downslope.methods.auto import SMALL_WORK_AT_CORNERS, Auto
 from downslope.methods.local_steps import LocalSteps
+from downslope.methods.newton.kinks import is_piecewise_linear
 from downslope.methods.rules import Descent
 from downslope.methods.solution import Bookmark
 from downslope.problem import losses
 from downslope.problem.engines import Engine, Pass
+from downslope.problem.partitions import is_dask
 from downslope.problem.penalties import L1, L2
 
 # On the standardised scale. It moves well-determined coefficients by about a thousandth of their
@@ -115,9 +117,18 @@ class _Linear(Estimator):
             w, b = (np.require(each, np.float64, ["C", "W"]) for each in self._parameters())
         if is_hand_set or not partial:
             problem = self._problem(X, y, weights, goal, {"w": w, "b": b})
-            fit = self._run_one_epoch(problem, self._bookmark) if partial else self._run(problem)
-            w, b = fit.params["w"], np.asarray(fit.params["b"])
-            self.n_iter_, self._bookmark = fit.steps, fit.result.solution.bookmark
+            if self._fits_outputs_apart(X, problem):
+                w, b = self._output_by_output(X, y, weights, goal)
+            else:
+                fit = (
+                    self._run_one_epoch(problem, self._bookmark) if partial else self._run(problem)
+                )
+                w, b = fit.params["w"], np.asarray(fit.params["b"])
+                self.n_iter_, self._bookmark = fit.steps, fit.result.solution.bookmark
+            if self.fit_intercept and not is_hand_set:  # The intercept takes their share.
+                constant, values = constant_columns(X, weights, problem.objective.rows)
+                b += values @ w[constant]
+                w[constant] = 0
             if isinstance(loss, losses.Softmax) and not is_hand_set:
                 b -= b.mean()  # Only differences between classes matter; these are the least.
                 w -= 0 if goal.l1 else w.mean(1, keepdims=True)
@@ -131,13 +142,30 @@ class _Linear(Estimator):
             self.n_iter_, self._scale = self.n_iter_ + partial, None
         self._keep(w, b)
 
+    def _fits_outputs_apart(self, X: Any, problem: Problem) -> bool:
+        """Outputs with corners share nothing, and alone each is small enough for Newton's steps."""
+        if self._is_hand_set or not self._outputs or is_dask(X):
+            return False
+        is_small = X.shape[0] * (X.shape[1] + 1) ** 2 <= SMALL_WORK_AT_CORNERS
+        return is_small and is_piecewise_linear(problem.objective.graph)
+
+    def _output_by_output(
+        self, X: Any, y: Any, weights: Any, goal: Goal
+    ) -> tuple[np.ndarray, np.ndarray]:
+        targets = [as_labels(x, 2, X) for x in y.codes.T] if hasattr(y, "codes") else y.T
+        init = {"w": np.zeros(X.shape[1]), "b": np.zeros(())}
+        fits = [self._run(self._problem(X, each, weights, goal, init)) for each in targets]
+        self.n_iter_ = max(fit.steps for fit in fits)
+        w, b = (np.stack([fit.params[name] for fit in fits], -1) for name in init)
+        return w, b
+
     def _problem(self, X: Any, y: Any, weights: Any, goal: Goal, init: Any) -> Problem:
         if goal.is_standardised and self._scale is None:
-            self._scale = _standard_sizes(X, weights).reshape(-1, *[1] * len(self._outputs))
-        scale = self._scale if goal.is_standardised else 1.0
+            self._scale = _standard_sizes(X, weights)
+        scale = self._scale.reshape(-1, *[1] * init["b"].ndim) if goal.is_standardised else 1.0
         norms = ((L1, goal.l1, 1), (L2, goal.l2, 2))
         penalty = [norm(alpha * scale**power, on="w") for norm, alpha, power in norms if alpha]
-        fixed = {} if self.fit_intercept else {"b": np.zeros(self._outputs)}
+        fixed = {} if self.fit_intercept else {"b": np.zeros_like(init["b"])}
         options = {"loss": goal.loss, "penalty": penalty, "weights": weights, "fixed": fixed}
         return Problem(linear, X, y, init=init | fixed, **options)
 

@@ -18,8 +18,10 @@ from downslope.graph.nodes import ONE, column, variable
 from downslope.graph.tracer import Traced
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.partitions import is_dask
+from downslope.problem.reading import WEIGHTS
 
 MOST_CELLS_IN_NUMPY = 1 << 19  # On more, one compiled pass beats several with temporaries.
+_SCREENED_ROWS = 64  # Enough to show that most columns vary, without a pass.
 
 
 @dataclass(frozen=True)
@@ -88,3 +90,14 @@ class Moments:
         """The standard deviation; for a constant column its size, or one if it is all zeros."""
         size = np.where(self.mean == 0, 1.0, abs(self.mean))
         return np.where(self.varies, np.sqrt(self.variance), size)
+
+
+def constant_columns(X: Any, weights: Any, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """The columns that hold one value other than zero, and those values. `rows` are those of X."""
+    sample = rows.scattered(_SCREENED_ROWS).columns
+    screened = Moments.of(sample["X"], sample.get(WEIGHTS))
+    suspects = np.flatnonzero(~screened.varies & (screened.mean != 0))
+    if not len(suspects):
+        return suspects, np.empty(0)
+    moments = Moments.of(X[:, suspects], weights)
+    return suspects[~moments.varies], moments.mean[~moments.varies]
