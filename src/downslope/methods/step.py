@@ -133,7 +133,8 @@ class StepGraph:
         ]
         if small:
             entries = np.r_[*(layout.slices[layout.moving[i].name] for i in small)]
-            blocks.insert(0, Block(entries, variable("small parameters", entries.shape), small))
+            blocks.append(Block(entries, variable("small parameters", entries.shape), small))
+        blocks.sort(key=lambda block: block.members[0])
         for block in blocks:
             name, first = block.params.detail, self.rule.init(block.of(np.zeros(layout.size)))
             block.state = tuple(
@@ -291,6 +292,9 @@ class StepGraph:
 
     def in_order(self, recorded: np.ndarray) -> np.ndarray:
         """Columns in the blocks' order, put in the order of theta."""
+        members = [member for block in self.blocks for member in block.members]
+        if members == sorted(members):
+            return recorded
         ordered, start = np.empty_like(recorded), 0
         for block in self.blocks:
             ordered[:, block.entries] = recorded[:, start : start + block.params.size]

@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from downslope.methods.newton.curvature import is_linear
+from downslope.methods.newton.pieces import row_width
 from downslope.methods.newton.steps import Stepper
 from downslope.methods.newton.surface import Point, Surface
 from downslope.methods.newton.trust_region import Goal, Outcome
@@ -31,7 +32,8 @@ def can_borrow(objective: Objective, batch_rows: int) -> bool:
         return False
     graph, size = objective.graph, objective.parameters.size
     fewest = _FEWEST_FOR_LEAST_SQUARES if isinstance(graph.loss, Squared) else _FEWEST_PARAMETERS
-    return fewest <= size <= batch_rows / _ROWS_PER_PARAMETER and is_linear(graph)
+    has_rows = batch_rows >= _ROWS_PER_PARAMETER * size
+    return size >= fewest and has_rows and is_linear(graph) and row_width(graph) >= fewest
 
 
 def steady_point(objective: Objective, batch: Outcome) -> Point | None:

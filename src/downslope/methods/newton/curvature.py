@@ -13,6 +13,7 @@ from downslope.graph.gradient import gradient, jacobian
 from downslope.graph.nodes import ZERO, Node, ancestry, constant, variable
 from downslope.graph.rewrite import narrow_extrema
 from downslope.graph.tracer import Traced, lift
+from downslope.methods.newton.pieces import row_width, slope_pieces
 from downslope.problem.losses import Squared
 from downslope.problem.objective import RowGraph
 from downslope.problem.work import outline
@@ -22,7 +23,7 @@ BASIS = "basis"
 # that has the same slope and value: enough to scale the step, too little to slow the last ones.
 _FLOOR = 0.01
 _MOST_IN_REGISTERS = 5
-_FEWEST_WORTH_SWEEPING = 32
+_FEWEST_WORTH_PICKING, _FEWEST_WORTH_SWEEPING = 12, 32  # Parameters.
 _TYPICAL_ENTRIES = 4  # Of a sparse row.
 
 
@@ -153,15 +154,36 @@ def _by_sweeps(graph: RowGraph, pull: Any, bend: Any) -> tuple[Node, Node]:
     return _pulled_back(graph, pull[None], True)[0].node, hessian.node
 
 
+def _by_pieces(graph: RowGraph, pull: Any, bend: Any) -> tuple[Node, Node, Node]:
+    """The gradient, the Hessian, and how many rows depend on each entry."""
+    size, pieces = _size(graph), slope_pieces(graph)
+    if graph.weight.per_row:
+        weight = Traced(graph.weight)
+        pieces = [x._replace(values=np.where(weight != 0, x.values, 0)) for x in pieces]
+    products = [
+        (((bend[0, 0] * a.values)[:, None] * b.values).node, (a.place(0), b.place(1)))
+        for a, b in itertools.product(pieces, repeat=2)
+        if a.start <= b.start
+    ]
+    summed, counts = (
+        build.scatter([(of(x.values).node, (x.place(0),)) for x in pieces], (size,), True)
+        for of in (lambda values: pull[0] * values, lambda values: values != 0)
+    )
+    return summed, build.scatter(products, (size, size), True), counts
+
+
 @graph_cache
 def gauss_newton(graph: RowGraph, whitened: bool) -> Sums:
     slope, curvature = _loss_derivatives(graph, for_steps=True)
     pull, bend = (Traced(graph.weighted(each.node)) for each in (slope, curvature))
     slopes, size = Traced(build.concatenate(model_slopes(graph), 1)), _size(graph)
+    counts = None
     if whitened:  # For each row, before any product: that is what keeps the digits.
         summed, hessian = _by_products(graph, slopes @ _basis(graph), pull, bend)
     elif len(slope) == 1 and size == len(graph.variables) <= _MOST_IN_REGISTERS:
         summed, hessian = _by_numbers(graph, pull, bend)
+    elif size > _FEWEST_WORTH_PICKING and row_width(graph) < size:
+        summed, hessian, counts = _by_pieces(graph, pull, bend)
     else:
         summed, hessian = _by_products(graph, slopes, pull, bend)
         swept = _by_sweeps(graph, pull, bend) if size > _FEWEST_WORTH_SWEEPING else None
@@ -180,7 +202,9 @@ def gauss_newton(graph: RowGraph, whitened: bool) -> Sums:
         build.flattened([_total(graph, each) for each in totals]),
         summed,
         hessian,
-        None if isinstance(graph.loss, Squared) else build.total((slopes != 0).sum(0).node),
+        None
+        if isinstance(graph.loss, Squared)
+        else counts or build.total((slopes != 0).sum(0).node),
         _total(graph, own_curvature @ slopes**2) if whitened else None,
     )
 
