@@ -1,5 +1,7 @@
 """Our inline functions against NumPy's, over the whole range of each type."""
 
+import math
+
 import numpy as np
 import pytest
 from expressions import run, trace
@@ -53,12 +55,12 @@ def numbers(dtype, seed):
     return np.concatenate([values, -values, every_pattern])
 
 
-def assert_within_4_ulp(function, dtype, *args):
+def assert_within_4_ulp(function, dtype, *args, exact=None):
     columns = {f"x{position}": arg for position, arg in enumerate(args)}
     node, _ = trace(lambda **inputs: function(*inputs.values()), columns, {})
     (ours,) = run("native", [node], columns, {}, dtype)
     with np.errstate(all="ignore"):
-        expected = function(*(arg.astype(np.float64) for arg in args)).astype(dtype)
+        expected = (exact or function)(*(arg.astype(np.float64) for arg in args)).astype(dtype)
         finite = np.isfinite(expected)
         np.testing.assert_array_equal(ours[~finite], expected[~finite])
         size = np.minimum(np.abs(expected[finite]), np.finfo(dtype).max / 1.5)
@@ -69,6 +71,21 @@ def assert_within_4_ulp(function, dtype, *args):
 @pytest.mark.parametrize("name", UNARY)
 def test_unary(name, dtype):
     assert_within_4_ulp(getattr(np, name), dtype, numbers(dtype, 0))
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("name", ["erf", "erfc"])
+def test_error_functions(name, dtype):
+    """Against the C library's, since SciPy's erfc loses digits in its tail."""
+    exact = np.vectorize(getattr(math, name))
+    assert_within_4_ulp(getattr(special, name), dtype, numbers(dtype, 0), exact=exact)
+
+
+def test_ndtr():
+    columns = {"x": numbers(np.float64, 0)}
+    node, _ = trace(lambda x: special.ndtr(x), columns, {})
+    (ours,) = run("native", [node], columns, {})
+    np.testing.assert_allclose(ours, special.ndtr(columns["x"]), rtol=1e-12, atol=1e-300)
 
 
 def test_expit():
@@ -87,6 +104,12 @@ def test_binary(function, dtype):
 def test_power_near_overflow():
     x = np.random.default_rng(0).uniform(0.5, 2, 100_000)
     assert_within_4_ulp(np.power, np.float64, x, 700 / np.log(x))
+
+
+def test_power_where_it_passes_to_the_library():
+    rng = np.random.default_rng(0)
+    x, y = rng.uniform(0.3, 3, 400_000), rng.uniform(-150, 150, 400_000)
+    assert_within_4_ulp(np.power, np.float64, x, y)
 
 
 def test_logarithms_are_exact_at_powers_of_their_base():

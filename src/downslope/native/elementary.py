@@ -1,6 +1,6 @@
 """`exp`, `log`, `power` and the trigonometric functions as inline vector code, within 4 ulp.
 
-Each reduces its argument to a small range, and sums a Taylor series there.
+Each reduces its argument to a small range, and sums a short series there.
 """
 
 from __future__ import annotations
@@ -47,21 +47,21 @@ def where(condition: Value, chosen: Any, other: Any) -> Value:
     return condition.code.select(condition, chosen, other)
 
 
-def _fma(a: Value, b: Any, c: Any) -> Value:
+def fma(a: Value, b: Any, c: Any) -> Value:
     return a.code.intrinsic("fma", a, b, c)
 
 
-def _signed_like(size: Value, sign: Value) -> Value:
+def signed_like(size: Value, sign: Value) -> Value:
     return size.code.intrinsic("copysign", size, sign)
 
 
-def _clamp(x: Value, low: float, high: float) -> Value:
+def clamp(x: Value, low: float, high: float) -> Value:
     """NaN passes through."""
     x = where(x < low, low, x)
     return where(x > high, high, x)
 
 
-def _polynomial(x: Value, coefficients: Sequence[Any]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[Any]) -> Value:
     """Estrin's scheme, whose short chain of dependencies matters at a batch of one."""
     terms = list(coefficients)
     while len(terms) > 1:
@@ -70,9 +70,9 @@ def _polynomial(x: Value, coefficients: Sequence[Any]) -> Value:
     return terms[0]
 
 
-def _exact_product(a: Value, b: Any) -> tuple[Value, Value]:
+def exact_product(a: Value, b: Any) -> tuple[Value, Value]:
     product = a.rounded_product(b)
-    return product, _fma(a, b, -product)
+    return product, fma(a, b, -product)
 
 
 def _exact_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
@@ -123,7 +123,7 @@ def _shortened(taylor: Callable[[int], float], reach: float, terms: int) -> list
     return [float(each) / reach**k for k, each in enumerate(kept)]
 
 
-def _shortened_even(taylor: Callable[[int], float], reach: float, terms: int) -> list[float]:
+def shortened_even(taylor: Callable[[int], float], reach: float, terms: int) -> list[float]:
     """The same for a series in the argument's square."""
     return _shortened(lambda k: 0 if k % 2 else taylor(k // 2), reach, 2 * terms - 1)[::2]
 
@@ -137,13 +137,13 @@ def _exp_series(terms: int) -> list[float]:
 @cache
 def _log_series(terms: int) -> list[float]:
     """For 2 (artanh(s) - s) / s³, in s²."""
-    return _shortened_even(lambda k: 2 / (2 * k + 3), 3 - math.sqrt(8), terms)
+    return shortened_even(lambda k: 2 / (2 * k + 3), 3 - math.sqrt(8), terms)
 
 
 @cache
 def _wave_series(first: int, terms: int) -> list[float]:
     """For (cos(r) - 1) / r² if the `first` power is 2, and (sin(r) - r) / r³ if it is 3; in r²."""
-    return _shortened_even(
+    return shortened_even(
         lambda k: (-1) ** (k + 1) / math.factorial(2 * k + first), math.pi / 4, terms
     )
 
@@ -151,7 +151,7 @@ def _wave_series(first: int, terms: int) -> list[float]:
 @cache
 def _arctan_series() -> list[float]:
     """For (arctan(t) - t) / t³, in t²."""
-    return _shortened_even(lambda k: (-1) ** (k + 1) / (2 * k + 3), math.tan(math.pi / 8), 11)
+    return shortened_even(lambda k: (-1) ** (k + 1) / (2 * k + 3), math.tan(math.pi / 8), 11)
 
 
 def _split_exp(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
@@ -162,7 +162,7 @@ def _split_exp(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
     n = shifted - rounder
     r = (x - n * form.ln2[0]) - n * form.ln2[1]
     r = r if tail is None else r + tail
-    return shifted, r * r * _polynomial(r, _exp_series(form.exp_terms)) + r
+    return shifted, r * r * polynomial(r, _exp_series(form.exp_terms)) + r
 
 
 def _halves(shifted: Value) -> tuple[Value, Value]:
@@ -179,21 +179,21 @@ def _from_exponent(biased: Value, element: str) -> Value:
 
 def exp(x: Value, tail: Value | None = None) -> Value:
     limit = 1.5 * _FORMATS[x.element].bias * _LN2[0]
-    shifted, q = _split_exp(_clamp(x, -limit, limit), tail)
+    shifted, q = _split_exp(clamp(x, -limit, limit), tail)
     first, second = _halves(shifted)
     return (q * first + first) * second
 
 
 def expm1(x: Value) -> Value:
     form = _FORMATS[x.element]
-    shifted, q = _split_exp(_clamp(x, -50, (form.bias + 1.25) * _LN2[0]))
+    shifted, q = _split_exp(clamp(x, -50, (form.bias + 1.25) * _LN2[0]))
     half = _from_exponent(shifted.cast("bitcast", form.bits) - (form.bias + 1), x.element)
     return where(abs(x) < 1e-30, x, (half * q + (half - 0.5)) * 2)
 
 
 def exp2(x: Value) -> Value:
-    x = _clamp(x, -2000, 2000)
-    high, low = _exact_product(x, _LN2[0])
+    x = clamp(x, -2000, 2000)
+    high, low = exact_product(x, _LN2[0])
     return exp(high, low + x * _LN2[1])
 
 
@@ -202,13 +202,13 @@ def expit(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    grown = expm1(_clamp(abs(x) * 2, 0, 40))
-    return _signed_like(grown / (grown + 2), x)
+    grown = expm1(clamp(abs(x) * 2, 0, 40))
+    return signed_like(grown / (grown + 2), x)
 
 
 def sinh(x: Value) -> Value:
     grown = expm1(abs(x))
-    return _unless(abs(x) > 700, _signed_like((grown + grown / (grown + 1)) * 0.5, x), "sinh", x)
+    return _unless(abs(x) > 700, signed_like((grown + grown / (grown + 1)) * 0.5, x), "sinh", x)
 
 
 def cosh(x: Value) -> Value:
@@ -249,7 +249,7 @@ def _ordinary_log(x: Value) -> Value:
     form = _FORMATS[x.element]
     n, f = _split_log(x)
     s = f / (f + 2)  # log(1 + f) = 2 artanh(s)
-    rest = s * s * _polynomial(s * s, _log_series(form.log_terms))
+    rest = s * s * polynomial(s * s, _log_series(form.log_terms))
     return n * form.ln2[0] + (f - (s * (f - rest) - n * form.ln2[1]))
 
 
@@ -275,9 +275,9 @@ def _long_log(x: Value) -> tuple[Value, Value, Value]:
     n, f = _split_log(x)
     inverse = 1 / (f + 2)
     s = f.rounded_product(inverse)
-    s_low = _fma(-s, f, _fma(s, -2, f)) * inverse
+    s_low = fma(-s, f, fma(s, -2, f)) * inverse
     square = s * s
-    rest = s * square * _polynomial(square, _log_series(8))
+    rest = s * square * polynomial(square, _log_series(8))
     ln2 = _FORMATS["double"].ln2
     high, low = _exact_sum(n * ln2[0], s * 2)
     return *_exact_sum(high, rest + (s_low * (square * 2 + 2) + (n * ln2[1] + low))), rest
@@ -286,19 +286,19 @@ def _long_log(x: Value) -> tuple[Value, Value, Value]:
 def scaled_log(x: Value, factor: tuple[float, float], symbol: str) -> Value:
     """Exact at powers of the base, which `floor(log10(x))` relies on."""
     high, low, _ = _long_log(x)
-    return _log_edges(x, _fma(high, factor[0], high * factor[1] + low * factor[0]), symbol)
+    return _log_edges(x, fma(high, factor[0], high * factor[1] + low * factor[0]), symbol)
 
 
 def power(x: Value, y: Value) -> Value:
     high, low, rounded = _long_log(abs(x))
-    exponent, tail = _exact_product(high, y)
+    exponent, tail = exact_product(high, y)
     size = exp(exponent, tail + low * y)
     # y multiplies the logarithm's error; and far beyond overflow, the tail is no longer small.
     is_moderate = (abs(rounded * y) < 0.25) & (abs(exponent) < 1e12)
 
     def mended() -> Value:
         whole, even = (each.code.intrinsic("trunc", each).equals(each) for each in (y, y * 0.5))
-        signed = where(whole, where(even, size, _signed_like(size, x)), math.nan)
+        signed = where(whole, where(even, size, signed_like(size, x)), math.nan)
         is_right = _is_ordinary(abs(x)) & is_moderate
         return _unless(~is_right, where(x < 0, signed, size), "pow", x, y)
 
@@ -311,9 +311,9 @@ def _quadrant(x: Value) -> tuple[Value, Value, Value]:
     shifted = x * (2 / math.pi) + rounder
     r = x
     for part in _HALF_PI:
-        r = _fma(shifted - rounder, -part, r)
+        r = fma(shifted - rounder, -part, r)
     z = r * r
-    odd, even = _polynomial(z, _wave_series(3, 6)), _polynomial(z, _wave_series(2, 7))
+    odd, even = polynomial(z, _wave_series(3, 6)), polynomial(z, _wave_series(2, 7))
     return shifted.cast("bitcast", "i64"), r * z * odd + r, z * even + 1
 
 
@@ -349,6 +349,6 @@ def arctan(x: Value) -> Value:
     t = where(steep, -1, where(middle, size - 1, size)) / where(
         steep, size, where(middle, size + 1, 1)
     )
-    series = _polynomial(t * t, _arctan_series())
+    series = polynomial(t * t, _arctan_series())
     turns = where(steep, 1, middle.to("double") * 0.5)
-    return _signed_like(turns * _HALF_PI[0] + (t + (t * t * t * series + turns * _HALF_PI[1])), x)
+    return signed_like(turns * _HALF_PI[0] + (t + (t * t * t * series + turns * _HALF_PI[1])), x)

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 
 from downslope.graph.operations import OPERATIONS
-from downslope.native import elementary
+from downslope.native import elementary, normal
 from downslope.native.elementary import by_lanes, in_double, where
 from downslope.native.ir import FLOATS, Value
 
@@ -64,6 +64,7 @@ _LONG: dict[str, Callable[..., Value]] = {
         name: in_double(getattr(elementary, name))
         for name in ("exp2", "power", "sinh", "cosh", "sin", "cos", "tan", "arctan")
     },
+    **{name: in_double(getattr(normal, name)) for name in ("erf", "erfc", "ndtr")},
     "log2": in_double(lambda x: elementary.scaled_log(x, elementary.LOG2_E, "log2")),
     "log10": in_double(lambda x: elementary.scaled_log(x, elementary.LOG10_E, "log10")),
     "remainder": _remainder,
