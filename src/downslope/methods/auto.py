@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from downslope.methods import adaptive
 from downslope.methods.newton import solve as newton
+from downslope.methods.newton.borrowing import can_borrow
 from downslope.methods.newton.kinks import is_piecewise_linear
+from downslope.methods.newton.ladder import batch_sizes
 from downslope.methods.newton.starts import MOST_PARAMETERS
 from downslope.methods.solution import Run, Solution
 from downslope.methods.wide import solve as wide
@@ -16,7 +18,9 @@ from downslope.problem.objective import Objective
 from downslope.problem.partitions import Partitions
 
 _SMALL_HESSIAN_WORK = 4e6  # Products: about a millisecond, so Newton's further digits are free.
+SMALL_WORK_AT_CORNERS = 4e7  # On few rows, corners take L-BFGS thousands of steps.
 _MOST_COLUMNS_FOR_NEWTON = 80  # Measured on correlated columns, where the two take equally long.
+_MOST_COLUMNS_FOR_BORROWING = 400  # The same, if only a batch of the rows needs Hessians.
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,8 @@ class Auto:
 
     Args:
         tolerance: The distance from the optimum at which to stop, in standard errors. By default
-            1e-7 on up to 10,000 rows, 1e-4 on up to 200,000, and 0.03 beyond.
+            1e-7 on up to 10,000 rows, 1e-4 on up to 200,000, and 0.03 beyond, or where
+            a linear model has tens of millions of cells.
         steps: A limit on the steps over all rows. With one, a descent that falls short is final.
     """
 
@@ -36,6 +41,10 @@ class Auto:
         for name in ("tolerance", "steps"):
             if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be positive, not {getattr(self, name)}.")
+        if self.steps is not None:
+            if self.steps % 1:
+                raise ValueError(f"steps must be a whole number, not {self.steps}.")
+            object.__setattr__(self, "steps", int(self.steps))
 
     def minimise(self, objective: Objective, run: Run) -> Solution:
         core = linear_core(objective.graph)
@@ -59,10 +68,14 @@ def _repays_hessians(objective: Objective, run: Run) -> bool:
     """Whether a linear model is fitted sooner by a few Hessians than by some twenty gradients."""
     graph, size = objective.graph, objective.parameters.size
     outputs = graph.prediction.size
-    if objective.count * outputs * size**2 <= _SMALL_HESSIAN_WORK:
+    small = SMALL_WORK_AT_CORNERS if is_piecewise_linear(graph) else _SMALL_HESSIAN_WORK
+    if objective.count * outputs * size**2 <= small:
         return True
     if isinstance(objective.rows, Partitions):  # Each pass is a round over the cluster.
         return True
     if outputs > 1 or is_piecewise_linear(graph):
         return False
-    return size <= _MOST_COLUMNS_FOR_NEWTON or run.errors  # Errors need one Hessian anyway.
+    if size <= _MOST_COLUMNS_FOR_NEWTON or run.errors:  # Errors need one Hessian anyway.
+        return True
+    largest_batch = max(batch_sizes(objective), default=0)
+    return size <= _MOST_COLUMNS_FOR_BORROWING and can_borrow(objective, largest_batch)
