@@ -89,6 +89,16 @@ def test_levels_classes_and_gaps_that_only_some_partitions_have(scheduler):
         ds.fit("y ~ linear(x, site)", parts, loss="logit")
 
 
+def test_series_and_lazy_intervals():
+    t, y = noisy_decay(3000)
+    parts, local = dd.from_pandas(pd.DataFrame({"t": t, "y": y}), 3), ds.fit(decay, t, y)
+    remote = ds.fit(decay, parts["t"], parts["y"])
+    assert_same_fit(remote, local)
+    for rows in (parts, parts["t"], da.from_array(t, ((0, 1000, 2000),))):
+        low, high = local.interval(rows, kind="prediction")
+        assert_allclose([low.compute(), high.compute()], local.interval(t, kind="prediction"))
+
+
 def test_an_index_that_only_the_last_partition_reaches():
     frame = pd.DataFrame({"g": np.repeat([0, 1, 2], [9000, 999, 1])})
     frame["y"] = 1.0 + frame["g"]

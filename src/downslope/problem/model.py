@@ -121,8 +121,8 @@ class Model:
                     for name, source in sources.items()
                 }
             )
-        elif len({source.column for source in sources.values()}) > 1:
-            raise TypeError(f"The model needs a table with the columns {', '.join(sources)}.")
+        elif len(needed := dict.fromkeys(source.column for source in sources.values())) > 1:
+            raise TypeError(f"The model needs a table with the columns {', '.join(needed)}.")
         else:
             for name in sources or [""]:
                 reading.add(name, data, name, "either" if name in self.levels else "numbers")

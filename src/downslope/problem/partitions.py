@@ -66,7 +66,7 @@ def split(
     data: Any, others: Mapping[str, Any], names: Sequence[str]
 ) -> list[tuple[Any, dict[str, Any]]]:
     """Each partition, with the same rows of the `others`. A frame keeps only `names`."""
-    is_frame = hasattr(data, "columns")
+    is_frame = hasattr(data, "columns") and data.ndim == 2  # A series has `columns` too.
     parts = _delayed_parts(data[list(names)] if is_frame and names else data)
     beside = {key: _aligned(value, data, len(parts), key) for key, value in others.items()}
     return [

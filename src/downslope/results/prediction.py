@@ -121,6 +121,16 @@ def interval(result: Result, data: Any, level: float, kind: str, sigma: Any = No
     model, uncertainty = result.model, result.uncertainty
     if uncertainty.why_none:
         raise ValueError(f"This fit has no intervals: {uncertainty.why_none}.")
+    if is_dask(data):
+        if np.ndim(sigma):
+            raise TypeError("For a Dask collection, sigma must be one number.")
+        both = lazily(
+            lambda part: np.stack(interval(result, part, level, kind, sigma), -1),
+            data,
+            (*model.output_shape, 2),
+            model.dtype,
+        )
+        return Interval(both[..., 0], both[..., 1])
 
     def centre_and_variance(node: Node) -> Node:
         slopes = Traced(
