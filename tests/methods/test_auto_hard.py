@@ -108,3 +108,12 @@ def test_errors_of_proportions_reflect_their_trials():
 def test_an_idle_parameter_hides_no_redundancy():
     t, y = noisy_decay(100)
     assert np.isinf(errors(ds.fit(decay, 0 * t, y))).all()
+
+
+def test_k_means_in_ones_own_words_finds_every_cluster():
+    truth = 10.0 * np.arange(24).reshape(12, 2)
+    X = np.repeat(truth, 50, 0) + np.random.default_rng(0).normal(size=(600, 2))
+    fit = ds.fit(
+        lambda X, C: ((X[:, None] - C) ** 2).sum(2).min(1), X, loss="model", init={"C": X[:12]}
+    )
+    assert np.sort(fit.params["C"], 0) == pytest.approx(X.reshape(12, 50, 2).mean(1))

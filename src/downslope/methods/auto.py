@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from downslope.methods import adaptive
+from downslope.methods.clusters.lloyd import Lloyd, is_k_means
 from downslope.methods.newton import solve as newton
 from downslope.methods.newton.borrowing import can_borrow
+from downslope.methods.newton.curvature import has_layers, picks_nearest
 from downslope.methods.newton.kinks import is_piecewise_linear
 from downslope.methods.newton.ladder import batch_sizes
 from downslope.methods.newton.starts import MOST_PARAMETERS
@@ -19,6 +21,7 @@ from downslope.problem.partitions import Partitions
 
 _SMALL_HESSIAN_WORK = 4e6  # Products: about a millisecond, so Newton's further digits are free.
 SMALL_WORK_AT_CORNERS = 4e7  # On few rows, corners take L-BFGS thousands of steps.
+_MOST_RAGGED = 100  # Parameters of a network or of clusters, which take Newton hundreds of steps.
 _MOST_COLUMNS_FOR_NEWTON = 80  # Measured on correlated columns, where the two take equally long.
 _MOST_COLUMNS_FOR_BORROWING = 400  # The same, if only a batch of the rows needs Hessians.
 
@@ -47,8 +50,11 @@ class Auto:
             object.__setattr__(self, "steps", int(self.steps))
 
     def minimise(self, objective: Objective, run: Run) -> Solution:
+        if is_k_means(objective):
+            return Lloyd(steps=self.steps or Lloyd.steps).minimise(objective, run)
         core = linear_core(objective.graph)
-        if objective.parameters.size > MOST_PARAMETERS:
+        is_ragged = has_layers(objective.graph) or picks_nearest(objective.graph)
+        if objective.parameters.size > (_MOST_RAGGED if is_ragged else MOST_PARAMETERS):
             if core is None:
                 return adaptive.solve(objective, run)
             return wide.solve(objective, run, self.tolerance, self.steps)

@@ -91,6 +91,8 @@ def is_k_means(objective: Objective) -> bool:
     model, graph = objective.model, objective.graph
     if graph.loss.target != "none" or objective.penalty.given or model.parameters.is_bounded:
         return False
+    if np.isnan(model.parameters.start).any():
+        return False
     if isinstance(model.definition, NearestCentre):
         return True
     if [len(shape) for shape in model.shapes.values()] != [1] or len(graph.variables) != 1:

@@ -11,6 +11,7 @@ from downslope.graph import build
 from downslope.graph.caching import graph_cache
 from downslope.graph.gradient import gradient, jacobian
 from downslope.graph.nodes import ZERO, Node, ancestry, constant, variable
+from downslope.graph.operations import OPERATIONS
 from downslope.graph.rewrite import narrow_extrema
 from downslope.graph.tracer import Traced, lift
 from downslope.methods.newton.pieces import row_width, slope_pieces
@@ -63,7 +64,14 @@ def model_slopes(graph: RowGraph) -> tuple[Node, ...]:
 def dependence(graph: RowGraph) -> np.ndarray:
     """Entry (i, j) says whether the slope in variable i changes with variable j."""
     needs = [set(ancestry([slope])) for slope in model_slopes(graph)]
-    return np.array([[node in each for node in graph.variables] for each in needs])
+    stepped = set(ancestry(filter(is_step, ancestry([graph.prediction]))))
+    changes = np.array([[node in each for node in graph.variables] for each in needs])
+    return changes | np.diag([node in stepped for node in graph.variables])
+
+
+def is_step(node: Node) -> bool:
+    """Such as `floor` or a comparison: it has no slope, and yet is no constant."""
+    return node.kind == "map" and not any(OPERATIONS[node.detail].partials)
 
 
 def is_linear(graph: RowGraph) -> bool:
@@ -94,6 +102,12 @@ def has_layers(graph: RowGraph) -> bool:
         if table in curved and len(build.squeezed(table.shape)) > 1 and is_whole:
             return True
     return False
+
+
+def picks_nearest(graph: RowGraph) -> bool:
+    """Whether a row's loss is the least of several, as in clustering."""
+    node = graph.prediction
+    return graph.loss.target == "none" and node.kind == "reduce" and node.detail.how == "min"
 
 
 def _loss_derivatives(graph: RowGraph, for_steps: bool) -> tuple[Traced, Traced]:
@@ -180,7 +194,11 @@ def gauss_newton(graph: RowGraph, whitened: bool) -> Sums:
     counts = None
     if whitened:  # For each row, before any product: that is what keeps the digits.
         summed, hessian = _by_products(graph, slopes @ _basis(graph), pull, bend)
-    elif len(slope) == 1 and size == len(graph.variables) <= _MOST_IN_REGISTERS:
+    elif (
+        len(slope) == 1
+        and size == len(graph.variables) <= _MOST_IN_REGISTERS
+        and not outline((graph.prediction,)).calls_python
+    ):
         summed, hessian = _by_numbers(graph, pull, bend)
     elif size > _FEWEST_WORTH_PICKING and row_width(graph) < size:
         summed, hessian, counts = _by_pieces(graph, pull, bend)

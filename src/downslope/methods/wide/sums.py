@@ -17,6 +17,7 @@ from downslope.graph.gradient import gradient
 from downslope.graph.nodes import Node, ancestry, column, dependents, variable
 from downslope.graph.rewrite import rebuild, substitute
 from downslope.graph.tracer import Traced, lift
+from downslope.methods.newton.curvature import is_step
 from downslope.problem.losses import Softmax
 from downslope.problem.objective import Objective, RowGraph
 
@@ -40,7 +41,8 @@ def _is_linear_in(node: Node, variables: Sequence[Node]) -> bool:
 def linear_core(graph: RowGraph) -> RowGraph | None:
     """The graph with any link, such as exp, counted as part of the loss; if the rest is linear."""
     moving, node = dependents(ancestry([graph.prediction]), graph.variables), graph.prediction
-    if graph.loss.target == "none" or any(x.type != "float" or x.kind == "opaque" for x in moving):
+    is_rough = any(x.type != "float" or x.kind == "opaque" or is_step(x) for x in moving)
+    if graph.loss.target == "none" or is_rough:
         return None
     while not _is_linear_in(node, graph.variables):
         inner = [source for source in node.inputs if source in moving]
