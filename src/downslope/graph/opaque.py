@@ -59,7 +59,8 @@ class Opaque:
         )
         centre = moved((...,), at)
         # Values that float32 holds exactly were most likely computed in it, as JAX's are.
-        is_single = centre.any() and (centre.astype(np.float32) == centre).all()
+        some = centre.ravel()[:: centre.size // 64 + 1]
+        is_single = some.any() and (some.astype(np.float32) == some).all()
         columns = [
             _slope(
                 lambda to, entry=entry: moved(entry, to),
@@ -105,8 +106,9 @@ def _slope(
         near, far = (at + step, at - step) if fits else (at + inward, at + 2 * inward)
         if near == at:
             break
-        first, second = ((function(to) - centre) / (to - at) for to in (near, far))
-        slope = (first * (far - at) - second * (near - at)) / (far - near)
+        first, second = ((function(to) - centre) * (1 / (to - at)) for to in (near, far))
+        bend = first - second
+        slope = first + bend * ((near - at) / (far - near))
         steepest = _largest(slope)
         if relative_step:
             return slope
@@ -115,7 +117,7 @@ def _slope(
             least_error = min(least_error, 1.0)  # A wild slope from afar is no better than none.
             continue
         rounding = epsilon * size / steepest / step if steepest else 0.0
-        curving = min(_largest(first - second) / steepest, 1e3) ** 2 if steepest else 1e6
+        curving = min(_largest(bend) / steepest, 1e3) ** 2 if steepest else 1e6
         curving = 1e6 if np.isnan(curving) else curving
         if rounding + curving >= least_error:
             break
@@ -128,4 +130,4 @@ def _slope(
 
 
 def _largest(values: np.ndarray) -> float:
-    return float(np.abs(values).max())
+    return max(float(values.max()), -float(values.min()))
