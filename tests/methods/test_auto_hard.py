@@ -117,3 +117,26 @@ def test_k_means_in_ones_own_words_finds_every_cluster():
         lambda X, C: ((X[:, None] - C) ** 2).sum(2).min(1), X, loss="model", init={"C": X[:12]}
     )
     assert np.sort(fit.params["C"], 0) == pytest.approx(X.reshape(12, 50, 2).mean(1))
+
+
+@pytest.mark.parametrize(
+    ("model", "truth"),
+    [
+        (lambda x, a, m, s, c: a * np.exp(-0.5 * ((x - m) / s) ** 2) + c, (0.2, 41.3, 1, 3)),
+        (lambda x, a, w, phase: a * np.sin(w * x + phase), (0.05, 3.3, 1)),
+    ],
+    ids=["peak", "tone"],
+)
+def test_a_feature_that_no_sample_shows_needs_no_start(model, truth):
+    x = np.linspace(0, 100, 400_000)
+    noise = np.random.default_rng(0).normal(size=len(x))
+    assert ds.fit(model, x, model(x, *truth) + noise).loss <= np.mean(noise**2)
+
+
+def test_a_broad_wrong_valley_does_not_hold_the_search():
+    def recovery(t, size, T1, flip):
+        return abs(size * (1 - flip * np.exp(-t / T1)))
+
+    t = np.linspace(50, 5000, 14)
+    fit = ds.fit(recovery, t, recovery(t, 1400, 900, 1.9))
+    assert abs(values(fit)) == pytest.approx([1400, 900, 1.9])

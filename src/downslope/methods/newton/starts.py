@@ -17,7 +17,8 @@ from downslope.graph.tracer import Traced
 from downslope.methods.newton.curvature import dependence, is_linear
 from downslope.methods.newton.guesses import Guesser
 from downslope.methods.newton.kinks import WIDTHS, has_corners, is_piecewise_linear, rounded
-from downslope.methods.newton.outliers import tamed_by_fit, tamed_by_neighbours
+from downslope.methods.newton.ladder import Freezer
+from downslope.methods.newton.samples import clearer, tamed_by_fit, tamed_by_neighbours
 from downslope.methods.newton.steps import Stepper
 from downslope.methods.newton.surface import Surface
 from downslope.methods.newton.trust_region import Goal, Outcome, minimise
@@ -42,6 +43,7 @@ _ROUNDS = (
     Round(1024, 48, 8, 0.3),
 )
 _LINEAR_STEPS, _FEW_STEPS, _MANY_STEPS = 8, 12, 150
+_FEWEST_TO_CLEAR = 4  # Times the sample: with fewer rows, all of them show little more.
 _TRIAL_POINTS = 12  # At most of them a narrow or steep model is flat, and shows nothing.
 _MOST_CALLS = 25_000  # Of a function that cannot be traced: some seconds.
 
@@ -87,19 +89,38 @@ def search(
         objective = replace(objective, graph=objective.traced)
     sample = objective.sample(max(256 if objective.calls_python else 2048, 8 * len(theta)))
 
-    def best_for(rows: Objective) -> np.ndarray | None:
-        return _Search(rows, theta, unknown, rng).run(rounds)
+    def best_for(rows: Objective | None) -> np.ndarray | None:
+        return _Search(rows, theta, unknown, rng).run(rounds) if rows else None
 
+    found = best_for(sample)
+    if found is None or is_linear(objective.graph):
+        return found
     loss = objective.graph.loss
-    if not loss.of_residual or isinstance(loss, Squared) or is_linear(objective.graph):
-        return best_for(sample)
-    # The search is by least squares, which the outliers that called for this loss would mislead.
-    judge = sample.on(sample.rows, native=False)
-    found = [best_for(x) for x in (sample, tamed_by_neighbours(sample)) if x]
-    best = min((x for x in found if x is not None), key=judge.value, default=None)
-    if best is not None and (tamed := tamed_by_fit(sample, best)):
-        best = min((x for x in (best, best_for(tamed)) if x is not None), key=judge.value)
-    return best
+    if loss.of_residual and not isinstance(loss, Squared):
+        # The search is by least squares, which the outliers that called for this loss mislead.
+        judge = sample.on(sample.rows, native=False)
+        found = _lower(judge, found, best_for(tamed_by_neighbours(sample)))
+        return _lower(judge, found, best_for(tamed_by_fit(sample, found)))
+    if objective.count >= _FEWEST_TO_CLEAR * sample.count and _may_be_noise(sample, found, unknown):
+        return _lower(objective, found, best_for(clearer(objective, sample)))
+    return found
+
+
+def _lower(objective: Objective, first: np.ndarray, second: np.ndarray | None) -> np.ndarray:
+    if second is None:
+        return first
+    return second if objective.value(second) < np.fmin(objective.value(first), np.inf) else first
+
+
+def _may_be_noise(sample: Objective, theta: np.ndarray, guessed: np.ndarray) -> bool:
+    """Whether the sample says so little of a guess that it may have missed a weak feature."""
+    surface = Surface(sample)
+    point = surface.at(theta)
+    if surface.is_exact or not point.is_finite:
+        return False
+    errors = point.dispersion**0.5 / point.quadratic.scale
+    vague = point.quadratic.idle | Freezer(sample).beyond_linear_range(theta, errors)
+    return bool((vague & guessed).any())
 
 
 class _Search:
@@ -174,7 +195,11 @@ class _Search:
         for each in _ROUNDS[:rounds]:
             guesses = self.guesses(max(each.guesses // self.thrift, 8), each.wild, found)
             ranked = sorted(filter(None, map(self.completed, guesses)), key=lambda pair: pair[0])
-            starts = [theta for _, theta in ranked[: max(each.tried // self.thrift, 3)]]
+            tries = max(each.tried // self.thrift, 3)
+            if found:  # The best guesses often share one valley, so half come from further down.
+                rest = ranked[tries // 2 : len(ranked) // 2]
+                ranked[tries // 2 :] = rest[:: max(2 * len(rest) // tries, 1)]
+            starts = [theta for _, theta in ranked[:tries]]
             if len(starts) > each.finished:
                 tried = sorted(self.stepped(starts, _FEW_STEPS), key=self.rank)
                 starts = [x.point.theta for x in tried[: each.finished]]
