@@ -9,7 +9,7 @@ from downslope.problem.reading import TARGET
 _BLOW_UP = 100  # Times the loss of a model that knows nothing: beyond any noise of a working rate.
 ADVICE = (
     "Lower the learning rate, by ten times at first; columns of very different sizes need "
-    "a very low one. The default method needs none."
+    "a very low one. The default method needs none"
 )
 
 
