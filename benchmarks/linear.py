@@ -1,19 +1,28 @@
-"""Linear models beside scikit-learn's solvers and glum: fits, streams, predictions, plain SGD."""
+"""Linear models beside scikit-learn's solvers, glum and Vowpal Wabbit, and beside reading X."""
 
+import tempfile
 import warnings
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import scipy.sparse
 import scipy.special
+import vowpalwabbit
 from glum import GeneralizedLinearRegressor
+from sklearn.compose import make_column_transformer
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge, SGDClassifier, SGDRegressor
 from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import downslope as ds
 from benchmarks.harness import Row, race, timed
+
+SECONDS = 0.4  # Of repeats. Calls that take five times as long are timed once.
+WABBIT_INTERCEPT = 11650396  # The hash of its constant feature.
 
 
 def dense(rows, columns, classes=2, raw=False):
@@ -47,9 +56,10 @@ def class_objective(X, labels, alpha=0.0):
 
     def objective(model):
         data = model[0].transform(X) if isinstance(model, Pipeline) else X
+        data = data if scipy.sparse.issparse(data) else np.asarray(data)
         model = model[-1] if isinstance(model, Pipeline) else model
         w = np.atleast_2d(model.coef_).astype(float)
-        scores = np.asarray(data @ w.T) + model.intercept_
+        scores = data @ w.T + model.intercept_
         scores = np.hstack([np.zeros_like(scores), scores]) if len(w) == 1 else scores
         chosen = scipy.special.log_softmax(scores, axis=1)[np.arange(len(labels)), labels]
         return alpha / 2 * np.sum(w**2) - chosen.mean()
@@ -66,7 +76,8 @@ def logistic(job, X, labels, peers, target=2):
     }
     runs = {name: lambda make=known[name]: make().fit(X, labels) for name in peers}
     ours = ds.LinearClassifier(alpha=0)
-    return race(job, lambda: ours.fit(X, labels), runs, class_objective(X, labels), 1e-5, target)
+    loss = class_objective(X, labels)
+    return race(job, lambda: ours.fit(X, labels), runs, loss, 1e-5, target, SECONDS)
 
 
 def dense_fits():
@@ -79,14 +90,21 @@ def dense_fits():
         {"Ridge": lambda: Ridge(1e-9).fit(X, y)},
         lambda model: np.mean((model.predict(X) - y) ** 2),
         target=2,
+        seconds=SECONDS,
     )
     X, labels, _ = dense(2_000_000, 20)
     peers = ["lbfgs", "newton-cholesky"]
     yield logistic("Logistic, 2M x 20, standardised", X, labels, peers, target=4)
     X, labels = X[:1_000_000], labels[:1_000_000]
-    forms = {"float32": np.float32, "Fortran order": np.asfortranarray, "pandas": pd.DataFrame}
+    forms = {
+        "float32": np.float32,
+        "integers": lambda X: np.rint(4 * X).astype(np.int32),
+        "Fortran order": np.asfortranarray,
+        "pandas": pd.DataFrame,
+        "Polars": pl.DataFrame,
+    }
     for name, form in forms.items():
-        yield logistic(f"Logistic, 1M x 20, {name}", form(X), labels, peers)
+        yield logistic(f"Logistic, 1M x 20, {name}", form(X), labels, ["lbfgs"])
     for rows, columns in [(100, 2), (10_000, 20), (1_000_000, 2), (500_000, 200), (100_000, 1000)]:
         X, labels, _ = dense(rows, columns)
         usable = peers if columns < 100 else ["lbfgs"]
@@ -97,19 +115,78 @@ def dense_fits():
         yield logistic(f"Softmax, {rows:,} x 20, {classes} classes", X, labels, ["lbfgs"])
 
 
-def sparse_fits():
-    for rows, columns, target in [(500_000, 1_000_000, 3), (200_000, 10_000_000, 2)]:
-        X, labels = sparse(rows, columns)
-        # Each is told to stop as soon as it is within the tolerance.
-        peers = {"liblinear": LogisticRegression(solver="liblinear", tol=3e-4)}
-        yield race(
-            f"Sparse logistic, {rows:,} x {columns:,}",
-            lambda X=X, labels=labels: ds.LinearClassifier(alpha=1 / len(labels)).fit(X, labels),
-            {name: lambda x=x, X=X, labels=labels: x.fit(X, labels) for name, x in peers.items()},
-            class_objective(X, labels, 1 / rows),
-            tolerance=1e-3,
-            target=target,
+def gradients():
+    """Beside the limit: one dot product of X with itself."""
+    for columns in (20, 200):
+        X, _, y = dense(20_000_000 // columns, columns)
+        point = {"w": np.ones(columns), "b": 0.0}
+        problem = ds.Problem(lambda X, w, b: X @ w + b, X, y, init=point, engine="native")
+        ours = timed(lambda problem=problem, point=point: problem.gradient(point), SECONDS)
+        reading = timed(lambda X=X: np.vdot(X, X), SECONDS)
+        same = np.allclose(ours.result["w"], 2 * (X.sum(1) - y) @ X / len(y))
+        job = f"Gradient, {len(X):,} x {columns}"
+        yield Row(job, ours.best, "reading the data once", reading.best, same, ours.first, 0.5)
+
+
+def many_levels(rows=1_000_000, levels=5000):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": rng.normal(size=rows), "shop": rng.integers(levels, size=rows)})
+    frame["y"] = frame["x"] + rng.normal(size=levels)[frame["shop"]] + rng.normal(size=rows)
+    encoder = make_column_transformer((OneHotEncoder(), ["shop"]), ("passthrough", ["x"]))
+    peer, columns = make_pipeline(encoder, Ridge(1e-9)), frame[["x", "shop"]]
+    yield race(
+        f"Formula with {levels:,} levels, {rows:,} rows",
+        lambda: ds.fit("y ~ linear(x, cat(shop))", frame),
+        {"one-hot + Ridge": lambda: peer.fit(columns, frame["y"])},
+        lambda model: np.mean((model.predict(columns) - frame["y"]) ** 2),
+        target=2,
+        seconds=SECONDS,
+    )
+
+
+def wabbit(job, ours, X, labels, loss):
+    """Online, from its own binary cache, which is written beforehand.
+
+    Its penalty makes the online steps diverge here, and its BFGS is no nearer after 40 passes.
+    """
+    cells = [
+        f"{at}:{value:g}" for at, value in zip(X.indices.tolist(), X.data.tolist(), strict=True)
+    ]
+    spans = zip(labels.tolist(), X.indptr[:-1].tolist(), X.indptr[1:].tolist(), strict=True)
+    with tempfile.TemporaryDirectory() as folder:
+        text = Path(folder, "rows")
+        text.write_text("".join(f"{2 * y - 1} | {' '.join(cells[a:b])}\n" for y, a, b in spans))
+        bits = X.shape[1].bit_length()
+        options = f"--quiet -b {bits} --loss_function logistic --holdout_off -c -d {text}"
+        vowpalwabbit.Workspace(options).finish()
+        theirs = timed(lambda: vowpalwabbit.Workspace(f"{options} --passes 2"), 0)
+        weight = theirs.result.get_weight
+        model = SimpleNamespace(
+            coef_=[*map(weight, range(X.shape[1]))], intercept_=weight(WABBIT_INTERCEPT)
         )
+        theirs.result.finish()
+    excess = loss(model) / loss(ours.result) - 1
+    peer = f"Vowpal Wabbit, 2 passes (loss {excess:+.0%})"
+    return Row(job, ours.best, peer, theirs.best, excess > -1e-3, ours.first)
+
+
+def sparse_fit(rows, columns, target):
+    """Of scikit-learn's solvers, lbfgs, saga and liblinear all take longer to get as near."""
+    X, labels = sparse(rows, columns)
+    job, loss = f"Sparse logistic, {rows:,} x {columns:,}", class_objective(X, labels, 1 / rows)
+    ours = timed(lambda: ds.LinearClassifier(alpha=1 / rows).fit(X, labels))
+    peer = LogisticRegression(solver="newton-cg", tol=3e-4)  # It stops within about 1e-3.
+    used = X[:, np.unique(X.indices)]  # Empty columns would only slow it down.
+    theirs = timed(lambda: peer.fit(used, labels), 0)
+    as_good = loss(ours.result) <= class_objective(used, labels, 1 / rows)(peer) * (1 + 1e-4)
+    yield Row(job, ours.best, "newton-cg", theirs.best, as_good, ours.first, target)
+    if columns <= 1_000_000:
+        yield wabbit(job, ours, X, labels, loss)
+
+
+def sparse_fits():
+    yield from sparse_fit(500_000, 1_000_000, 3)
+    yield from sparse_fit(200_000, 10_000_000, 2)
 
 
 def streams():
@@ -127,6 +204,7 @@ def streams():
             {"SGDClassifier": lambda through=through: through(SGDClassifier("log_loss"))},
             class_objective(X, labels, 1e-4),
             target=1,
+            seconds=SECONDS,
         )
 
 
@@ -160,10 +238,11 @@ def plain_sgd():
             lambda model, X=X, y=y: np.mean((model.predict(X) - y) ** 2),
             tolerance=0.03,  # The orders differ, and a constant rate ends on noise.
             target=target,
+            seconds=SECONDS,
         )
 
 
 def rows():
     warnings.simplefilter("ignore", ConvergenceWarning)
-    for group in (dense_fits, sparse_fits, streams, predictions, plain_sgd):
+    for group in (dense_fits, gradients, many_levels, sparse_fits, streams, predictions, plain_sgd):
         yield from group()

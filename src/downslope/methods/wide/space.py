@@ -47,6 +47,10 @@ class Space:
         matters = (squares != 0) | (theta != 0) | bool(penalty.own_slopes)
         used = np.flatnonzero(matters[places].any(1))
         self.places, self.owners = places[used], owners[used]
+        self.within = [  # The same places, in each variable.
+            self.places[self.owners == owner] - layout.slices[each.name].start
+            for owner, each in enumerate(layout.moving)
+        ]
         self.l1, self.l2, self.low, self.high, means, self.squares = (
             self._taken(each)
             for each in (penalty.l1, penalty.l2, layout.low, layout.high, means, squares)
@@ -111,13 +115,14 @@ class Space:
     def at(self, position: np.ndarray) -> Point:
         objective, theta = self.objective, self.theta_of(position)
         total, *slopes = objective.sums(loss_sums(objective.graph, True))(theta, **self.variables)
-        loss, gradient = total / objective.count, sums.joined(slopes, objective.count)
-        penalty = objective.penalty
+        loss, penalty = total / objective.count, objective.penalty
+        gradient = np.concatenate([x.take(at) for x, at in zip(slopes, self.within, strict=True)])
+        gradient /= objective.count
         if penalty.own_slopes:
-            gradient = (gradient + penalty.smooth_gradient(theta))[self.places]
+            gradient += penalty.smooth_gradient(theta)[self.places]
             loss = loss + penalty.value(theta)
         else:  # The same, on the columns in use alone.
-            values, gradient = theta[self.places], gradient[self.places]
+            values = theta[self.places]
             pull = self.l2 * values
             gradient += pull
             loss = loss + np.vdot(pull, values) / 2 + penalty.constant

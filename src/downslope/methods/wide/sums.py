@@ -107,11 +107,11 @@ def column_means(
     """
     totals, *parts = objective.sums(_column_sums(objective.graph, by_curvature))(theta, **variables)
     half = len(parts) // 2
-    means, squares = (joined(x, objective.count) for x in (parts[:half], parts[half:]))
+    means, squares = (_joined(x, objective.count) for x in (parts[:half], parts[half:]))
     return totals / objective.count, means, squares
 
 
-def joined(sums: list[np.ndarray], count: int) -> np.ndarray:
+def _joined(sums: list[np.ndarray], count: int) -> np.ndarray:
     """Each variable's sums, as means in the order of theta."""
     flat = np.concatenate([each.ravel() for each in sums])
     flat /= count
