@@ -45,3 +45,13 @@ def test_one_row_that_differs_keeps_the_column():
 def test_without_an_intercept_it_stands_in():
     ours = ds.LinearRegressor(fit_intercept=False).fit(PADDED[:, :-1], Y)
     assert ours.coef_[-1] == pytest.approx(LinearRegression().fit(X, Y).intercept_)
+
+
+@pytest.mark.parametrize("alpha", [1e-3, None])
+def test_millions_of_empty_columns_are_left_out(alpha):
+    narrow, labels = scipy.sparse.csr_array(X), np.digitize(Y, [100, 200])
+    parts = narrow.data, narrow.indices * 1000, narrow.indptr
+    wide = scipy.sparse.csr_array(parts, (len(X), 2**21))
+    ours, plain = (ds.LinearClassifier(alpha=alpha).fit(each, labels) for each in (wide, narrow))
+    assert_allclose(ours.coef_[:, :10_000:1000], plain.coef_, atol=1e-6)
+    assert np.count_nonzero(ours.coef_) == plain.coef_.size

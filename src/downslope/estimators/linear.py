@@ -42,6 +42,7 @@ from downslope.problem.penalties import L1, L2
 # size, and keeps those of separable classes under ten or so.
 _WEAK_ALPHA = 1e-4
 _MANY_COLUMNS = 5000  # Among so many, one that is mostly zeros is rare; among fewer, it takes more.
+_FEWEST_COLUMNS_TO_NARROW = 1 << 21  # On fewer, empty ones cost less than compiling anew does.
 _REGRESSION_LOSSES = {
     "squared": lambda _: losses.Squared(),
     "squared_error": lambda _: losses.Squared(),
@@ -72,6 +73,15 @@ def _standard_sizes(X: Any, weights: np.ndarray | None) -> np.ndarray:
     return moments.scale / np.sqrt(
         np.where(moments.filled > 0, np.minimum(moments.filled / rare, 1), 1)
     )
+
+
+def _columns_worth_keeping(X: Any) -> np.ndarray | None:
+    """The columns in use, if most of a huge number are empty, as after hashing."""
+    if not is_sparse(X) or X.shape[1] < _FEWEST_COLUMNS_TO_NARROW:
+        return None
+    used = np.zeros(X.shape[1], bool)
+    used[X.indices] = True
+    return np.flatnonzero(used) if 0 < np.count_nonzero(used) < len(used) / 2 else None
 
 
 class _Linear(Estimator):
@@ -119,6 +129,8 @@ class _Linear(Estimator):
             problem = self._problem(X, y, weights, goal, {"w": w, "b": b})
             if self._fits_outputs_apart(X, problem):
                 w, b = self._output_by_output(X, y, weights, goal)
+            elif not is_hand_set and (kept := _columns_worth_keeping(X)) is not None:
+                w[kept], b = self._on_columns(kept, X, y, weights, goal)
             else:
                 fit = (
                     self._run_one_epoch(problem, self._bookmark) if partial else self._run(problem)
@@ -158,6 +170,18 @@ class _Linear(Estimator):
         self.n_iter_ = max(fit.steps for fit in fits)
         w, b = (np.stack([fit.params[name] for fit in fits], -1) for name in init)
         return w, b
+
+    def _on_columns(
+        self, kept: np.ndarray, X: Any, y: Any, weights: Any, goal: Goal
+    ) -> tuple[np.ndarray, np.ndarray]:
+        places = np.empty(X.shape[1], X.indices.dtype)
+        places[kept] = np.arange(len(kept))
+        narrow = type(X)((X.data, places[X.indices], X.indptr), (X.shape[0], len(kept)))
+        self._scale = None if self._scale is None else self._scale[kept]
+        init = {"w": np.zeros((len(kept), *self._outputs)), "b": np.zeros(self._outputs)}
+        fit = self._run(self._problem(narrow, y, weights, goal, init))
+        self.n_iter_ = fit.steps
+        return fit.params["w"], np.asarray(fit.params["b"])
 
     def _problem(self, X: Any, y: Any, weights: Any, goal: Goal, init: Any) -> Problem:
         if goal.is_standardised and self._scale is None:

@@ -95,8 +95,9 @@ class Moments:
 def constant_columns(X: Any, weights: Any, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     """The columns that hold one value other than zero, and those values. `rows` are those of X."""
     sample = rows.scattered(_SCREENED_ROWS).columns
-    screened = Moments.of(sample["X"], sample.get(WEIGHTS))
-    suspects = np.flatnonzero(~screened.varies & (screened.mean != 0))
+    suspects = np.unique(sample["X"].indices) if is_sparse(X) else np.arange(X.shape[1])
+    screened = Moments.of(sample["X"][:, suspects], sample.get(WEIGHTS))
+    suspects = suspects[~screened.varies & (screened.mean != 0)]
     if not len(suspects):
         return suspects, np.empty(0)
     moments = Moments.of(X[:, suspects], weights)
