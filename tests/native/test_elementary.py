@@ -101,6 +101,11 @@ def test_binary(function, dtype):
     assert_within_4_ulp(function, dtype, np.repeat(edges, 24), np.tile(edges, 24))
 
 
+def test_a_logarithm_that_a_power_shares():
+    x = numbers(np.float64, 0)
+    assert_within_4_ulp(lambda x, y: np.where(y, x**y, np.log(x)), np.float64, x, np.zeros_like(x))
+
+
 def test_power_near_overflow():
     x = np.random.default_rng(0).uniform(0.5, 2, 100_000)
     assert_within_4_ulp(np.power, np.float64, x, 700 / np.log(x))

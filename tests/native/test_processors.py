@@ -1,4 +1,4 @@
-"""The code for narrower vectors than this processor may have."""
+"""The code for other vectors than this processor has."""
 
 import os
 import platform
@@ -20,9 +20,20 @@ TESTS = Path(__file__).parents[1]
 def test_the_same_answers(cpu, features, width):
     if vector_registers()[0] <= width:
         pytest.skip("the other tests already run with these vectors")
+    assert_tests_pass_after(f"jit._host(); jit._host = lambda: ({cpu!r}, {features!r})")
+
+
+def test_the_plans_for_the_widest_vectors():
+    """LLVM splits them into this processor's own."""
+    if vector_registers()[0] == 64:
+        pytest.skip("the other tests already run with these vectors")
+    assert_tests_pass_after("jit.vector_registers = lambda: (64, 32)")
+
+
+def assert_tests_pass_after(change):
     program = (
-        "import sys, pytest; from downslope.native import jit; jit._host();"
-        f"jit._host = lambda: ({cpu!r}, {features!r}); sys.exit(pytest.main(sys.argv[1:]))"
+        f"import sys, pytest; from downslope.native import jit; {change};"
+        "sys.exit(pytest.main(sys.argv[1:]))"
     )
     files = ["native/test_elementary.py", "native/test_wide_shapes.py", "graph/test_derivatives.py"]
     chosen = "test_elementary or test_wide_shapes or (test_ordinary_numpy and native)"

@@ -20,6 +20,7 @@ from downslope.native.ir import Cell, Code, Value
 from downslope.native.memory import Buffer, ColumnLayout, Memory, element_of
 from downslope.native.nests import NestWriter, Tile
 from downslope.native.plan import Plan, Planner
+from downslope.native.powers import with_shared_logarithms
 from downslope.native.prefetch import Prefetcher
 from downslope.native.schedule import Schedule, Stage, overwritten_too_soon
 
@@ -91,7 +92,8 @@ class FoldDriver(_Driver):
         super().__init__(fold.dtype, layouts, fold.ordered, one_row=False)
         schedule = Schedule()
         self.results = []
-        for position, node in enumerate(fold.outputs):
+        outputs = with_shared_logarithms(fold.outputs) if self.real == "double" else fold.outputs
+        for position, node in enumerate(outputs):
             output = Output(output_name(position), node.shape, node.per_row)
             schedule.write(output, node, Stage.ROWS if node.per_row else Stage.AFTER)
             if node.per_row:

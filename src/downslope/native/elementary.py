@@ -234,7 +234,7 @@ def _is_ordinary(x: Value) -> Value:
     return (x >= 2.0 ** (1 - _FORMATS[x.element].bias)) & (x < math.inf)
 
 
-def _log_edges(x: Value, usual: Value, symbol: str) -> Value:
+def log_edges(x: Value, usual: Value, symbol: str) -> Value:
     """Zeros and negative numbers are common where a `where` discards the result."""
 
     def mended() -> Value:
@@ -254,7 +254,7 @@ def _ordinary_log(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    return _log_edges(x, _ordinary_log(x), "log")
+    return log_edges(x, _ordinary_log(x), "log")
 
 
 def _ordinary_log1p(x: Value) -> Value:
@@ -263,15 +263,15 @@ def _ordinary_log1p(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    return _log_edges(x + 1, _ordinary_log1p(x), "log")
+    return log_edges(x + 1, _ordinary_log1p(x), "log")
 
 
 def logaddexp(a: Value, b: Value) -> Value:
     return where(a > b, a, b) + where(a.equals(b), _LN2[0], _ordinary_log1p(exp(-abs(a - b))))
 
 
-def _long_log(x: Value) -> tuple[Value, Value, Value]:
-    """log(x) as a sum of two doubles, and the small part of it whose rounding is the error."""
+def long_log(x: Value) -> tuple[Value, Value]:
+    """log(x) as a sum of two doubles. Only a hundredth of log(1 + f) is subject to rounding."""
     n, f = _split_log(x)
     inverse = 1 / (f + 2)
     s = f.rounded_product(inverse)
@@ -280,27 +280,31 @@ def _long_log(x: Value) -> tuple[Value, Value, Value]:
     rest = s * square * polynomial(square, _log_series(8))
     ln2 = _FORMATS["double"].ln2
     high, low = _exact_sum(n * ln2[0], s * 2)
-    return *_exact_sum(high, rest + (s_low * (square * 2 + 2) + (n * ln2[1] + low))), rest
+    return _exact_sum(high, rest + (s_low * (square * 2 + 2) + (n * ln2[1] + low)))
 
 
 def scaled_log(x: Value, factor: tuple[float, float], symbol: str) -> Value:
     """Exact at powers of the base, which `floor(log10(x))` relies on."""
-    high, low, _ = _long_log(x)
-    return _log_edges(x, fma(high, factor[0], high * factor[1] + low * factor[0]), symbol)
+    high, low = long_log(x)
+    return log_edges(x, fma(high, factor[0], high * factor[1] + low * factor[0]), symbol)
 
 
 def power(x: Value, y: Value) -> Value:
-    high, low, rounded = _long_log(abs(x))
+    return power_from_log(x, y, *long_log(abs(x)))
+
+
+def power_from_log(x: Value, y: Value, high: Value, low: Value) -> Value:
     exponent, tail = exact_product(high, y)
     size = exp(exponent, tail + low * y)
-    # y multiplies the logarithm's error; and far beyond overflow, the tail is no longer small.
-    is_moderate = (abs(rounded * y) < 0.25) & (abs(exponent) < 1e12)
+    # y multiplies the logarithm's error. Within either limit, that stays under an ulp or so.
+    is_moderate = (abs(y) < 100) | (abs(exponent) < 35)
 
     def mended() -> Value:
         whole, even = (each.code.intrinsic("trunc", each).equals(each) for each in (y, y * 0.5))
         signed = where(whole, where(even, size, signed_like(size, x)), math.nan)
-        is_right = _is_ordinary(abs(x)) & is_moderate
-        return _unless(~is_right, where(x < 0, signed, size), "pow", x, y)
+        vanishes = x.equals(0) & (y > 0)
+        is_right = (_is_ordinary(abs(x)) & is_moderate) | vanishes
+        return _unless(~is_right, where(vanishes, 0, where(x < 0, signed, size)), "pow", x, y)
 
     return _if_any(~(_is_ordinary(x) & is_moderate), size, mended)
 

@@ -67,6 +67,10 @@ _LONG: dict[str, Callable[..., Value]] = {
     **{name: in_double(getattr(normal, name)) for name in ("erf", "erfc", "ndtr")},
     "log2": in_double(lambda x: elementary.scaled_log(x, elementary.LOG2_E, "log2")),
     "log10": in_double(lambda x: elementary.scaled_log(x, elementary.LOG10_E, "log10")),
+    "log, high": lambda x: elementary.long_log(abs(x))[0],
+    "log, low": lambda x: elementary.long_log(abs(x))[1],
+    "log, from parts": lambda x, high: elementary.log_edges(x, high, "log"),
+    "power, from parts": elementary.power_from_log,
     "remainder": _remainder,
 }
 
