@@ -7,7 +7,7 @@ import pytest
 import scipy.optimize
 import scipy.sparse
 from hypothesis import given, settings, strategies as st
-from sklearn.linear_model import ElasticNet, LogisticRegression, QuantileRegressor
+from sklearn.linear_model import ElasticNet, LassoLars, LogisticRegression, QuantileRegressor, Ridge
 from sklearn.svm import SVC
 
 import downslope as ds
@@ -232,3 +232,13 @@ def test_column_sums_see_through_factors_and_signs():
 def test_which_models_have_a_linear_core(model, has_core):
     problem = ds.Problem(model, np.eye(3), np.ones(3), init={"w": np.ones(3)})
     assert (linear_core(problem.objective.graph) is not None) == has_core
+
+
+@pytest.mark.parametrize("l1_ratio", [0, 1], ids=["ridge", "lasso"])
+def test_spectra_with_more_columns_than_rows(l1_ratio):
+    rng = np.random.default_rng(0)
+    X = np.cumsum(rng.normal(size=(60, 700)), 1)
+    y = X[:, [50, 200]] @ [0.1, -0.1] + rng.normal(size=60)
+    exact = (LassoLars(0.002) if l1_ratio else Ridge(0.002 * 60)).fit(X, y)
+    ours = ds.LinearRegressor(alpha=0.002, l1_ratio=l1_ratio).fit(X, y)
+    assert ours.coef_ == pytest.approx(exact.coef_, abs=1e-5)

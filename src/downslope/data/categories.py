@@ -133,12 +133,20 @@ def _distinct(column: np.ndarray) -> np.ndarray:
     distinct = np.empty(0, column.dtype)
     pending: list[np.ndarray] = []
     for part in chunks(len(column)):
-        pending.append(np.unique(column[part]))
+        pending.append(_unique(column[part]))
         # Merging only once the backlog is as long as the result keeps the total work n log n.
         if sum(map(len, pending)) >= len(distinct):
             distinct, pending = np.unique(np.concatenate([distinct, *pending])), []
     distinct = np.unique(np.concatenate([distinct, *pending]))
     return distinct[~np.isnan(distinct)]
+
+
+def _unique(values: np.ndarray) -> np.ndarray:
+    """Class labels are mostly a few small numbers, which are far quicker counted than hashed."""
+    if values.dtype.kind in "iub" and values.min() >= -1 and values.max() < 1 << 12:
+        counts = np.bincount(values.ravel().astype(np.intp) + 1)
+        return (np.flatnonzero(counts) - 1).astype(values.dtype)
+    return np.unique(values)
 
 
 def _as_number(level: Any) -> Any:

@@ -16,10 +16,10 @@ from downslope.api.clusters import Measure, k_means, one_entry_each
 from downslope.api.fit import Fit
 from downslope.data.rows import Rows, is_sparse, looks_finite
 from downslope.data.scratch import allocate
+from downslope.data.used_columns import UsedColumns
 from downslope.estimators.base import Estimator, read_weights
 from downslope.estimators.blocks import lazy_on_dask
 from downslope.methods.auto import Auto
-from downslope.methods.clusters.columns import UsedColumns
 from downslope.methods.clusters.lloyd import Assignment, Lloyd, few_points_note
 from downslope.methods.clusters.model import ARRAY, CENTRES
 from downslope.methods.clusters.stream import Stream

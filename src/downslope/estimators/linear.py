@@ -15,6 +15,7 @@ from sklearn.utils.metaestimators import available_if
 
 from downslope.api.problem import Problem
 from downslope.data.rows import Rows, is_sparse, looks_finite
+from downslope.data.used_columns import UsedColumns
 from downslope.estimators.base import (
     Estimator,
     read_weights,
@@ -75,15 +76,6 @@ def _standard_sizes(X: Any, weights: np.ndarray | None) -> np.ndarray:
     )
 
 
-def _columns_worth_keeping(X: Any) -> np.ndarray | None:
-    """The columns in use, if most of a huge number are empty, as after hashing."""
-    if not is_sparse(X) or X.shape[1] < _FEWEST_COLUMNS_TO_NARROW:
-        return None
-    used = np.zeros(X.shape[1], bool)
-    used[X.indices] = True
-    return np.flatnonzero(used) if 0 < np.count_nonzero(used) < len(used) / 2 else None
-
-
 class _Linear(Estimator):
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         "alpha": [Interval(Real, 0, None, closed="left"), None],
@@ -127,10 +119,11 @@ class _Linear(Estimator):
             w, b = (np.require(each, np.float64, ["C", "W"]) for each in self._parameters())
         if is_hand_set or not partial:
             problem = self._problem(X, y, weights, goal, {"w": w, "b": b})
+            used = None if is_hand_set else UsedColumns(X, fewest=_FEWEST_COLUMNS_TO_NARROW)
             if self._fits_outputs_apart(X, problem):
                 w, b = self._output_by_output(X, y, weights, goal)
-            elif not is_hand_set and (kept := _columns_worth_keeping(X)) is not None:
-                w[kept], b = self._on_columns(kept, X, y, weights, goal)
+            elif used and used.kept is not None:
+                w[used.kept], b = self._on_columns(used.kept, used.narrow(X), y, weights, goal)
             else:
                 fit = (
                     self._run_one_epoch(problem, self._bookmark) if partial else self._run(problem)
@@ -172,11 +165,8 @@ class _Linear(Estimator):
         return w, b
 
     def _on_columns(
-        self, kept: np.ndarray, X: Any, y: Any, weights: Any, goal: Goal
+        self, kept: np.ndarray, narrow: Any, y: Any, weights: Any, goal: Goal
     ) -> tuple[np.ndarray, np.ndarray]:
-        places = np.empty(X.shape[1], X.indices.dtype)
-        places[kept] = np.arange(len(kept))
-        narrow = type(X)((X.data, places[X.indices], X.indptr), (X.shape[0], len(kept)))
         self._scale = None if self._scale is None else self._scale[kept]
         init = {"w": np.zeros((len(kept), *self._outputs)), "b": np.zeros(self._outputs)}
         fit = self._run(self._problem(narrow, y, weights, goal, init))

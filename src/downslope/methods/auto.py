@@ -21,6 +21,7 @@ from downslope.problem.partitions import Partitions
 
 _SMALL_HESSIAN_WORK = 4e6  # Products: about a millisecond, so Newton's further digits are free.
 SMALL_WORK_AT_CORNERS = 4e7  # On few rows, corners take L-BFGS thousands of steps.
+_MOST_FOR_A_RESCUE = 2000  # Parameters for which Newton takes over where L-BFGS crawls.
 _MOST_RAGGED = 100  # Parameters of a network or of clusters, which take Newton hundreds of steps.
 _MOST_COLUMNS_FOR_NEWTON = 80  # Measured on correlated columns, where the two take equally long.
 _MOST_COLUMNS_FOR_BORROWING = 400  # The same, if only a batch of the rows needs Hessians.
@@ -52,22 +53,32 @@ class Auto:
     def minimise(self, objective: Objective, run: Run) -> Solution:
         if is_k_means(objective):
             return Lloyd(steps=self.steps or Lloyd.steps).minimise(objective, run)
-        core = linear_core(objective.graph)
-        is_ragged = has_layers(objective.graph) or picks_nearest(objective.graph)
-        if objective.parameters.size > (_MOST_RAGGED if is_ragged else MOST_PARAMETERS):
-            if core is None:
-                return adaptive.solve(objective, run)
-            return wide.solve(objective, run, self.tolerance, self.steps)
-        is_convex = core == objective.graph and not isinstance(objective.graph.loss, OwnLoss)
+        graph, size = objective.graph, objective.parameters.size
+        core = linear_core(graph)
+        is_ragged = has_layers(graph) or picks_nearest(graph)
+        if core is None and size > (_MOST_RAGGED if is_ragged else MOST_PARAMETERS):
+            return adaptive.solve(objective, run)
+        is_convex = core == graph and not isinstance(graph.loss, OwnLoss)
         is_convex &= not objective.penalty.own_slopes
-        attempts = [newton.solve, wide.solve] if is_convex else [newton.solve]
-        if is_convex and not _repays_hessians(objective, run):
-            attempts.reverse()
-        for solve in attempts:
-            solution = solve(objective, run, self.tolerance, self.steps)
+        if size > (_MOST_FOR_A_RESCUE if is_convex else MOST_PARAMETERS):
+            attempts = [(wide.solve, self.steps)]
+        elif not is_convex:
+            attempts = [(newton.solve, self.steps)]
+        else:
+            attempts = [(newton.solve, self.steps), (wide.solve, None)]
+            if size > MOST_PARAMETERS or not _repays_hessians(objective, run):
+                attempts.insert(0, (wide.solve, self.steps or _patience(objective)))
+        for solve, steps in attempts:
+            solution = solve(objective, run, self.tolerance, steps)
             if solution.status != "failed" or self.steps is not None:
                 break
         return solution
+
+
+def _patience(objective: Objective) -> int | None:
+    """The steps after which Hessians would have been cheaper. At corners they never are."""
+    size = objective.parameters.size
+    return None if is_piecewise_linear(objective.graph) else max(500, 2 * size, size**2 // 300)
 
 
 def _repays_hessians(objective: Objective, run: Run) -> bool:

@@ -24,5 +24,8 @@ def has_blown_up(objective: Objective, start: np.ndarray, opening: float, loss: 
     columns = dict(sample.rows.columns)
     if TARGET in columns:
         columns[TARGET] = np.random.default_rng(0).permutation(columns[TARGET])
-    ignorant, first = sample.on(Rows(columns, sample.count)).value(start), objective.value(start)
+    ignorant = sample.on(Rows(columns, sample.count)).value(start)
+    if loss <= (_BLOW_UP - 1) * abs(ignorant):  # Whatever the start's loss, so no pass is needed.
+        return False
+    first = objective.value(start)
     return loss - first > _BLOW_UP * np.fmax(abs(first), abs(ignorant)) > 0

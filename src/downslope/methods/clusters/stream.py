@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from downslope.data.rows import is_sparse
-from downslope.methods.clusters.columns import UsedColumns
+from downslope.data.used_columns import UsedColumns
 from downslope.methods.clusters.search import Search
 from downslope.methods.clusters.survey import Cloud, Position
 from downslope.problem.objective import Objective

@@ -38,6 +38,7 @@ def information_at(
 ) -> Information | None:
     """`known` is a surface, and a point on it so near the solution that its sums will do."""
     theta, layout, loss = solution.theta, objective.parameters, objective.graph.loss
+    # Further variables mark sums that are not those of the true loss on all the rows.
     if known is None or known[0].variables.keys() - {curvature.BASIS} or known[0].is_exact:
         surface = _statistical_surface(objective, theta)
         point = surface.at(theta)

@@ -12,10 +12,10 @@ from downslope.graph.nodes import ZERO
 from downslope.methods.journal import Entry, Journal
 from downslope.methods.newton import relaxing
 from downslope.methods.newton.curvature import has_layers, is_linear
-from downslope.methods.newton.information import information_at
+from downslope.methods.newton.information import TOO_MANY, information_at
 from downslope.methods.newton.kinks import Sharpening, has_corners, rounded, starts_rounded
 from downslope.methods.newton.ladder import Solver, batch_sizes, climb
-from downslope.methods.newton.starts import known_start, search
+from downslope.methods.newton.starts import MOST_PARAMETERS, known_start, search
 from downslope.methods.newton.surface import Point, Surface
 from downslope.methods.newton.trust_region import Goal, Outcome, minimise
 from downslope.methods.solution import Progress, Run, Solution, Status
@@ -266,7 +266,9 @@ class _Attempts:
             if status == "unbounded"
             else "the fit did not end at an optimum"
         )
-        if solved.penalty is not objective.penalty:
+        if len(theta) > MOST_PARAMETERS:
+            solution.no_errors = TOO_MANY
+        elif solved.penalty is not objective.penalty:
             solution.no_errors = "the penalty has corners"
         elif relaxing.has_walls(objective) and (is_rounded or self.is_walled_in(outcome)):
             solution.no_errors = "the model reaches its limit at some row; a bound would avoid that"

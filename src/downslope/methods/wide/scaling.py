@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _GRAM_SPEED = 16  # Products of a Gram matrix that cost as much as one cell does in a pass.
 _GRAM_ROWS = 8  # For each column. With fewer, chance correlations do more harm than true ones.
+_CELLS_FOR_A_STEP = 300_000  # A pass reads so many while Python takes one step.
 _SAMPLED_COLUMNS = 10_000
 _DETERMINED_SHARE = 0.5  # Of the rows: so many entries may look well determined.
 
@@ -23,14 +24,15 @@ class Scaling:
         self.space = space
         self.inverse = np.ones(space.places.shape)
         self.factors: list[tuple[np.ndarray, ...]] = []
-        self.block: tuple[np.ndarray, np.ndarray] | None = None
+        # Entries, the factor of their correlations, and their scales if the diagonal's will not do.
+        self.block: tuple[np.ndarray, np.ndarray, np.ndarray | None] | None = None
         self.sums_to_zero = False
 
     def __call__(self, gradient: np.ndarray) -> np.ndarray:
         step = gradient * self.inverse
         if self.block is not None:
-            members, cholesky = self.block
-            roots = np.sqrt(self.inverse[members])
+            members, cholesky, roots = self.block
+            roots = np.sqrt(self.inverse[members]) if roots is None else roots
             solved, _ = scipy.linalg.lapack.dpotrs(cholesky, roots * gradient[members])
             step[members] = roots * solved
         for members, direction, curvature in self.factors:
@@ -94,7 +96,8 @@ class Scaling:
         if gram is None:
             return
         width, outputs = gram.shape[0], space.places.shape[1]
-        affordable = passes * objective.count * outputs**0.5 * _GRAM_SPEED / width - width
+        cost = objective.count * outputs**0.5 + _CELLS_FOR_A_STEP / width
+        affordable = passes * cost * _GRAM_SPEED / width - width
         if affordable < min(objective.count, _GRAM_ROWS * width):
             return
         places, owners = sums.places_by_output(objective)
@@ -107,9 +110,11 @@ class Scaling:
 
         matrix = np.triu(upper[np.ix_(in_use, in_use)]) / part.count
         sizes = np.sqrt(matrix.diagonal() + space.l2[members].mean(1))
+        is_short = part.count == objective.count < width and sizes.all()  # Its L2 was evened.
+        roots = 1 / sizes[:, None] if is_short else None
         sizes[(sizes == 0) | np.isin(members, space.anchor)] = np.inf
         matrix /= np.outer(sizes, sizes)
         # Rare columns can look alike in a sample by chance, so it is trusted only so far.
         np.fill_diagonal(matrix, 1 + (1e-3 if part.count < objective.count else 1e-10))
         cholesky, failed = scipy.linalg.lapack.dpotrf(matrix)
-        self.block = None if failed else (members, cholesky)
+        self.block = None if failed else (members, cholesky, roots)

@@ -20,9 +20,7 @@ _SHARED_CURVATURE = 0.1
 # A likelihood's curvature in a column, per row: under the first, its rows are beyond all doubt.
 _SATURATED, _LEAST_CURVATURE = 1e-10, 1e-14
 _FADED = 0.1  # Once a column's curvature falls by more, the pairs overstate it.
-_FAST = (
-    0.05  # If two steps shrink the gain so much, better correlations would not repay their cost.
-)
+_FAST = 0.05  # If two steps shrink the gain so much, better correlations would not repay.
 
 Pair = tuple[np.ndarray, np.ndarray, float]  # A step, the gradient's change, and their product.
 

@@ -14,13 +14,13 @@ _FEWEST = 1024  # So few columns cost little, used or not.
 class UsedColumns:
     """Those in which the rows, or some dense points such as their centres, are not all zero.
 
-    A step's cost is in proportion to the centres' size, and no step moves one in the others.
+    A step's cost is in proportion to the parameters, and no step moves those of the others.
     """
 
-    def __init__(self, X: Any, points: np.ndarray | None = None) -> None:
+    def __init__(self, X: Any, points: np.ndarray | None = None, fewest: int = _FEWEST) -> None:
         self.width = X.shape[1]
         self.kept: np.ndarray | None = None
-        if not is_sparse(X) or self.width <= _FEWEST:
+        if not is_sparse(X) or self.width <= fewest:
             return
         used: Any = np.zeros(self.width, bool) if points is None else points.any(0)
         used[X.indices] = True
@@ -35,8 +35,10 @@ class UsedColumns:
             return matrix
         if not is_sparse(matrix):
             return matrix[:, self.kept]
-        places = np.searchsorted(self.kept, matrix.indices).astype(matrix.indices.dtype)
-        return type(matrix)((matrix.data, places, matrix.indptr), (matrix.shape[0], len(self.kept)))
+        places = np.empty(self.width, matrix.indices.dtype)
+        places[self.kept] = np.arange(len(self.kept))
+        parts = matrix.data, places[matrix.indices], matrix.indptr
+        return type(matrix)(parts, (matrix.shape[0], len(self.kept)))
 
     def widen(self, matrix: Any) -> Any:
         if self.kept is None:
