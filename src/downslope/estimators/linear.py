@@ -15,6 +15,7 @@ from sklearn.utils.metaestimators import available_if
 
 from downslope.api.problem import Problem
 from downslope.data.rows import Rows, is_sparse, looks_finite
+from downslope.data.used_columns import UsedColumns
 from downslope.estimators.base import (
     Estimator,
     read_weights,
@@ -42,6 +43,7 @@ from downslope.problem.penalties import L1, L2
 # size, and keeps those of separable classes under ten or so.
 _WEAK_ALPHA = 1e-4
 _MANY_COLUMNS = 5000  # Among so many, one that is mostly zeros is rare; among fewer, it takes more.
+_FEWEST_COLUMNS_TO_NARROW = 1 << 21  # On fewer, empty ones cost less than compiling anew does.
 _REGRESSION_LOSSES = {
     "squared": lambda _: losses.Squared(),
     "squared_error": lambda _: losses.Squared(),
@@ -117,8 +119,11 @@ class _Linear(Estimator):
             w, b = (np.require(each, np.float64, ["C", "W"]) for each in self._parameters())
         if is_hand_set or not partial:
             problem = self._problem(X, y, weights, goal, {"w": w, "b": b})
+            used = None if is_hand_set else UsedColumns(X, fewest=_FEWEST_COLUMNS_TO_NARROW)
             if self._fits_outputs_apart(X, problem):
                 w, b = self._output_by_output(X, y, weights, goal)
+            elif used and used.kept is not None:
+                w[used.kept], b = self._on_columns(used.kept, used.narrow(X), y, weights, goal)
             else:
                 fit = (
                     self._run_one_epoch(problem, self._bookmark) if partial else self._run(problem)
@@ -158,6 +163,15 @@ class _Linear(Estimator):
         self.n_iter_ = max(fit.steps for fit in fits)
         w, b = (np.stack([fit.params[name] for fit in fits], -1) for name in init)
         return w, b
+
+    def _on_columns(
+        self, kept: np.ndarray, narrow: Any, y: Any, weights: Any, goal: Goal
+    ) -> tuple[np.ndarray, np.ndarray]:
+        self._scale = None if self._scale is None else self._scale[kept]
+        init = {"w": np.zeros((len(kept), *self._outputs)), "b": np.zeros(self._outputs)}
+        fit = self._run(self._problem(narrow, y, weights, goal, init))
+        self.n_iter_ = fit.steps
+        return fit.params["w"], np.asarray(fit.params["b"])
 
     def _problem(self, X: Any, y: Any, weights: Any, goal: Goal, init: Any) -> Problem:
         if goal.is_standardised and self._scale is None:
