@@ -24,6 +24,7 @@ from downslope.problem.objective import Objective, RowGraph
 
 _HALF_WIDTH = variable("half the width of corners")
 _NARROWING = 2  # When the multipliers alone do not halve the gap.
+_FAR_OFF = 10  # Times the present loss.
 _DESCENT_SHARE = 0.1  # Of the duality gap, which one descent may leave undone.
 
 
@@ -69,14 +70,16 @@ class Corners:
         }
         with_multipliers = Rows({**rows.columns, **self.columns}, rows.count)
         self.smooth = replace(objective, graph=graph, rows=with_multipliers, passes={})
-        self.half_width = np.array(Sharpening(objective, theta).widths_holding(theta, 0.5).max())
+        self.gauge = Sharpening(objective, theta)
+        self.half_width = np.array(self.gauge.widths_holding(theta, 0.5).max())
         self.widths = np.full(len(gaps), 2 * self.half_width)
         self.variables = {WIDTHS: self.widths, _HALF_WIDTH.detail: self.half_width}
 
     def descend(self, search: Search, space: Space, tolerance: float) -> Ending:
         """Until the duality gap is within a relative `tolerance`."""
         gap = opening = abs(self.objective.value(space.theta_of(search.point.position)))
-        widest = float(self.half_width)
+        widest, is_first = float(self.half_width), True
+        rounding = 1e-13 * opening
         while gap:
             before = gap
             # Narrow corners make every step short, so a small gain then proves less.
@@ -85,12 +88,20 @@ class Corners:
                 return ending
             theta = space.theta_of(search.point.position)
             loss, gap = abs(self.objective.value(theta)), self._update_multipliers(theta)
-            if max(gap, _DESCENT_SHARE * before) <= tolerance * loss + 1e-13 * opening or not loss:
+            if max(gap, _DESCENT_SHARE * before) <= tolerance * loss + rounding or not loss:
                 break
-            if gap > before / 2:
-                self.half_width /= _NARROWING
-                self.widths /= _NARROWING
-            gap = float(np.clip(gap, before / 10, before))
+            narrowing, size = _NARROWING if gap > before / 2 else 1.0, before / 10
+            if (
+                is_first and loss < opening / _FAR_OFF
+            ):  # The widths were those of an offset, now gone.
+                typical = min(self.gauge.widths_holding(theta, 0.5).max(), widest)
+                narrowing, widest, opening = self.half_width / typical, typical, loss
+                gap = size = before = loss
+            else:
+                is_first = False
+            self.widths /= narrowing
+            self.half_width /= narrowing
+            gap = float(np.clip(gap, size, before))
             search.point = space.at(search.point.position)
         return "converged"
 
