@@ -222,7 +222,7 @@ def predictions():
 
 
 def plain_sgd():
-    """One epoch of the same update: scikit-learn's loss is half ours, so its rate is twice."""
+    """One epoch of the same update."""
     cases = [("20", "shuffle", 4), ("20", "blocks", 8), ("200", "shuffle", 2.5)]
     for name, sampling, target in [*cases, ("1M sparse", "shuffle", 2.5)]:
         if name.isdigit():
@@ -230,7 +230,7 @@ def plain_sgd():
         else:
             X, y = sparse(500_000, 1_000_000)
         ours = ds.LinearRegressor(method=ds.SGD(1e-4, batch_size=1, epochs=1, sampling=sampling))
-        peer = SGDRegressor(penalty=None, learning_rate="constant", eta0=2e-4, max_iter=1, tol=None)
+        peer = SGDRegressor(penalty=None, learning_rate="constant", eta0=1e-4, max_iter=1, tol=None)
         yield race(
             f"SGD epoch at batch 1, {name} columns, {sampling}",
             lambda X=X, y=y, ours=ours: ours.fit(X, y),

@@ -258,6 +258,16 @@ def test_a_stream_goes_on_from_a_fit(estimator):
     assert streamed(estimator, X[500:], y[500:], 50).predict(X) == pytest.approx(expected, abs=0.02)
 
 
+def test_plain_sgd_takes_scikit_learns_steps():
+    X, y = np.split(np.random.default_rng(0).normal(size=(200, 4)), [3], 1)
+    method = ds.SGD(0.01, batch_size=1, sampling="sequential", epochs=2)
+    ours = ds.LinearRegressor(alpha=0.1, method=method).fit(X, y[:, 0])
+    theirs = peers.SGDRegressor(
+        alpha=0.1, learning_rate="constant", eta0=0.01, shuffle=False, max_iter=2, tol=None
+    )
+    assert ours.coef_ == pytest.approx(theirs.fit(X, y[:, 0]).coef_)
+
+
 def test_a_hand_set_stream_is_the_same_as_one_epoch():
     X, y = data()
     labels = np.sort(np.digitize(y, [-1, 1]))

@@ -62,6 +62,11 @@ def linear(X: Any, w: Any, b: Any) -> Any:
     return X @ w + b
 
 
+class _HalfSquared(losses.Squared):
+    def __call__(self, prediction: Any, y: Any) -> Any:
+        return super().__call__(prediction, y) / 2
+
+
 def _standard_sizes(X: Any, weights: np.ndarray | None) -> np.ndarray:
     """Each column's standard deviation; but rare ones count as if they were less so.
 
@@ -186,7 +191,8 @@ class _Linear(Estimator):
     def _goal(self, loss: losses.Loss) -> Goal:
         is_standardised = self.alpha is None and "classes" in loss.target
         alpha = _WEAK_ALPHA if is_standardised else self.alpha or 0.0
-        alpha *= 2 if isinstance(loss, losses.Squared) else 1  # Theirs goes with half of it.
+        if isinstance(loss, losses.Squared):  # scikit-learn's rate and alpha go with half of it.
+            loss, alpha = (_HalfSquared(), alpha) if self._is_hand_set else (loss, 2 * alpha)
         return Goal(loss, alpha * self.l1_ratio, alpha * (1 - self.l1_ratio), is_standardised)
 
     def _keep(self, w: np.ndarray, b: np.ndarray) -> None:
