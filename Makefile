@@ -29,7 +29,7 @@ lint:
 	$(RUN) -m mypy
 	$(VENV)/bin/lint-imports
 
-# Half an hour, 25 GB of disk, and a machine with nothing else to do.
+# A quarter of an hour, 25 GB of disk, and a machine with nothing else to do.
 benchmarks:
 	$(call environment,downslope dask faiss glum jax lmfit optax torch vowpalwabbit,.[bench])
 	$(RUN) -m benchmarks --write

@@ -57,8 +57,9 @@ class Row:
 
 
 def _duration(seconds: float) -> str:
+    seconds = float(f"{seconds:.2g}")
     size, unit = (1, "s") if seconds >= 1 else (1e-3, "ms") if seconds >= 1e-3 else (1e-6, "µs")
-    return f"{float(f'{seconds / size:.2g}'):g} {unit}"
+    return f"{seconds / size:g} {unit}"
 
 
 def run_topic(topic: str) -> list[Row]:
