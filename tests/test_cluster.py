@@ -190,7 +190,7 @@ def sorted_classes():
         ds.LinearClassifier("hinge"),
         ds.ModelRegressor(lambda X, a, b: a * X[:, 0] + b),
     ],
-    ids=repr,
+    ids=["squared", "quantile", "softmax", "hinge", "model"],
 )
 def test_estimators_fit_and_predict_where_the_rows_live(estimator, client):
     X, labels, numbers = sorted_classes()
