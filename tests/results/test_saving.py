@@ -293,3 +293,14 @@ def test_damage_is_noticed_or_does_no_harm(tmp_path_factory, data):
     with contextlib.suppress(ValueError):
         loaded, whole = ds.load(path), ds.load(VERSION_1)
         assert (loaded.params, repr(loaded)) == (whole.params, repr(whole))
+
+
+def test_local_steps_go_on_from_a_file(tmp_path):
+    def after(rounds, **keywords):
+        method = ds.LocalSteps(ds.Adam(0.05), rounds)
+        return ds.fit("y ~ a*x", TABLE, init={"a": 0}, method=method, **keywords)
+
+    after(2).save(tmp_path / "done.fit")
+    after(2, callback=lambda fit: fit.save(tmp_path / "running.fit"))
+    for name in ("done.fit", "running.fit"):
+        assert ds.load(tmp_path / name).resume(TABLE).params == after(4).params

@@ -48,7 +48,8 @@ def resume(
             )
     solution = fit.result.solution
     bookmark = solution.bookmark if _is_same_rule(setup["method"], fit.setup["method"]) else None
-    if bookmark and solution.status == "running" and budget == (None, None):
+    is_unfinished = solution.status == "running" and isinstance(setup["method"], Descent)
+    if bookmark and is_unfinished and budget == (None, None):
         budget = None, max(bookmark.last_step - bookmark.step, 0)
     setup["method"] = _with_budget(setup["method"], *budget)
     with reading_with(watching["threads"]):

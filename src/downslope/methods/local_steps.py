@@ -80,7 +80,7 @@ class LocalSteps:
             share = objective.rows.folded(
                 partial(_round, method, objective.without_rows(), mark), _added
             )
-            values = {name: total / share.rows for name, total in share.values.items()}
+            values = {name: np.asarray(total / share.rows) for name, total in share.values.items()}
             mark = replace(mark, values=values, step=share.steps, position=mark.position + 1)
             objective.visits[0] += share.visits
             theta = graph.theta(values)
