@@ -1,9 +1,70 @@
 """Fit any NumPy model or formula by compiled stochastic gradient descent."""
 
-import lazy_loader
+# Each name loads on first use, so that neither `downslope --help` nor a plain fit waits for
+# libraries that it does not need.
+lazy from downslope import plot
+lazy from downslope.api.clusters import cluster
+lazy from downslope.api.fit import Fit, FitError, UnboundedWarning
+lazy from downslope.api.problem import Problem, fit
+lazy from downslope.api.saved import load
+lazy from downslope.data.files import Files
+lazy from downslope.estimators.kmeans import KMeans
+lazy from downslope.estimators.linear import LinearClassifier, LinearRegressor
+lazy from downslope.estimators.model import ModelRegressor
+lazy from downslope.estimators.networks import MLPClassifier, MLPRegressor
+lazy from downslope.methods.auto import Auto
+lazy from downslope.methods.clusters.lloyd import Lloyd
+lazy from downslope.methods.local_steps import LocalSteps
+lazy from downslope.methods.rules import SGD, AdaGrad, Adam, Descent, RMSProp
+lazy from downslope.methods.schedules import Cosine, Exponential, InversePower, StepDecay, WarmUp
+lazy from downslope.methods.stops import Box, GradientNorm, Plateau
+lazy from downslope.problem.losses import EpsilonInsensitive, Huber, Quantile
+lazy from downslope.problem.penalties import L1, L2, ElasticNet
+lazy from downslope.problem.untraced import Differences
+lazy from downslope.scipy_fit import curve_fit
+lazy from downslope.studies import study
 
 __version__ = "0.1.0"
 
-# The public names are listed in `__init__.pyi`. Each loads on first use, so that neither
-# `downslope --help` nor a plain fit waits for libraries that it does not need.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__ = [
+    "L1",
+    "L2",
+    "SGD",
+    "AdaGrad",
+    "Adam",
+    "Auto",
+    "Box",
+    "Cosine",
+    "Descent",
+    "Differences",
+    "ElasticNet",
+    "EpsilonInsensitive",
+    "Exponential",
+    "Files",
+    "Fit",
+    "FitError",
+    "GradientNorm",
+    "Huber",
+    "InversePower",
+    "KMeans",
+    "LinearClassifier",
+    "LinearRegressor",
+    "Lloyd",
+    "LocalSteps",
+    "MLPClassifier",
+    "MLPRegressor",
+    "ModelRegressor",
+    "Plateau",
+    "Problem",
+    "Quantile",
+    "RMSProp",
+    "StepDecay",
+    "UnboundedWarning",
+    "WarmUp",
+    "cluster",
+    "curve_fit",
+    "fit",
+    "load",
+    "plot",
+    "study",
+]

@@ -1,7 +1,5 @@
 """`curve_fit`, with SciPy's signature, return values and exceptions."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """`study`: one problem fitted with many learning rates, batch sizes, samplings and seeds."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 import os
@@ -20,6 +18,7 @@ from downslope.methods.stops import Plateau
 from downslope.problem.names import unknown
 from downslope.results.comparison import Comparison, Setting, short_names
 from downslope.results.pages import render
+lazy from downslope import plot
 
 _POWERS = {None: 0.0, "sqrt": 0.5, "linear": 1.0}
 
@@ -50,16 +49,12 @@ class Study:
 
     def plot(self, show: str | None = None, **keywords: Any) -> Any:
         """See `ds.plot.sweep`; `show="paths"` is `ds.plot.paths`."""
-        from downslope import plot
-
         if show == "paths":
             return plot.paths(self, **keywords)
         return plot.sweep(self, show, **keywords)
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page with the best setting, the pictures and the table."""
-        from downslope import plot
-
         plot.write_study_report(self, path)
 
     def __repr__(self) -> str:

@@ -92,6 +92,6 @@ def test_any_formula_is_read_or_refused(text):
     rows = {"x": [1.0, 2.0, 3.0], "y": [2.0, 4.0, 7.0], "g": ["s", "t", "s"]}
     try:
         problem = ds.Problem(f"y ~ {text}", rows)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return
     assert problem.objective.model.definition.sources.keys() <= {"x", "y", "g"}

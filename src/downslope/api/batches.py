@@ -1,7 +1,5 @@
 """A fit's predictions for files of any size, as a table that comes a block of rows at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -20,6 +18,7 @@ from downslope.data.text import Role
 from downslope.methods.clusters.model import NearestCentre
 from downslope.problem.definitions import column_named
 from downslope.problem.model import Model
+lazy from downslope.api.clusters import labels
 
 
 @dataclass
@@ -72,8 +71,6 @@ def _outputs(fit: Fit, rows: Table, wanted: Wanted) -> dict[str, pa.Array]:
     model, values = fit.result.model, fit.predict(rows)
     columns: dict[str, pa.Array] = {}
     if isinstance(model.definition, NearestCentre):
-        from downslope.api.clusters import labels
-
         found = labels(fit, rows).astype(np.int64)
         columns = {"cluster": to_arrow(found, found < 0), "distance": to_arrow(np.sqrt(values))}
     elif fit.classes is not None:

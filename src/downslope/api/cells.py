@@ -1,7 +1,5 @@
 """Carries out the runs of a study: short ones in a sprint, and long ones on threads."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -126,7 +124,7 @@ class Runs:
             if bar:
                 bar.close(None)
 
-    def _fits_in_turn(self, cells: list[Cell]) -> Generator[Fit, None, None]:
+    def _fits_in_turn(self, cells: list[Cell]) -> Generator[Fit]:
         """One after another, until they prove slow enough for threads to pay."""
         # The user's own function may not be safe to call from two threads.
         workers = 1 if self.problem.objective.calls_python else self.threads or available_threads()

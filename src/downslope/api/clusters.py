@@ -1,7 +1,5 @@
 """k-means on an array or on a table's columns, and new rows' places among the centres."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from numbers import Integral

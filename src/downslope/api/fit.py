@@ -1,7 +1,5 @@
 """`Fit`, the result of a fit, and the errors that carry one."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from functools import cached_property
@@ -15,6 +13,9 @@ from downslope.results.pages import render
 from downslope.results.recipes import described, rebuilt
 from downslope.results.result import History, Result
 from downslope.results.summary import Summary
+lazy from downslope.api.resuming import resume
+lazy from downslope.plot import picture, write_report
+lazy from downslope.results.saving import save
 
 
 class Fit:
@@ -98,20 +99,14 @@ class Fit:
 
         The fit is drawn over its own rows, or over `data` and `y`. A loaded fit has no rows.
         """
-        from downslope.plot import picture
-
         return picture(self, data, y, ax=ax, **keywords)
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page with the verdict, the parameters and pictures."""
-        from downslope.plot import write_report
-
         write_report(self, path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `ds.load`, whole or not at all. It holds no code and no rows."""
-        from downslope.results.saving import save
-
         save(path, self.result, self.setup)
 
     def resume(
@@ -140,8 +135,6 @@ class Fit:
             method, loss, penalty, weights, sigma, gradient: By default, as before. Arrays of rows
                 must be given again, and so must functions of your own if the fit was saved.
         """
-        from downslope.api.resuming import resume
-
         rows = {"y": y, "weights": weights, "sigma": sigma}
         return resume(
             self,

@@ -1,7 +1,5 @@
 """`Problem`, and its shorthand `fit`."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal

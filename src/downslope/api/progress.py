@@ -1,7 +1,5 @@
 """What a running fit shows: a bar once it has lasted a second, or a table of steps."""
 
-from __future__ import annotations
-
 import copy
 import math
 import sys
@@ -9,6 +7,8 @@ import time
 from typing import Any
 
 import numpy as np
+lazy from rich import progress
+lazy from rich.console import Console
 
 from downslope.methods.solution import Method, Progress, Trail
 from downslope.problem.parameters import Parameters
@@ -57,9 +57,6 @@ class Bar:
 
 
 def _new_bar(has_end: bool) -> Any:
-    from rich import progress
-    from rich.console import Console
-
     # A notebook paints standard error red, and needs no widget to redraw one line.
     stream = sys.stdout if _in_notebook() else sys.stderr
     console = Console(file=stream, force_terminal=True, force_jupyter=False)

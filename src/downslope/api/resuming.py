@@ -1,7 +1,5 @@
 """Goes on from a fit, on the same rows or on others."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import fields, replace
 from typing import Any

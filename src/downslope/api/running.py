@@ -1,7 +1,5 @@
 """One run of a method on an objective: what watches it, and the fit that it ends in."""
 
-from __future__ import annotations
-
 import os
 import time
 import warnings

@@ -10,6 +10,7 @@ import warnings
 from typing import Any
 
 import click
+lazy from click.shell_completion import shell_complete
 
 import downslope as ds
 from downslope.cli import fitting, predicting, studying
@@ -37,8 +38,6 @@ _SHELLS = ("bash", "zsh", "fish")
 
 def _print_completion(context: click.Context, _: click.Parameter, shell: str | None) -> None:
     if shell is not None:
-        from click.shell_completion import shell_complete
-
         source = f"{shell}_source"
         context.exit(
             shell_complete(context.command, {}, "downslope", "_DOWNSLOPE_COMPLETE", source)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import downslope as ds
 from downslope.cli import options, output, values
 from downslope.cli.options import Posing, Reading, Showing, Stepping, Watching
+lazy from downslope.api import clusters
 
 
 def fit(
@@ -112,8 +113,6 @@ def cluster(
       downslope cluster shops.xlsx -k 3 --columns sales,visits --save shops.fit
       downslope predict shops.fit shops.xlsx --keep name
     """
-    from downslope.api import clusters
-
     data, names = reading.open(paths), values.items(columns) or None
     output.check_destinations(data, showing, save)
     output.deliver(

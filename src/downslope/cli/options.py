@@ -10,6 +10,9 @@ from typing import Annotated, Any, Literal
 import downslope as ds
 from downslope.cli import values
 from downslope.cli.groups import Spelling
+lazy from downslope.data.scratch import FOLDER_VARIABLE
+lazy from downslope.data.threads import checked_threads, reading_threads
+lazy from downslope.problem.losses import LOSSES
 
 Text = str | None
 Texts = tuple[str, ...]
@@ -46,9 +49,6 @@ class Reading:
 
     def open(self, paths: Sequence[str]) -> Any:
         """The files as a table. Also sets the scratch folder and the threads for this process."""
-        from downslope.data.scratch import FOLDER_VARIABLE
-        from downslope.data.threads import checked_threads, reading_threads
-
         if self.scratch is not None:
             if not self.scratch.is_dir():
                 raise ValueError(f"--scratch names {self.scratch}, which is not a folder.")
@@ -109,8 +109,6 @@ class Posing:
         return paths, last
 
     def problem(self, model: Any, data: Any) -> Any:
-        from downslope.problem.losses import LOSSES
-
         on = values.items(self.penalty_on) or None
         penalties = {"l2": ds.L2, "l1": ds.L1, "elastic_net": ds.ElasticNet}
         gradients: dict[str, Any] = {"auto": lambda: "auto", "finite": ds.Differences}

@@ -11,7 +11,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+lazy import matplotlib
+lazy import numpy as np
+lazy from rich.console import Console
+lazy from rich.live import Live
+lazy from rich.spinner import Spinner
+
 from downslope.cli.options import Showing
+lazy from downslope.api.fit import FitError
+lazy from downslope.api.progress import PATIENCE
+lazy from downslope.results.summary import Summary
 
 _PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".eps", ".tif", ".tiff", ".webp")
 
@@ -40,16 +49,10 @@ def spinner(activity: str, is_wanted: bool) -> Iterator[None]:
     if not is_wanted or not sys.stderr.isatty():
         yield
         return
-    from downslope.api.progress import PATIENCE
-
     done = threading.Event()
 
     def spin() -> None:
         if not done.wait(PATIENCE):
-            from rich.console import Console
-            from rich.live import Live
-            from rich.spinner import Spinner
-
             console = Console(stderr=True)
             with Live(
                 Spinner("dots", activity), console=console, transient=True, redirect_stdout=False
@@ -87,8 +90,6 @@ def _plain(value: Any) -> Any:
 
 
 def fit_as_dict(fit: Any) -> dict[str, Any]:
-    from downslope.results.summary import Summary
-
     summary, result = Summary.of(fit.result), fit.result
     return {
         "status": fit.status,
@@ -113,8 +114,6 @@ def fit_as_dict(fit: Any) -> dict[str, Any]:
 
 def deliver(run: Callable[[], Any], showing: Showing, save: Path | None) -> None:
     """Run a fit and hand it over."""
-    from downslope.api.fit import FitError
-
     try:
         fit = run()
     except FitError as error:
@@ -135,12 +134,8 @@ def deliver(run: Callable[[], Any], showing: Showing, save: Path | None) -> None
 def draw(result: Any, showing: Showing) -> None:
     """Write the picture and the page of a fit or a study."""
     if showing.plot is not None or showing.report is not None:
-        import matplotlib
-
         matplotlib.use("agg")  # No window, even where there is a screen.
     if showing.plot is not None:
-        import numpy as np
-
         np.ravel(result.plot())[0].figure.savefig(showing.plot, dpi=150, bbox_inches="tight")
     if showing.report is not None:
         result.report(showing.report)

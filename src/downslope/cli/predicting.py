@@ -6,6 +6,8 @@ from typing import Annotated
 from downslope.cli import options, output, values
 from downslope.cli.fitting import load
 from downslope.cli.options import Reading, Showing, Text, Texts
+lazy from downslope.api.batches import Wanted, predictions
+lazy from downslope.data.writing import write_table
 
 _DESTINATION = "A .csv, .tsv or .parquet file; by default, CSV on standard output."
 _SIGMA = "The new rows' error bars, for a prediction interval."
@@ -33,9 +35,6 @@ def predict(
       downslope predict sold.fit 'offers/*.parquet' --keep id -o scores.parquet
       downslope predict decay.fit new.csv --model model.py:decay
     """
-    from downslope.api.batches import Wanted, predictions
-    from downslope.data.writing import write_table
-
     if sigma is not None and interval != "prediction":
         raise ValueError("--sigma is for --interval prediction.")
     fit, data = load(saved, model), reading.open(paths)

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 import downslope as ds
 from downslope.cli import options, output, values
 from downslope.cli.options import Posing, Reading, Showing, Stepping, Text, Texts
+lazy from downslope.data.arrow import text_array, to_arrow
+lazy from downslope.data.writing import write_table
 
 
 def _varied(metavar: str, help: str) -> object:
@@ -86,9 +88,6 @@ def _as_dict(result: Any) -> dict[str, Any]:
 
 
 def _write_runs(table: dict[str, Any], path: Path) -> None:
-    from downslope.data.arrow import text_array, to_arrow
-    from downslope.data.writing import write_table
-
     columns = {
         name: to_arrow(column) if column.dtype.kind in "fi" else text_array([*map(str, column)])
         for name, column in table.items()

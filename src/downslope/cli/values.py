@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+lazy from downslope.problem.calls import users_line
+lazy from downslope.problem.names import unknown
+
 _USERS_CODE = re.compile(r"(?P<path>.+\.py):(?P<name>\w+)")
 USERS_MODULE = "__downslope_model__"  # Not "__main__", so that a script's own work does not run.
 
@@ -34,7 +37,7 @@ def value(text: str) -> Any:
     for read in (int, float, json.loads):
         try:
             return read(text.lower())
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             continue
     return text
 
@@ -62,8 +65,6 @@ def numbers(text: str | None, option: str) -> list[Any] | None:
 
 def built(text: str, option: str, makers: Mapping[str, Callable[..., Any]], /, **given: Any) -> Any:
     """Call the maker that `name:1.5,key=2` names, or fetch what `file.py:name` does."""
-    from downslope.problem.names import unknown
-
     if _USERS_CODE.fullmatch(text):
         own = from_users_file(text, option)
         if isinstance(own, type):
@@ -91,9 +92,6 @@ def built(text: str, option: str, makers: Mapping[str, Callable[..., Any]], /, *
 
 def from_users_file(text: str, option: str) -> Any:
     """Run the user's Python file, and return what it calls by the name after the colon."""
-    from downslope.problem.calls import users_line
-    from downslope.problem.names import unknown
-
     match = _USERS_CODE.fullmatch(text)
     if match is None:
         raise ValueError(f"{option} takes a file and a name, as in model.py:decay, not {text!r}.")

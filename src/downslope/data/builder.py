@@ -9,6 +9,7 @@ from downslope.data.columns import Column
 from downslope.data.notation import MISSING_LABELS, Notation
 from downslope.data.scratch import GrowingArray, chunks
 from downslope.data.text import Locate, Role, not_a_number, settle, spread
+lazy from downslope.data.cells import read_cells
 
 _LARGEST_EXACT_FLOAT = 2.0**53
 
@@ -64,8 +65,6 @@ class ColumnBuilder:
         return np.broadcast_to(np.nan if self._codes is None else np.int32(MISSING), count)
 
     def _append_text(self, cells: pa.Array, locate: Locate) -> None:
-        from downslope.data.cells import read_cells  # Loads Arrow's compute functions.
-
         reading = read_cells(cells.cast(pa.string()), self._notation)
         if not reading.unreadable.any():
             self._append_numbers(reading.values, reading.form, locate)
@@ -151,8 +150,6 @@ def _form_of(kind: pa.DataType) -> str:
 
 def _numbers_if_all_are(column: Categories, notation: Notation) -> Column:
     """Give the labels 3 and 7 as numbers, as a data frame would, but keep 1.1 and 1.10 apart."""
-    from downslope.data.cells import read_cells
-
     reading = read_cells(text_array(column.levels), notation)
     values = reading.values
     if reading.form not in ("numbers", "booleans") or reading.unreadable.any():

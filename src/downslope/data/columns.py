@@ -6,9 +6,11 @@ from decimal import Decimal
 from typing import Any
 
 import numpy as np
+lazy import pyarrow as pa
 
 from downslope.data.categories import MISSING, Categories, as_categories, from_codes, recode
 from downslope.data.scratch import allocate, chunks
+lazy from downslope.data.arrow import from_arrow
 
 __all__ = ["Categories", "Column", "as_categories", "as_column", "is_categorical", "recode"]
 
@@ -36,8 +38,6 @@ def as_column(values: Any, name: str) -> Column:
     if library == "pandas" and not is_frame and hasattr(values, "dtype"):
         return _from_pandas(values, name)
     if library in ("polars", "pyarrow", "narwhals") and not is_frame:
-        from downslope.data.arrow import from_arrow
-
         return from_arrow(values if library == "pyarrow" else values.to_arrow(), name)
     try:
         array = np.asarray(values)
@@ -109,8 +109,6 @@ def _from_pandas(values: Any, name: str) -> Column:
         return with_levels(categorical.codes, categorical.categories.tolist())
     if values.dtype.name.startswith("period"):
         return _from_array(np.asarray(getattr(values, "array", values).to_timestamp()), name)
-    import pyarrow as pa
-
     return as_column(pa.array(values), name)
 
 

@@ -17,6 +17,9 @@ from downslope.data.scratch import GrowingArray
 from downslope.data.sources import Source
 from downslope.data.tables import MemoryTable, Table, match_name
 from downslope.data.text import Locate, Role
+lazy from downslope.data.delimited import DelimitedReader
+lazy from downslope.data.parquet import ParquetReader
+lazy from downslope.data.workbook import WorkbookReader
 
 
 class FileTable(Table):
@@ -46,7 +49,7 @@ class FileTable(Table):
         self._origins = origins
         return {name: builder.finish(self.locate) for name, builder in builders.items()}
 
-    def pieces(self, roles: dict[str, Role], copied: Collection[str] = ()) -> Generator["Piece"]:
+    def pieces(self, roles: dict[str, Role], copied: Collection[str] = ()) -> Generator[Piece]:
         """Read a block of rows at a time, with no scratch files. No role may be `EITHER`."""
         builders = _builders(roles)
         with closing(self._blocks(roles | dict.fromkeys(copied, Role.TEXT))) as blocks:
@@ -137,15 +140,9 @@ def _builders(roles: dict[str, Role]) -> dict[str, ColumnBuilder]:
 def _open(source: Source, files: Files, wanted: Collection[str]) -> FileReader:
     # Each format's library is loaded only when such a file is met.
     if source.is_parquet:
-        from downslope.data.parquet import ParquetReader
-
         return ParquetReader(source, files.notation)
     if source.is_workbook:
-        from downslope.data.workbook import WorkbookReader
-
         return WorkbookReader(source, files, wanted)
-    from downslope.data.delimited import DelimitedReader
-
     return DelimitedReader(source, files, wanted)
 
 

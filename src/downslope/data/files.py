@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from downslope.data.notation import Notation
+lazy from downslope.data.sources import find_sources
 
 if TYPE_CHECKING:
     from downslope.data.sources import Source
@@ -63,10 +64,8 @@ class Files:
         return f"Files({', '.join(map(repr, self.paths))})"
 
     @cached_property
-    def sources(self) -> "list[Source]":
+    def sources(self) -> list[Source]:
         """The files that the paths name. They are kept, since a pipe can be read only once."""
-        from downslope.data.sources import find_sources
-
         return find_sources(self.paths)
 
 

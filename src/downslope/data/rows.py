@@ -1,13 +1,12 @@
 """The rows of a fit: numeric columns of one length, in memory or mapped from disk."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+lazy import scipy.sparse
 
 from downslope.data.scratch import allocate
 
@@ -67,8 +66,6 @@ def _take(column: Any, positions: np.ndarray) -> Any:
 
 def as_csr(matrix: Any, name: str) -> Any:
     """A sparse matrix by rows, checked so that generated code can trust its indices."""
-    import scipy.sparse
-
     if matrix.ndim != 2 or matrix.dtype.kind == "c":
         raise ValueError(f"The sparse matrix {name!r} must have rows and columns of real numbers.")
     try:

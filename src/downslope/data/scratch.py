@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
+lazy import resource
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -113,8 +114,6 @@ def _allow_open_files(count: int) -> None:
     """Each column on disk holds a descriptor, and the usual soft limit is below a wide table's."""
     if os.name != "posix":
         return
-    import resource
-
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = 2 * count + 128
     if soft != resource.RLIM_INFINITY and soft < needed:

@@ -7,12 +7,14 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+lazy import narwhals as nw
 
 from downslope.data.categories import Categories, listing
 from downslope.data.columns import Column, as_column, is_categorical
 from downslope.data.files import Files
 from downslope.data.rows import is_sparse
 from downslope.data.text import Role, settle
+lazy from downslope.data.file_table import FileTable
 
 
 class Table(ABC):
@@ -97,8 +99,6 @@ class FrameTable(MemoryTable):
         super().__init__(frame, frame.collect_schema().names())
 
     def _select(self, keys: list) -> Any:
-        import narwhals as nw
-
         frame = self._source.select(nw.nth([self.names.index(str(key)) for key in keys]))
         if isinstance(frame, nw.LazyFrame):
             frame = frame.collect()
@@ -123,8 +123,6 @@ def as_table(data: Any, wanted: Collection[str] = ()) -> Table | None:
             return None
         data = Files(*data)
     if isinstance(data, Files):
-        from downslope.data.file_table import FileTable
-
         return FileTable(data, wanted)
     return _as_frame_table(data)
 
@@ -159,8 +157,6 @@ def _as_frame_table(data: Any) -> Table | None:
         return MemoryTable(data, data.column_names)
     if library in ("builtins", "scipy", "pandas", "dask"):
         return None
-    import narwhals as nw
-
     frame = nw.from_native(data, pass_through=True)
     return FrameTable(frame) if isinstance(frame, nw.DataFrame | nw.LazyFrame) else None
 

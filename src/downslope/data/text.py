@@ -10,6 +10,8 @@ from downslope.data.categories import Categories, count_codes, from_codes, look_
 from downslope.data.columns import Column
 from downslope.data.notation import MISSING_LABELS, QUANTITY, Notation
 from downslope.data.scratch import chunks
+lazy from downslope.data.arrow import text_array
+lazy from downslope.data.cells import matches, read_cells
 
 Locate = Callable[[int], str]
 _FEW_LEVELS = 5
@@ -39,9 +41,6 @@ def settle(
     )
     if role in (Role.LABELS, Role.TEXT):
         return column
-
-    from downslope.data.arrow import text_array
-    from downslope.data.cells import matches, read_cells
 
     cells = text_array([level.strip() for level in column.levels])
     reading = read_cells(cells, notation or Notation())

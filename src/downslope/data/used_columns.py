@@ -1,7 +1,5 @@
 """Leaves out the columns of a wide sparse matrix that hold nothing, as most do after hashing."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

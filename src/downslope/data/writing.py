@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+lazy import pyarrow.compute as pc
+lazy import pyarrow.parquet as pq
+lazy from pyarrow import csv
 
 from downslope.data.arrow import is_text, text_array
 from downslope.data.atomic import replacing
@@ -56,11 +59,7 @@ class _Lent(io.RawIOBase):
 
 def _writer(sink: Any, schema: pa.Schema, is_parquet: bool, separator: str) -> Any:
     if is_parquet:
-        import pyarrow.parquet as pq
-
         return pq.ParquetWriter(sink, schema)
-    from pyarrow import csv
-
     options = csv.WriteOptions(delimiter=separator, batch_size=1 << 14)
     return csv.CSVWriter(sink, schema, write_options=options)
 
@@ -79,8 +78,6 @@ def _harmless(column: pa.Array) -> pa.Array:
         column = column.cast(pa.string())
     if not is_text(column.type):
         return column
-    import pyarrow.compute as pc
-
     is_formula = pc.and_not(*(pc.match_substring_regex(column, x) for x in (_FORMULA, _NUMBER)))
     return pc.if_else(is_formula, pc.utf8_replace_slice(column, 0, 0, "'"), column)
 

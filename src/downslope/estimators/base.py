@@ -1,7 +1,5 @@
 """What every estimator shares: reading its input, weights and labels, and running a fit."""
 
-from __future__ import annotations
-
 import copy
 from numbers import Integral
 from typing import Any

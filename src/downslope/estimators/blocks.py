@@ -1,7 +1,5 @@
 """Steps that estimators take alike on arrays in memory and on the blocks of Dask arrays."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from functools import partial, wraps
@@ -62,7 +60,7 @@ def as_labels(codes: Any, count: int, X: Any) -> Any:
     return codes if is_dask(X) else Categories(codes, tuple(range(count)))
 
 
-def lazy_on_dask(method: _Method) -> _Method:
+def lazy_on_dask[Method: Callable[..., np.ndarray]](method: _Method) -> _Method:
     """Makes a method that has a result for each row give a Dask array for a Dask collection."""
 
     @wraps(method)
@@ -73,7 +71,7 @@ def lazy_on_dask(method: _Method) -> _Method:
         fitted = copy.deepcopy(estimator)  # A later fit must not change the result.
         return partitions.lazily(partial(either, fitted), X, shown.shape[1:], shown.dtype)
 
-    return cast(_Method, either)
+    return cast(Method, either)
 
 
 def made_up_rows(collection: Any) -> Any:

@@ -1,7 +1,5 @@
 """One chunk of a stream as a small problem: the past's parabola, the new losses and the penalty."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """k-means as a scikit-learn estimator."""
 
-from __future__ import annotations
-
 import warnings
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self, cast

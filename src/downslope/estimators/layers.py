@@ -1,7 +1,5 @@
 """A perceptron as a NumPy model, its first weights, and the rows that it learns from."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Linear models, as scikit-learn estimators."""
 
-from __future__ import annotations
-
 import operator
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -105,7 +103,7 @@ class _Linear(Estimator):
             self.__dict__.pop("coef_", None)
         first = not self.__sklearn_is_fitted__()
         settings = [getattr(self, name) for name in self._parameter_constraints]
-        if first or not all(map(operator.is_, settings, self._checked)):
+        if first or not all(map(operator.is_, settings, self._checked, strict=False)):
             self._validate_params()
             self._checked: list[Any] = settings
         return first

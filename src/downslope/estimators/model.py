@@ -1,7 +1,5 @@
 """A user's own function or formula, as a scikit-learn regressor."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 

@@ -1,7 +1,5 @@
 """The mean and spread of each column, from which estimators take their scales."""
 
-from __future__ import annotations
-
 import operator
 from dataclasses import dataclass
 from functools import reduce

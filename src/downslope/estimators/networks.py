@@ -1,7 +1,5 @@
 """Multi-layer perceptrons, as scikit-learn estimators."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar, Self
 
 import numpy as np

@@ -3,8 +3,6 @@
 The last column is the intercept's.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass

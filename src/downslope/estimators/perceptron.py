@@ -1,7 +1,5 @@
 """What the network estimators share: their arguments, and learning from prepared rows."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real

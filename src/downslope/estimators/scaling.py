@@ -1,7 +1,5 @@
 """How a network scales its inputs and targets, in one fit or along a stream."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any

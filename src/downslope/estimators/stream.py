@@ -5,8 +5,6 @@ added to it, and the sum is minimised. For least squares on few columns that is 
 depends on the columns' units, and a chunk on a new scale cannot make it overshoot.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Constructors for each kind of node. They share, fold and merge as they build."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce as fold_left
 from typing import Any

@@ -1,7 +1,5 @@
 """Remembers what was derived from a graph, so that a repeated fit derives nothing again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
@@ -10,7 +8,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _MOST_LIGHT, _MOST_HEAVY = 256, 12
 
 
-def graph_cache(function: _Function) -> _Function:
+def graph_cache[Function: Callable[..., Any]](function: _Function) -> _Function:
     """`lru_cache` for a function whose first argument is some nodes, or has `is_heavy`.
 
     It keeps only a few graphs that hold large constants, or a user's function and its closure.
@@ -25,4 +23,4 @@ def graph_cache(function: _Function) -> _Function:
                 return heavy(graph, *rest, **named)
         return light(graph, *rest, **named)
 
-    return cast(_Function, cached)
+    return cast(Function, cached)

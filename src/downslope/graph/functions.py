@@ -1,7 +1,5 @@
 """NumPy functions that are no single operation, each written in terms of simpler ones."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

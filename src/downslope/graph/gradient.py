@@ -1,7 +1,5 @@
 """Reverse-mode differentiation. A gradient is just more nodes."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 

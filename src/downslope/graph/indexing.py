@@ -1,7 +1,5 @@
 """Tracing of slices, gathers and the functions that rearrange an array's axes."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Sequence

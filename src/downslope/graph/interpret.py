@@ -1,7 +1,5 @@
 """Evaluates a graph with NumPy. Each value carries its rows on an extra, last axis."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

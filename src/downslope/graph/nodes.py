@@ -4,8 +4,6 @@ A node's shape leaves the row axis out; `per_row` says whether its value differs
 Nodes are interned, so equal expressions are one object and identity is equality.
 """
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Runs folds and loops with NumPy: the native engine's reference, and the home of opaque nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Functions that cannot be traced: called as they are, and differentiated by differences."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any

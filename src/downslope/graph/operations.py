@@ -3,8 +3,6 @@
 A partial is NumPy code that takes the result and then the arguments. None means zero.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

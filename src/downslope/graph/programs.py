@@ -1,7 +1,5 @@
 """What an engine runs: a fold over rows, or a loop of updates. Both engines take the same ones."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol

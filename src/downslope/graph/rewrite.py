@@ -1,7 +1,5 @@
 """Rewrites of whole graphs: substitution, and narrowing a minimum to the entry that attains it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache

@@ -1,7 +1,5 @@
 """A stand-in for a NumPy array that records what is done to it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn

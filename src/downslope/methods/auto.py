@@ -1,7 +1,5 @@
 """The default method."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from downslope.methods import adaptive

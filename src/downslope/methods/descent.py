@@ -1,7 +1,5 @@
 """One run of a hand-set method: its budget, stop rules, records and verdict."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import TYPE_CHECKING

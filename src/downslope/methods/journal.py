@@ -1,7 +1,5 @@
 """The points that a method steered from Python has passed, thinned to a bounded size."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Hand-set steps on each Dask partition, with the results averaged between rounds."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import dataclass, replace
 from functools import partial

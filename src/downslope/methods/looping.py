@@ -1,7 +1,5 @@
 """Runs a step graph over the rows, in stretches short enough for Ctrl-C and progress."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Keeps the steps that a loop records, thinning them to a bounded number of bytes."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from downslope.graph.programs import Cursor

@@ -1,7 +1,5 @@
 """Remembers step graphs, since building one takes longer than a small fit or a stream's chunk."""
 
-from __future__ import annotations
-
 import copy
 import pickle
 from collections.abc import Hashable

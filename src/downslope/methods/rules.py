@@ -1,7 +1,5 @@
 """The hand-set methods: each is an update rule in NumPy, compiled into the loop with the model."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The order in which rows are read. It follows from the seed and the epoch alone."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import lru_cache
 

@@ -1,7 +1,5 @@
 """Learning rates that change with the step number, which counts from 0."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields
 from typing import Any
 

@@ -4,8 +4,6 @@ Such a run takes microseconds, and setting up a whole fit around it ten times as
 share one set-up, keep no history, and leave anything but a plain success to a whole fit.
 """
 
-from __future__ import annotations
-
 import time
 from typing import NamedTuple
 

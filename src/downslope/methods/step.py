@@ -1,7 +1,5 @@
 """One step of a hand-set method as a graph: gradient, penalty, rule, bounds, average, records."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Rules that end a hand-set run before its budget does."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any

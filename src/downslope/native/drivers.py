@@ -1,7 +1,5 @@
 """Writes the whole function for a fold or a loop: the nests, inside loops over tiles and steps."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Iterator

@@ -3,8 +3,6 @@
 Each reduces its argument to a small range, and sums a short series there.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext

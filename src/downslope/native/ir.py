@@ -1,7 +1,5 @@
 """Writes one LLVM function as text, through values with Python's operators."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

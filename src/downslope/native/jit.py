@@ -1,7 +1,5 @@
 """LLVM text -> a callable function. The only module that touches llvmlite."""
 
-from __future__ import annotations
-
 import ctypes
 import ctypes.util
 import os
@@ -10,6 +8,7 @@ from collections.abc import Iterable
 from functools import cache
 
 import llvmlite.binding as llvm
+lazy from scipy.special import cython_special
 
 _compiling = threading.RLock()
 if hasattr(os, "register_at_fork"):  # A child forked in mid-compile would wait for LLVM forever.
@@ -44,8 +43,6 @@ def _address(symbol: str) -> int:
     if not symbol.startswith("special."):
         library = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
         return int(ctypes.cast(library[symbol], ctypes.c_void_p).value or 0)
-
-    from scipy.special import cython_special
 
     _, name, arity = symbol.split(".")
     signature = f"double ({'double, ' * int(arity)}int __pyx_skip_dispatch)".encode()

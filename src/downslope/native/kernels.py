@@ -1,7 +1,5 @@
 """Compiles folds and loops, once for each layout of the data, and calls them."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """The instructions for each elementwise operation of the graph."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 

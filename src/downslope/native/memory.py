@@ -1,7 +1,5 @@
 """Where each array lives while generated code runs, and how its entries are addressed."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Writes one planned nest: its loops, reads, arithmetic, accumulators and writes."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence

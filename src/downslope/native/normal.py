@@ -1,7 +1,5 @@
 """The error function and its kin as inline vector code, within 4 ulp."""
 
-from __future__ import annotations
-
 import math
 from functools import cache
 

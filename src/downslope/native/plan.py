@@ -1,7 +1,5 @@
 """Picks, for each nest, the axis that fills vector lanes and the block that stays in registers."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 The halves each fit in registers, and the power's derivative uses the same logarithm.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from downslope.graph.nodes import Node, ancestry, make

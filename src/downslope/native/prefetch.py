@@ -1,7 +1,5 @@
 """Asks early for shuffled rows, which the processor cannot foresee."""
 
-from __future__ import annotations
-
 import math
 
 from downslope.graph.nodes import ENTRIES, Node

@@ -6,8 +6,6 @@ they only change the addresses that are read. A long function such as `exp` is s
 nest of its own, where no sums compete with it for registers.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Clusters, with their centres and the paths that the centres took."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Picks the picture that suits a fit."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A classifier over its data: its curve, its boundary, or its table of mistakes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Contours of the loss over two parameters, on a grid and with levels that show a narrow valley."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

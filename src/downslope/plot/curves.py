@@ -1,7 +1,5 @@
 """A fit over its data: the curve with its band, the residuals, and predicted against observed."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """How a descent went: its loss and parameters against steps, and how often it drew each row."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

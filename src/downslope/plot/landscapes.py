@@ -1,7 +1,5 @@
 """The loss over two or three parameters, with the paths that fits took across it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

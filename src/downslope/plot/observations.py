@@ -1,7 +1,5 @@
 """The rows that a picture shows, in the user's terms again, and the model's output for them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass

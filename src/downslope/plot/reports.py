@@ -1,7 +1,5 @@
 """Self-contained pages: a verdict, a table and pictures."""
 
-from __future__ import annotations
-
 import base64
 import io
 import os

@@ -1,13 +1,12 @@
 """Colours, axes and words, the same in every picture."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps, patheffects
 from matplotlib.colors import ListedColormap, PowerNorm
+lazy from matplotlib import pyplot
 
 Axes = Any  # Matplotlib's own annotations leave out three dimensions and arrays of axes.
 
@@ -42,8 +41,6 @@ def line_style(position: int) -> dict[str, Any]:
 
 
 def new_axes(*grid: int, figsize: tuple[float, float] = SIZE, **keywords: Any) -> Axes:
-    from matplotlib import pyplot  # It loads a window system, which reports do without.
-
     return pyplot.subplots(*grid, figsize=figsize, layout="constrained", **keywords)[1]
 
 

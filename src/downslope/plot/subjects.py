@@ -1,7 +1,5 @@
 """What pictures need of the fits, problems and studies that they are given."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Pictures of a study: a measure against the rate or the batch size, and the grid of paths."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any

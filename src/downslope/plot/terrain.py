@@ -1,7 +1,5 @@
 """The objective at many points that differ in a few parameters, in one compiled loop."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Which parameters a landscape shows, over what ranges, and where the others are held."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -91,7 +89,7 @@ def _checked(name: str, pair: Any) -> tuple[float, float] | None:
         return None
     try:
         low, high = map(float, pair)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise TypeError(
             f"The range of {name!r} must be a pair (low, high), not {pair!r}."
         ) from None

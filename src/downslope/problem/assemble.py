@@ -1,7 +1,5 @@
 """Builds an objective from what the user gave, and checks each part against the others."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -174,7 +172,7 @@ def _check_called_model(model: Model, rows: Rows) -> None:
         from_end = {**sample.columns, name: sample.columns[name].astype(np.intp) - len(levels)}
         try:
             other = model.call(from_end, params)
-        except (IndexError, KeyError, ValueError):  # As in np.bincount, where it is an index.
+        except IndexError, KeyError, ValueError:  # As in np.bincount, where it is an index.
             continue
         if not same_values(other, output, 1e-11):
             raise not_numbers(model.definition.sources[name].column)

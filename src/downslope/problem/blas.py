@@ -1,7 +1,5 @@
 """Keeps BLAS to one thread during a fit: its last bits depend on how many it has."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Iterator
@@ -9,11 +7,11 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+lazy from threadpoolctl import ThreadpoolController
+
 
 @cache
 def _controller() -> Any:
-    from threadpoolctl import ThreadpoolController
-
     return ThreadpoolController()
 
 

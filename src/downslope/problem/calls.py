@@ -1,7 +1,5 @@
 """Small functions of the user's (losses, penalties, schedules, rules) as nodes."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path

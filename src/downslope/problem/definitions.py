@@ -1,7 +1,5 @@
 """The two ways to write a model, a function and a formula, behind one interface."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence

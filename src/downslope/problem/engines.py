@@ -1,7 +1,5 @@
 """Chooses an engine, and runs it over fixed chunks of rows on any number of threads."""
 
-from __future__ import annotations
-
 import importlib.util
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +18,7 @@ from downslope.graph.programs import CUT, Fold, FoldKernel, Loop, LoopKernel
 from downslope.problem import partitions
 from downslope.problem.partitions import Partitions
 from downslope.problem.work import chunk_rows, outline
+lazy from downslope.native.kernels import NativeFold, NativeLoop
 
 _LEAST_CHUNKS = 4  # In a batch, for it to be worth threads.
 
@@ -51,8 +50,6 @@ class Engine:
         if not self.compiles(fold.outputs):
             return NumPyFold(fold, columns, out, self.whole)
         with self.preparing():
-            from downslope.native.kernels import NativeFold
-
             return NativeFold(fold, columns, out)
 
     def loop_kernel(self, loop: Loop, rows: Rows, ordered: bool, batch_size: int) -> LoopKernel:
@@ -68,8 +65,6 @@ class Engine:
         ):
             return NumPyLoop(loop, {}, add_up=_BatchSums(self, roots, rows, ordered))
         with self.preparing():
-            from downslope.native.kernels import NativeLoop
-
             return NativeLoop(loop, _used(roots, rows), ordered, batch_size == 1)
 
 

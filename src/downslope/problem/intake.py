@@ -4,8 +4,6 @@ Each piece is cleaned and surveyed. The surveys together decide the levels and c
 each piece is then settled.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple

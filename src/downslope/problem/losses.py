@@ -1,7 +1,5 @@
 """Losses: short NumPy functions of a prediction and its target, for many rows at once."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from contextlib import suppress

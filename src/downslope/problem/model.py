@@ -1,7 +1,5 @@
 """A model as a fit remembers it: its definition, and what its inputs and output look like."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any

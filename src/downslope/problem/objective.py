@@ -1,7 +1,5 @@
 """What a method minimises: the weighted mean of the rows' losses, plus the penalty."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any

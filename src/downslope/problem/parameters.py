@@ -1,7 +1,5 @@
 """Parameters by name for users, and as one flat vector, `theta`, for methods."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Rows that live in a Dask collection's partitions. Only samples and sums come to the client."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+lazy import dask
+lazy import dask.array
+lazy import scipy.sparse
 
 from downslope.data.rows import Rows, is_sparse, scattered_positions
 
@@ -26,31 +27,23 @@ def is_dask(value: Any) -> bool:
 
 
 def task(function: Callable[..., Any], *args: Any) -> Any:
-    import dask
-
     return dask.delayed(function, pure=False)(*args)
 
 
 def shared(value: Any) -> Any:
     """A value that many tasks take: sent once, and not searched for collections."""
-    import dask
-
     return dask.delayed(value, pure=False, traverse=False)
 
 
 def computed(tasks: Sequence[Any]) -> list[Any]:
-    import dask
-
     return list(dask.compute(*tasks))
 
 
 def kept_on_workers(tasks: Sequence[Any]) -> list[Any]:
     """A cluster keeps them, and spills to disk; the local scheduler would fill the memory."""
-    import dask
-
     try:
         sys.modules["distributed"].default_client()
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         return list(tasks)
     return list(dask.persist(*tasks))
 
@@ -86,8 +79,6 @@ def _delayed_parts(collection: Any) -> list[Any]:
 
 
 def _aligned(value: Any, data: Any, count: int, key: str) -> list[Any]:
-    import dask.array
-
     if isinstance(value, str) or (not is_dask(value) and np.ndim(value) == 0):
         return [value] * count
     lengths = getattr(data, "chunks", [[np.nan]])[0]
@@ -170,8 +161,6 @@ def _call(function: Callable[[Rows], Any], rows: Rows) -> Any:
 def joined(pieces: Sequence[Rows]) -> Rows:
     def join(arrays: list[Any]) -> Any:
         if is_sparse(arrays[0]):
-            import scipy.sparse
-
             return scipy.sparse.vstack(arrays, "csr")
         return np.concatenate(arrays)
 
@@ -183,7 +172,6 @@ def lazily(
     function: Callable[[Any], np.ndarray], data: Any, shape: tuple[int, ...], dtype: Any
 ) -> Any:
     """A Dask array of `function` of each partition, with rows of `shape`."""
-    import dask.array
 
     def of_part(part: Any) -> np.ndarray:
         return function(part) if part.shape[0] else np.empty((0, *shape), dtype)

@@ -1,7 +1,5 @@
 """Penalties on the parameters, added to the mean loss."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 from collections.abc import Callable, Sequence

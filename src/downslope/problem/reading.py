@@ -1,7 +1,5 @@
 """Turns the user's data, target and weights into checked rows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Joins a model's prediction to its loss and weight: one row's part in the objective."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

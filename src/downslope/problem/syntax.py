@@ -1,7 +1,5 @@
 """Parses the two sides of a formula. Nothing in them is ever given to `eval`."""
 
-from __future__ import annotations
-
 import ast
 import operator
 import re
@@ -168,7 +166,7 @@ class _Parser:
             if "#" in source or not source.isascii():
                 raise SyntaxError
             return self.expression(ast.parse(self.source, mode="eval").body)
-        except (SyntaxError, MemoryError, RecursionError):
+        except SyntaxError, MemoryError, RecursionError:
             words = re.sub(r"_(\d+)", lambda match: self.words[int(match[1])][0], source)
             shown = textwrap.shorten(words, 80)
             raise ValueError(

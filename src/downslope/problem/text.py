@@ -1,7 +1,5 @@
 """A text column as a model sees it: good for indexing a parameter, and for `== "level"`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The model's prediction as a node: traced if it can be, and otherwise called as it is."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from functools import partial
@@ -75,7 +73,7 @@ def prediction_node(model: Model, rows: Rows, gradient: Any) -> Node:
     """Also notes on the model how it must be called, and whether it mixes rows."""
     try:
         node = trace(model, rows)
-    except (NumberIndexedError, TextError):
+    except NumberIndexedError, TextError:
         raise
     except Exception as error:  # Its real errors come out when it is called with arrays.
         model.untraced, model.mixes_rows = why_untraced(error), isinstance(error, MixesRowsError)

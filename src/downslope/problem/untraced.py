@@ -1,7 +1,5 @@
 """Models that are called as they are: what they return, and whether they mix rows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -68,7 +66,7 @@ def _call_with_any_types(model: Model, rows: Rows, params: Mapping[str, Any]) ->
     whole = [name for name in model.shapes if rows.columns[name].dtype.kind != "f"]
     try:
         return model.call(rows.columns, params)
-    except (IndexError, TypeError):
+    except IndexError, TypeError:
         if not whole:
             raise
     model.unconverted = frozenset(whole)
@@ -77,7 +75,7 @@ def _call_with_any_types(model: Model, rows: Rows, params: Mapping[str, Any]) ->
         model.unconverted -= {name}
         try:
             model.call(rows.columns, params)
-        except (IndexError, TypeError):
+        except IndexError, TypeError:
             model.unconverted |= {name}
     return result
 
@@ -211,7 +209,7 @@ def _own_jacobian(
             np.broadcast_to(result[x.name], lead + x.shape).reshape(*lead, x.size)
             for x in layout.moving
         ]
-    except (KeyError, IndexError, ValueError):
+    except KeyError, IndexError, ValueError:
         raise ValueError(
             "The gradient function must return shape "
             f"{(*lead, sum(x.size for x in layout.declared))} "

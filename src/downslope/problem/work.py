@@ -1,7 +1,5 @@
 """How much work a graph is for each row, and so how many rows make a chunk."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

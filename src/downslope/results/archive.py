@@ -3,8 +3,6 @@
 Reading follows the type hints of our own dataclasses, so a file can never choose what is built.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import io
 import json

@@ -1,7 +1,5 @@
 """The runs of a study side by side: their table, the best setting, and the words for both."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -152,5 +150,8 @@ class Comparison:
     def text(self) -> str:
         lines = [self.header, *self.lines]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        table = ["  ".join([*map(str.rjust, line[:-1], widths), line[-1]]) for line in lines]
+        table = [
+            "  ".join([*map(str.rjust, line[:-1], widths, strict=False), line[-1]])
+            for line in lines
+        ]
         return "\n".join([self.headline, *self.notes, "", *table])

@@ -3,11 +3,11 @@
 from functools import cache
 from typing import Any
 
+lazy import jinja2
+
 
 @cache
 def _environment() -> Any:
-    import jinja2
-
     loader = jinja2.PackageLoader("downslope.results")
     return jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
 

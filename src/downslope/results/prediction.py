@@ -1,7 +1,5 @@
 """A fitted model's output on new rows, and intervals around it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple

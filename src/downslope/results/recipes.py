@@ -1,7 +1,5 @@
 """Methods, losses and penalties as plain data. Code and rows are left out, and only named."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from typing import Any

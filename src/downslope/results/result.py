@@ -1,7 +1,5 @@
 """Everything that a fit keeps. It holds no rows."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any

@@ -1,7 +1,5 @@
 """A fitted model as plain data. Of a user's function, only its names and a few values are kept."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field

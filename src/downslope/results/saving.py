@@ -1,7 +1,5 @@
 """Saved fits: everything that a fit knows, but no code and no rows. See docs/saving.md."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What a report says about a fit, whatever it is then shown in."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import NamedTuple

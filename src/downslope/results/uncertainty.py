@@ -1,7 +1,5 @@
 """Standard errors and covariance, finished from the sums that a fit kept."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import numpy as np

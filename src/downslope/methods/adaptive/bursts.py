@@ -1,7 +1,5 @@
 """Bursts of schedule-free steps from a given point, and the search for their rate."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Schedule-free Adam (Defazio and others, 2024), with steps in each parameter's own unit."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

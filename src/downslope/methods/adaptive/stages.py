@@ -1,7 +1,5 @@
 """The policy: choose a start and a rate, descend to a plateau, and go on with shorter steps."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

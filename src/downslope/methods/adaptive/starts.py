@@ -1,7 +1,5 @@
 """Where a large model starts, when `init` is missing, symmetric, or far from the data's scale."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

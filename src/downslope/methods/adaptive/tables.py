@@ -1,7 +1,5 @@
 """Tables: parameters from which each row picks a few entries, as in `U[user]`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 

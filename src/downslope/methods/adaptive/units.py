@@ -5,8 +5,6 @@ their errors, or else is as far as the model stays roughly linear in that array.
 Steps in these units do not depend on those of the data.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from downslope.data.rows import Rows

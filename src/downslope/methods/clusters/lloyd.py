@@ -1,7 +1,5 @@
 """The method for k-means: a search on growing samples, and at last on all rows."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import takewhile

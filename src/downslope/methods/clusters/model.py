@@ -1,7 +1,5 @@
 """The k-means model: each row's squared distance from the nearest centre."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The centres' path, as a fit's history."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from downslope.methods.clusters.swaps import Clusters

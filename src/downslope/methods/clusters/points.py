@@ -1,7 +1,5 @@
 """One row as a point in the graph. Dense and sparse rows answer the same questions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache

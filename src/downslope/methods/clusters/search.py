@@ -1,7 +1,5 @@
 """The search for centres on one set of rows: Lloyd's steps with momentum, and swaps."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

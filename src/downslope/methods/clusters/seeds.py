@@ -1,7 +1,5 @@
 """First centres, drawn from a sample of the rows."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from downslope.data.rows import is_sparse

@@ -1,7 +1,5 @@
 """k-means on a stream: a few weighted points stand in for all the rows that have gone by."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

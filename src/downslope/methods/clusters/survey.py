@@ -4,8 +4,6 @@ A survey gives each row to its nearest centre, and to one of four parts of that 
 sums give Lloyd's step, and also tell how much it would gain to split the cluster in two.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache

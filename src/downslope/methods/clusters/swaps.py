@@ -1,7 +1,5 @@
 """What a survey says about the clusters, and swaps: split one cluster, and merge two others."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple

@@ -4,8 +4,6 @@ The batch is part of the rows, so it can understate the distance to the optimum 
 their ratio. Where it misleads, the steps shrink too slowly, and true Hessians take over.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Graphs for the sums over rows that a Newton step needs."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Random starting values, of the sizes that the data and the model's units suggest."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from downslope.data.rows import is_sparse

@@ -1,7 +1,5 @@
 """Keeps, at a fit's end, the sums from which its standard errors will follow."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Losses with corners, such as |r|: round them off, then sharpen them until it makes no odds."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

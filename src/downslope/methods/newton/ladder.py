@@ -1,7 +1,5 @@
 """Solves on a small random batch, then on one eight times larger, and so on up to all the rows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """One row's slopes without their zeros: of `amplitude[group]`, only one entry has any."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A quadratic model of the objective near a point, kept as a square root to keep its digits."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import NamedTuple
 

@@ -3,8 +3,6 @@
 Each is the limit of those of smooth objectives, which are solved one after another.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

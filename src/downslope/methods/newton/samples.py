@@ -1,7 +1,5 @@
 """Rows on which starting values are easier to find: without outliers, or with less noise."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from downslope.data.rows import Rows

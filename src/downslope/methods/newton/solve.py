@@ -1,7 +1,5 @@
 """The policy: where to start, what to try when a descent falls short, and the verdict."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The search for starting values: many guesses on a few rows, and steps for the best of them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Minimises a quadratic model: freely, within a radius, and within bounds and an L1 penalty."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

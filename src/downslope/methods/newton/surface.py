@@ -1,7 +1,5 @@
 """Evaluates the objective, with its slope and curvature, at one point after another."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Takes trust-region steps on one batch of rows until it can give a verdict."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -4,8 +4,6 @@ Terms that are added share their units, and the argument of `exp` has none. That
 equations for each parameter's units, as powers of those of the columns and the target.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

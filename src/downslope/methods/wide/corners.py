@@ -4,8 +4,6 @@ Each corner is rounded off, and moved for each row until the rounding's slope th
 true corner could have. So the corners can stay wide, and the descents short.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import NamedTuple
 

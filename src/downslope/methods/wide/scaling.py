@@ -1,7 +1,5 @@
 """A cheap stand-in for the inverse Hessian: a diagonal, and the few patterns that it would miss."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 import numpy as np

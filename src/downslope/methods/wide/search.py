@@ -1,7 +1,5 @@
 """L-BFGS steps. Under bounds or an L1 penalty each stays within one orthant, as in OWL-QN."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Literal, Protocol

@@ -1,7 +1,5 @@
 """The policy: how near the optimum is near enough, and the verdict."""
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The objective in coordinates that suit a descent: only columns in use, centred and scaled."""
 
-from __future__ import annotations
-
 from collections import deque
 from typing import Any, NamedTuple
 

@@ -3,8 +3,6 @@
 A column is the prediction's slope in one parameter, whether it is stored as one or not.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
