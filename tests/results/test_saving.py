@@ -6,17 +6,20 @@ import json
 import os
 import pickle
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse
 from hypothesis import given, settings, strategies as st
+from results.sample_fits import ROWS, sample_fit, sample_path
 
 import downslope as ds
 from downslope.api.clusters import cluster
+from downslope.problem.losses import LOSSES
+from downslope.results.recipes import described, rebuilt
+from downslope.results.schema import VERSION
 
-VERSION_1 = Path(__file__).with_name("version1.fit")
+VERSION_1 = sample_path(1)
 rng = np.random.default_rng(0)
 x, z = rng.uniform(0, 4, 120), rng.normal(size=120)
 group = rng.choice(["a", "b", "c d"], 120)
@@ -129,19 +132,30 @@ def test_the_file_holds_no_rows_and_no_pickle(path):
         assert all(arrays[name].dtype.kind in "fib" for name in arrays if name != "fit.json")
 
 
-def test_a_file_of_version_1_still_loads():
-    """Made by five epochs of Adam on these rows; it had five more to go."""
-    rows = {"t": np.arange(12.0), "site": ["north", "south", "west"] * 4}
-    rows["y"] = 2 + 0.5 * rows["t"] + np.tile([0, 1, -1], 4) + 0.3 * np.cos(rows["t"])
-    fit = ds.load(VERSION_1)
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_file_of_each_version_loads_and_resumes(version):
+    fit = ds.load(sample_path(version))
     assert (fit.status, fit.rows, fit.steps) == ("budget", 12, 15)
     assert list(fit.params) == ["intercept", "t", "site[south]", "site[west]"]
     expected = fit.params["intercept"] + 2 * fit.params["t"] + fit.params["site[west]"]
     assert fit.predict({"t": [2], "site": ["west"]}) == pytest.approx([expected])
-    assert np.mean((fit.predict(rows) - rows["y"]) ** 2) == pytest.approx(fit.loss)
-    method = ds.Adam(ds.InversePower(0.3), batch_size=4, epochs=10, sampling="sequential")
-    unbroken = ds.fit("y ~ linear(t, site)", rows, method=method)
-    assert fit.resume(rows, epochs=5).params == pytest.approx(unbroken.params, rel=1e-9)
+    assert np.mean((fit.predict(ROWS) - ROWS["y"]) ** 2) == pytest.approx(fit.loss)
+    unbroken = sample_fit(epochs=10)
+    assert fit.resume(ROWS, epochs=5).params == pytest.approx(unbroken.params, rel=1e-9)
+
+
+def test_the_keys_change_only_with_the_version(path):
+    def keys(value):
+        return {key: keys(x) for key, x in value.items()} if isinstance(value, dict) else None
+
+    sample_fit(epochs=5).save(path)
+    written, kept = (json.loads(members(x)["fit.json"]) for x in (path, sample_path(VERSION)))
+    assert keys(written) == keys(kept)
+
+
+def test_every_loss_has_a_saved_name():
+    for kind in LOSSES.values():
+        assert type(rebuilt(described(kind()))) is kind
 
 
 @pytest.mark.parametrize(
@@ -208,8 +222,8 @@ def edited(path, keys, value, source=VERSION_1, sealed=False):
 
 
 def test_a_newer_file_asks_for_an_upgrade(path):
-    edited(path, ["version"], 2)
-    with pytest.raises(ValueError, match=r"version 2, which is newer.*Upgrade"):
+    edited(path, ["version"], 99)
+    with pytest.raises(ValueError, match=r"version 99, which is newer.*Upgrade"):
         ds.load(path)
 
 

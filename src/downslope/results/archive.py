@@ -1,6 +1,6 @@
 """The container of a saved fit: an uncompressed zip of one JSON document and NumPy arrays.
 
-Reading follows the type hints of our own dataclasses, so a file can never choose what is built.
+Reading follows the type hints in `schema`, so a file can never choose what is built.
 """
 
 import dataclasses
@@ -14,13 +14,14 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeAliasType, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
 from downslope.data.atomic import replacing
+from downslope.results.schema import VERSION, Label, SavedFit, migrate
 
-FORMAT, VERSION = "downslope fit", 1
+FORMAT = "downslope fit"
 _DOCUMENT = "fit.json"
 _hints = cache(get_type_hints)
 
@@ -34,7 +35,7 @@ def fields_of(record: Any, but: Collection[str] = ()) -> dict[str, Any]:
     return {name: getattr(record, name) for name in names if name not in but}
 
 
-def write_archive(path: str | os.PathLike[str], document: dict[str, Any]) -> None:
+def write_archive(path: str | os.PathLike[str], saved: SavedFit) -> None:
     arrays: dict[str, np.ndarray] = {}
 
     def plain(value: Any) -> Any:
@@ -46,7 +47,7 @@ def write_archive(path: str | os.PathLike[str], document: dict[str, Any]) -> Non
             return value.item()
         return sorted(value) if isinstance(value, frozenset) else fields_of(value)
 
-    document = {"format": FORMAT, "version": VERSION} | document
+    document = {"format": FORMAT, "version": VERSION} | fields_of(saved)
     document = json.loads(json.dumps(document, default=plain))
     document["seal"] = _seal(document, arrays)
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
@@ -94,12 +95,14 @@ class Archive:
                 f"has format version {version}, which is newer than the version {VERSION} that "
                 "this downslope reads. Upgrade downslope."
             )
-        require(version == VERSION, "its version")
+        require(version >= 1, "its version")
         names = set(members.namelist()) - {_DOCUMENT}
         self._arrays = {name: self._array(name) for name in names}
         if "seal" in self.document:
             seal = self.document.pop("seal")
             require(seal == _seal(self.document, self._arrays), "its checksum")
+        del self.document["format"], self.document["version"]
+        migrate(self.document, version)
 
     def _read(self, name: str) -> bytes:
         member = self._members.getinfo(name)
@@ -124,6 +127,11 @@ class Archive:
 
     def typed(self, hint: Any, value: Any) -> Any:
         """`value` as the type that `hint` describes."""
+        if hint is Label:
+            require(isinstance(value, str | int | float), "a label")
+            return value
+        if isinstance(hint, TypeAliasType):
+            return self.typed(hint.__value__, value)
         kind, parts = get_origin(hint) or hint, get_args(hint)
         if kind in (Union, UnionType):
             return None if value is None and type(None) in parts else self.typed(parts[0], value)
@@ -135,10 +143,9 @@ class Archive:
             return {name: self.typed(parts[1], entry) for name, entry in value.items()}
         if kind in (list, tuple, frozenset):
             require(isinstance(value, list), "a list")
-            return kind(self.typed(parts[0] if parts else Literal, entry) for entry in value)
-        if kind is Literal:  # With no choices, any label will do.
-            is_label = isinstance(value, str | int | float)
-            require(is_label and (not parts or value in parts), "a label")
+            return kind(self.typed(parts[0] if parts else Label, entry) for entry in value)
+        if kind is Literal:
+            require(value in parts, "a choice")
         elif kind is float and isinstance(value, int):
             return float(value)
         elif kind is not Any:

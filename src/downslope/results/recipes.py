@@ -9,22 +9,44 @@ import numpy as np
 from downslope.methods import rules, schedules, stops
 from downslope.methods.auto import Auto
 from downslope.methods.local_steps import LocalSteps
-from downslope.problem import penalties
-from downslope.problem.losses import LOSSES, OwnLoss
+from downslope.problem import losses, penalties
 from downslope.problem.untraced import Differences
 
-# The only things that a saved file can ask to have built.
+# The only things that a saved file can ask to have built, by the names that the format gives them.
+# Their settings are saved as the keywords of their constructors, which are public.
 _KINDS: dict[str, type] = {
-    kind.__name__: kind
-    for kind in (
-        *(Auto, LocalSteps, rules.SGD, rules.Adam, rules.AdaGrad, rules.RMSProp),
-        *(stops.Box, stops.GradientNorm, stops.Plateau),
-        *(schedules.InversePower, schedules.Exponential, schedules.StepDecay),
-        *(schedules.Cosine, schedules.WarmUp),
-        *(penalties.L1, penalties.L2, penalties.ElasticNet),
-        *(*LOSSES.values(), Differences),
-    )
+    "Auto": Auto,
+    "LocalSteps": LocalSteps,
+    "SGD": rules.SGD,
+    "Adam": rules.Adam,
+    "AdaGrad": rules.AdaGrad,
+    "RMSProp": rules.RMSProp,
+    "Box": stops.Box,
+    "GradientNorm": stops.GradientNorm,
+    "Plateau": stops.Plateau,
+    "InversePower": schedules.InversePower,
+    "Exponential": schedules.Exponential,
+    "StepDecay": schedules.StepDecay,
+    "Cosine": schedules.Cosine,
+    "WarmUp": schedules.WarmUp,
+    "L1": penalties.L1,
+    "L2": penalties.L2,
+    "ElasticNet": penalties.ElasticNet,
+    "Squared": losses.Squared,
+    "Huber": losses.Huber,
+    "Absolute": losses.Absolute,
+    "Quantile": losses.Quantile,
+    "EpsilonInsensitive": losses.EpsilonInsensitive,
+    "Hinge": losses.Hinge,
+    "Poisson": losses.Poisson,
+    "LogPoisson": losses.LogPoisson,
+    "Bernoulli": losses.Bernoulli,
+    "Logit": losses.Logit,
+    "Softmax": losses.Softmax,
+    "ModelOutput": losses.ModelOutput,
+    "Differences": Differences,
 }
+_NAMES = {kind: name for name, kind in _KINDS.items()}
 
 
 class Absent:
@@ -48,13 +70,13 @@ def described(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, list | tuple):
         return [described(each) for each in value]
-    if isinstance(value, OwnLoss):
+    if isinstance(value, losses.OwnLoss):
         return described(value.function)
     kind = type(value)
-    if _KINDS.get(kind.__name__) is not kind:
+    if kind not in _NAMES:
         return {"absent": getattr(value, "__name__", kind.__name__)}
     settings = {name: described(setting) for name, setting in _settings(value).items()}
-    return {"kind": kind.__name__, "settings": settings}
+    return {"kind": _NAMES[kind], "settings": settings}
 
 
 def _settings(value: Any) -> dict[str, Any]:
@@ -89,5 +111,5 @@ def absent_from(value: Any) -> Iterator[Absent]:
     elif isinstance(value, list):
         for each in value:
             yield from absent_from(each)
-    elif type(value) in _KINDS.values():
+    elif type(value) in _NAMES:
         yield from absent_from(list(vars(value).values()))

@@ -1,0 +1,141 @@
+"""Converts a solution to its saved form and back, checking that the saved parts fit together."""
+
+import numpy as np
+
+from downslope.methods.solution import Bookmark, Information, Solution, Trail
+from downslope.results.archive import require
+from downslope.results.schema import SavedHistory, SavedInformation, SavedResumeState, SavedSolution
+
+
+def saved_solution(solution: Solution, *, whole_history: bool) -> SavedSolution:
+    """Convert a solution for saving. Without `whole_history`, only the last entry is kept."""
+    entries = slice(None) if whole_history else slice(-1, None)
+    history, information, state = solution.trail, solution.information, solution.bookmark
+    return SavedSolution(
+        theta=solution.theta,
+        loss=solution.loss,
+        status=solution.status,
+        verdict=solution.verdict,
+        method=solution.method,
+        steps=solution.steps,
+        trail=None if history is None else _saved_history(history, entries),
+        information=None if information is None else _saved_information(information),
+        no_errors=solution.no_errors,
+        bookmark=None if state is None else _saved_resume_state(state),
+        notes=solution.notes,
+    )
+
+
+def read_solution(saved: SavedSolution) -> Solution:
+    size = saved.theta.size
+    history, information, state = saved.trail, saved.information, saved.bookmark
+    return Solution(
+        theta=saved.theta,
+        loss=saved.loss,
+        status=saved.status,
+        verdict=saved.verdict,
+        method=saved.method,
+        steps=saved.steps,
+        trail=None if history is None else _read_history(history, size),
+        information=None if information is None else _read_information(information, size),
+        no_errors=saved.no_errors,
+        bookmark=None if state is None else _read_resume_state(state),
+        notes=saved.notes,
+    )
+
+
+def _saved_history(history: Trail, entries: slice) -> SavedHistory:
+    return SavedHistory(
+        step=history.step[entries],
+        epoch=history.epoch[entries],
+        loss=history.loss[entries],
+        gradient_norm=history.gradient_norm[entries],
+        step_norm=history.step_norm[entries],
+        theta=history.theta[entries],
+        gradient=None if history.gradient is None else history.gradient[entries],
+        row_counts=history.row_counts,
+    )
+
+
+def _read_history(saved: SavedHistory, size: int) -> Trail:
+    count = saved.step.size
+    series = (saved.step, saved.epoch, saved.loss, saved.gradient_norm, saved.step_norm)
+    require(count and all(each.shape == (count,) for each in series), "the history")
+    points = (each for each in (saved.theta, saved.gradient) if each is not None)
+    require(all(each.shape == (count, size) for each in points), "the history")
+    return Trail(
+        step=saved.step,
+        epoch=saved.epoch,
+        loss=saved.loss,
+        gradient_norm=saved.gradient_norm,
+        step_norm=saved.step_norm,
+        theta=saved.theta,
+        gradient=saved.gradient,
+        row_counts=saved.row_counts,
+    )
+
+
+def _saved_information(information: Information) -> SavedInformation:
+    return SavedInformation(
+        root=information.root,
+        resolution=information.resolution,
+        held=information.held,
+        idle=information.idle,
+        kind=information.kind,
+        data_loss=information.data_loss,
+        classes=information.classes,
+        bread=information.bread,
+        meat=information.meat,
+    )
+
+
+def _read_information(saved: SavedInformation, size: int) -> Information:
+    root = saved.root
+    halves = (saved.bread, saved.meat) if saved.kind == "sandwich" else ()
+    require(
+        root.shape[1:] == (size,)
+        and root.dtype == float
+        and np.isfinite(root).all()
+        and saved.resolution >= 0
+        and all(each.shape == (size,) and each.dtype == bool for each in (saved.held, saved.idle))
+        and all(each is not None and each.shape == (len(root),) * 2 for each in halves)
+        and (saved.classes == 0 or size % saved.classes == 0 < saved.classes),
+        "the curvature",
+    )
+    return Information(
+        root=root,
+        resolution=saved.resolution,
+        held=saved.held,
+        idle=saved.idle,
+        kind=saved.kind,
+        data_loss=saved.data_loss,
+        classes=saved.classes,
+        bread=saved.bread,
+        meat=saved.meat,
+    )
+
+
+def _saved_resume_state(state: Bookmark) -> SavedResumeState:
+    return SavedResumeState(
+        seed=state.seed,
+        position=state.position,
+        step=state.step,
+        values=state.values,
+        rows=state.rows,
+        average_from=state.average_from,
+        last_step=state.last_step,
+    )
+
+
+def _read_resume_state(saved: SavedResumeState) -> Bookmark:
+    counts = (saved.position, saved.step, saved.rows - 1, saved.average_from, saved.last_step)
+    require(saved.seed >= 0 and all(0 <= x <= 1 << 62 for x in counts), "the place to resume at")
+    return Bookmark(
+        seed=saved.seed,
+        position=saved.position,
+        step=saved.step,
+        values=saved.values,
+        rows=saved.rows,
+        average_from=saved.average_from,
+        last_step=saved.last_step,
+    )

@@ -1,0 +1,146 @@
+"""The document in a saved fit: its keys, their types, and the migrations from older versions.
+
+Each field's name here is a key in the file, as docs/saving.md gives it, so this module imports none
+of the classes that it describes. To change the format, change these records, add a migration, and
+write a file of the new version with tests/results/sample_fits.py.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+# Unchecked JSON. Methods, losses and penalties are kept so: see `recipes`.
+type Json = Any
+type Label = str | int | float | bool
+
+
+@dataclass(kw_only=True)
+class SavedSource:
+    column: str
+    holds: str
+
+
+@dataclass(kw_only=True)
+class SavedDefinition:
+    kind: Literal["formula", "function", "clusters"]
+    description: str
+    sources: dict[str, SavedSource]
+    columns: list[str]  # Those that it uses, in the table's order.
+    constants: dict[str, float]
+    outputs: np.ndarray | None  # A function's values on made-up inputs.
+
+
+@dataclass(kw_only=True)
+class SavedParameter:
+    name: str
+    shape: tuple[int, ...]
+    labels: tuple[str, ...]
+    role: Literal["own", "intercept", "coefficient"]
+
+
+@dataclass(kw_only=True)
+class SavedParameters:
+    declared: list[SavedParameter]
+    lower: dict[str, np.ndarray | None]
+    upper: dict[str, np.ndarray | None]
+    fixed: dict[str, np.ndarray]
+
+
+@dataclass(kw_only=True)
+class SavedModel:
+    definition: SavedDefinition
+    parameters: SavedParameters
+    loss: Json
+    shapes: dict[str, tuple[int, ...]]
+    levels: dict[str, tuple[Label, ...]]
+    classes: tuple[Label, ...] | None
+    target: str | None
+    output_shape: tuple[int, ...]
+    dtype: Literal["float64", "float32"]
+    unconverted: list[str]
+    untraced: str | None
+    mixes_rows: bool
+    indexed_by: dict[str, str]
+
+
+@dataclass(kw_only=True)
+class SavedHistory:
+    step: np.ndarray
+    epoch: np.ndarray
+    loss: np.ndarray
+    gradient_norm: np.ndarray
+    step_norm: np.ndarray
+    theta: np.ndarray
+    gradient: np.ndarray | None
+    row_counts: np.ndarray | None
+
+
+@dataclass(kw_only=True)
+class SavedInformation:
+    root: np.ndarray
+    resolution: float
+    held: np.ndarray
+    idle: np.ndarray
+    kind: Literal["residuals", "error bars", "likelihood", "sandwich"]
+    data_loss: float
+    classes: int
+    bread: np.ndarray | None
+    meat: np.ndarray | None
+
+
+@dataclass(kw_only=True)
+class SavedResumeState:
+    seed: int
+    position: int
+    step: int
+    values: dict[str, np.ndarray]
+    rows: int
+    average_from: int
+    last_step: int
+
+
+@dataclass(kw_only=True)
+class SavedSolution:
+    theta: np.ndarray
+    loss: float
+    status: Literal["converged", "stopped", "budget", "unbounded", "running", "diverged", "failed"]
+    verdict: str
+    method: str
+    steps: int
+    trail: SavedHistory | None
+    information: SavedInformation | None
+    no_errors: str
+    bookmark: SavedResumeState | None
+    notes: list[str]
+
+
+@dataclass(kw_only=True)
+class SavedTotals:
+    rows: int
+    counted: int
+    dropped: int
+    precision: float | None
+    passes: float
+    seconds: float
+
+
+@dataclass(kw_only=True)
+class SavedFit:
+    model: Json
+    solution: SavedSolution
+    penalties: list[Json]
+    totals: SavedTotals
+    setup: dict[str, Json]
+
+
+# Entry n edits a document of version n, in place, into one of version n + 1.
+MIGRATIONS: dict[int, Callable[[dict[str, Json]], None]] = {}
+VERSION = len(MIGRATIONS) + 1
+
+
+def migrate(document: dict[str, Json], version: int) -> None:
+    """Bring a document of an older version up to `VERSION`, in place."""
+    for older in range(version, VERSION):
+        MIGRATIONS[older](document)
