@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 
 import downslope as ds
 from benchmarks.harness import Row, timed
-from downslope.methods.descent import Descending
-from downslope.methods.looping import Looping
-from downslope.methods.reuse import step_graph
+from downslope.methods.sgd.descent import Descending
+from downslope.methods.sgd.looping import Looping
+from downslope.methods.sgd.reuse import step_graph
 from downslope.methods.solution import Run
 
 RATES, BATCHES = np.linspace(0.02, 0.2, 10), (10, 100, 500, 1000)

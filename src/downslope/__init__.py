@@ -13,11 +13,17 @@ lazy from downslope.estimators.linear import LinearClassifier, LinearRegressor
 lazy from downslope.estimators.model import ModelRegressor
 lazy from downslope.estimators.networks import MLPClassifier, MLPRegressor
 lazy from downslope.methods.auto import Auto
-lazy from downslope.methods.clusters.lloyd import Lloyd
-lazy from downslope.methods.local_steps import LocalSteps
-lazy from downslope.methods.rules import SGD, AdaGrad, Adam, Descent, RMSProp
-lazy from downslope.methods.schedules import Cosine, Exponential, InversePower, StepDecay, WarmUp
-lazy from downslope.methods.stops import Box, GradientNorm, Plateau
+lazy from downslope.methods.kmeans.lloyd import Lloyd
+lazy from downslope.methods.sgd.local_steps import LocalSteps
+lazy from downslope.methods.sgd.rules import SGD, AdaGrad, Adam, Descent, RMSProp
+lazy from downslope.methods.sgd.schedules import (
+    Cosine,
+    Exponential,
+    InversePower,
+    StepDecay,
+    WarmUp,
+)
+lazy from downslope.methods.sgd.stops import Box, GradientNorm, Plateau
 lazy from downslope.problem.losses import EpsilonInsensitive, Huber, Quantile
 lazy from downslope.problem.penalties import L1, L2, ElasticNet
 lazy from downslope.problem.untraced import Differences

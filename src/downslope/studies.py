@@ -12,9 +12,9 @@ import numpy as np
 from downslope.api.cells import Cell, Graphs, Runs
 from downslope.api.fit import Fit
 from downslope.api.problem import Problem
-from downslope.methods.rules import Descent
-from downslope.methods.schedules import Schedule
-from downslope.methods.stops import Plateau
+from downslope.methods.sgd.rules import Descent
+from downslope.methods.sgd.schedules import Schedule
+from downslope.methods.sgd.stops import Plateau
 from downslope.problem.names import unknown
 from downslope.results.comparison import Comparison, Setting, short_names
 from downslope.results.pages import render

@@ -17,7 +17,7 @@ from hypothesis import given, settings, strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import downslope as ds
-from downslope.methods.sampling import Orders
+from downslope.methods.sgd.sampling import Orders
 
 START = {"a": 1.0, "k": 1.0, "c": 0.0}
 
@@ -153,8 +153,8 @@ def test_a_batch_cut_into_pieces_gives_the_same_bits(monkeypatch):
     t, y = noisy_decay(30_000)
     method = ds.SGD(0.1, batch_size=20_000, epochs=2)
     whole = ds.fit(decay, t, y, init=START, method=method)
-    monkeypatch.setattr("downslope.methods.looping._FIRST_WORK", 1)
-    monkeypatch.setattr("downslope.methods.looping._PAUSE_SECONDS", 0)
+    monkeypatch.setattr("downslope.methods.sgd.looping._FIRST_WORK", 1)
+    monkeypatch.setattr("downslope.methods.sgd.looping._PAUSE_SECONDS", 0)
     cut = ds.fit(decay, t, y, init=START, method=method)
     assert cut.params == whole.params
     assert_array_equal(cut.history.loss, whole.history.loss)
@@ -310,7 +310,7 @@ def test_a_diverged_run_does_not_depend_on_the_clock(monkeypatch, stop):
     x, failures = np.linspace(-1, 2, 90), []
     method = ds.SGD(2.0, batch_size=1, steps=30_000, stop=stop)
     for seconds in (0, 1e-5, 1):
-        monkeypatch.setattr("downslope.methods.looping._PAUSE_SECONDS", seconds)
+        monkeypatch.setattr("downslope.methods.sgd.looping._PAUSE_SECONDS", seconds)
         with pytest.raises(ds.FitError, match="no longer finite") as caught:
             ds.fit(line, x, 2 * x + 1, init={"a": -1, "b": 4}, method=method)
         failures.append((caught.value.fit.steps, caught.value.fit.params, str(caught.value)))

@@ -15,7 +15,7 @@ from downslope.data.file_table import FileTable
 from downslope.data.files import Files
 from downslope.data.tables import Table
 from downslope.data.text import Role
-from downslope.methods.clusters.model import NearestCentre
+from downslope.methods.kmeans.model import NearestCentre
 from downslope.problem.definitions import column_named
 from downslope.problem.model import Model
 lazy from downslope.api.clusters import labels

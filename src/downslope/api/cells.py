@@ -12,12 +12,12 @@ from downslope.api.fit import Fit, FitError
 from downslope.api.problem import Problem
 from downslope.api.progress import display_for
 from downslope.data.threads import available_threads, checked_threads, in_order
-from downslope.methods.descent import descend
-from downslope.methods.reuse import step_graph
-from downslope.methods.rules import Descent
+from downslope.methods.sgd.descent import descend
+from downslope.methods.sgd.reuse import step_graph
+from downslope.methods.sgd.rules import Descent
+from downslope.methods.sgd.short_runs import DOUBTFUL, Outcome, Sprints, can_sprint
+from downslope.methods.sgd.step import StepGraph
 from downslope.methods.solution import Progress, Run, Solution, Trail
-from downslope.methods.sprints import DOUBTFUL, Outcome, Sprints, can_sprint
-from downslope.methods.step import StepGraph
 from downslope.problem.objective import Objective
 
 _SLOW_SECONDS = 0.002  # Quicker fits are mostly Python, and threads would only queue for its lock.

@@ -15,9 +15,9 @@ from downslope.data.scratch import allocate
 from downslope.data.tables import MemoryTable, Table, as_table
 from downslope.data.threads import reading_with
 from downslope.graph.nodes import ONE, Node, column
-from downslope.methods.clusters.lloyd import Lloyd
-from downslope.methods.clusters.model import CENTRES, NearestCentre
-from downslope.methods.clusters.points import nearest, point_of
+from downslope.methods.kmeans.lloyd import Lloyd
+from downslope.methods.kmeans.model import CENTRES, NearestCentre
+from downslope.methods.kmeans.points import nearest, point_of
 from downslope.problem.definitions import column_named
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.partitions import is_dask, lazily, whole_rows

@@ -9,9 +9,9 @@ import numpy as np
 from downslope.api.fit import Fit
 from downslope.api.running import Running
 from downslope.data.threads import reading_with
-from downslope.methods.clusters.lloyd import Lloyd
-from downslope.methods.clusters.model import NearestCentre
-from downslope.methods.rules import Descent
+from downslope.methods.kmeans.lloyd import Lloyd
+from downslope.methods.kmeans.model import NearestCentre
+from downslope.methods.sgd.rules import Descent
 from downslope.methods.solution import Solution, Trail
 from downslope.problem.assemble import Options, assemble
 from downslope.problem.definitions import FormulaModel

@@ -26,8 +26,8 @@ from downslope.estimators.blocks import (
     made_up_rows,
 )
 from downslope.methods.auto import Auto
-from downslope.methods.local_steps import LocalSteps
-from downslope.methods.rules import Descent
+from downslope.methods.sgd.local_steps import LocalSteps
+from downslope.methods.sgd.rules import Descent
 from downslope.methods.solution import Bookmark
 from downslope.problem.partitions import is_dask
 

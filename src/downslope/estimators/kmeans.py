@@ -18,11 +18,11 @@ from downslope.data.used_columns import UsedColumns
 from downslope.estimators.base import Estimator, read_weights
 from downslope.estimators.blocks import lazy_on_dask
 from downslope.methods.auto import Auto
-from downslope.methods.clusters.lloyd import Assignment, Lloyd, few_points_note
-from downslope.methods.clusters.model import ARRAY, CENTRES
-from downslope.methods.clusters.stream import Stream
-from downslope.methods.local_steps import LocalSteps
-from downslope.methods.rules import Descent
+from downslope.methods.kmeans.lloyd import Assignment, Lloyd, few_points_note
+from downslope.methods.kmeans.model import ARRAY, CENTRES
+from downslope.methods.kmeans.stream import Stream
+from downslope.methods.sgd.local_steps import LocalSteps
+from downslope.methods.sgd.rules import Descent
 from downslope.methods.solution import Bookmark
 from downslope.problem.engines import Engine
 from downslope.problem.objective import Objective

@@ -21,16 +21,16 @@ from downslope.estimators.base import (
     weigh_classes,
 )
 from downslope.estimators.blocks import as_labels, lazy_on_dask, looked_up
-from downslope.estimators.chunk import Goal
 from downslope.estimators.moments import MOST_CELLS_IN_NUMPY, Moments, constant_columns
-from downslope.estimators.stream import Stream
 from downslope.graph.nodes import column, variable
 from downslope.graph.operations import expit
 from downslope.graph.tracer import Traced
 from downslope.methods.auto import SMALL_WORK_AT_CORNERS, Auto
-from downslope.methods.local_steps import LocalSteps
 from downslope.methods.newton.kinks import is_piecewise_linear
-from downslope.methods.rules import Descent
+from downslope.methods.online.chunk import Goal
+from downslope.methods.online.stream import Stream
+from downslope.methods.sgd.local_steps import LocalSteps
+from downslope.methods.sgd.rules import Descent
 from downslope.methods.solution import Bookmark
 from downslope.problem import losses
 from downslope.problem.engines import Engine, Pass

@@ -15,9 +15,9 @@ from downslope.data.tables import as_table
 from downslope.estimators.base import Estimator, read_weights
 from downslope.estimators.blocks import made_up_rows
 from downslope.estimators.moments import MOST_CELLS_IN_NUMPY
+from downslope.methods.lbfgs.sums import column_means
 from downslope.methods.newton.starts import MOST_PARAMETERS
 from downslope.methods.solution import Solution
-from downslope.methods.wide.sums import column_means
 from downslope.problem.definitions import names_in
 from downslope.problem.objective import Objective
 from downslope.problem.partitions import is_dask

@@ -20,11 +20,11 @@ from downslope.estimators.layers import (
     typical_sizes,
 )
 from downslope.estimators.scaling import Scaling
-from downslope.methods.adaptive import Adaptive
 from downslope.methods.auto import Auto
-from downslope.methods.local_steps import LocalSteps
-from downslope.methods.rules import Adam, Descent
-from downslope.methods.schedules import InversePower
+from downslope.methods.schedule_free import Adaptive
+from downslope.methods.sgd.local_steps import LocalSteps
+from downslope.methods.sgd.rules import Adam, Descent
+from downslope.methods.sgd.schedules import InversePower
 from downslope.methods.solution import Bookmark, Method, Progress, Run, Solution
 from downslope.problem.objective import Objective
 from downslope.problem.partitions import NEEDS_LOCAL_STEPS, is_dask

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from downslope.methods import adaptive
-from downslope.methods.clusters.lloyd import Lloyd, is_k_means
+from downslope.methods import schedule_free
+from downslope.methods.kmeans.lloyd import Lloyd, is_k_means
+from downslope.methods.lbfgs import solve as lbfgs
+from downslope.methods.lbfgs.sums import linear_core
 from downslope.methods.newton import solve as newton
 from downslope.methods.newton.borrowing import can_borrow
 from downslope.methods.newton.curvature import has_layers, picks_nearest
@@ -11,8 +13,6 @@ from downslope.methods.newton.kinks import is_piecewise_linear
 from downslope.methods.newton.ladder import batch_sizes
 from downslope.methods.newton.starts import MOST_PARAMETERS
 from downslope.methods.solution import Run, Solution
-from downslope.methods.wide import solve as wide
-from downslope.methods.wide.sums import linear_core
 from downslope.problem.losses import OwnLoss
 from downslope.problem.objective import Objective
 from downslope.problem.partitions import Partitions
@@ -55,17 +55,17 @@ class Auto:
         core = linear_core(graph)
         is_ragged = has_layers(graph) or picks_nearest(graph)
         if core is None and size > (_MOST_RAGGED if is_ragged else MOST_PARAMETERS):
-            return adaptive.solve(objective, run)
+            return schedule_free.solve(objective, run)
         is_convex = core == graph and not isinstance(graph.loss, OwnLoss)
         is_convex &= not objective.penalty.own_slopes
         if size > (_MOST_FOR_A_RESCUE if is_convex else MOST_PARAMETERS):
-            attempts = [(wide.solve, self.steps)]
+            attempts = [(lbfgs.solve, self.steps)]
         elif not is_convex:
             attempts = [(newton.solve, self.steps)]
         else:
-            attempts = [(newton.solve, self.steps), (wide.solve, None)]
+            attempts = [(newton.solve, self.steps), (lbfgs.solve, None)]
             if size > MOST_PARAMETERS or not _repays_hessians(objective, run):
-                attempts.insert(0, (wide.solve, self.steps or _patience(objective)))
+                attempts.insert(0, (lbfgs.solve, self.steps or _patience(objective)))
         for solve, steps in attempts:
             solution = solve(objective, run, self.tolerance, steps)
             if solution.status != "failed" or self.steps is not None:

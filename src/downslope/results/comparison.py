@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from downslope.methods.rules import Descent
-from downslope.methods.sprints import Outcome
+from downslope.methods.sgd.rules import Descent
+from downslope.methods.sgd.short_runs import Outcome
 
 MEASURES = ("steps", "passes", "seconds", "loss")
 _SCALINGS = {

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from downslope.methods import rules, schedules, stops
 from downslope.methods.auto import Auto
-from downslope.methods.local_steps import LocalSteps
+from downslope.methods.sgd import rules, schedules, stops
+from downslope.methods.sgd.local_steps import LocalSteps
 from downslope.problem import losses, penalties
 from downslope.problem.untraced import Differences
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from downslope.data.tables import MemoryTable
-from downslope.methods.clusters.model import NearestCentre
+from downslope.methods.kmeans.model import NearestCentre
 from downslope.problem.definitions import Definition, FormulaModel, FunctionModel, Source
 from downslope.problem.losses import as_loss
 from downslope.problem.model import Model

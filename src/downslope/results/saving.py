@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from downslope.methods.clusters.model import NearestCentre
+from downslope.methods.kmeans.model import NearestCentre
 from downslope.results.archive import read_archive, require, write_archive
 from downslope.results.recipes import Absent, described, rebuilt
 from downslope.results.result import Result

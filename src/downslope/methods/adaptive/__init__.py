@@ -1,5 +1,0 @@
-"""The default method for large models that are not linear: networks, embeddings, many groups."""
-
-from downslope.methods.adaptive.stages import Adaptive, solve
-
-__all__ = ["Adaptive", "solve"]

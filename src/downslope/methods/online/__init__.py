@@ -1,0 +1,1 @@
+"""Online Newton for linear models, which learns from one chunk of rows at a time."""

@@ -1,0 +1,1 @@
+"""Hand-set stochastic gradient descent: update rules, schedules, sampling and stop rules."""
