@@ -10,9 +10,8 @@ import math
 import os
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from types import UnionType
 from typing import Any, Literal, TypeAliasType, Union, get_args, get_origin, get_type_hints
 
@@ -23,16 +22,14 @@ from downslope.results.schema import VERSION, Label, SavedFit, migrate
 
 FORMAT = "downslope fit"
 _DOCUMENT = "fit.json"
-_hints = cache(get_type_hints)
 
 
 class ArchiveError(ValueError):
     """A fault that is explained in full, in a file that may well be whole."""
 
 
-def fields_of(record: Any, but: Collection[str] = ()) -> dict[str, Any]:
-    names = (each.name for each in dataclasses.fields(record))
-    return {name: getattr(record, name) for name in names if name not in but}
+def _fields_of(record: Any) -> dict[str, Any]:
+    return {each.name: getattr(record, each.name) for each in dataclasses.fields(record)}
 
 
 def write_archive(path: str | os.PathLike[str], saved: SavedFit) -> None:
@@ -45,9 +42,9 @@ def write_archive(path: str | os.PathLike[str], saved: SavedFit) -> None:
             return name
         if isinstance(value, np.generic):
             return value.item()
-        return sorted(value) if isinstance(value, frozenset) else fields_of(value)
+        return _fields_of(value)
 
-    document = {"format": FORMAT, "version": VERSION} | fields_of(saved)
+    document = {"format": FORMAT, "version": VERSION} | _fields_of(saved)
     document = json.loads(json.dumps(document, default=plain))
     document["seal"] = _seal(document, arrays)
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
@@ -86,10 +83,10 @@ def read_archive(path: str | os.PathLike[str]) -> Iterator[Archive]:
 class Archive:
     def __init__(self, members: zipfile.ZipFile, size: int) -> None:
         self._members, self._bytes_left = members, size
-        self.document = json.loads(self._read(_DOCUMENT))
-        if self.document.get("format") != FORMAT:
+        self._document = json.loads(self._read(_DOCUMENT))
+        if self._document.get("format") != FORMAT:
             raise ArchiveError("is not a fit saved by downslope.")
-        version = self.typed(int, self.document["version"])
+        version = self._typed(int, self._document["version"])
         if version > VERSION:
             raise ArchiveError(
                 f"has format version {version}, which is newer than the version {VERSION} that "
@@ -98,11 +95,11 @@ class Archive:
         require(version >= 1, "its version")
         names = set(members.namelist()) - {_DOCUMENT}
         self._arrays = {name: self._array(name) for name in names}
-        if "seal" in self.document:
-            seal = self.document.pop("seal")
-            require(seal == _seal(self.document, self._arrays), "its checksum")
-        del self.document["format"], self.document["version"]
-        migrate(self.document, version)
+        if "seal" in self._document:
+            seal = self._document.pop("seal")
+            require(seal == _seal(self._document, self._arrays), "its checksum")
+        del self._document["format"], self._document["version"]
+        migrate(self._document, version)
 
     def _read(self, name: str) -> bytes:
         member = self._members.getinfo(name)
@@ -120,30 +117,29 @@ class Archive:
         array = np.lib.format.read_array(stream, allow_pickle=False)
         return array.astype(dtype.newbyteorder("="), copy=False)
 
-    def record(self, kind: Any, values: dict[str, Any], **ready: Any) -> Any:
-        """A dataclass from the document's `values`, and from fields that are `ready`."""
-        hints = _hints(kind)
-        return kind(**{name: self.typed(hints[name], x) for name, x in values.items()}, **ready)
+    def saved_fit(self) -> SavedFit:
+        return self._typed(SavedFit, self._document)
 
-    def typed(self, hint: Any, value: Any) -> Any:
+    def _typed(self, hint: Any, value: Any) -> Any:
         """`value` as the type that `hint` describes."""
         if hint is Label:
             require(isinstance(value, str | int | float), "a label")
             return value
         if isinstance(hint, TypeAliasType):
-            return self.typed(hint.__value__, value)
+            return self._typed(hint.__value__, value)
         kind, parts = get_origin(hint) or hint, get_args(hint)
         if kind in (Union, UnionType):
-            return None if value is None and type(None) in parts else self.typed(parts[0], value)
+            return None if value is None and type(None) in parts else self._typed(parts[0], value)
         if kind is np.ndarray:
             return self._arrays.pop(value)
-        if dataclasses.is_dataclass(kind):
-            return self.record(kind, value)
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            hints = get_type_hints(kind)
+            return kind(**{name: self._typed(hints[name], x) for name, x in value.items()})
         if kind is dict:
-            return {name: self.typed(parts[1], entry) for name, entry in value.items()}
-        if kind in (list, tuple, frozenset):
+            return {name: self._typed(parts[1], entry) for name, entry in value.items()}
+        if kind in (list, tuple):
             require(isinstance(value, list), "a list")
-            return kind(self.typed(parts[0] if parts else Label, entry) for entry in value)
+            return kind(self._typed(parts[0], entry) for entry in value)
         if kind is Literal:
             require(value in parts, "a choice")
         elif kind is float and isinstance(value, int):

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -14,34 +13,40 @@ from downslope.problem.losses import as_loss
 from downslope.problem.model import Model
 from downslope.problem.parameters import Parameter, Parameters
 from downslope.problem.untraced import same_values
-from downslope.results.archive import Archive, ArchiveError, fields_of, require
+from downslope.results.archive import ArchiveError, require
 from downslope.results.recipes import described, rebuilt
+from downslope.results.schema import (
+    SavedDefinition,
+    SavedModel,
+    SavedParameter,
+    SavedParameters,
+    SavedSource,
+)
 
 # Inputs on which a function is tried when it is saved, and again when it is loaded.
 _MADE_UP = np.array([-1.3, 0.0, 0.0021, 0.37, 1.1, 2.9, 17.0, 130.0, 530.0, 2000.0])
 _MOST_TRIED_CELLS = 10_000  # In a row of input. A wider one is probably sparse.
 
 
-@dataclass
-class SavedDefinition:
-    kind: Literal["formula", "function", "clusters"]
-    description: str
-    sources: dict[str, Source]
-    columns: list[str] = field(default_factory=list)  # Those that it uses, in the table's order.
-    constants: dict[str, float] = field(default_factory=dict)
-    outputs: np.ndarray | None = None  # A function's, on made-up inputs.
+def saved_model(model: Model, theta: np.ndarray) -> SavedModel:
+    return SavedModel(
+        definition=_saved_definition(model, theta),
+        parameters=_saved_parameters(model.parameters),
+        loss=described(model.loss),
+        shapes=model.shapes,
+        levels=model.levels,
+        classes=model.classes,
+        target=model.target,
+        output_shape=model.output_shape,
+        dtype="float32" if np.dtype(model.dtype) == np.float32 else "float64",
+        unconverted=sorted(model.unconverted),
+        untraced=model.untraced,
+        mixes_rows=model.mixes_rows,
+        indexed_by=model.indexed_by,
+    )
 
 
-@dataclass
-class SavedParameters:
-    declared: list[Parameter]
-    lower: dict[str, np.ndarray | None]
-    upper: dict[str, np.ndarray | None]
-    fixed: dict[str, np.ndarray]
-
-
-def model_document(model: Model, theta: np.ndarray) -> dict[str, Any]:
-    layout = model.parameters
+def _saved_parameters(layout: Parameters) -> SavedParameters:
     lower, upper = (
         {name: _as_array(pair[side]) for name, pair in layout.bounds.items()} for side in (0, 1)
     )
@@ -49,12 +54,11 @@ def model_document(model: Model, theta: np.ndarray) -> dict[str, Any]:
         name: np.broadcast_to(np.asarray(value, float), layout.places[name][1])
         for name, value in layout.fixed.items()
     }
-    return fields_of(model) | {
-        "definition": _saved_definition(model, theta),
-        "parameters": SavedParameters(list(layout.declared), lower, upper, fixed),
-        "loss": described(model.loss),
-        "dtype": np.dtype(model.dtype).name,
-    }
+    declared = [
+        SavedParameter(name=x.name, shape=x.shape, labels=x.labels, role=x.role)
+        for x in layout.declared
+    ]
+    return SavedParameters(declared=declared, lower=lower, upper=upper, fixed=fixed)
 
 
 def _as_array(limit: Any) -> np.ndarray | None:
@@ -63,7 +67,14 @@ def _as_array(limit: Any) -> np.ndarray | None:
 
 def _saved_definition(model: Model, theta: np.ndarray) -> SavedDefinition:
     definition = model.definition
-    saved = SavedDefinition("function", definition.description, definition.sources)
+    saved = SavedDefinition(
+        kind="function",
+        description=definition.description,
+        sources=_saved_sources(definition.sources),
+        columns=[],
+        constants={},
+        outputs=None,
+    )
     if isinstance(definition, FormulaModel):
         used = {*definition.target_columns.values(), *(x.column for x in saved.sources.values())}
         saved.kind, saved.columns = "formula", [x for x in definition.columns if x in used]
@@ -75,6 +86,10 @@ def _saved_definition(model: Model, theta: np.ndarray) -> SavedDefinition:
     else:
         raise TypeError(f"A fit of {definition.description} cannot be saved.")
     return saved
+
+
+def _saved_sources(sources: dict[str, Source]) -> dict[str, SavedSource]:
+    return {name: SavedSource(column=x.column, holds=x.holds) for name, x in sources.items()}
 
 
 def _numbers_among(constants: dict[str, Any]) -> dict[str, float]:
@@ -96,18 +111,26 @@ def _outputs(model: Model, theta: np.ndarray) -> np.ndarray | None:
         return None
 
 
-def read_model(
-    archive: Archive, values: dict[str, Any], theta: np.ndarray, function: Callable[..., Any] | None
-) -> Model:
-    saved = archive.record(SavedDefinition, values.pop("definition"))
-    layout = _layout(archive.record(SavedParameters, values.pop("parameters")), theta)
-    loss = as_loss(rebuilt(values.pop("loss")))
-    dtype = {"float64": np.float64, "float32": np.float32}[values.pop("dtype")]
+def read_model(record: SavedModel, theta: np.ndarray, function: Callable[..., Any] | None) -> Model:
+    saved, layout = record.definition, _layout(record.parameters, theta)
+    loss = as_loss(rebuilt(record.loss))
     definition = _definition(saved, layout, function)
-    model = archive.record(
-        Model, values, definition=definition, parameters=layout, loss=loss, dtype=dtype
+    model = Model(
+        definition=definition,
+        parameters=layout,
+        loss=loss,
+        shapes=record.shapes,
+        levels=record.levels,
+        classes=record.classes,
+        target=record.target,
+        output_shape=record.output_shape,
+        dtype=np.dtype(record.dtype).type,
+        unconverted=frozenset(record.unconverted),
+        untraced=record.untraced,
+        mixes_rows=record.mixes_rows,
+        indexed_by=record.indexed_by,
     )
-    require(definition.sources == saved.sources, "the list of columns")
+    require(_saved_sources(definition.sources) == saved.sources, "the list of columns")
     _check(model)
     if isinstance(definition, FormulaModel):
         per_class = len(model.classes or ()) if loss.target == "classes" else None
@@ -136,12 +159,15 @@ def _check(model: Model) -> None:
 
 
 def _layout(saved: SavedParameters, theta: np.ndarray) -> Parameters:
+    declared = [
+        Parameter(name=x.name, shape=x.shape, labels=x.labels, role=x.role) for x in saved.declared
+    ]
     stored = theta.size + sum(value.size for value in saved.fixed.values())
     is_whole = all(extent > 0 for each in saved.declared for extent in each.shape)
-    require(is_whole and sum(x.size for x in saved.declared) <= stored, "a parameter's shape")
+    require(is_whole and sum(x.size for x in declared) <= stored, "a parameter's shape")
     require(all(x.shape[:1] == (len(x.labels),) for x in saved.declared if x.labels), "a term")
     bounds = {name: (saved.lower[name], saved.upper[name]) for name in saved.lower}
-    layout = Parameters(saved.declared, {}, bounds, saved.fixed)
+    layout = Parameters(declared, {}, bounds, saved.fixed)
     require(theta.shape == (layout.size,) and theta.dtype == float, "the number of parameters")
     return layout
 
@@ -165,7 +191,7 @@ def _function_model(saved: SavedDefinition, names: list[str], function: Any) -> 
         definition = FunctionModel(function, list(saved.sources), names)
     except (TypeError, ValueError) as error:
         raise ArchiveError(f"{fitted}. {error}") from None
-    if set(definition.names) != set(names) or definition.sources != saved.sources:
+    if set(definition.names) != set(names) or _saved_sources(definition.sources) != saved.sources:
         raise ArchiveError(f"{fitted}, but {definition.description} has other arguments.")
     for name, value in saved.constants.items():
         if not np.array_equal(definition.constants.get(name, np.inf), value, equal_nan=True):

@@ -8,7 +8,7 @@ from downslope.methods.kmeans.model import NearestCentre
 from downslope.results.archive import read_archive, require, write_archive
 from downslope.results.recipes import Absent, described, rebuilt
 from downslope.results.result import Result
-from downslope.results.saved_models import model_document, read_model
+from downslope.results.saved_models import read_model, saved_model
 from downslope.results.saved_solutions import read_solution, saved_solution
 from downslope.results.schema import SavedFit, SavedTotals
 
@@ -19,7 +19,7 @@ def save(path: str | os.PathLike[str], result: Result, setup: Setup) -> None:
     # The history of k-means starts at centres that are rows of the data.
     history_holds_rows = isinstance(result.model.definition, NearestCentre)
     saved = SavedFit(
-        model=model_document(result.model, result.solution.theta),
+        model=saved_model(result.model, result.solution.theta),
         solution=saved_solution(result.solution, whole_history=not history_holds_rows),
         penalties=described(result.penalties),
         totals=SavedTotals(
@@ -37,11 +37,11 @@ def save(path: str | os.PathLike[str], result: Result, setup: Setup) -> None:
 
 def load(path: str | os.PathLike[str], function: Callable[..., Any] | None) -> tuple[Result, Setup]:
     with read_archive(path) as archive:
-        saved = archive.record(SavedFit, archive.document)
+        saved = archive.saved_fit()
         _check_totals(saved)
         totals = saved.totals
         result = Result(
-            model=read_model(archive, saved.model, saved.solution.theta, function),
+            model=read_model(saved.model, saved.solution.theta, function),
             solution=read_solution(saved.solution),
             rows=totals.rows,
             counted=totals.counted,

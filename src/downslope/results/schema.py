@@ -128,7 +128,7 @@ class SavedTotals:
 
 @dataclass(kw_only=True)
 class SavedFit:
-    model: Json
+    model: SavedModel
     solution: SavedSolution
     penalties: list[Json]
     totals: SavedTotals
