@@ -16,10 +16,13 @@ from downslope.api.fit import Fit, FitError, UnboundedWarning
 from downslope.api.progress import StepTable, display_for
 from downslope.data.threads import checked_threads
 from downslope.methods.journal import Entry, Journal
+from downslope.methods.sgd.step import with_schedule_called
 from downslope.methods.solution import Bookmark, Progress, Run, Solution
 from downslope.problem.blas import one_blas_thread
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
+from downslope.problem.untraced import with_recorded_call
+from downslope.problem.verification import corrected
 from downslope.results.result import Result
 from downslope.results.summary import headline
 
@@ -45,12 +48,20 @@ class Running:
         # A copy of its own, so that fits of one problem can run side by side.
         engine = replace(objective.engine, threads=checked_threads(threads), compiling=[0.0])
         self.objective = replace(objective, engine=engine, visits=[0], passes={})
+        self.method, self.progress = setup["method"], progress
         self.display = display_for(progress, objective.parameters)
         self.checkpoints = None if checkpoint is None else Checkpoints(checkpoint)
         self.began = time.perf_counter()
 
     def finish(self, bookmark: Bookmark | None = None) -> Fit:
-        fit = self._as_fit(self._solve(bookmark))
+        solution = self._solve(bookmark)
+        while self._corrects_a_trace(solution):
+            self.display = display_for(self.progress, self.objective.parameters)
+            solution = self._solve(bookmark)
+        model, rows = self.objective.model, self.objective.rows
+        if model.untraced is not None:
+            self.objective.model = with_recorded_call(model, rows, solution.theta)
+        fit = self._as_fit(solution)
         if fit.status in ("diverged", "failed"):
             raise FitError(headline(fit.result), fit)
         if self.checkpoints:
@@ -59,10 +70,24 @@ class Running:
             warnings.warn(headline(fit.result), UnboundedWarning, stacklevel=4)
         return fit
 
+    def _corrects_a_trace(self, solution: Solution) -> bool:
+        """Whether a graph differs from its function at the solution; that is called from now on."""
+        if solution.status == "diverged":
+            return False
+        if objective := corrected(
+            self.objective, solution.theta, self.setup.get("gradient", "auto")
+        ):
+            self.given = self.objective = objective
+            return True
+        if method := with_schedule_called(self.method, solution.steps):
+            self.method = method
+            return True
+        return False
+
     def _solve(self, bookmark: Bookmark | None) -> Solution:
         if not self.objective.parameters.size:
             return _all_fixed(self.objective)
-        method, errors = self.setup["method"], self.setup["errors"]
+        method, errors = self.method, self.setup["errors"]
         if isinstance(self.display, StepTable):
             method = self.display.recording(method)
         run = Run(

@@ -20,10 +20,11 @@ from downslope.graph.nodes import (
     constant,
     make,
 )
-from downslope.graph.operations import OPERATIONS
+from downslope.graph.operations import EXACT, OPERATIONS
 
 _MINUS_ONE = constant(-1)
 _LARGEST_UNROLLED_POWER = 16
+_INEXACT = {whole: name for name, whole in EXACT.items()}
 
 
 def broadcast_shape(shapes: Iterable[Shape]) -> Shape:
@@ -55,7 +56,10 @@ def apply(name: str, *args: Node) -> Node:
         return convert(args[0], "float")
     if name == "index" and args[0].kind == "map" and args[0].detail == "float":
         args = (args[0].inputs[0], args[1])
-    if name != "index" or args[0].type != "index":  # Whole numbers must not pass through float32.
+    if name in _INEXACT and any(arg.type != "index" for arg in args):
+        return _inexact(_INEXACT[name], *args)
+    # Whole numbers must not pass through floats.
+    if name not in _INEXACT and (name != "index" or args[0].type != "index"):
         args = tuple(convert(arg, type) for arg, type in zip(args, operation.takes, strict=True))
     if all(arg.kind == "constant" for arg in args):
         with np.errstate(all="ignore"):
@@ -67,6 +71,13 @@ def apply(name: str, *args: Node) -> Node:
         return simpler
     shape = broadcast_shape(arg.shape for arg in args)
     return make("map", name, args, shape, operation.gives, any(arg.per_row for arg in args))
+
+
+def _inexact(name: str, a: Node, b: Node) -> Node:
+    """An operation on whole numbers, after floats were substituted for some."""
+    if name != "floor_divide":
+        return apply(name, a, b)
+    return apply("rint", apply("divide", apply("subtract", a, apply("remainder", a, b)), b))
 
 
 def _simplify(name: str, a: Node, b: Node) -> Node | None:

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable
 from functools import lru_cache, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_MOST_LIGHT, _MOST_HEAVY = 256, 12
+_MAX_LIGHT, _MAX_HEAVY = 256, 12
 
 
-def graph_cache[Function: Callable[..., Any]](function: _Function) -> _Function:
+def graph_cache[Function: Callable[..., Any]](function: Function) -> Function:
     """`lru_cache` for a function whose first argument is some nodes, or has `is_heavy`.
 
     It keeps only a few graphs that hold large constants, or a user's function and its closure.
     """
-    light, heavy = lru_cache(_MOST_LIGHT)(function), lru_cache(_MOST_HEAVY)(function)
+    light, heavy = lru_cache(_MAX_LIGHT)(function), lru_cache(_MAX_HEAVY)(function)
 
     @wraps(function)
     def cached(graph: Any, *rest: Any, **named: Any) -> Any:

@@ -98,7 +98,9 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Any:
         ]
         for operand, term in zip(operands, terms, strict=True)
     ]
-    return functools.reduce(operator.mul, factors).sum(tuple(range(len(wanted), len(letters))))
+    product = functools.reduce(operator.mul, factors)  # Of one operand, a view of it.
+    summed = tuple(range(len(wanted), len(letters)))
+    return product.sum(summed) if summed else product
 
 
 def _matmul(left: Any, right: Any) -> Any:
@@ -131,8 +133,10 @@ def _select(conditions: Sequence[Any], choices: Sequence[Any], default: Any = 0)
     return default
 
 
-def _clip(array: Any, a_min: Any = None, a_max: Any = None, **limits: Any) -> Any:
-    low, high = limits.get("min", a_min), limits.get("max", a_max)
+def _clip(
+    array: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Any:
+    low, high = a_min if min is None else min, a_max if max is None else max
     array = array if low is None else np.maximum(array, low)
     return array if high is None else np.minimum(array, high)
 
@@ -166,6 +170,25 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
         [x < knots[0], x > knots[-1], x == knots[-1]],
         [values[0] if left is None else left, values[-1] if right is None else right, values[-1]],
         inside,
+    )
+
+
+def _floor_divide(a: Any, b: Any) -> Any:
+    a, b = (lift(each).astype(float) for each in (a, b))
+    rest = np.fmod(a, b)
+    quotient = np.rint((a - rest) / b) - ((rest != 0) & ((rest < 0) ^ (b < 0)))
+    return _where(b == 0, a / b, quotient)
+
+
+def _round(a: Traced, decimals: int = 0) -> Any:
+    scale = 10.0 ** abs(decimals)
+    return np.rint(a * scale) / scale if decimals >= 0 else np.rint(a / scale) * scale
+
+
+def _times_logarithm(logarithm: np.ufunc, pole: float) -> Callable[..., Traced]:
+    """x·logarithm(y), which is zero at x = 0 for any y but NaN."""
+    return lambda x, y: _where(
+        np.equal(x, 0) & (np.less_equal(y, pole) | np.equal(y, np.inf)), 0, x * logarithm(y)
     )
 
 
@@ -207,7 +230,7 @@ RULES.update(
         np.searchsorted: _searchsorted,
         np.interp: _interp,
         np.sinc: _sinc,
-        np.round: lambda x, decimals=0: np.rint(x * 10.0**decimals) / 10.0**decimals,
+        np.round: _round,
         # Ufuncs go by name, since naming SciPy's would import it.
         **{f"{name}.outer": _outer(name) for name in ("add", "subtract", "multiply", "power")},
         "add.reduce": lambda array, axis=0: lift(array).sum(axis),
@@ -217,7 +240,7 @@ RULES.update(
         "fabs": abs,
         "reciprocal": lambda x: 1 / x,
         "float_power": operator.pow,
-        "floor_divide": lambda a, b: np.rint((a - a % b) / b),
+        "floor_divide": _floor_divide,
         "fmax": lambda a, b: _select([a != a, b != b], [b, a], np.maximum(a, b)),
         "fmin": lambda a, b: _select([a != a, b != b], [b, a], np.minimum(a, b)),
         "heaviside": lambda x, middle: _where(x == 0, middle, np.maximum(np.sign(x), 0)),
@@ -232,7 +255,7 @@ RULES.update(
         "invert": _logical("logical_not"),
         "logit": lambda p: np.log(p / (1 - p)),
         "log_expit": lambda x: -np.logaddexp(0, -x),
-        "xlogy": lambda x, y: _where((x == 0) & ~(y > 0), 0, x * np.log(y)),
-        "xlog1py": lambda x, y: _where((x == 0) & ~(y > -1), 0, x * np.log1p(y)),
+        "xlogy": _times_logarithm(np.log, 0),
+        "xlog1py": _times_logarithm(np.log1p, -1),
     }
 )

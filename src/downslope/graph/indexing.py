@@ -39,6 +39,8 @@ def _spelled_out(key: Any, ndim: int) -> list[Any]:
 
 def getitem(array: Traced, key: Any) -> Traced:
     items, source = _spelled_out(key, array.ndim), array.full
+    if any(isinstance(item, bool | np.bool_) for item in items):
+        raise UntraceableError("it selects with a mask; np.where can be traced")
     fancy = [i for i, item in enumerate(items) if item is not None and not isinstance(item, slice)]
     gathered = [i for i in fancy if not isinstance(items[i], int | np.integer)]
     indices, index_rows = align([items[i] for i in gathered])
@@ -79,7 +81,11 @@ def getitem(array: Traced, key: Any) -> Traced:
             key = build.reshape(key, key.shape + (1,) * (len(shape) - block_end))
         return build.along(key)
 
-    return Traced(build.view(source, build.rekey(tuple(mapping), padded), tuple(shape)), row_axis)
+    node = build.view(source, build.rekey(tuple(mapping), padded), tuple(shape))
+    result = Traced(node, row_axis)
+    result.may_be_array = key is ... or (isinstance(key, tuple) and any(x is ... for x in key))
+    is_view = not gathered and (result.ndim or result.may_be_array)
+    return result.sharing_with(array) if is_view else result.typed(array.dtype)
 
 
 def take(array: Any, indices: Any, axis: int | None = None) -> Traced:
@@ -103,7 +109,7 @@ def transpose(array: Any, axes: Sequence[int] | None = None) -> Traced:
     array = lift(array)
     order = normalize_axis_tuple(range(array.ndim)[::-1] if axes is None else axes, array.ndim)
     row_axis = None if array.row_axis is None else order.index(array.row_axis)
-    return Traced.from_full(build.transpose(array.full, order), row_axis)
+    return Traced.from_full(build.transpose(array.full, order), row_axis).sharing_with(array)
 
 
 def moveaxis(array: Traced, source: int, destination: int) -> Traced:
@@ -130,7 +136,7 @@ def reshape(array: Traced, shape: Any) -> Traced:
     same_split = math.prod(extents[:row_axis]) == math.prod(array.node.shape[: array.row_axis])
     if row_axis is not None and not (same_split and math.prod(extents) == array.node.size):
         raise UntraceableError("it reshapes across rows")
-    return Traced.from_full(build.reshape(array.full, tuple(extents)), row_axis)
+    return Traced.from_full(build.reshape(array.full, tuple(extents)), row_axis).sharing_with(array)
 
 
 def ravel(array: Traced) -> Traced:
@@ -151,10 +157,17 @@ def squeeze(array: Traced, axis: Any = None) -> Traced:
 
 
 def broadcast_to(array: Any, shape: Sequence[Any]) -> Traced:
+    array = lift(array)
     fixed = tuple(extent for extent in shape if extent is not ROWS)
     like = Traced(build.broadcast(constant(0), fixed), shape.index(ROWS) if ROWS in shape else None)
     (node, _), row_axis = align([array, like])
-    return Traced(build.broadcast(node, build.broadcast_shape([node.shape, fixed])), row_axis)
+    node = build.broadcast(node, build.broadcast_shape([node.shape, fixed]))
+    return Traced(node, row_axis).sharing_with(array)
+
+
+def full_like(like: Any, fill_value: Any, dtype: Any = None) -> Traced:
+    like = lift(like)
+    return broadcast_to(fill_value, like.shape).astype(like.dtype if dtype is None else dtype)
 
 
 def concatenate(arrays: Sequence[Any], axis: int = 0) -> Traced:
@@ -211,8 +224,8 @@ RULES.update(
         np.ndim: lambda array: array.ndim,
         np.size: lambda array: array.size,
         np.copy: lambda array: Traced(array.node, array.row_axis),
-        np.full_like: lambda like, value, dtype=None: broadcast_to(value, np.shape(like)),
-        np.zeros_like: lambda like, dtype=None: broadcast_to(0, like.shape),
-        np.ones_like: lambda like, dtype=None: broadcast_to(1, like.shape),
+        np.full_like: full_like,
+        np.zeros_like: lambda like, dtype=None: full_like(like, 0, dtype),
+        np.ones_like: lambda like, dtype=None: full_like(like, 1, dtype),
     }
 )

@@ -184,6 +184,10 @@ _define(
     growth="tame",
 )
 _define("float", None, growth="bounded", own=lambda x: np.asarray(x, np.float64))
+EXACT = {name: f"whole {name}" for name in ("add", "subtract", "remainder", "floor_divide")}
+"""Operations on 64-bit integers, by the ufunc that each stands for. Divisors must be positive."""
+for _ufunc, _name in EXACT.items():
+    _define(_name, None, None, gives="index", growth="bounded", own=getattr(np, _ufunc))
 # A position along an axis. Both are clamped, so that nothing reaches outside an array; an `index`
 # comes from the user, for whom being out of range is an error to report.
 for _name in ("index", "clamp"):

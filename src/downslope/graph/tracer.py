@@ -56,17 +56,72 @@ def _method(function: Any) -> Callable[..., Any]:
     return lambda self, *args, **keywords: function(self, *args, **keywords)
 
 
+def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
+    def method(self: Traced, other: Any) -> Any:
+        if self.ndim:
+            return ufunc(self, other, out=(self,))
+        # NumPy replaces a number, but writes into an array of no axes.
+        result = ufunc(self, other)
+        if self.may_be_array:
+            self.buffer.writes += 1
+            result.may_be_array = True
+        return result
+
+    return method
+
+
+class _Buffer:
+    """The memory that NumPy would share between an array and its views."""
+
+    writes = 0
+
+
+_FLOAT, _INT, _BOOL = np.dtype(np.float64), np.dtype(np.int64), np.dtype(np.bool_)
+
+
 class Traced(NDArrayOperatorsMixin):
     """A node as NumPy code sees it: with an axis of rows at `row_axis`, if it has one.
 
-    Code inside the library leaves `row_axis` out, and so works on one row's values.
+    Code inside the library leaves `row_axis` out, and so works on one row's values. Integers are
+    computed as floats, and `dtype` says what NumPy would have. After a write to an array, using
+    another that shares its memory ends the trace.
     """
 
-    __slots__ = ("node", "row_axis")
-    dtype = np.dtype(np.float64)
+    __slots__ = ("_buffer", "_node", "_writes_seen", "dtype", "may_be_array", "row_axis")
 
     def __init__(self, node: Node, row_axis: int | None = None) -> None:
-        self.node, self.row_axis = node, row_axis
+        self._node, self.row_axis = node, row_axis
+        self.dtype: np.dtype = _BOOL if node.type == "bool" else _FLOAT
+        self.may_be_array = False  # With no axes, NumPy might have an array here, not a number.
+        self._buffer: _Buffer | None = None
+        self._writes_seen = 0
+
+    @property
+    def node(self) -> Node:
+        if self._buffer is not None and self._buffer.writes != self._writes_seen:
+            raise UntraceableError("it writes to an array that shares its memory with another")
+        return self._node
+
+    @property
+    def buffer(self) -> _Buffer:
+        if self._buffer is None:
+            self._buffer = _Buffer()
+        return self._buffer
+
+    def sharing_with(self, base: Traced) -> Traced:
+        """Mark this array as a view of `base`, and return it."""
+        self._buffer, self._writes_seen, self.dtype = base.buffer, base.buffer.writes, base.dtype
+        return self
+
+    def typed(self, dtype: np.dtype) -> Traced:
+        """The same values, as NumPy would hold them in `dtype`."""
+        if dtype not in (_FLOAT, _INT, _BOOL):
+            raise UntraceableError(f"it computes with values of type {dtype}")
+        if (dtype == _BOOL) != (self.node.type == "bool"):
+            node = build.convert(self.node, "bool" if dtype == _BOOL else "float")
+            self = Traced(node, self.row_axis)
+        self.dtype = dtype
+        return self
 
     @classmethod
     def from_full(cls, node: Node, row_axis: int | None) -> Traced:
@@ -109,22 +164,40 @@ class Traced(NDArrayOperatorsMixin):
         return elementwise(name, self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
-        name, (out,) = ufunc.__name__, keywords.pop("out", [None])
-        if method != "__call__" or name in RULES:
-            result = _rule(name if method == "__call__" else f"{name}.{method}")(*args, **keywords)
-        elif name in OPERATIONS and not keywords:
-            result = elementwise(name, *args)
+        name, (out, *_) = ufunc.__name__, keywords.pop("out", [None])
+        if method != "__call__":
+            result = _rule(f"{name}.{method}")(*args, **keywords)
+        elif keywords:
+            raise UntraceableError(f"it gives {name} the keyword {', '.join(keywords)}")
         else:
-            raise UntraceableError(f"{name} is not supported")
-        if out is None:
-            return result
-        if not isinstance(out, Traced):
-            raise UntraceableError("it writes into an ordinary array")
-        out.node, out.row_axis = result.node, result.row_axis
-        return out
+            caller = next(
+                (x for x in args if type(x) is not Traced and isinstance(x, Traced)), self
+            )
+            result = caller.call_ufunc(name, args)
+        if any(isinstance(x, Traced) and x.dtype is not _FLOAT for x in args):
+            result = _typed_as_numpy(result, getattr(ufunc, method), args, keywords)
+            if result.dtype == _INT and name in _INTEGER_DIVISIONS:
+                result = _integer_division(name, result, args[-1])
+        return result if out is None else _write(out, result)
+
+    def call_ufunc(self, name: str, args: tuple[Any, ...]) -> Traced:
+        if name in OPERATIONS:
+            return elementwise(name, *args)
+        return _rule(name)(*args)
 
     def __array_function__(self, function: Any, _: Any, args: Any, keywords: Any) -> Any:
-        return _rule(function)(*args, **keywords)
+        keywords = dict(keywords)
+        out = keywords.pop("out", None)
+        result = _rule(function)(*args, **keywords)
+        if not isinstance(result, Traced):
+            return result
+        operands = _traced_among([*args, *keywords.values()])
+        if any(result is operand for operand in operands):  # NumPy may or may not have copied it.
+            result = Traced(result.node, result.row_axis).sharing_with(result)
+        if function in _MAY_GIVE_INTEGERS or any(x.dtype is not _FLOAT for x in operands):
+            result = _typed_as_numpy(result, function, args, keywords)
+        result.may_be_array = function not in _GIVE_NUMBERS
+        return result if out is None else _write(out, result)
 
     def __getitem__(self, key: Any) -> Traced:
         if not self.ndim and isinstance(key, Traced):
@@ -139,22 +212,31 @@ class Traced(NDArrayOperatorsMixin):
     def __iter__(self) -> Iterator[Traced]:
         return (self[position] for position in range(len(self)))
 
-    def reshape(self, *shape: Any) -> Traced:
-        return RULES[np.reshape](self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self, *shape: Any) -> Any:
+        return np.reshape(self, shape[0] if len(shape) == 1 else shape)
 
-    def transpose(self, *axes: Any) -> Traced:
-        return RULES[np.transpose](self, (axes[0] if len(axes) == 1 else axes) or None)
+    def transpose(self, *axes: Any) -> Any:
+        return np.transpose(self, (axes[0] if len(axes) == 1 else axes) or None)
 
-    def astype(self, dtype: Any, copy: bool = True) -> Traced:
-        kind = np.dtype(dtype).kind
-        if kind not in "fiub":
-            raise UntraceableError(f"it converts to {np.dtype(dtype)}")
-        return self != 0 if kind == "b" else self.apply("float" if kind == "f" else "trunc")
+    def flatten(self) -> Any:
+        return np.copy(np.ravel(self))
 
+    def astype(self, dtype: Any, *, copy: bool = True) -> Traced:
+        dtype = np.dtype(dtype)
+        if dtype == self.dtype and not copy:
+            return self
+        is_truncated = dtype == _INT and self.dtype == _FLOAT and self.node.type != "index"
+        node = build.apply("trunc", self.node) if is_truncated else self.node
+        return Traced(node, self.row_axis).typed(dtype)
+
+    __iadd__, __isub__, __imul__ = map(_in_place, (np.add, np.subtract, np.multiply))
+    __itruediv__, __ifloordiv__ = map(_in_place, (np.divide, np.floor_divide))
+    __imod__, __ipow__ = map(_in_place, (np.remainder, np.power))
+    __iand__, __ior__, __ixor__ = map(_in_place, (np.bitwise_and, np.bitwise_or, np.bitwise_xor))
     sum, mean, prod, min, max = map(_method, (np.sum, np.mean, np.prod, np.min, np.max))
     argmin, argmax, any, all = map(_method, (np.argmin, np.argmax, np.any, np.all))
     var, std, cumsum, dot, clip = map(_method, (np.var, np.std, np.cumsum, np.dot, np.clip))
-    ravel, flatten, squeeze, copy = map(_method, (np.ravel, np.ravel, np.squeeze, np.copy))
+    ravel, squeeze, copy = map(_method, (np.ravel, np.squeeze, np.copy))
     swapaxes, take, round = map(_method, (np.swapaxes, np.take, np.round))
 
     __array__ = _refuse("it converts a traced value to an ordinary array")
@@ -196,15 +278,70 @@ def _rule(key: Any) -> Callable[..., Any]:
     return RULES[key]
 
 
+_MAY_GIVE_INTEGERS = {np.where, np.select, np.argmin, np.argmax, np.searchsorted}
+_GIVE_NUMBERS = {np.sum, np.mean, np.prod, np.min, np.max, np.dot, np.linalg.norm, np.clip}
+_INTEGER_DIVISIONS = ("floor_divide", "remainder", "fmod", "reciprocal")
+
+
+def _traced_among(values: Sequence[Any]) -> list[Traced]:
+    """The traced values in a list, and in the lists that it holds."""
+    found = [value for value in values if isinstance(value, Traced)]
+    return found + [
+        x for each in values if type(each) in (list, tuple) for x in _traced_among(each)
+    ]
+
+
+def _example(value: Any) -> Any:
+    """An ordinary array of zeros in place of each traced one, with a single row."""
+    if isinstance(value, Traced):
+        return np.zeros([1 if n is ROWS else abs(n) for n in value.shape], value.dtype)
+    if type(value) in (list, tuple):
+        return type(value)(map(_example, value))
+    return 1 if value is ROWS else value
+
+
+def _typed_as_numpy(result: Traced, function: Any, args: Any, keywords: dict[str, Any]) -> Traced:
+    """A rule's result, in the type that NumPy's own function gives for such arguments."""
+    try:
+        with np.errstate(all="ignore"):
+            example = function(*_example(args), **{k: _example(x) for k, x in keywords.items()})
+    except TypeError, ValueError:  # As for `-mask`. The user's call with arrays raises it too.
+        return result
+    return result.typed(example.dtype)
+
+
+def _integer_division(name: str, result: Traced, divisor: Any) -> Traced:
+    if name == "reciprocal":
+        raise UntraceableError("it takes the reciprocal of whole numbers")
+    return elementwise("where", divisor, result, 0).typed(_INT)  # NumPy's n // 0 is 0.
+
+
+def _write(out: Any, result: Traced) -> Traced:
+    """Give `out` the values of `result`, as the keyword of that name does."""
+    if not isinstance(out, Traced):
+        raise UntraceableError("it writes into an ordinary array")
+    (node, old), row_axis = align([result, out])
+    keeps_shape = row_axis == out.row_axis and old.shape == build.broadcast_shape(
+        [node.shape, old.shape]
+    )
+    if not keeps_shape or not np.can_cast(result.dtype, out.dtype, "same_kind"):
+        raise UntraceableError("it writes into an array of another shape or type")
+    out._node = Traced(build.broadcast(node, old.shape)).typed(out.dtype).node
+    out.buffer.writes += 1
+    out._writes_seen = out.buffer.writes
+    return out
+
+
 def lift(value: Any) -> Traced:
     if isinstance(value, Traced):
         return value
     if isinstance(value, list | tuple) and any(isinstance(item, Traced) for item in value):
-        return RULES[np.stack](value)
+        return np.stack(value)  # type: ignore[return-value]
     array = np.asarray(value)
     if array.dtype.kind not in "fiub" or hasattr(value, "mask"):
         raise UntraceableError(f"it computes with values of type {array.dtype}")
-    return Traced(constant(array, "bool" if array.dtype.kind == "b" else "float"))
+    lifted = Traced(constant(array, "bool" if array.dtype.kind == "b" else "float"))
+    return lifted.typed(_INT) if array.dtype.kind in "iu" else lifted
 
 
 def _drop_axis(node: Node, axis: int) -> Node:
@@ -231,11 +368,6 @@ def align(values: Sequence[Any]) -> tuple[list[Node], int | None]:
     return nodes, max(each.ndim for each in operands) - depth
 
 
-_ON_BOOLEANS = {"add": "logical_or", "multiply": "logical_and"}
-
-
 def elementwise(name: str, *values: Any) -> Traced:
     nodes, row_axis = align(values)
-    if name in _ON_BOOLEANS and nodes[0].type == nodes[1].type == "bool":
-        name = _ON_BOOLEANS[name]
     return Traced(build.apply(name, *nodes), row_axis)

@@ -62,13 +62,15 @@ class Value:
     __sub__ = _arithmetic("fsub contract", "sub", 0)
     __rsub__ = _arithmetic("fsub contract", "sub", swap=True)
     __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", swap=True)
-    __mod__ = _arithmetic("", "srem")
+    __mod__, truncated_quotient = _arithmetic("", "srem"), _arithmetic("", "sdiv")
     __and__, __or__, __xor__ = (_arithmetic("", name) for name in ("and", "or", "xor"))
     __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "lshr")
     __lt__, __le__ = _comparison("olt", "slt"), _comparison("ole", "sle")
     __gt__, __ge__ = _comparison("ogt", "sgt"), _comparison("oge", "sge")
     equals, differs = _comparison("oeq", "eq"), _comparison("une", "ne")
-    rounded_product = _arithmetic("fmul", "mul")  # Never fused.
+    # These are never fused.
+    rounded_product = _arithmetic("fmul", "mul")
+    rounded_sum, rounded_difference = _arithmetic("fadd", "add"), _arithmetic("fsub", "sub")
 
     def __neg__(self) -> Value:
         return self.code.pure(f"fneg {self}", self.element, self.width)

@@ -29,6 +29,16 @@ def _host() -> tuple[str, str]:
 
 
 @cache
+def can_execute() -> bool:
+    """Whether this process may make memory executable, which a security policy can forbid."""
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        return False
+    return True
+
+
+@cache
 def vector_registers() -> tuple[int, int]:
     """The width in bytes of this processor's vector registers, and how many it has."""
     features = _host()[1].split(",")

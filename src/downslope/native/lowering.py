@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from downslope.graph.operations import OPERATIONS
 from downslope.native import elementary, normal
-from downslope.native.elementary import by_lanes, in_double, where
+from downslope.native.elementary import by_lanes, in_double, signed_like, where
 from downslope.native.ir import FLOATS, Value
 
 
@@ -15,7 +15,12 @@ def _intrinsic(name: str) -> Callable[..., Value]:
 
 def _remainder(a: Value, b: Value) -> Value:
     rest = by_lanes("fmod", [a, b])
-    return where(rest.differs(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    return where(rest.equals(0), signed_like(rest, b), where((rest < 0) ^ (b < 0), rest + b, rest))
+
+
+def _whole_floor_divide(a: Value, b: Value) -> Value:
+    """For a positive `b`."""
+    return a.truncated_quotient(b) - (a % b < 0).to("i64")
 
 
 def _index(position: Value, extent: Value) -> Value:
@@ -52,6 +57,16 @@ _CHEAP: dict[str, Callable[..., Value]] = {
     "float": lambda x: x,  # Every result is converted to its node's type.
     "index": _index,
     "clamp": _index,
+    "whole add": operator.add,
+    "whole subtract": operator.sub,
+    "whole remainder": lambda a, b: where(a % b < 0, a % b + b, a % b),
+    "whole floor_divide": _whole_floor_divide,
+}
+_UNFUSED: dict[str, Callable[..., Value]] = {
+    "add": Value.rounded_sum,
+    "subtract": Value.rounded_difference,
+    "multiply": Value.rounded_product,
+    "square": lambda x: x.rounded_product(x),
 }
 _LONG: dict[str, Callable[..., Value]] = {
     **{
@@ -73,7 +88,10 @@ _LONG: dict[str, Callable[..., Value]] = {
 }
 
 
-def lower(name: str, args: list[Value]) -> Value:
+def lower(name: str, args: list[Value], may_fuse: bool = True) -> Value:
+    """Write one operation. With `may_fuse`, a product and a sum may be rounded only once."""
+    if not may_fuse and name in _UNFUSED:
+        return _UNFUSED[name](*args)
     inline = _CHEAP.get(name) or _LONG.get(name)
     if inline is not None:
         return inline(*args)

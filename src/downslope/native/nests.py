@@ -210,9 +210,9 @@ class NestWriter:
         node = item.node
         if item in self.operands:
             args = [values[operand] for operand in self.operands[item]]
-            if node.type == "index":  # float32 could not hold the extent.
+            if node.detail in ("index", "clamp"):  # float32 could not hold the extent.
                 args[1] = self.code.typed(node.inputs[1].value, "i64")
-            return lowering.lower(node.detail, args)
+            return lowering.lower(node.detail, args, node not in self.nest.unfused)
         if is_literal(node):
             return self.code.typed(node.value.item(), self.elements[node.type])
         source = self.plan.reads[item]

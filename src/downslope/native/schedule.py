@@ -23,6 +23,7 @@ from downslope.graph.nodes import (
     ancestry,
     dependents,
 )
+from downslope.native.fusion import unfused_nodes
 from downslope.native.lowering import is_long
 
 ROW = -1
@@ -98,6 +99,7 @@ class Nest:
     is_long: bool = False  # Stores only the results of long functions, and their arguments.
     statements: list[Statement] = field(default_factory=list)
     computes: set[Entry] = field(default_factory=set)  # Every other entry is read from memory.
+    unfused: frozenset[Node] = frozenset()  # These must round as NumPy's do.
 
     def body(self) -> list[Entry]:
         """The entries of one iteration, each after those that it needs."""
@@ -152,6 +154,9 @@ class Schedule:
         for node in reversed(order):
             if self.uses.get(node) and node.kind not in ("input", "constant"):
                 getattr(self, f"place_{node.kind}")(node, list(self.uses[node]))
+        unfused = unfused_nodes(order)
+        for nest in self.nests.values():
+            nest.unfused = unfused
         # Of a scatter's pieces the largest goes first, since the first to write picks the layout.
         return sorted(self.nests.values(), key=lambda x: (x.stage, -x.depth, -len(x.extents)))
 

@@ -1,5 +1,7 @@
 """Small functions of the user's (losses, penalties, schedules, rules) as nodes."""
 
+import annotationlib
+import inspect
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,24 +10,82 @@ from typing import Any
 import numpy as np
 
 from downslope.graph import build
-from downslope.graph.nodes import Node, Shape
+from downslope.graph.interpret import evaluate
+from downslope.graph.nodes import Node, column, variable
 from downslope.graph.opaque import Opaque
+from downslope.graph.rewrite import substitute
 from downslope.graph.tracer import Traced, UntraceableError, lift
+from downslope.problem.agreement import same_but_for_rounding
 
 _LIBRARY = str(Path(__file__).parents[1])
+_TRIAL_ROWS = 7
 
 
-def with_rows(node: Node) -> Traced:
-    return Traced(node, 0 if node.per_row else None)
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """The signature, even if an annotation names something imported only for type checking."""
+    return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
 
 
-def trace_or_call(function: Callable[..., Any], inputs: Sequence[Node], shape: Shape = ()) -> Node:
-    """The function's graph; if it cannot be traced, a node of `shape` that calls it."""
-    try:
-        return lift(function(*map(with_rows, inputs))).node
-    except Exception:  # Its real errors come out when it is called with arrays.
-        call = Opaque(lambda *args: np.asarray(function(*args), float), [x.per_row for x in inputs])
-        return build.opaque(call, inputs, shape)
+class SmallFunction:
+    """A function of some nodes that gives a number, or one for each row; and its graph, if any."""
+
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[Node]) -> None:
+        self.function, self.inputs = function, inputs
+        self.arguments = [
+            (column if node.per_row else variable)(f"argument {position}", node.shape)
+            for position, node in enumerate(inputs)
+        ]
+        self.graph: Node | None
+        try:
+            stand_ins = (Traced(node, 0 if node.per_row else None) for node in self.arguments)
+            self.graph = build.convert(lift(function(*stand_ins)).node, "float")
+        except Exception:  # Its real errors come out when it is called with arrays.
+            self.graph = None
+
+    def __call__(self, *values: Any) -> np.ndarray:
+        """Call it on copies, which it is free to write to."""
+        with np.errstate(all="ignore"):
+            return np.asarray(self.function(*(np.array(x, float)[()] for x in values)), float)
+
+    def agrees(self, values: Sequence[np.ndarray]) -> bool:
+        """Whether it has a graph that gives what it returns for these values, rows first."""
+        if self.graph is None:
+            return False
+        known = {
+            node: np.moveaxis(value, 0, -1) if node.per_row else np.asarray(value)[..., None]
+            for node, value in zip(self.arguments, values, strict=True)
+        }
+        (traced,) = evaluate([self.graph], known)
+        try:
+            traced, direct = np.broadcast_arrays(np.moveaxis(traced, -1, 0), self(*values))
+        except Exception:
+            return False
+        return same_but_for_rounding(traced, direct)
+
+    def trial_values(self) -> list[np.ndarray]:
+        """Arguments between 0 and 1, where most functions are defined."""
+        rng = np.random.default_rng(0)
+        return [
+            rng.uniform(0.05, 0.95, (_TRIAL_ROWS, *node.shape) if node.per_row else node.shape)
+            for node in self.arguments
+        ]
+
+    def traced_node(self) -> Node | None:
+        if self.graph is None:
+            return None
+        return substitute([self.graph], dict(zip(self.arguments, self.inputs, strict=True)))[0]
+
+    def calling_node(self) -> Node:
+        return build.opaque(Opaque(self, [x.per_row for x in self.inputs]), self.inputs, ())
+
+    def node(self, trials: Sequence[Sequence[np.ndarray]] = ()) -> Node:
+        """Its graph if that agrees with it on the `trials`, and otherwise a node that calls it."""
+        agrees = all(map(self.agrees, trials or [self.trial_values()]))
+        return (self.traced_node() if agrees else None) or self.calling_node()
+
+
+def trace_or_call(function: Callable[..., Any], inputs: Sequence[Node]) -> Node:
+    return SmallFunction(function, inputs).node()
 
 
 def users_line(error: BaseException) -> str | None:

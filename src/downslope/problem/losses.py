@@ -1,6 +1,5 @@
 """Losses: short NumPy functions of a prediction and its target, for many rows at once."""
 
-import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from downslope.graph.operations import expit
+from downslope.problem.calls import signature_of
 from downslope.problem.names import unknown
 
 
@@ -192,6 +192,17 @@ LOSSES: dict[str, type[Loss]] = {
 }
 
 
+def is_own_loss(loss: Loss) -> bool:
+    """Whether the user wrote it, as a function or as a subclass."""
+    return type(loss) not in LOSSES.values()
+
+
+def row_loss(loss: Loss, prediction: Any, y: Any) -> Any:
+    """Each row's loss, summed over its outputs."""
+    losses = loss(prediction, y)
+    return losses.sum(tuple(range(1, losses.ndim)))
+
+
 def as_loss(loss: Any) -> Loss:
     if isinstance(loss, Loss):
         return loss
@@ -204,7 +215,7 @@ def as_loss(loss: Any) -> Loss:
             f"loss must be a name, such as 'squared', ds.Huber(1.0) or a function, not {loss!r}."
         )
     with suppress(ValueError):  # Some built-in functions have no signature.
-        signature = inspect.signature(loss)
+        signature = signature_of(loss)
         try:
             signature.bind("prediction", "y")
         except TypeError:

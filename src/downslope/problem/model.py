@@ -1,6 +1,7 @@
 """A model as a fit remembers it: its definition, and what its inputs and output look like."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +15,9 @@ from downslope.problem.definitions import Definition, column_named
 from downslope.problem.losses import Loss
 from downslope.problem.parameters import Parameters
 from downslope.problem.reading import Reading
-from downslope.problem.text import TextArray
+from downslope.problem.snapshots import RecordedCall, Trace
+from downslope.problem.text import LabelArray, TextArray, indexable_by_labels
+from downslope.problem.whole_numbers import as_argument
 
 _SIGNS_OF_A_WRONG_SHAPE = ("matmul", "scalar", "index", "unsized", "iterable")
 
@@ -37,14 +40,31 @@ class Model:
     untraced: str | None = None  # Why it is differentiated by differences, if it is.
     mixes_rows: bool = False
     indexed_by: dict[str, str] = field(default_factory=dict)  # Parameter -> the column in its [].
+    snapshot: Trace | RecordedCall | None = field(default=None, repr=False)  # Never saved.
 
     def call(self, columns: Mapping[str, Any], params: Mapping[str, Any]) -> np.ndarray:
         with np.errstate(all="ignore"):
-            result = np.asarray(self.definition(self.inputs(columns), params))
+            result = np.asarray(self.apply(self.definition, columns, params))
         if result.dtype.kind not in "fiub":
             what = "complex numbers" if result.dtype.kind == "c" else f"{result.dtype} values"
             raise TypeError(f"The model must return real numbers, but returned {what}.")
         return result.astype(np.float64, copy=False)
+
+    def apply(
+        self, function: Callable[..., Any], columns: Mapping[str, Any], params: Mapping[str, Any]
+    ) -> Any:
+        """`function(inputs, params)`. Text comes as its labels, or as codes if they are refused.
+
+        NumPy indexes an ordinary array only with codes, and compares only labels with text.
+        """
+        inputs = self.inputs(columns)
+        texts = [name for name in self.levels if isinstance(self.levels[name][0], str)]
+        if texts and self.untraced is not None:
+            labelled = {name: LabelArray.like(inputs[name]) for name in texts}
+            with suppress(IndexError, KeyError, TypeError, ValueError):
+                return function(inputs | labelled, indexable_by_labels(params, labelled.values()))
+            inputs = self.inputs(columns)
+        return function(inputs, params)
 
     def checked_call(self, rows: Rows, params: Mapping[str, Any]) -> None:
         try:
@@ -76,7 +96,7 @@ class Model:
             )
         if name in self.unconverted:
             return np.array(column, bool if column.dtype == bool else np.intp)
-        return np.array(column, np.float64)
+        return as_argument(column)
 
     def output(
         self, columns: Mapping[str, Any], params: Mapping[str, Any], count: int

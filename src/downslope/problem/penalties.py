@@ -1,7 +1,6 @@
 """Penalties on the parameters, added to the mean loss."""
 
 import copy
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -14,7 +13,7 @@ from downslope.graph.gradient import gradient
 from downslope.graph.interpret import evaluate_variables
 from downslope.graph.nodes import ZERO, Node, constant
 from downslope.graph.tracer import Traced
-from downslope.problem.calls import trace_or_call
+from downslope.problem.calls import SmallFunction, signature_of
 from downslope.problem.parameters import Parameters, as_numbers, uniform
 
 Names = str | Sequence[str] | None
@@ -61,7 +60,8 @@ class Penalty:
     def __init__(self, given: Any, parameters: Parameters) -> None:
         self.parameters = parameters
         self.l1 = self.l2 = uniform(0.0, parameters.size)
-        self.own, self.constant = ZERO, 0.0
+        self.terms: list[tuple[SmallFunction, Node]] = []  # The user's own, which add up to `own`.
+        self.constant = 0.0
         self.given = (
             [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
         )
@@ -69,18 +69,28 @@ class Penalty:
             if isinstance(each, ElasticNet):
                 self._add_norms(each)
             elif callable(each) and not isinstance(each, type):
-                self.own = build.apply("add", self.own, self._traced(each))
+                function = self._of_parameters(each)
+                self.terms.append((function, function.node()))
             else:
                 raise TypeError(
                     "penalty must be ds.L2(alpha, on=...), ds.L1, ds.ElasticNet or a function, "
                     f"not {each!r}."
                 )
         self.has_l1 = bool(self.given) and bool(self.l1.any())
+        self.own = build.add_all([ZERO, *(node for _, node in self.terms)])
         self.own_slopes = [] if self.own is ZERO else _slopes(self.own, parameters.variables)
 
     def with_own(self, own: Node) -> Penalty:
         changed = copy.copy(self)
         changed.own, changed.own_slopes = own, _slopes(own, self.parameters.variables)
+        return changed
+
+    def with_term_called(self, position: int) -> Penalty:
+        """A copy in which one of the user's functions is called, not traced."""
+        terms, (function, _) = list(self.terms), self.terms[position]
+        terms[position] = function, function.calling_node()
+        changed = self.with_own(build.add_all([node for _, node in terms]))
+        changed.terms = terms
         return changed
 
     def _add_norms(self, norms: ElasticNet) -> None:
@@ -110,13 +120,13 @@ class Penalty:
                     )
         self.l1, self.l2 = self.l1 + alpha * norms.l1_ratio, self.l2 + alpha * (1 - norms.l1_ratio)
 
-    def _traced(self, function: Callable[..., Any]) -> Node:
+    def _of_parameters(self, function: Callable[..., Any]) -> SmallFunction:
         layout = self.parameters
         nodes = {name: constant(value) for name, value in layout.named(layout.start).items()}
         for each, node in zip(layout.moving, layout.variables, strict=True):
             rows = {label: Traced(node)[row].node for row, label in enumerate(each.labels)}
             nodes |= rows or {each.name: node}
-        signature = inspect.signature(function).parameters.values()
+        signature = signature_of(function).parameters.values()
         names = [
             x.name
             for x in signature
@@ -126,7 +136,7 @@ class Penalty:
             names = list(dict.fromkeys([*names, *nodes]))
         for name in names:
             layout.place(name, "The penalty function")
-        return trace_or_call(
+        return SmallFunction(
             lambda *values: np.sum(function(**dict(zip(names, values, strict=True)))),
             [nodes[name] for name in names],
         )

@@ -1,6 +1,6 @@
 """A text column as a model sees it: good for indexing a parameter, and for `== "level"`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,11 @@ def not_numbers(name: str) -> TextError:
     )
 
 
+def _require_level(label: Any, name: str, levels: tuple) -> None:
+    if label not in levels:
+        raise unknown(label, "The model", f"a level of {name!r}", map(str, levels))
+
+
 class _Text:
     name: str
     levels: tuple
@@ -30,18 +35,28 @@ class _Text:
         others = [arg for arg in args if arg is not self]
         if ufunc not in (np.equal, np.not_equal) or len(others) != 1 or not np.isscalar(others[0]):
             raise not_numbers(self.name)
-        if others[0] not in self.levels:
-            raise unknown(
-                others[0], "The model", f"a level of {self.name!r}", map(str, self.levels)
-            )
-        return ufunc(self.codes, self.levels.index(others[0]))
+        _require_level(others[0], self.name, self.levels)
+        return getattr(ufunc, method)(self.codes, self.levels.index(others[0]), **keywords)
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
         if function is np.take and args[1] is self:
             return np.take(args[0], self.codes, *args[2:], **keywords)
         if function is np.isin and args[0] is self:
-            return sum(1.0 * (self == level) for level in args[1]) > 0
-        return self.__array_ufunc__(function, "__call__")
+            return self._is_in(*args[1:], **keywords)
+        raise not_numbers(self.name)
+
+    def _is_in(
+        self,
+        test_elements: Any,
+        assume_unique: bool = False,
+        invert: bool = False,
+        kind: Any = None,
+    ) -> Any:
+        """`np.isin`, in which `assume_unique` and `kind` only choose the algorithm."""
+        found = self.codes < 0
+        for level in np.ravel(test_elements).tolist():
+            found = found | (self == level)
+        return ~found if invert else found
 
 
 class TracedText(_Text, Traced):
@@ -50,7 +65,9 @@ class TracedText(_Text, Traced):
         self.name, self.levels, self.codes = name, levels, Traced(node, 0)
 
 
-class TextArray(_Text, np.ndarray):
+class TextArray(_Text, np.ndarray):  # type: ignore[misc]
+    """A column of categories that holds their codes, and so can index any array."""
+
     @classmethod
     def of(cls, codes: np.ndarray, name: str, levels: tuple) -> TextArray:
         array = codes.view(cls)
@@ -73,6 +90,62 @@ class TextArray(_Text, np.ndarray):
 
     def tolist(self) -> Any:
         return list(self)
+
+
+class LabelArray(np.ndarray):
+    """A column of text that holds the text itself, and so keeps its meaning under `np.asarray`."""
+
+    # Only the whole column has these, not arrays derived from it.
+    codes: np.ndarray | None = None
+    name, levels = "", tuple[str, ...]()
+
+    @classmethod
+    def like(cls, text: TextArray) -> LabelArray:
+        labels = np.array(text.levels)[text.codes].view(cls)
+        labels.codes, labels.name, labels.levels = text.codes, text.name, text.levels
+        return labels
+
+    def __eq__(self, other: object) -> Any:
+        if self.levels and np.isscalar(other):
+            _require_level(other, self.name, self.levels)
+        return np.asarray(self) == other
+
+    def __ne__(self, other: object) -> Any:
+        return ~(self == other)
+
+
+class _ByLevel(np.ndarray):
+    """A parameter array that text can index."""
+
+    columns: list[LabelArray]
+
+    def __array_finalize__(self, parent: Any) -> None:
+        self.columns = getattr(parent, "columns", [])
+
+    def __getitem__(self, key: Any) -> Any:
+        items = tuple(map(self._codes, key)) if isinstance(key, tuple) else self._codes(key)
+        return super().__getitem__(items)
+
+    def _codes(self, key: Any) -> Any:
+        if isinstance(key, LabelArray) and key.codes is not None:
+            return key.codes
+        if isinstance(key, str | np.ndarray) and np.asarray(key).dtype.kind == "U":
+            found = {x.levels for x in self.columns if np.isin(key, x.levels).all()}
+            if len(found) == 1:
+                levels = np.array(found.pop())
+                order = levels.argsort()
+                return order[np.searchsorted(levels, np.asarray(key), sorter=order)]
+        return key
+
+
+def indexable_by_labels(params: Mapping[str, Any], columns: Iterable[LabelArray]) -> dict[str, Any]:
+    """Copies of the parameters, whose arrays these columns can index."""
+    copies = dict(params)
+    for name, value in params.items():
+        if np.ndim(value):
+            copies[name] = np.array(value).view(_ByLevel)
+            copies[name].columns = list(columns)
+    return copies
 
 
 class _Level:

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,9 +13,10 @@ import numpy as np
 from downslope.data.rows import Rows, is_sparse
 from downslope.data.scratch import allocate
 from downslope.graph import build
-from downslope.graph.nodes import Node, Shape, ancestry, dependents
+from downslope.graph.nodes import Node, Shape, ancestry, column, dependents
 from downslope.graph.numpy_engine import NumPyFold
 from downslope.graph.programs import Fold
+from downslope.graph.rewrite import substitute
 from downslope.graph.tracer import (
     MixesRowsError,
     NumberIndexedError,
@@ -22,33 +25,52 @@ from downslope.graph.tracer import (
     UntraceableError,
     lift,
 )
+from downslope.problem.agreement import same_but_for_rounding
 from downslope.problem.calls import why_untraced
 from downslope.problem.model import Model
 from downslope.problem.reading import require
+from downslope.problem.snapshots import InputKind, RecordedCall, Trace
 from downslope.problem.text import TextError, TracedText
-from downslope.problem.untraced import (
-    calling_node,
-    input_node,
-    opaque_node,
-    same_values,
-    trial_points,
-)
+from downslope.problem.untraced import calling_node, opaque_node, repeats, trial_points
+from downslope.problem.whole_numbers import FLOAT32_LIMIT, TracedWhole, exceeds
 
-_CHECKED_ROWS = 16
+CHECKED_ROWS = 128
+_CHECKED_ROWS_OF_OURS = 16  # Networks and k-means are wide, and hold no surprises.
+DISAGREES = "its traced values differ from those that it returns"
 
 
-def trace(model: Model, rows: Rows) -> Node:
-    """Raises whatever the function does, if it cannot be traced."""
-    inputs: dict[str, Any] = {}
+def input_kinds(model: Model, rows: Rows) -> dict[str, InputKind]:
+    kinds: dict[str, InputKind] = {}
     for name in model.shapes:
         values = rows.columns[name]
         if is_sparse(values):
-            inputs[name] = SparseRows(name, values.shape[1])
+            kinds[name] = "sparse"
+        elif values.dtype.kind not in "iu":
+            kinds[name] = "float"
+        elif name in model.levels or values.ndim > 1:
+            kinds[name] = "index"
+        else:
+            sample = rows.scattered(_CHECKED_ROWS_OF_OURS).columns[name]
+            kinds[name] = "large" if exceeds(sample, FLOAT32_LIMIT) else "index"
+    return kinds
+
+
+def _input_node(model: Model, name: str, kind: InputKind) -> Node:
+    return column(name, model.shapes[name], "float" if kind == "float" else "index")
+
+
+def trace(model: Model, kinds: Mapping[str, InputKind]) -> Node:
+    """The model's graph. Raises whatever the function does, if it cannot be traced."""
+    inputs: dict[str, Any] = {}
+    for name, kind in kinds.items():
+        node = _input_node(model, name, kind)
+        if kind == "sparse":
+            inputs[name] = SparseRows(name, node.shape[0])
         elif name in model.levels:
             title = model.definition.sources[name].column
-            inputs[name] = TracedText(input_node(name, values), title, model.levels[name])
+            inputs[name] = TracedText(node, title, model.levels[name])
         else:
-            inputs[name] = Traced(input_node(name, values), 0)
+            inputs[name] = (TracedWhole if kind == "large" else Traced)(node, 0)
     layout = model.parameters
     params = layout.arguments(layout.start) if layout.fixed else {}
     params |= {
@@ -71,8 +93,9 @@ _verified: WeakKeyDictionary[Node, tuple[Any, frozenset[str]]] = WeakKeyDictiona
 
 def prediction_node(model: Model, rows: Rows, gradient: Any) -> Node:
     """Also notes on the model how it must be called, and whether it mixes rows."""
+    kinds = input_kinds(model, rows)
     try:
-        node = trace(model, rows)
+        node = trace(model, kinds)
     except NumberIndexedError, TextError:
         raise
     except Exception as error:  # Its real errors come out when it is called with arrays.
@@ -87,22 +110,70 @@ def prediction_node(model: Model, rows: Rows, gradient: Any) -> Node:
             model.unconverted = _verified[node][1]
         else:
             model.unconverted = _index_columns(node)
-            if _agrees(model, node, rows.scattered(_CHECKED_ROWS)):
+            sample = rows.scattered(_CHECKED_ROWS_OF_OURS if function is None else CHECKED_ROWS)
+            trials = itertools.islice(trial_points(model), 2)
+            if all(agrees(model, node, sample, theta) for theta in trials):
                 _verified[node] = code, model.unconverted
             else:
-                model.untraced = "its traced values differ from those that it returns"
-        if model.untraced is None and gradient == "auto":
-            return node
+                model.untraced = DISAGREES
+        if model.untraced is None:
+            model.snapshot = None if function is None else Trace(node, kinds)
+            if gradient == "auto":
+                return node
     return opaque_node(model, rows, gradient)
 
 
+def take_snapshot(model: Model) -> None:
+    """Keep the graph of a loaded model's function, if it had one when it was fitted."""
+    if model.untraced is None:
+        kinds: dict[str, InputKind] = dict.fromkeys(model.shapes, "large")
+        with suppress(Exception):  # It may take only sparse rows.
+            model.snapshot = Trace(trace(model, kinds), kinds)
+
+
+def has_changed(model: Model) -> bool:
+    """Whether the user's function is no longer the one that was fitted."""
+    match model.snapshot:
+        case Trace(node, kinds):
+            try:
+                return trace(model, kinds) is not node
+            except Exception:
+                return True
+        case RecordedCall() as call:
+            return not repeats(model, call)
+    return False
+
+
 def output_node(model: Model, rows: Rows) -> Node:
-    """The node of a model that has been fitted, for new rows."""
-    if model.untraced is not None:
+    """The node of a model as it was fitted, for new rows."""
+    if has_changed(model):
+        node = _kept_node(model, input_kinds(model, rows))
+    elif model.untraced is not None:
         return calling_node(model, rows, "finite")
-    node = trace(model, rows)
+    else:
+        node = trace(model, input_kinds(model, rows))
     check_indices(node, model, rows)
     return shaped(node, model.output_shape)
+
+
+def _kept_node(model: Model, kinds: Mapping[str, InputKind]) -> Node:
+    """The graph that was fitted, on inputs of these kinds."""
+    kept = model.snapshot
+    if not isinstance(kept, Trace):
+        why = f"It has no graph that the fit could keep ({model.untraced})"
+    elif any((kind == "sparse") != (kept.kinds[name] == "sparse") for name, kind in kinds.items()):
+        why = "The fit can predict without it only on rows that are sparse where its own were"
+    else:
+        inputs = {
+            _input_node(model, name, kept.kinds[name]): _input_node(model, name, kind)
+            for name, kind in kinds.items()
+        }
+        return build.convert(substitute([kept.node], inputs)[0], "float")
+    raise ValueError(
+        f"The function {model.definition.description} has changed since it was fitted: a global or "
+        f"enclosing variable that it uses has another value. {why}. Restore that value, or bind it "
+        "as a default argument, as in `lambda x, a, T=T: ...`, and fit again."
+    )
 
 
 def shaped(prediction: Node, shape: Shape) -> Node:
@@ -176,21 +247,28 @@ def _check_range(position: Node, extent: int, title: str, rows: Rows) -> None:
     require(values, is_valid, rule, rows.locate)
 
 
-def _agrees(model: Model, node: Node, sample: Rows) -> bool:
-    traced = np.empty((sample.count, *node.shape))
-    fold = NumPyFold(Fold((node,)), sample.columns, [traced] * node.per_row)
-    for theta in itertools.islice(trial_points(model), 2):
-        for shared in fold(model.parameters.inputs(theta), np.array([[0, sample.count]])):
-            traced[...] = shared
-        try:
-            direct = model.call(sample.columns, model.parameters.arguments(theta))
-            direct = (
-                direct.reshape(traced.shape)
-                if direct.size == traced.size
-                else np.broadcast_to(direct, traced.shape)
-            )
-        except Exception:
-            return False
-        if not same_values(traced, direct, 1e-7):
-            return False
-    return True
+def values_by_row(model: Model, node: Node, rows: Rows, theta: np.ndarray) -> np.ndarray:
+    """A node's value for each of a few rows, by the NumPy engine."""
+    values = np.empty((rows.count, *node.shape))
+    fold = NumPyFold(Fold((node,)), rows.columns, [values] * node.per_row, whole=True)
+    for shared in fold(model.parameters.inputs(theta), np.array([[0, rows.count]])):
+        values[...] = shared
+    return values
+
+
+def agrees(model: Model, node: Node, sample: Rows, theta: np.ndarray) -> bool:
+    """Whether a graph gives what the model's function returns, on some rows at `theta`."""
+    traced = values_by_row(model, node, sample, theta)
+    try:
+        direct = model.call(sample.columns, model.parameters.arguments(theta))
+        fits = direct.size == traced.size
+        direct = direct.reshape(traced.shape) if fits else np.broadcast_to(direct, traced.shape)
+    except Exception:
+        return False
+    if same_but_for_rounding(traced, direct):
+        return True
+    # Where large terms cancel, rounding moves the result as far as the parameters' last digits do.
+    nudged = theta * (1 + 1e-13 * np.cos(np.arange(1, len(theta) + 1) ** 2))
+    with np.errstate(all="ignore"):
+        noise = np.abs(values_by_row(model, node, sample, nudged) - traced)
+    return same_but_for_rounding(traced, direct, np.where(np.isfinite(noise), noise, 0))

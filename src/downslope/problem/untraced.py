@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,10 @@ from downslope.data.rows import Rows
 from downslope.graph import build
 from downslope.graph.nodes import Node, Shape, column
 from downslope.graph.opaque import Opaque
+from downslope.problem.agreement import largest_finite, require_repeatable, same_values
 from downslope.problem.definitions import FunctionModel
 from downslope.problem.model import Model
+from downslope.problem.snapshots import RecordedCall
 
 _GUARD_ROWS = 200
 # How plain Python and solvers say what NumPy says with NaN: that a point is out of range.
@@ -42,11 +46,6 @@ def trial_points(model: Model) -> Iterator[np.ndarray]:
     guessed = (start == 0) | np.isnan(layout.start)
     for theta in (start, *(np.where(guessed, size, start) * wobble for size in (0.7, 1e-3))):
         yield np.clip(theta, layout.low, layout.high)
-
-
-def same_values(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:
-    size = np.abs(b[np.isfinite(b)]).max(initial=0)
-    return a.shape == b.shape and np.allclose(a, b, tolerance, tolerance * size, equal_nan=True)
 
 
 def first_call(model: Model, rows: Rows) -> tuple[dict[str, Any], np.ndarray]:
@@ -126,14 +125,48 @@ def _mixes_rows(model: Model, rows: Rows) -> bool:
                 alone = model.output(sample.take(subset).columns, params, len(subset))
             except Exception:
                 return True
-            if not same_values(alone, together[subset], 1e-11):
+            if not same_values(alone, together[subset], 1e-11, 1e-11 * largest_finite(together)):
                 return True
     return not seen_to_vary and model.untraced is not None
 
 
-def opaque_node(model: Model, rows: Rows, gradient: Any) -> Node:
-    """Also notes on the model what it returns, and whether it mixes rows."""
-    model.output_shape = shape = _output_shape(model, rows)
+def _check_repeatable(model: Model, rows: Rows) -> None:
+    sample = rows if model.mixes_rows else rows.scattered(_GUARD_ROWS)
+    for theta in trial_points(model):
+        call = partial(_call_at, model, sample.columns, theta)
+        try:
+            call()
+        except Exception:  # Not every point is valid for every model.
+            continue
+        require_repeatable(call, "The model")
+
+
+def _call_at(model: Model, columns: Mapping[str, Any], theta: np.ndarray) -> np.ndarray:
+    return model.call(columns, model.parameters.arguments(theta))
+
+
+def with_recorded_call(model: Model, rows: Rows, theta: np.ndarray) -> Model:
+    """A copy of a model that has no graph, which remembers what it returns at `theta`."""
+    for sample in (rows.scattered(_GUARD_ROWS), *([rows] if model.mixes_rows else [])):
+        columns = {name: sample.columns[name].copy() for name in model.shapes}
+        with suppress(Exception):  # It may work only on all the rows.
+            output = np.array(_call_at(model, columns, theta))
+            return replace(model, snapshot=RecordedCall(columns, theta.copy(), output))
+    return model
+
+
+def repeats(model: Model, call: RecordedCall) -> bool:
+    """Whether the function still returns what it did."""
+    try:
+        return same_values(_call_at(model, call.columns, call.theta), call.output, 1e-9)
+    except Exception:
+        return False
+
+
+def opaque_node(model: Model, rows: Rows, gradient: Any, shape: Shape | None = None) -> Node:
+    """Also notes on the model the `shape` of its output, if unknown, and whether it mixes rows."""
+    model.output_shape = shape = _output_shape(model, rows) if shape is None else shape
+    _check_repeatable(model, rows)
     if math.prod(shape) > 1 and shape[0] == min(rows.count, _GUARD_ROWS):
         few = rows.scattered(shape[0] - 1)
         if not model.mixes_rows and first_call(model, few)[1].shape[1] == few.count:
@@ -153,7 +186,7 @@ def calling_node(model: Model, rows: Rows, gradient: Any, as_nan: tuple = ()) ->
 
     def split(args: tuple[Any, ...]) -> tuple[dict[str, Any], dict[str, Any], int]:
         columns = {
-            name: x != 0 if dtypes[name].kind == "b" else x
+            name: x.astype(dtypes[name]) if dtypes[name].kind in "bu" else x
             for name, x in zip(names, args, strict=False)
         }
         return columns, layout.arguments(args[-1]), args[0].shape[0]
@@ -187,11 +220,13 @@ def _own_jacobian(
     """The user's function returns a dict by name, a list in order, or one matrix."""
     layout, lead = model.parameters, (count, *shape)
     with np.errstate(all="ignore"):
-        inputs, definition = model.inputs(columns), model.definition
-        result = (
-            definition.call(function, inputs, params)
+        definition = model.definition
+        result = model.apply(
+            partial(definition.call, function)
             if isinstance(definition, FunctionModel)
-            else function(**inputs, **params)
+            else lambda inputs, params: function(**inputs, **params),
+            columns,
+            params,
         )
     if isinstance(result, list | tuple) and len(result) == len(layout.declared):
         result = {each.name: value for each, value in zip(layout.declared, result, strict=True)}

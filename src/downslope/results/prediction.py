@@ -18,7 +18,7 @@ from downslope.problem.engines import Engine, Pass
 from downslope.problem.losses import LogPoisson, Poisson, Squared
 from downslope.problem.model import Model
 from downslope.problem.partitions import is_dask, lazily
-from downslope.problem.tracing import output_node
+from downslope.problem.tracing import has_changed, output_node
 from downslope.results.result import Result
 
 _MOST_CELLS_CALLED = 1 << 19  # On more, compiling the model repays its time.
@@ -42,7 +42,8 @@ def _by_row(
     rows, missing = model.read(data)
     cells = sum(getattr(column, "nnz", column.size) for column in rows.columns.values())
     is_large = cells > _MOST_CELLS_CALLED
-    if build_node is None and not is_large and not model.levels and not model.unconverted:
+    is_plain = build_node is None and not is_large and not model.levels and not model.unconverted
+    if is_plain and not has_changed(model):
         result = np.array(model.output(rows.columns, model.parameters.arguments(theta), rows.count))
     else:
         node = output_node(model, rows)

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from downslope.data.rows import Rows
 from downslope.data.tables import MemoryTable
 from downslope.methods.kmeans.model import NearestCentre
+from downslope.problem.agreement import same_values
 from downslope.problem.definitions import Definition, FormulaModel, FunctionModel, Source
 from downslope.problem.losses import as_loss
 from downslope.problem.model import Model
 from downslope.problem.parameters import Parameter, Parameters
-from downslope.problem.untraced import same_values
+from downslope.problem.tracing import has_changed, output_node, take_snapshot, values_by_row
 from downslope.results.archive import ArchiveError, require
 from downslope.results.recipes import described, rebuilt
 from downslope.results.schema import (
@@ -25,7 +27,7 @@ from downslope.results.schema import (
 
 # Inputs on which a function is tried when it is saved, and again when it is loaded.
 _MADE_UP = np.array([-1.3, 0.0, 0.0021, 0.37, 1.1, 2.9, 17.0, 130.0, 530.0, 2000.0])
-_MOST_TRIED_CELLS = 10_000  # In a row of input. A wider one is probably sparse.
+_MAX_TRIED_CELLS = 10_000  # In a row of input. A wider one is probably sparse.
 
 
 def saved_model(model: Model, theta: np.ndarray) -> SavedModel:
@@ -98,7 +100,7 @@ def _numbers_among(constants: dict[str, Any]) -> dict[str, float]:
 
 def _outputs(model: Model, theta: np.ndarray) -> np.ndarray | None:
     """Only of a traced function: any other may take for ever on inputs that it does not expect."""
-    if model.untraced or any(np.prod(x) > _MOST_TRIED_CELLS for x in model.shapes.values()):
+    if model.untraced or any(np.prod(x) > _MAX_TRIED_CELLS for x in model.shapes.values()):
         return None
     columns = {}
     for position, (name, shape) in enumerate(model.shapes.items()):
@@ -106,6 +108,9 @@ def _outputs(model: Model, theta: np.ndarray) -> np.ndarray | None:
         values = np.zeros(len(_MADE_UP)) if is_index else np.roll(_MADE_UP, position)
         columns[name] = np.multiply.outer(values, np.ones(shape))
     try:
+        if has_changed(model):
+            rows = Rows(columns, len(_MADE_UP))
+            return values_by_row(model, output_node(model, rows), rows, theta)
         return model.call(columns, model.parameters.arguments(theta))
     except Exception:  # It need not accept these inputs.
         return None
@@ -139,11 +144,13 @@ def read_model(record: SavedModel, theta: np.ndarray, function: Callable[..., An
         require(names[0] == names[1], "the list of parameters")
     if saved.outputs is not None:
         outputs = _outputs(model, theta)
-        if outputs is None or not same_values(outputs, saved.outputs, 1e-6):
+        if outputs is None or not same_values(outputs.ravel(), saved.outputs.ravel(), 1e-6):
             raise ArchiveError(
                 f"is a fit of another function: {definition.description} does not give the values "
                 f"that {saved.description} gave when it was saved."
             )
+    if saved.kind == "function":
+        take_snapshot(model)
     return model
 
 

@@ -14,11 +14,12 @@ from downslope.graph.programs import Loop
 from downslope.graph.rewrite import substitute
 from downslope.graph.tracer import Traced, lift
 from downslope.methods.sgd.stops import Box
-from downslope.problem.calls import trace_or_call
+from downslope.problem.calls import SmallFunction
 from downslope.problem.objective import MEAN_WEIGHT, Objective, loss_sums
 
 RATE, AVERAGE_FROM = variable("learning rate"), variable("average from")
 FEW = 16  # Up to so many parameters share one vector register or two, and have gradients recorded.
+_TRIAL_STEPS = [[np.array(step, float)] for step in (0, 1, 7, 60, 500, 4_000, 50_000, 2_000_000)]
 
 
 class Rule(Protocol):
@@ -51,6 +52,21 @@ class Block:
         return values[0] if values.strides == (0,) or (values == values[0]).all() else self.of(flat)
 
 
+def with_schedule_called[Method](method: Method, steps: int) -> Method | None:
+    """A copy of a method whose schedule's graph is wrong within so many steps, that calls it."""
+    schedule = getattr(method, "learning_rate", None)
+    if not callable(schedule) or type(schedule).__module__.startswith("downslope."):
+        return None
+    function = SmallFunction(schedule, [build.convert(STEP, "float")])
+    taken = np.unique(np.linspace(0, max(steps - 1, 0), 8).round())
+    if function.node(_TRIAL_STEPS).kind == "opaque" or all(function.agrees([x]) for x in taken):
+        return None
+    changed = copy.copy(method)
+    # A stand-in cannot be turned into a float, so this is never traced.
+    setattr(changed, "learning_rate", lambda step: schedule(np.float64(float(step))))  # noqa: B010
+    return changed
+
+
 class StepGraph:
     """Holds no rows. Without `records`, the loop notes nothing of its steps."""
 
@@ -65,7 +81,8 @@ class StepGraph:
         self.step = Traced(build.convert(STEP, "float"))
         self.rate = Traced(RATE)
         if callable(schedule):
-            self.rate = self.rate * Traced(trace_or_call(schedule, [self.step.node]))
+            factor = SmallFunction(schedule, [self.step.node]).node(_TRIAL_STEPS)
+            self.rate = self.rate * Traced(factor)
 
         penalty = objective.penalty
         own = [penalty.own, *(penalty.own_slopes or [ZERO] * len(self.layout.moving))]

@@ -1,0 +1,85 @@
+"""Checks at a solution that the graphs which were fitted give what the user's functions do."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from downslope.problem.agreement import require_repeatable
+from downslope.problem.calls import SmallFunction
+from downslope.problem.losses import is_own_loss, row_loss
+from downslope.problem.objective import Objective
+from downslope.problem.partitions import Partitions
+from downslope.problem.row_loss import row_graph
+from downslope.problem.snapshots import Trace
+from downslope.problem.tracing import CHECKED_ROWS, DISAGREES, agrees, has_changed, values_by_row
+from downslope.problem.untraced import opaque_node
+
+
+def corrected(objective: Objective, theta: np.ndarray, gradient: Any = "auto") -> Objective | None:
+    """An objective that calls a function whose graph is wrong at `theta`, if there is one.
+
+    A function that has changed since it was traced says nothing about its graph, which stands.
+    """
+    return (
+        _with_model_called(objective, theta, gradient)
+        or _with_loss_called(objective, theta)
+        or _with_penalty_called(objective, theta)
+    )
+
+
+def _with_model_called(objective: Objective, theta: np.ndarray, gradient: Any) -> Objective | None:
+    model, rows = objective.model, objective.rows
+    if not isinstance(model.snapshot, Trace):
+        return None
+    if agrees(model, model.snapshot.node, rows.scattered(CHECKED_ROWS), theta) or has_changed(
+        model
+    ):
+        return None
+    called = replace(model, untraced=DISAGREES, snapshot=None)
+    prediction = opaque_node(called, rows, gradient, model.output_shape)
+    if called.mixes_rows and isinstance(rows, Partitions):
+        raise ValueError(
+            "At the solution the model needs all its rows at once, so it cannot be fitted on Dask "
+            "partitions."
+        )
+    return replace(
+        objective,
+        model=called,
+        graph=row_graph(called, prediction, rows),
+        engine=replace(objective.engine, whole=called.mixes_rows),
+        traced=None,
+        passes={},
+    )
+
+
+def _with_loss_called(objective: Objective, theta: np.ndarray) -> Objective | None:
+    graph = objective.graph
+    if not is_own_loss(graph.loss):
+        return None
+    loss = SmallFunction(partial(row_loss, graph.loss), [graph.prediction, graph.target])
+    sample = (
+        objective.rows if objective.model.mixes_rows else objective.rows.scattered(CHECKED_ROWS)
+    )
+    values = [values_by_row(objective.model, node, sample, theta) for node in loss.inputs]
+    values = [x if node.per_row else x[0] for x, node in zip(values, loss.inputs, strict=True)]
+    if loss.agrees(values):
+        return None
+    require_repeatable(lambda: loss(*values), "The loss function")
+    if loss.traced_node() is not graph.unweighted:
+        return None
+    return replace(objective, graph=replace(graph, unweighted=loss.calling_node()), passes={})
+
+
+def _with_penalty_called(objective: Objective, theta: np.ndarray) -> Objective | None:
+    penalty = objective.penalty
+    for position, (function, node) in enumerate(penalty.terms):
+        values = penalty.evaluate(function.inputs, theta)
+        now = SmallFunction(function.function, function.inputs)
+        if now.agrees(values):
+            continue
+        require_repeatable(partial(now, *values), "The penalty function")
+        if now.traced_node() is node:
+            return replace(objective, penalty=penalty.with_term_called(position), passes={})
+    return None
