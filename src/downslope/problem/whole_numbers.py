@@ -32,9 +32,11 @@ def _whole(value: Any) -> Any:
         return value if value.node.type == "index" else None
     array = np.asarray(value)
     if array.dtype.kind == "f" and not array.ndim:
-        is_whole = float(array).is_integer() and abs(array) < 1 << 63
+        is_whole = float(array).is_integer() and abs(float(array)) < 1 << 63
     else:
-        is_whole = array.dtype.kind == "i" or (array.dtype.kind == "u" and (array < 1 << 63).all())
+        is_whole = array.dtype.kind == "i" or (
+            array.dtype.kind == "u" and int(array.max(initial=0)) < 1 << 63
+        )
     return array.astype(np.int64, copy=False) if is_whole else None
 
 
@@ -73,7 +75,7 @@ class TracedWhole(Traced):
 class WholeArray(np.ndarray):
     """Such a column when a model is called."""
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:  # type: ignore[override]
         (out, *_) = keywords.get("out", [None])
         if isinstance(out, WholeArray):
             keywords["out"] = (out.view(np.ndarray),)

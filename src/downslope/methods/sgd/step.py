@@ -59,7 +59,9 @@ def with_schedule_called[Method](method: Method, steps: int) -> Method | None:
         return None
     function = SmallFunction(schedule, [build.convert(STEP, "float")])
     taken = np.unique(np.linspace(0, max(steps - 1, 0), 8).round())
-    if function.node(_TRIAL_STEPS).kind == "opaque" or all(function.agrees([x]) for x in taken):
+    if function.node(_TRIAL_STEPS).kind == "opaque" or all(
+        function.agrees([np.array(x)]) for x in taken
+    ):
         return None
     changed = copy.copy(method)
     # A stand-in cannot be turned into a float, so this is never traced.
@@ -147,7 +149,7 @@ class StepGraph:
             if i not in small
         ]
         if small:
-            entries = np.r_[*(layout.slices[layout.moving[i].name] for i in small)]
+            entries = np.concatenate([np.r_[layout.slices[layout.moving[i].name]] for i in small])
             blocks.append(Block(entries, variable("small parameters", entries.shape), small))
         blocks.sort(key=lambda block: block.members[0])
         for block in blocks:
