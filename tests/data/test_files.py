@@ -11,12 +11,11 @@ import sys
 import zipfile
 
 import numpy as np
-import openpyxl
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
+from data.saved_files import parquet, plain, read, workbook
 
-from downslope.data import records, scratch
+from downslope.data import records
 from downslope.data.columns import Categories, recode
 from downslope.data.files import Files
 from downslope.data.tables import as_table
@@ -25,55 +24,10 @@ CLEAN = "x,y\n1,2.5\n2,-4.25\n3,6\n"
 EXPECTED = {"x": [1, 2, 3], "y": [2.5, -4.25, 6]}
 
 
-def plain(column):
-    if isinstance(column, Categories):
-        return [column.levels[code] if code >= 0 else None for code in column.codes]
-    return [None if value != value else value for value in column.tolist()]
-
-
-def read(*paths, names="xy", labels=(), numbers=(), **options):
-    table = as_table(Files(*paths, **options), wanted=[*names, "a", "b"])
-    columns = table.read([table.match(n) or n for n in names], labels=labels, numbers=numbers)
-    return {name: plain(column) for name, column in zip(names, columns.values(), strict=True)}
-
-
-@pytest.fixture
-def save(tmp_path):
-    def save(content, name="data.csv"):
-        path = tmp_path / name
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return path
-
-    return save
-
-
-@pytest.fixture
-def small_blocks(monkeypatch):
-    """Make a small file take the routes of a huge one."""
-    monkeypatch.setattr(records, "BLOCK_SIZE", 256)
-    monkeypatch.setattr(scratch, "MEMORY_LIMIT", 1024)
-
-
 def zipped(content):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr("data.csv", content)
-    return buffer.getvalue()
-
-
-def parquet(**columns):
-    buffer = io.BytesIO()
-    pq.write_table(pa.table(columns), buffer)
-    return buffer.getvalue()
-
-
-def workbook(**sheets):
-    book, buffer = openpyxl.Workbook(write_only=True), io.BytesIO()
-    for name, rows in sheets.items():
-        sheet = book.create_sheet(name)
-        for row in rows:
-            sheet.append(row)
-    book.save(buffer)
     return buffer.getvalue()
 
 
@@ -148,7 +102,6 @@ def test_an_option_settles_what_is_unclear(save, content, message, options):
         (CLEAN + "4\n7,8\n", "Line 5 of .* has 1 field where"),
         ("x,y\n1,2,5\n2,3,5\n", "Line 2 of .* has 3 fields"),
         (CLEAN + "4,#DIV/0!\n", "'#DIV/0!' at line 5"),
-        ("x,y\ns,mV\n1,2\n", "'s' at line 2"),
         (CLEAN + CLEAN, "'x' at line 5"),
         ("x,y\n1,5 kg\n2,6 kg\n", "'5 kg' at line 2"),
         ("x;y\n1;2,5\n2;3,5\n3;1.234\n", r"'1\.234' at line 4.*`decimal`"),

@@ -8,37 +8,71 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+lazy import pandas as pd
+lazy import pyarrow.compute as pc
 
 from downslope.data.categories import MISSING
-from downslope.data.columns import Column, as_column, with_levels, with_missing
+from downslope.data.columns import Column, as_column, with_levels
+from downslope.data.scratch import allocate
+
+_TICKS_IN_DAY = {"D": 1.0, "s": 86_400.0, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
 
 
 def from_arrow(values: pa.Array | pa.ChunkedArray, name: str) -> Column:
     """Convert an Arrow array as `as_column` describes."""
     array = contiguous(values)
     kind = array.type
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        column = as_column(stored_values(array), name)
-    elif pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
-        unit = getattr(kind, "unit", "D" if pa.types.is_date32(kind) else "ms")
-        ticks = stored_values(array.view(pa.int32() if kind.bit_width == 32 else pa.int64()))
-        column = as_column(ticks.astype(f"m8[{unit}]"), name)
-    elif pa.types.is_decimal(kind):
-        return from_arrow(array.cast(pa.float64()), name)
-    elif pa.types.is_null(kind):
-        return np.full(len(array), np.nan)
-    elif is_text(kind):
+    if (numbers := arrow_numbers(array, name)) is not None:
+        return numbers
+    if is_text(kind):
         return from_arrow(array.cast(pa.large_string()).dictionary_encode(), name)
-    elif pa.types.is_dictionary(kind):
+    if pa.types.is_dictionary(kind):
         return with_levels(dictionary_codes(array), array.dictionary.to_pylist())
-    elif pa.types.is_fixed_size_list(kind) and not array.null_count:
+    if pa.types.is_fixed_size_list(kind) and not array.null_count:
         entries = from_arrow(array.flatten(), name)
         if not isinstance(entries, np.ndarray):
             raise TypeError(f"Column {name!r} holds lists of text; it needs numbers or text.")
         return entries.reshape(len(array), kind.list_size, *entries.shape[1:])
+    return as_column(array.to_pylist(), name)
+
+
+def arrow_numbers(array: pa.Array, name: str = "") -> np.ndarray | None:
+    """Return numbers, booleans or days, with NaN for nulls; or None if `array` holds other things.
+
+    Dates become days since 1970, and durations and times of day become days.
+    """
+    kind = array.type
+    if pa.types.is_null(kind):
+        return np.full(len(array), np.nan)
+    if getattr(kind, "extension_name", None) == "pandas.period":
+        return arrow_numbers(period_starts(array.storage, kind.freq, name))
+    if pa.types.is_decimal(kind):  # Arrow's direct cast is not correctly rounded.
+        return arrow_numbers(array.cast(pa.large_string()).cast(pa.float64()))
+    if pa.types.is_float16(kind):
+        return arrow_numbers(array.cast(pa.float64()))
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        values = np.require(stored_values(array), requirements="A")
+    elif pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
+        unit = getattr(kind, "unit", "D" if pa.types.is_date32(kind) else "ms")
+        ticks = stored_values(array.view(pa.int32() if kind.bit_width == 32 else pa.int64()))
+        values = np.divide(ticks, _TICKS_IN_DAY[unit], out=allocate(len(ticks), np.float64))
     else:
-        return as_column(array.to_pylist(), name)
-    return with_missing(column, null_mask(array)) if array.null_count else column
+        return None
+    return np.where(null_mask(array), np.nan, values) if array.null_count else values
+
+
+def period_starts(ordinals: pa.Array, frequency: str, name: str) -> pa.Array:
+    """Return the moments at which pandas' periods start, given the numbers that store them."""
+    try:
+        periods = pd.PeriodIndex.from_ordinals(ordinals.fill_null(0).to_numpy(), freq=frequency)
+    except ImportError:
+        raise ValueError(f"Column {name!r} holds pandas periods. Install pandas.") from None
+    return pa.array(periods.to_timestamp().to_numpy(), mask=null_mask(ordinals))
+
+
+def matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    """Mark the cells that match `pattern` from end to end."""
+    return stored_values(pc.match_substring_regex(cells, f"^({pattern})$")) & ~null_mask(cells)
 
 
 def contiguous(values: pa.Array | pa.ChunkedArray) -> pa.Array:

@@ -25,6 +25,9 @@ class FileReader(Protocol):
     name: str
     names: list[str]
     notation: Notation
+    header_place: str | None  # Where the names were found, if the format leaves that open.
+    categorical: frozenset[str]  # The columns that the file declares to hold categories.
+    notes: list[str]  # For the report: what was left out unasked.
 
     def blocks(self, roles: dict[str, Role]) -> Generator[Block]:
         """Read the columns in `roles`. Any block may give a column as text."""

@@ -1,11 +1,15 @@
 """Gather a column from the blocks of any number of files, in bounded memory."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
 import numpy as np
 import pyarrow as pa
 
-from downslope.data.arrow import dictionary_codes, from_arrow, is_text, text_array
+from downslope.data.arrow import arrow_numbers, dictionary_codes, is_text, text_array
 from downslope.data.categories import MISSING, Categories, as_categories, composed, from_codes
-from downslope.data.columns import Column
+from downslope.data.columns import Column, as_column, with_levels
 from downslope.data.notation import MISSING_LABELS, Notation
 from downslope.data.scratch import GrowingArray, chunks
 from downslope.data.text import Locate, Role, not_a_number, settle, spread
@@ -18,26 +22,43 @@ class ColumnBuilder:
     """A column that holds numbers until it meets text, and from then on codes of labels.
 
     It may make that change only while every row so far is missing.
+
+    Args:
+        column_count: How many columns are being read, and so share the memory.
+        find_day_first: Searches the whole column for the order of day and month in its dates.
+        is_categorical: Whether the files declare categories, whose labels are then kept as stored.
     """
 
-    def __init__(self, name: str, role: Role, column_count: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        role: Role,
+        column_count: int,
+        find_day_first: Callable[[], bool | None],
+        is_categorical: bool,
+    ) -> None:
         self._name = name
         self._role = role
         self._column_count = column_count
         self._form: str | None = None
-        self._codes: dict[str, int] | None = {} if role in (Role.LABELS, Role.TEXT) else None
+        self._find_day_first = cache(find_day_first)
+        self._day_first: bool | None = None
+        self._is_categorical = is_categorical and role is not Role.NUMBERS
+        holds_labels = self._is_categorical or role in (Role.LABELS, Role.TEXT)
+        self._codes: dict[object, int] | None = {} if holds_labels else None
         self._entries: GrowingArray | None = None
         self._leading_gap = 0
         self._notation = Notation()
 
     def append(self, cells: pa.Array, notation: Notation, locate: Locate) -> None:
         """Add a block's cells. `locate` takes positions in the block."""
-        self._notation = notation
+        self._notation = replace(notation.of(self._name), day_first=self._day_first)
+        spells_dates = self._notation.is_date_column and pa.types.is_integer(cells.type)
         if cells.null_count == len(cells):
             self._append_missing(len(cells))
         elif self._codes is not None:
             self._append_labels(cells)
-        elif is_text(getattr(cells.type, "value_type", cells.type)):
+        elif is_text(getattr(cells.type, "value_type", cells.type)) or spells_dates:
             self._append_text(cells, locate)
         else:
             if pa.types.is_dictionary(cells.type):
@@ -50,7 +71,10 @@ class ColumnBuilder:
         self._entries, self._leading_gap = None, 0
         if self._codes is None:
             return entries
-        column, self._codes = from_codes(entries, list(self._codes)), {}
+        levels, self._codes = list(self._codes), {}
+        if self._is_categorical:
+            return with_levels(entries, levels)
+        column = from_codes(entries, levels)
         if self._role is Role.LABELS:
             return _numbers_if_all_are(column, self._notation)
         return settle(column, self._name, self._role, locate, self._notation)
@@ -65,16 +89,21 @@ class ColumnBuilder:
         return np.broadcast_to(np.nan if self._codes is None else np.int32(MISSING), count)
 
     def _append_text(self, cells: pa.Array, locate: Locate) -> None:
-        reading = read_cells(cells.cast(pa.string()), self._notation)
+        cells = cells.cast(pa.string())
+        reading = read_cells(cells, self._notation)
+        if reading.depends_on_order and self._day_first is None:
+            self._day_first = self._find_day_first()
+            self._notation = replace(self._notation, day_first=self._day_first)
+            reading = read_cells(cells, self._notation)
         if not reading.unreadable.any():
             self._append_numbers(reading.values, reading.form, locate)
             return
         if self._entries is not None or self._role is Role.NUMBERS:
             row = int(reading.unreadable.argmax())
             value = cells[row].as_py().strip()
-            raise not_a_number(value, self._name, self._role, locate(row), from_file=True)
+            raise not_a_number(value, self._name, self._role, locate(row), self._notation)
         # Fail now if these are flawed numbers, before each of them is kept as a label.
-        settle(as_categories(from_arrow(cells, "")), self._name, self._role, locate, self._notation)
+        settle(as_categories(as_column(cells, "")), self._name, self._role, locate, self._notation)
         self._codes = {}
         self._append_labels(cells)
 
@@ -105,22 +134,31 @@ class ColumnBuilder:
 
     def _append_labels(self, cells: pa.Array) -> None:
         assert self._codes is not None
-        if is_text(cells.type):
+        if is_text(cells.type) or (pa.types.is_decimal(cells.type) and cells.type.scale == 0):
             cells = cells.cast(pa.string()).dictionary_encode()
+        elif pa.types.is_integer(cells.type):  # As floats, to hold NaN, long ids would merge.
+            cells = cells.dictionary_encode()
         if pa.types.is_dictionary(cells.type):
             codes, levels = dictionary_codes(cells), cells.dictionary.to_pylist()
         else:
             column = as_categories(self._numbers(cells))
             codes, levels = column.codes, list(column.levels)
         table = [
-            MISSING if label in MISSING_LABELS else self._codes.setdefault(label, len(self._codes))
-            for label in (composed(str(level).strip("\0").strip()) for level in levels)
+            MISSING if label is None else self._codes.setdefault(label, len(self._codes))
+            for label in map(self._label, levels)
         ]
         self._store(np.array([*table, MISSING], np.int32).take(codes))
 
+    def _label(self, level: object) -> object:
+        """Return the label under which a level is kept, or None if it means a missing value."""
+        if self._is_categorical:
+            return str(level) if self._role is Role.TEXT else level
+        label = composed(str(level).strip("\0").strip())
+        return None if label in MISSING_LABELS else label
+
     def _numbers(self, cells: pa.Array) -> np.ndarray:
-        values = from_arrow(cells, self._name)
-        if isinstance(values, Categories) or values.ndim != 1:
+        values = arrow_numbers(cells, self._name)
+        if values is None:
             raise TypeError(f"Column {self._name!r} holds {cells.type}; it needs numbers or text.")
         return values
 
@@ -141,7 +179,8 @@ class ColumnBuilder:
 
 
 def _form_of(kind: pa.DataType) -> str:
-    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+    is_period = getattr(kind, "extension_name", None) == "pandas.period"
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind) or is_period:
         return "dates"
     if pa.types.is_temporal(kind):
         return "times"
@@ -154,7 +193,9 @@ def _numbers_if_all_are(column: Categories, notation: Notation) -> Column:
     values = reading.values
     if reading.form not in ("numbers", "booleans") or reading.unreadable.any():
         return column
-    is_exact = values.dtype.kind != "f" or np.array_equal(values, np.rint(values).clip(-1e15, 1e15))
+    if (np.abs(values) >= _LARGEST_EXACT_FLOAT).any():  # Long ids must never become floats.
+        return column if values.dtype.kind == "f" else from_codes(column.codes, values.tolist())
+    is_exact = values.dtype.kind != "f" or np.array_equal(values, np.rint(values))
     if is_exact or len(np.unique(values)) == len(values):
         return spread(values, column)
     return column

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from downslope.data.arrow import from_arrow, keep, null_mask, stored_values, text_array
+from downslope.data import dates
+from downslope.data.arrow import arrow_numbers, keep, matches, null_mask, stored_values, text_array
 from downslope.data.notation import MISSING_NUMBERS, Notation, find_decimal
 
 _SAMPLE_LENGTH = 1000
@@ -19,12 +20,13 @@ _DURATION = r"[0-9]+:[0-5][0-9]:[0-5][0-9](\.[0-9]+)?|([01][0-9]|2[0-3]):[0-5][0
 
 
 @dataclass(frozen=True)
-class Reading:
+class CellValues:
     """The values of some cells: NaN where a cell is missing or unreadable."""
 
     values: np.ndarray
     unreadable: np.ndarray
     form: str
+    depends_on_order: bool
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,10 @@ class Form:
     name: str
     recognise: Callable[[pa.Array], np.ndarray]
     convert: Callable[[pa.Array], np.ndarray]
+    depends_on_order: bool = False  # Of day and month, as 01/02/2024 does.
 
 
-def read_cells(cells: pa.Array, notation: Notation) -> Reading:
+def read_cells(cells: pa.Array, notation: Notation) -> CellValues:
     """Read the cells in the form that most of the first ones have."""
     cells = pc.utf8_trim_whitespace(cells)
     markers = text_array(list(MISSING_NUMBERS)).cast(cells.type)
@@ -46,37 +49,49 @@ def read_cells(cells: pa.Array, notation: Notation) -> Reading:
         marked = keep(cells, matches(cells, ".*[.,].*"))
         notation = replace(notation, decimal=find_decimal(marked[:_SAMPLE_LENGTH].to_pylist()))
 
-    form = max(_forms(notation), key=lambda form: form.recognise(cells[:_SAMPLE_LENGTH]).sum())
-    recognised = form.recognise(cells)
+    form, recognised = _best_form(cells, notation)
     converted = _convert_valid(keep(cells, recognised), form)
     if len(converted) == len(present):
         values = converted
     else:
         values = np.full(len(present), np.nan)
         values[np.flatnonzero(present)[recognised]] = converted
-    return Reading(values, present & np.isnan(values), form.name)
+    return CellValues(values, present & np.isnan(values), form.name, form.depends_on_order)
 
 
-def matches(cells: pa.Array, pattern: str) -> np.ndarray:
-    """Mark the cells that match `pattern` from end to end."""
-    return stored_values(pc.match_substring_regex(cells, f"^({pattern})$")) & ~null_mask(cells)
+def _best_form(cells: pa.Array, notation: Notation) -> tuple[Form, np.ndarray]:
+    """Return the form that most of the first cells have, and which of all the cells have it."""
+    forms = _forms(notation)
+    best = max(forms, key=lambda form: form.recognise(cells[:_SAMPLE_LENGTH]).sum())
+    recognised = best.recognise(cells)
+    if not recognised.all():  # 2025/1/5 may follow a thousand dates like 2024/12/25.
+        for form in (each for each in forms if each.name == best.name and each is not best):
+            if (wider := form.recognise(cells)).all():
+                return form, wider
+    return best, recognised
 
 
 def _forms(notation: Notation) -> list[Form]:
+    """Return the forms that a column may have, in order of preference."""
+
     def written(pattern: str) -> Callable[[pa.Array], np.ndarray]:
         return partial(matches, pattern=pattern)
 
-    forms = [
+    iso = Form("dates", written(_DATE), _iso_dates)
+    others = [
         Form("numbers", written(notation.number_pattern), partial(_numbers, notation=notation)),
-        Form("dates", written(_DATE), _dates),
+        iso,
         Form("times", written(_DURATION), _durations),
         Form("booleans", written("(?i:true|false)"), written("(?i:true)")),
+        Form("dates", written(dates.YEAR_FIRST), dates.read_year_first),
+        Form("dates", written(dates.NAMED_MONTH), dates.read_named_month),
     ]
-    if notation.date_format is not None:
-        parse = partial(pc.strptime, format=notation.date_format, unit="s", error_is_null=True)
-        stated = Form("dates", lambda cells: ~null_mask(parse(cells)), lambda c: _array(parse(c)))
-        forms.insert(0, stated)
-    return forms
+    if notation.date_format is None:
+        read = partial(dates.read_year_last, day_first=notation.day_first)
+        return [*others, Form("dates", written(dates.YEAR_LAST), read, depends_on_order=True)]
+    read = partial(dates.read_in_format, date_format=notation.date_format)
+    stated = Form("dates", lambda cells: ~np.isnan(read(cells)), read)
+    return [stated, iso] if notation.is_date_column else [stated, *others]
 
 
 def _convert_valid(cells: pa.Array, form: Form) -> np.ndarray:
@@ -103,7 +118,7 @@ def _numbers(cells: pa.Array, notation: Notation) -> np.ndarray:
         return _array(cells.cast(pa.float64()))
 
 
-def _dates(cells: pa.Array) -> np.ndarray:
+def _iso_dates(cells: pa.Array) -> np.ndarray:
     cells = pc.replace_substring(cells, "/", "-")
     if len(cells) and pc.max(pc.binary_length(cells)).as_py() > len("2000-01-01T00:00:00.000000"):
         cells = pc.replace_substring_regex(cells, r"(\.[0-9]{6})[0-9]+", r"\1")
@@ -121,4 +136,4 @@ def _durations(cells: pa.Array) -> np.ndarray:
 
 
 def _array(values: pa.Array) -> np.ndarray:
-    return np.asarray(from_arrow(values, "cells"))
+    return np.asarray(arrow_numbers(values))

@@ -2,9 +2,8 @@
 
 import io
 import re
-from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -17,7 +16,7 @@ from downslope.data import layout
 from downslope.data.arrow import contiguous, keep, null_mask
 from downslope.data.blocks import Block
 from downslope.data.files import Files
-from downslope.data.notation import MISSING_LABELS, MISSING_NUMBERS, find_decimal
+from downslope.data.notation import MISSING_LABELS, find_decimal
 from downslope.data.records import LineError, Records, single_spaced
 from downslope.data.sources import Source
 from downslope.data.text import Role
@@ -53,11 +52,15 @@ class DelimitedReader:
             layout.find_text_layout(lines, wanted, options), options, self.name
         )
         self.names = self._layout.names
-        self._preamble_size = len("".join(head[: self._layout.header.line]).encode())
+        self.header_place: str | None = self.locate(self._layout.header.line)
+        self.categorical: frozenset[str] = frozenset()
+        self.notes = self._layout.notes(self.locate)
+        self._preamble_size = len("".join(head[: self._layout.preamble_lines]).encode())
         self._records = Records(self._layout.separator)
         cells = (cell for row in self._layout.sample for cell in row.cells)
         decimal = options.notation.decimal or find_decimal(islice(cells, _SAMPLE_CELLS))
-        self.notation = replace(options.notation, decimal=decimal)
+        notation = replace(options.notation, decimal=decimal)
+        self.notation = layout.with_date_columns(notation, self._layout, self.name)
 
     def locate(self, line: int) -> str:
         return f"line {line} of {self.name}"
@@ -68,23 +71,23 @@ class DelimitedReader:
             str(position): self._likely_type(position, role)
             for position, role in zip(positions, roles.values(), strict=True)
         }
-        first = self._layout.header.line + 1
+        first = self._layout.preamble_lines + 1
         threads = min(threads_for_reading(), _MAX_THREADS)
         with self._open() as read, ThreadPoolExecutor(threads) as pool:
             read(self._preamble_size)
-            tasks = (pool.submit(self._parse, *run, types) for run in self._records.runs(read))
-            for task in _started_ahead(tasks, threads + 1):
-                try:
-                    parsed = task.result()
-                except LineError as fault:
-                    place = self.locate(first + fault.line)
-                    raise ValueError(f"{place[0].upper()}{place[1:]} {fault.problem}") from None
-                if parsed.last_line is not None:
-                    self._check_not_totals(first + parsed.last_line[0], parsed.last_line[1])
-                every_line = range(first, first + parsed.line_count)
-                lines = every_line if parsed.lines is None else first + parsed.lines
-                yield Block(dict(zip(roles, parsed.columns, strict=True)), lines)
-                first += parsed.line_count
+            runs = self._records.runs(read)
+            results = pool.map(lambda run: self._parse(*run, types), runs, buffersize=threads + 1)
+            try:
+                for parsed in results:
+                    if parsed.last_line is not None:
+                        self._check_not_totals(first + parsed.last_line[0], parsed.last_line[1])
+                    every_line = range(first, first + parsed.line_count)
+                    lines = every_line if parsed.lines is None else first + parsed.lines
+                    yield Block(dict(zip(roles, parsed.columns, strict=True)), lines)
+                    first += parsed.line_count
+            except LineError as fault:
+                place = self.locate(first + fault.line)
+                raise ValueError(f"{place[0].upper()}{place[1:]} {fault.problem}") from None
 
     def _head(self) -> list[str]:
         with self._source.open() as stream, self._decoding():
@@ -116,17 +119,19 @@ class DelimitedReader:
 
     def _likely_type(self, position: int, role: Role) -> pa.DataType:
         """Guess from the sample. A wrong guess costs only time: the run is read again as text."""
-        cells = {row.cells[position] for row in self._layout.sample if position < len(row.cells)}
-        cells -= MISSING_NUMBERS
+        cells = set(self._layout.column(position))
+        notation = self.notation.of(self.names[position])
 
         def share(pattern: str) -> float:
             return sum(bool(re.fullmatch(pattern, cell)) for cell in cells) / max(len(cells), 1)
 
         if role in (Role.LABELS, Role.TEXT) or share(r"\D+") > 0.5:
             return _LABELS
-        if self.notation.date_format is None and not share(_TOO_LONG_FOR_FLOAT):
-            if share(replace(self.notation, grouped=False).number_pattern) == 1:
-                return pa.float64()
+        if notation.is_date_column or share(_TOO_LONG_FOR_FLOAT):
+            return pa.string()
+        if share(replace(notation, grouped=False).number_pattern) == 1:
+            return pa.float64()
+        if notation.date_format is None:
             if share(_LOCAL_DATE) == 1:
                 return pa.timestamp("us")
             if share(_LOCAL_DATE + r"(Z|[-+]\d\d:\d\d)") == 1:
@@ -223,11 +228,3 @@ class DelimitedReader:
 
 def _last_line_start(run: bytes) -> int:
     return max(run.rfind(b"\n", 0, -1), run.rfind(b"\r", 0, -1)) + 1
-
-
-def _started_ahead(tasks: Iterator[Future], count: int) -> Iterator[Future]:
-    """Yield tasks in order while `count` later ones run, so that memory stays bounded."""
-    started = deque(islice(tasks, count))
-    while started:
-        started.extend(islice(tasks, 1))
-        yield started.popleft()

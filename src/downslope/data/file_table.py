@@ -1,13 +1,14 @@
 """Any number of files, of any formats, as one table."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Generator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import closing
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
+from downslope.data.arrow import is_text
 from downslope.data.blocks import Block, FileReader
 from downslope.data.builder import ColumnBuilder
 from downslope.data.categories import listing
@@ -17,9 +18,12 @@ from downslope.data.scratch import GrowingArray
 from downslope.data.sources import Source
 from downslope.data.tables import MemoryTable, Table, match_name
 from downslope.data.text import Locate, Role
+lazy from downslope.data.dates import find_day_first
 lazy from downslope.data.delimited import DelimitedReader
 lazy from downslope.data.parquet import ParquetReader
 lazy from downslope.data.workbook import WorkbookReader
+
+_MAX_NOTES = 3
 
 
 class FileTable(Table):
@@ -31,13 +35,24 @@ class FileTable(Table):
     def __init__(self, files: Files, wanted: Collection[str] = ()) -> None:
         self._readers = [_open(source, files, wanted) for source in files.sources]
         self.names = _all_names(self._readers)
+        self.notes = _summarised([note for reader in self._readers for note in reader.notes])
+        if (place := self._readers[0].header_place) and files.header is None:
+            self.hint = (
+                f" The column names were taken from {place}; if they are on another line, "
+                "give its number with the `header` option."
+            )
+        for name in files.notation.column_formats.keys() - map(str.casefold, self.names):
+            raise ValueError(
+                f"The `date_format` option names {name!r}, but the columns are "
+                f"{listing(self.names)}."
+            )
         self._origins = _Origins()
 
     def locate(self, row: int) -> str:
         return self._origins.locate(row)
 
     def _read(self, roles: dict[str, Role]) -> dict[str, Column]:
-        builders = _builders(roles)
+        builders = self._builders(roles)
         origins = _Origins()
         with closing(self._blocks(roles)) as blocks:
             for reader, block in blocks:
@@ -51,7 +66,7 @@ class FileTable(Table):
 
     def pieces(self, roles: dict[str, Role], copied: Collection[str] = ()) -> Generator[Piece]:
         """Read a block of rows at a time, with no scratch files. No role may be `EITHER`."""
-        builders = _builders(roles)
+        builders = self._builders(roles)
         with closing(self._blocks(roles | dict.fromkeys(copied, Role.TEXT))) as blocks:
             for reader, block in blocks:
                 locate = partial(_locate_in_block, reader, block)
@@ -59,6 +74,34 @@ class FileTable(Table):
                     builder.append(block.columns[name], reader.notation, locate)
                 columns = {name: builder.finish(locate) for name, builder in builders.items()}
                 yield Piece(columns, block, locate)
+
+    def _builders(self, roles: dict[str, Role]) -> dict[str, ColumnBuilder]:
+        return {
+            name: ColumnBuilder(
+                name,
+                role,
+                len(roles),
+                partial(self._find_day_first, name),
+                all(own in reader.categorical for reader, own in self._holders(name)),
+            )
+            for name, role in roles.items()
+        }
+
+    def _find_day_first(self, name: str) -> bool | None:
+        """Read a column of dates until one shows the order, as 31/01/2024 does."""
+        for reader, own in self._holders(name):
+            with closing(reader.blocks({own: Role.TEXT})) as blocks:
+                for block in blocks:
+                    cells = getattr(block.columns[own], "dictionary", block.columns[own])
+                    if is_text(cells.type) and (order := find_day_first(cells)) is not None:
+                        return order
+        return None
+
+    def _holders(self, name: str) -> Iterator[tuple[FileReader, str]]:
+        """Yield the files that have a column, each with its own spelling of the name."""
+        for reader in self._readers:
+            if (own := self._spelling(reader, name)) is not None:
+                yield reader, own
 
     def _blocks(self, roles: dict[str, Role]) -> Generator[tuple[FileReader, Block]]:
         """Every file's blocks that have rows, with all the columns in `roles` by our names."""
@@ -77,20 +120,21 @@ class FileTable(Table):
 
     def _spellings(self, reader: FileReader, names: Collection[str]) -> dict[str, str]:
         """Find the file's own spelling of each column that it has."""
-        spellings = {}
-        for name in names:
-            own = match_name(name, reader.names)
-            if own is None or (own != name and own in self.names):
-                continue
-            if reader.names.count(own) > 1:
-                raise ValueError(f"Several columns of {reader.name} are named {own!r}.")
-            spellings[name] = own
+        spellings = {name: own for name in names if (own := self._spelling(reader, name))}
         if not spellings:
             raise ValueError(
                 f"{reader.name} has none of the columns {listing(list(names))}. "
                 f"Its columns are {listing(reader.names)}."
             )
         return spellings
+
+    def _spelling(self, reader: FileReader, name: str) -> str | None:
+        own = match_name(name, reader.names)
+        if own is None or (own != name and own in self.names):
+            return None
+        if reader.names.count(own) > 1:
+            raise ValueError(f"Several columns of {reader.name} are named {own!r}.")
+        return own
 
 
 class Piece(MemoryTable):
@@ -133,8 +177,11 @@ class _Origins:
         return reader.locate(int(first_line + row - first_row))
 
 
-def _builders(roles: dict[str, Role]) -> dict[str, ColumnBuilder]:
-    return {name: ColumnBuilder(name, role, len(roles)) for name, role in roles.items()}
+def _summarised(notes: list[str]) -> list[str]:
+    """Keep a report short when a thousand files each have a note."""
+    if len(notes) <= _MAX_NOTES:
+        return notes
+    return [notes[0], f"The same was done in {len(notes) - 1:,} more files."]
 
 
 def _open(source: Source, files: Files, wanted: Collection[str]) -> FileReader:

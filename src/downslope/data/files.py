@@ -2,15 +2,12 @@
 
 import codecs
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
 
+from downslope.data import date_formats
 from downslope.data.notation import Notation
-lazy from downslope.data.sources import find_sources
-
-if TYPE_CHECKING:
-    from downslope.data.sources import Source
+lazy from downslope.data.sources import Source, find_sources
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
@@ -28,7 +25,8 @@ class Files:
             for files that have none.
         footer: The number of lines below the data, such as totals or notes, to leave out.
         sheet: A workbook's sheet, by name or counted from 1.
-        date_format: A `strptime` format for dates that are not written as 2024-01-31.
+        date_format: A `strptime` format for dates that are unclear, such as 01/02/24; or a
+            dictionary of such formats by column.
 
     Options that are left out are found from each file's first lines.
     """
@@ -44,7 +42,7 @@ class Files:
         header: int | Sequence[str] | None = None,
         footer: int | None = None,
         sheet: str | int | None = None,
-        date_format: str | None = None,
+        date_format: str | Mapping[str, str] | None = None,
     ) -> None:
         if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
             raise TypeError("Files takes one or more paths, as in Files('a.csv', 'b.csv').")
@@ -58,7 +56,7 @@ class Files:
         self.header = _checked_header(header)
         self.footer = footer
         self.sheet = sheet
-        self.notation = Notation(decimal, grouped=decimal is not None, date_format=date_format)
+        self.notation = _checked_notation(decimal, date_format)
 
     def __repr__(self) -> str:
         return f"Files({', '.join(map(repr, self.paths))})"
@@ -67,6 +65,24 @@ class Files:
     def sources(self) -> list[Source]:
         """The files that the paths name. They are kept, since a pipe can be read only once."""
         return find_sources(self.paths)
+
+
+def _checked_notation(decimal: str | None, date_format: str | Mapping[str, str] | None) -> Notation:
+    by_column, general = (
+        (date_format, None) if isinstance(date_format, Mapping) else ({}, date_format)
+    )
+    for each in by_column.values() if general is None else [general]:
+        if not date_formats.is_valid(each):
+            raise ValueError(
+                "The `date_format` option must be a format for Python's strptime, such as "
+                f"'%d/%m/%Y', not {each!r}."
+            )
+    return Notation(
+        decimal,
+        grouped=decimal is not None,
+        date_format=general,
+        column_formats={str(name).casefold(): each for name, each in by_column.items()},
+    )
 
 
 def _checked_encoding(encoding: str) -> str:

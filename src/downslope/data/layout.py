@@ -3,12 +3,14 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from downslope.data import date_formats
+from downslope.data.categories import listing
 from downslope.data.files import Files
-from downslope.data.notation import MISSING_LABELS
+from downslope.data.notation import MISSING_LABELS, MISSING_NUMBERS, QUANTITY, Notation
 
 SAMPLE_LINES = 300
 ALIGNED = " "
@@ -50,6 +52,24 @@ class Layout:
     header: Row
     sample: list[Row]
     separator: str = ""
+    units: Row | None = None
+
+    @property
+    def preamble_lines(self) -> int:
+        """The number of lines above the data."""
+        return (self.units or self.header).line
+
+    def column(self, position: int) -> list[str]:
+        """Return the sample's cells in one column, other than missing ones."""
+        cells = (row.cells[position] for row in self.sample if position < len(row.cells))
+        return [cell for cell in cells if cell not in MISSING_NUMBERS]
+
+    def notes(self, locate: Callable[[int], str]) -> list[str]:
+        """Say, for the report, what was left out."""
+        if self.units is None:
+            return []
+        units = listing([cell for cell in self.units.cells if cell], 6)
+        return [f"A row of units was skipped: {units} at {locate(self.units.line)}."]
 
     @property
     def names(self) -> list[str]:
@@ -110,7 +130,7 @@ def find_layout(
 
 
 def checked_layout(layout: Layout | None, options: Files, file_name: str) -> Layout:
-    """Return `layout` if it shows a table with named columns."""
+    """Return `layout` if it shows a table with named columns, with any row of units set apart."""
     if layout is None and isinstance(options.header, int):
         raise ValueError(
             f"The `header` option points to line {options.header} of {file_name}, which is empty."
@@ -122,7 +142,53 @@ def checked_layout(layout: Layout | None, options: Files, file_name: str) -> Lay
             f"{file_name} has no column names: line {layout.header.line} holds only numbers. "
             "Give the names, or the number of the line that has them, with the `header` option."
         )
+    if layout.sample and not isinstance(options.header, tuple):
+        below = replace(layout, sample=layout.sample[1:], units=layout.sample[0])
+        if _are_units(layout.sample[0], below):
+            return below
     return layout
+
+
+def _are_units(row: Row, below: Layout) -> bool:
+    """Whether `row` has only words, and those stand in brackets or above columns of quantities."""
+    cells = _uncommented(row).cells
+    words = {at: cell for at, cell in enumerate(cells) if cell not in MISSING_NUMBERS}
+    if any(_is_quantity(word) for word in (*words.values(), row.cells[0])):
+        return False
+    columns = {at: below.column(at) for at in words}
+    over_quantities = [
+        at
+        for at, column in columns.items()
+        if words[at] not in column and 2 * sum(map(_is_quantity, column)) > len(column)
+    ]
+    return bool(over_quantities) and all(
+        at in over_quantities or re.fullmatch(r"\[.*\]|\(.*\)", word) for at, word in words.items()
+    )
+
+
+def _is_quantity(cell: str) -> bool:
+    return bool(_VALUE.fullmatch(cell) or re.fullmatch(rf"{QUANTITY}|[-+]?(?i:inf(inity)?)", cell))
+
+
+def with_date_columns(notation: Notation, layout: Layout, file_name: str) -> Notation:
+    """Tie a date format that writes numbers, such as `%Y`, to the columns that fit it best."""
+    date_format = notation.date_format
+    if date_format is None or not date_formats.writes_numbers(date_format):
+        return notation
+    shares = {}
+    for position, name in enumerate(layout.names):
+        if name and (cells := layout.column(position)):
+            fitting = sum(date_formats.parse(cell, date_format) is not None for cell in cells)
+            shares[name] = fitting / len(cells)
+    best = max(shares.values(), default=0.0)
+    names = [name for name, share in shares.items() if share == best > 0.5]
+    if len(names) > 1 and not date_formats.names_a_day(date_format):
+        raise ValueError(
+            f"The columns {listing(names)} of {file_name} all fit the date format {date_format!r}. "
+            f"Name the one that holds dates, as in date_format={{{names[0]!r}: {date_format!r}}}."
+        )
+    formats = {name.casefold(): date_format for name in names}
+    return replace(notation, date_format=None, column_formats=formats)
 
 
 def check_not_totals(last: Row, layout: Layout, place: str) -> None:

@@ -1,8 +1,8 @@
 """How numbers and dates are written in text, as far as can be told without parsing a column."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 # Patterns in this package are shared by Python's `re` and Arrow's RE2, and match whole cells.
 MISSING_LABELS = frozenset(
@@ -23,7 +23,7 @@ QUANTITY = "|".join(
         rf"[-+−(<>~]?[$€£¥]? ?{_SIGN}[.,]?[0-9０-９][0-9０-９.,:/' \xa0{chr(0x202F)}]*{_EXPONENT}"
         r"([-)%€$£]| ?°[CF]?| [^ 0-9][^ ]{0,5})?",
         r"[0-9]{1,4}[-/. ]([0-9]{1,2}|[A-Za-z]{3,9})[-/. ][0-9]{2,4}([ T][0-9].*)?",
-        r"[A-Za-z]{3,9} [0-9]{1,2}, [0-9]{4}.*",
+        r"[A-Za-z]{3,9} [0-9]{1,2},? [0-9]{4}.*",
         r"#[A-Z/0]+[!?]",
     ]
 )
@@ -37,6 +37,18 @@ class Notation:
     grouped: bool = False
     """Whether thousands may be grouped, which is safe only once the user has named the mark."""
     date_format: str | None = None
+    """The format of any column whose cells fit it."""
+    column_formats: Mapping[str, str] = field(default_factory=dict)
+    """The formats of particular columns, by their names in folded case."""
+    is_date_column: bool = False
+    """Whether the column at hand must hold dates, even if they look like numbers."""
+    day_first: bool | None = None
+    """How the column at hand orders 01/02/2024, if that is known."""
+
+    def of(self, column: str) -> Notation:
+        """Return the conventions of one column."""
+        own = self.column_formats.get(column.casefold())
+        return self if own is None else replace(self, date_format=own, is_date_column=True)
 
     @property
     def group_marks(self) -> str:

@@ -1,16 +1,13 @@
 """Find the local files that paths name, and open them whatever their compression."""
 
-import bz2
 import errno
 import glob
-import gzip
-import lzma
 import os
 import re
 import sys
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Sequence
+from compression import bz2, gzip, lzma, zlib, zstd
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
@@ -23,12 +20,20 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9]1AY": bz2.open,
     rb"\xfd7zXZ": lzma.open,
-    rb"\x28\xb5\x2f\xfd": lambda raw: pa.CompressedInputStream(raw, "zstd"),
+    rb"\x28\xb5\x2f\xfd": zstd.open,
     rb"\x04\x22\x4d\x18": lambda raw: pa.CompressedInputStream(raw, "lz4"),
 }
 _ZIP = b"PK\x03\x04"
 _OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
-_DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException, OSError)
+_DAMAGE = (
+    EOFError,
+    zlib.error,
+    lzma.LZMAError,
+    zstd.ZstdError,
+    zipfile.BadZipFile,
+    pa.ArrowException,
+    OSError,
+)
 
 
 class Source:

@@ -8,12 +8,13 @@ import numpy as np
 
 from downslope.data.categories import Categories, count_codes, from_codes, look_up
 from downslope.data.columns import Column
+from downslope.data.date_formats import parse
 from downslope.data.notation import MISSING_LABELS, QUANTITY, Notation
 from downslope.data.scratch import chunks
-lazy from downslope.data.arrow import text_array
-lazy from downslope.data.cells import matches, read_cells
+lazy from downslope.data.arrow import matches, text_array
+lazy from downslope.data.cells import read_cells
 
-Locate = Callable[[int], str]
+type Locate = Callable[[int], str]
 _FEW_LEVELS = 5
 
 
@@ -58,17 +59,27 @@ def settle(
         return column
     if reading.unreadable.any():
         row, code = _first_row(column.codes, reading.unreadable)
-        raise not_a_number(column.levels[code], name, role, locate(row), notation is not None)
+        raise not_a_number(column.levels[code], name, role, locate(row), notation)
     return spread(reading.values, column)
 
 
-def not_a_number(value: str, name: str, role: Role, place: str, from_file: bool) -> ValueError:
-    """Explain that `value` spoils a column of numbers, and what would mend it."""
-    if re.match(r"[0-9]{1,4}[-/. ](\w{3,9}|[0-9]{1,2})[-/. ][0-9]{2}(?![0-9]\b)", value):
+def not_a_number(
+    value: str, name: str, role: Role, place: str, notation: Notation | None
+) -> ValueError:
+    """Explain that `value` spoils a column, and what would mend it. Files give a `notation`."""
+    is_date = re.match(r"[0-9]{1,4}[-/. ](\w{3,9}|[0-9]{1,2})[-/. ][0-9]{2}(?![0-9]\b)", value)
+    problem = "cannot be read as a number"
+    if notation and notation.date_format and (is_date or notation.is_date_column):
+        problem = f"is not a valid date in the format {notation.date_format!r}"
+        advice = "Correct it, or the `date_format` option"
+        if "%Y" in notation.date_format:
+            advice += ": %Y is a year of four digits, and %y one of two"
+    elif is_date or re.match(r"[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}", value):
+        problem, formats = _date_problem(value)
         advice = "Write valid dates as 2024-01-31"
-        if from_file:
-            advice += ", or set the `date_format` option, for example to '%d/%m/%Y'"
-    elif from_file and re.fullmatch(r"[-+−]?[0-9]+([.,'\s][0-9]+)+", value):
+        if notation:
+            advice += f", or set the `date_format` option, for example to {formats}"
+    elif notation and re.fullmatch(r"[-+−]?[0-9]+([.,'\s][0-9]+)+", value):
         advice = (
             "If it is one, set the `decimal` option to the file's decimal mark, '.' or ','; "
             "other marks are then taken to group thousands"
@@ -78,9 +89,29 @@ def not_a_number(value: str, name: str, role: Role, place: str, from_file: bool)
     if role is Role.EITHER:
         advice += f". If the column holds categories, write cat({name})"
     return ValueError(
-        f"Column {name!r} holds {value[:60]!r} at {place}, which cannot be read as a number. "
-        f"{advice}."
+        f"Column {name!r} holds {value[:60]!r} at {place}, which {problem}. {advice}."
     )
+
+
+def _date_problem(value: str) -> tuple[str, str]:
+    """Say why a date was not read, and which formats might read it."""
+    parts = re.match(r"[0-9]{1,2}([-/. ])(?:[0-9]{1,2}|([A-Za-z]+))\1([0-9]{4}|[0-9]{2})", value)
+    if parts is None:
+        return "is not a valid date", "'%d/%m/%Y'"
+    mark, month_name, year = parts[1], parts[2], "%Y" if len(parts[3]) == 4 else "%y"
+    orders = [("%d", "%b")] if month_name else [("%d", "%m"), ("%m", "%d")]
+    formats = [mark.join([*order, year]) for order in orders]
+    moments = dict.fromkeys(filter(None, (parse(parts[0], each) for each in formats)))
+    readings = [f"{moment.day} {moment:%B %Y}" for moment in moments]
+    if len(readings) == 2:
+        problem = f"could be {readings[0]} or {readings[1]}"
+    elif readings and year == "%y":
+        problem = "has no year of four digits"
+    elif readings and not month_name and parts[0] == value:
+        problem = "orders day and month unlike other dates in the column"
+    else:
+        problem = "is not a valid date"
+    return problem, " or ".join(map(repr, formats))
 
 
 def spread(level_values: np.ndarray, column: Categories) -> np.ndarray:

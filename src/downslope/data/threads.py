@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Integral
-from typing import Any
 
 # Set by callers that know the user's `threads` before a table is read.
 reading_threads: ContextVar[int | None] = ContextVar("reading_threads", default=None)
@@ -14,9 +13,8 @@ reading_threads: ContextVar[int | None] = ContextVar("reading_threads", default=
 
 def available_threads() -> int:
     """The cores that this process may use. joblib and Dask state a worker's share for OpenMP."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    share = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(cores or 1, int(share) if share.isdigit() else 1 << 30))
+    cores, share = os.process_cpu_count() or 1, os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(cores, int(share))) if share.isdigit() else cores
 
 
 def threads_for_reading() -> int:
@@ -39,20 +37,13 @@ def reading_with(threads: int | None) -> Iterator[None]:
         reading_threads.reset(token)
 
 
-def in_order(function: Callable[[Any], Any], items: Sequence[Any], threads: int) -> Iterator[Any]:
+def in_order[T, R](function: Callable[[T], R], items: Sequence[T], threads: int) -> Iterator[R]:
     """`map` on threads, with only a few results waiting at any time."""
     if threads == 1 or len(items) == 1:
         yield from map(function, items)
         return
     pool = ThreadPoolExecutor(threads)  # One for each call, so that a fork inherits none.
     try:
-        ahead = 4 * threads
-        waiting = [pool.submit(function, item) for item in items[:ahead]]
-        for position in range(len(items)):
-            waiting += [
-                pool.submit(function, item)
-                for item in items[position + ahead : position + ahead + 1]
-            ]
-            yield waiting.pop(0).result()
+        yield from pool.map(function, items, buffersize=4 * threads)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # So that Ctrl-C need not wait.

@@ -1,5 +1,6 @@
 """Read one sheet of a workbook. A sheet has at most a million rows, so it is a single block."""
 
+import re
 from collections.abc import Collection, Generator, Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -10,20 +11,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from downslope.data import layout
-from downslope.data.arrow import keep, null_mask
+from downslope.data.arrow import arrow_numbers, keep, matches, null_mask
 from downslope.data.blocks import Block
 from downslope.data.categories import listing
-from downslope.data.cells import matches
 from downslope.data.files import Files
+from downslope.data.notation import MISSING_NUMBERS
 from downslope.data.sources import Source
 from downslope.data.text import Role
 
-_CellType = Literal["string", "float", "boolean", "duration"]
+type _CellType = Literal["string", "float", "boolean", "duration"]
 
 # How fastexcel prints a number. Text that looks like this loses nothing by being taken for one.
 _PRINTED_NUMBER = r"^-?(0|[1-9][0-9]{0,14})(\.[0-9]*[1-9])?$"
+_MOMENT = r"[0-9]{4}-[0-9]{2}-[0-9]{2} [0-9:.]+"
 # Durations and times of day are stored as moments at the start of the workbook's calendar.
 _FIRST_WEEKS = "(1899-12-3[01]|190[04]-0[12]-..) .*"
+_MISSING = rf"\s*({'|'.join(map(re.escape, sorted(MISSING_NUMBERS)))})\s*"
 _DAY_ZERO = "^(1899-12-3[01]|1904-01-01) "
 
 
@@ -32,7 +35,6 @@ class WorkbookReader:
 
     def __init__(self, source: Source, options: Files, wanted: Collection[str]) -> None:
         self.name = source.name
-        self.notation = options.notation
         self._options = options
         with self._reading(), source.open_raw() as raw:
             self._book = fastexcel.read_excel(raw.read())
@@ -43,6 +45,10 @@ class WorkbookReader:
             self._find_layout(self._text, wanted), options, f"Sheet {self._sheet!r} of {self.name}"
         )
         self.names = self._layout.names
+        self.notation = layout.with_date_columns(options.notation, self._layout, self.name)
+        self.header_place: str | None = self.locate(self._layout.header.line)
+        self.categorical: frozenset[str] = frozenset()
+        self.notes = self._layout.notes(self.locate)
 
     def locate(self, line: int) -> str:
         return f"row {line} of sheet {self._sheet!r} in {self.name}"
@@ -87,7 +93,7 @@ class WorkbookReader:
         """Mark the rows between header and footer that are not blank."""
         blank = [null_mask(column) | matches(column, r"\s*") for column in self._text.columns]
         is_data = ~np.all(blank, axis=0)
-        is_data[: self._layout.header.line] = False
+        is_data[: self._layout.preamble_lines] = False
         filled = np.flatnonzero(is_data)
         if self._options.footer:
             is_data[filled[-self._options.footer :]] = False
@@ -103,10 +109,8 @@ class WorkbookReader:
             return keep(self._cells_as(cell_type).column(position), is_data)
 
         text = cells("string")
-        if text.null_count < len(text) and (matches(text, _FIRST_WEEKS) | null_mask(text)).all():
-            durations = cells("duration")
-            if durations.null_count == text.null_count:
-                return durations
+        if self._holds_durations(position, is_data, text):
+            return cells("duration")
         exact = cells("float").cast(pa.string())
         is_number = pc.match_substring_regex(text, _PRINTED_NUMBER)
         if self.notation.decimal == ",":
@@ -114,6 +118,25 @@ class WorkbookReader:
             # Only text cells have no truth value, which tells the text 1.234 from that number.
             is_number = pc.and_(is_number, cells("boolean").is_valid())
         return pc.replace_substring_regex(pc.if_else(is_number, exact, text), _DAY_ZERO, "")
+
+    def _holds_durations(self, position: int, is_data: np.ndarray, text: pa.Array) -> bool:
+        """Whether a column holds durations or times of day, which fastexcel prints as dates."""
+        is_moment = matches(text, _MOMENT)
+        if not is_moment.any() or not (is_moment | null_mask(text) | matches(text, _MISSING)).all():
+            return False
+        if (matches(text, _FIRST_WEEKS) == is_moment).all():
+            return True
+        # The longest of them shows by its cell's format whether it is a date.
+        days = arrow_numbers(keep(self._cells_as("duration").column(position), is_data))
+        assert days is not None
+        if np.isnan(days[is_moment]).any():  # Dates that are stored as text.
+            return False
+        row = int(np.flatnonzero(is_data)[np.nanargmax(np.abs(days))])
+        with self._reading():
+            cells = self._book.load_sheet(
+                self._sheet, header_row=None, skip_rows=row, n_rows=1, eager=True
+            )
+        return pa.types.is_duration(cells.schema.types[position])
 
     def _cells_as(self, cell_type: _CellType) -> pa.RecordBatch:
         if cell_type not in self._loaded:
