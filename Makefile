@@ -1,35 +1,47 @@
-# Needs only Python 3.11 or later. For another interpreter: make test PYTHON=python3.13
+# Needs only Python 3.15 or later. For another interpreter: make test PYTHON=/path/to/python
 PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
+PIP := $(RUN) -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint benchmarks
-
-# $(call environment,MODULES,REQUIREMENT) installs the requirement if the modules are not there.
-define environment
-	@test -x $(RUN) || $(PYTHON) -m venv $(VENV)
-	@$(RUN) -c "import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))" $(1) \
-		|| { $(RUN) -m ensurepip >/dev/null && $(RUN) -m pip install --quiet --editable '$(2)'; }
-endef
+.PHONY: demo test lint benchmarks environment
 
 # A trend and a yearly cycle in the Mauna Loa record, with no method and no starting values.
-demo:
-	$(call environment,downslope click numpy pyarrow,.)
+demo: environment
+	$(call install,)
 	$(RUN) -m downslope fit examples/co2.csv \
 		'co2 ~ level + rise*(year - 1980) + bend*(year - 1980)^2 + s*sin(2*pi*year) + c*cos(2*pi*year)'
 
-test:
-	$(call environment,downslope dask hypothesis openpyxl pandas polars pytest statsmodels xdist,.[test])
+test: environment
+	$(call install,[test])
 	$(RUN) -m pytest -n 2
 
-lint:
-	$(call environment,downslope importlinter mypy ruff,.[lint])
+lint: environment
+	$(call install,[lint])
 	$(RUN) -m ruff check
 	$(RUN) -m ruff format --check
 	$(RUN) -m mypy
 	$(VENV)/bin/lint-imports
 
 # A quarter of an hour, 25 GB of disk, and a machine with nothing else to do.
-benchmarks:
-	$(call environment,downslope dask faiss glum jax lmfit optax torch vowpalwabbit,.[bench])
+benchmarks: environment
+	$(call install,[bench])
 	$(RUN) -m benchmarks --write
+
+# Creates the virtual environment, or replaces one that another interpreter made.
+IDENTITY := import sys; print(sys.version, sys.base_prefix)
+environment:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15))' || { \
+		echo "downslope needs Python 3.15 or later, but '$(PYTHON) --version' says: $$($(PYTHON) --version 2>&1)"; \
+		echo "Name a newer interpreter, as in: make $(MAKECMDGOALS) PYTHON=python3.15"; \
+		exit 1; } >&2
+	@test "$$($(RUN) -c '$(IDENTITY)' 2>/dev/null)" = "$$($(PYTHON) -c '$(IDENTITY)')" \
+		|| $(PYTHON) -m venv $(if $(wildcard $(VENV)/pyvenv.cfg),--clear) $(VENV)
+
+# $(call install,[EXTRAS]) installs this checkout, unless it is there with all that it now requires.
+RECEIPT := { pwd; cat pyproject.toml; }
+define install
+	@{ $(RECEIPT) | cmp -s - $(VENV)/receipt && $(PIP) install --dry-run --no-index 'downslope$(1)' 2>/dev/null; } \
+		|| { echo "Installing into $(VENV)" && $(RUN) -m ensurepip >/dev/null \
+		&& $(PIP) install --editable '.$(1)' && $(RECEIPT) > $(VENV)/receipt; }
+endef

@@ -1,17 +1,12 @@
-"""Linear models beside scikit-learn's solvers, glum and Vowpal Wabbit, and beside reading X."""
+"""Linear models beside scikit-learn's solvers, and beside reading X."""
 
-import tempfile
 import warnings
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import scipy.sparse
 import scipy.special
-import vowpalwabbit
-from glum import GeneralizedLinearRegressor
 from sklearn.compose import make_column_transformer
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge, SGDClassifier, SGDRegressor
@@ -22,7 +17,6 @@ import downslope as ds
 from benchmarks.harness import Row, race, timed
 
 SECONDS = 0.4  # Of repeats. Calls that take five times as long are timed once.
-WABBIT_INTERCEPT = 11650396  # The hash of its constant feature.
 
 
 def dense(rows, columns, classes=2, raw=False):
@@ -69,10 +63,9 @@ def class_objective(X, labels, alpha=0.0):
 
 def logistic(job, X, labels, peers, target=2):
     known = {
-        "lbfgs": lambda: LogisticRegression(C=np.inf),
-        "scaler + lbfgs": lambda: make_pipeline(StandardScaler(), LogisticRegression(C=np.inf)),
-        "newton-cholesky": lambda: LogisticRegression(C=np.inf, solver="newton-cholesky"),
-        "glum": lambda: GeneralizedLinearRegressor(family="binomial", alpha=0),
+        "lbfgs": lambda: LogisticRegression(alpha=0),
+        "scaler + lbfgs": lambda: make_pipeline(StandardScaler(), LogisticRegression(alpha=0)),
+        "newton-cholesky": lambda: LogisticRegression(alpha=0, solver="newton-cholesky"),
     }
     runs = {name: lambda make=known[name]: make().fit(X, labels) for name in peers}
     ours = ds.LinearClassifier(alpha=0)
@@ -82,7 +75,7 @@ def logistic(job, X, labels, peers, target=2):
 
 def dense_fits():
     X, labels, y = dense(2_000_000, 20, raw=True)
-    peers = ["scaler + lbfgs", "newton-cholesky", "glum"]
+    peers = ["scaler + lbfgs", "newton-cholesky"]
     yield logistic("Logistic, 2M x 20, unscaled", X, labels, peers, target=8)
     yield race(
         "Least squares, 2M x 20",
@@ -144,32 +137,6 @@ def many_levels(rows=1_000_000, levels=5000):
     )
 
 
-def wabbit(job, ours, X, labels, loss):
-    """Online, from its own binary cache, which is written beforehand.
-
-    Its penalty makes the online steps diverge here, and its BFGS is no nearer after 40 passes.
-    """
-    cells = [
-        f"{at}:{value:g}" for at, value in zip(X.indices.tolist(), X.data.tolist(), strict=True)
-    ]
-    spans = zip(labels.tolist(), X.indptr[:-1].tolist(), X.indptr[1:].tolist(), strict=True)
-    with tempfile.TemporaryDirectory() as folder:
-        text = Path(folder, "rows")
-        text.write_text("".join(f"{2 * y - 1} | {' '.join(cells[a:b])}\n" for y, a, b in spans))
-        bits = X.shape[1].bit_length()
-        options = f"--quiet -b {bits} --loss_function logistic --holdout_off -c -d {text}"
-        vowpalwabbit.Workspace(options).finish()
-        theirs = timed(lambda: vowpalwabbit.Workspace(f"{options} --passes 2"), 0)
-        weight = theirs.result.get_weight
-        model = SimpleNamespace(
-            coef_=[*map(weight, range(X.shape[1]))], intercept_=weight(WABBIT_INTERCEPT)
-        )
-        theirs.result.finish()
-    excess = loss(model) / loss(ours.result) - 1
-    peer = f"Vowpal Wabbit, 2 passes (loss {excess:+.0%})"
-    return Row(job, ours.best, peer, theirs.best, excess > -1e-3, ours.first)
-
-
 def sparse_fit(rows, columns, target):
     """Of scikit-learn's solvers, lbfgs, saga and liblinear all take longer to get as near."""
     X, labels = sparse(rows, columns)
@@ -180,8 +147,6 @@ def sparse_fit(rows, columns, target):
     theirs = timed(lambda: peer.fit(used, labels), 0)
     as_good = loss(ours.result) <= class_objective(used, labels, 1 / rows)(peer) * (1 + 1e-4)
     yield Row(job, ours.best, "newton-cg", theirs.best, as_good, ours.first, target)
-    if columns <= 1_000_000:
-        yield wabbit(job, ours, X, labels, loss)
 
 
 def sparse_fits():

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+lazy from matplotlib.figure import Figure
+
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 HEADER = [
     "| Job | downslope | First call | Peer | Its time | Ratio | Aim |",
@@ -19,8 +21,6 @@ def write(topic, rows):
 
 
 def draw(text):
-    from matplotlib.figure import Figure
-
     tables = re.findall(_TABLE.format(r"(?!end|scale)(\w+)"), text, flags=re.S)
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()

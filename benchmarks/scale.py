@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
+lazy import dask.array
+lazy from distributed import Client, LocalCluster, wait
 
 import downslope as ds
 from benchmarks.harness import Row, timed
@@ -103,9 +105,6 @@ def larger_than_memory():
 
 
 def on_a_cluster(count=40_000_000):
-    import dask.array
-    from distributed import Client, LocalCluster, wait
-
     x, y = DECAY.data(count)
     model, local = DECAY.make(np), ds.Problem(DECAY.make(np), x, y, init=DECAY.start)
     here = timed(lambda: local.fit(threads=1))

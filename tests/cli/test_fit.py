@@ -204,3 +204,22 @@ def test_version_and_completion(downslope, monkeypatch):
     monkeypatch.setenv("COMP_WORDS", "downslope fit --date")
     monkeypatch.setenv("COMP_CWORD", "2")
     assert downslope().out.split() == ["plain,--date-format"]
+
+
+def test_a_date_format_may_name_its_column(downslope):
+    Path("prices.csv").write_text("year,price\n1970,1000\n1971,1365\n1972,1730\n")
+    arguments = "fit", "prices.csv", "price ~ a*year + b", "--json", "--date-format"
+    assert "--date-format 'year=%Y'" in downslope(*arguments, "%Y").err
+    assert downslope(*arguments, "year=%Y").json["params"] == pytest.approx({"a": 1, "b": 1000})
+
+
+def test_a_models_file_runs_as_a_module_and_leaves_no_trace(downslope, line):
+    Path("own.py").write_text(
+        "import dataclasses, linecache\n"
+        "@dataclasses.dataclass\nclass Unit:\n    size: 'float' = 1\n"
+        "linecache.lazycache(__file__, globals())\n"
+        "def model(x, a, b):\n    return a * x / Unit().size + b\n"
+    )
+    outcome = downslope("fit", "line.csv", "--model", "own.py:model", "-y", "y", "--json")
+    assert (outcome.json["status"], outcome.err) == ("converged", "")
+    assert not Path("__pycache__").exists()

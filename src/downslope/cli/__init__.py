@@ -1,6 +1,6 @@
 """The command `downslope`.
 
-Its modules import the rest of the library only inside functions, so that `--help` answers at once.
+Its modules import the rest of the library lazily, so that `--help` answers at once.
 """
 
 from downslope.cli.app import main

@@ -5,9 +5,9 @@ import gc
 import io
 import re
 import sys
-import traceback
 import warnings
 from typing import Any
+lazy import traceback
 
 import click
 lazy from click.shell_completion import shell_complete
@@ -23,6 +23,7 @@ BAD_INPUT, NO_FIT = 1, 3  # Exit codes. Click gives 2 for a command line that it
 _RESPELLINGS = {
     r"`(encoding|separator|decimal|header|footer|sheet)`": r"--\1",
     r"`date_format`": "--date-format",
+    r"date_format=\{'(.+)': '(.+)'\}": r"--date-format '\1=\2'",
     r"""\b(missing|loss|engine|sampling)=["'](\w+)["']""": r"--\1 \2",
     r"\bbatch_size=": "--batch-size ",
     r"\b(in|unless) init\b": r"\1 --init",

@@ -1,27 +1,32 @@
 """The commands that end in a fit."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 import downslope as ds
 from downslope.cli import options, output, values
-from downslope.cli.options import Posing, Reading, Showing, Stepping, Watching
-lazy from downslope.api import clusters
+from downslope.cli.options import (
+    FileOptions,
+    MethodOptions,
+    OutputOptions,
+    ProblemOptions,
+    ProgressOptions,
+)
 
 
 def fit(
     arguments: options.PathsAndFormula,
     *,
-    posing: Posing,
+    problem_options: ProblemOptions,
     errors: Annotated[
-        str, options.what("auto|sandwich|none", "The kind of standard errors.")
+        Literal["auto", "sandwich", "none"], options.what(None, "The kind of standard errors.")
     ] = "auto",
-    showing: Showing,
+    output_options: OutputOptions,
     save: options.Save = None,
-    reading: Reading,
-    stepping: Stepping,
+    file_options: FileOptions,
+    method_options: MethodOptions,
     seed: options.Seed = 0,
-    watching: Watching,
+    progress_options: ProgressOptions,
 ) -> None:
     """Fit a formula, or a function of your own, to files.
 
@@ -36,20 +41,20 @@ def fit(
       downslope fit decay.csv --model model.py:decay --target signal --json
       downslope fit line.csv 'y ~ a*x + b' --method adam --learning-rate 0.01 --epochs 50
     """
-    paths, model = posing.split(arguments)
-    data, method = reading.open(paths), stepping.chosen(stepping.method)
-    output.check_destinations(data, showing, *{save, watching.checkpoint})
-    with output.spinner("Reading", not watching.quiet):
-        problem = posing.problem(model, data)
+    paths, model = problem_options.split(arguments)
+    data, method = file_options.open(paths), method_options.chosen(method_options.method)
+    output.check_destinations(data, output_options, *{save, progress_options.checkpoint})
+    with output.spinner("Reading", not progress_options.quiet):
+        problem = problem_options.problem(model, data)
     output.deliver(
         lambda: problem.fit(
             method,
             seed=seed,
-            threads=reading.threads,
+            threads=file_options.threads,
             errors=None if errors == "none" else errors,
-            **watching.keywords(),
+            **progress_options.keywords(),
         ),
-        showing,
+        output_options,
         save,
     )
 
@@ -61,10 +66,10 @@ def resume(
     model: options.SavedModel = None,
     epochs: Annotated[options.Whole, options.how("N", "How many more passes.")] = None,
     steps: Annotated[options.Whole, options.how("N", "How many more updates.")] = None,
-    showing: Showing,
+    output_options: OutputOptions,
     save: options.Save = None,
-    reading: Reading,
-    watching: Watching,
+    file_options: FileOptions,
+    progress_options: ProgressOptions,
 ) -> None:
     """Go on from a saved fit or a checkpoint.
 
@@ -75,18 +80,22 @@ def resume(
       downslope resume run.fit big.parquet --checkpoint run.fit
       downslope resume line.fit line.csv --epochs 20 --save line.fit
     """
-    earlier, data = load(saved, model), reading.open(paths)
-    output.check_destinations(data, showing, *{save, watching.checkpoint})
+    earlier, data = load(saved, model), file_options.open(paths)
+    output.check_destinations(data, output_options, *{save, progress_options.checkpoint})
     output.deliver(
         lambda: earlier.resume(
-            data, epochs=epochs, steps=steps, threads=reading.threads, **watching.keywords()
+            data,
+            epochs=epochs,
+            steps=steps,
+            threads=file_options.threads,
+            **progress_options.keywords(),
         ),
-        showing,
+        output_options,
         save,
     )
 
 
-def load(saved: Path, model: str | None) -> Any:
+def load(saved: Path, model: str | None) -> ds.Fit:
     return ds.load(saved, None if model is None else values.from_users_file(model, "--model"))
 
 
@@ -97,9 +106,9 @@ def cluster(
     columns: Annotated[options.Texts, options.what("NAMES", "By default, all of numbers.")] = (),
     weights: options.Weights = None,
     missing: options.Missing = "raise",
-    showing: Showing,
+    output_options: OutputOptions,
     save: options.Save = None,
-    reading: Reading,
+    file_options: FileOptions,
     seed: options.Seed = 0,
     quiet: options.Quiet = False,
 ) -> None:
@@ -113,19 +122,19 @@ def cluster(
       downslope cluster shops.xlsx -k 3 --columns sales,visits --save shops.fit
       downslope predict shops.fit shops.xlsx --keep name
     """
-    data, names = reading.open(paths), values.items(columns) or None
-    output.check_destinations(data, showing, save)
+    data, names = file_options.open(paths), values.items(columns) or None
+    output.check_destinations(data, output_options, save)
     output.deliver(
-        lambda: clusters.cluster(
+        lambda: ds.cluster(
             data,
             k,
             columns=names,
             weights=weights,
             missing=missing,
             seed=seed,
-            threads=reading.threads,
+            threads=file_options.threads,
             progress=False if quiet else None,
         ),
-        showing,
+        output_options,
         save,
     )

@@ -1,6 +1,7 @@
 """The options that commands share, and the library's arguments that they stand for."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -36,18 +37,20 @@ output = partial(option, "Output")
 
 
 @dataclass
-class Reading:
+class FileOptions:
+    """The options for reading files."""
+
     encoding: Annotated[str, files("NAME", "If not UTF-8: cp1252, utf-16, ...")] = "utf-8"
     separator: Annotated[Text, files("SIGN", "One character, 'tab' or 'space'.")] = None
     decimal: Annotated[Text, files("SIGN", "'.' or ','; allows grouped thousands.")] = None
     header: Annotated[Text, files("LINE|NAMES", "The names' line, or names as in t,y.")] = None
     footer: Annotated[Whole, files("LINES", "Leave out so many lines below the data.")] = None
     sheet: Annotated[Text, files("NAME", "A workbook's sheet, or its number.")] = None
-    date_format: Annotated[Text, files("FORMAT", "As in %d/%m/%Y.")] = None
+    date_format: Annotated[Texts, files("[COLUMN=]FORMAT", "As in %d/%m/%y, or year=%Y.")] = ()
     scratch: Annotated[File, files("FOLDER", "Where the columns of large files are kept.")] = None
     threads: Annotated[Whole, files("N", "Use at most N cores, also for fitting.")] = None
 
-    def open(self, paths: Sequence[str]) -> Any:
+    def open(self, paths: Sequence[str]) -> ds.Files:
         """The files as a table. Also sets the scratch folder and the threads for this process."""
         if self.scratch is not None:
             if not self.scratch.is_dir():
@@ -65,8 +68,16 @@ class Reading:
             header=header,
             footer=self.footer,
             sheet=self.sheet,
-            date_format=self.date_format,
+            date_format=self._date_formats(),
         )
+
+    def _date_formats(self) -> str | dict[str, str] | None:
+        pairs = [re.fullmatch("([^%]+)=(.*)", text) for text in self.date_format]
+        if all(pairs):
+            return {pair[1]: pair[2] for pair in pairs if pair} or None
+        if len(pairs) > 1:
+            raise ValueError("Name the column of each --date-format, as in year=%Y.")
+        return self.date_format[0]
 
 
 Weights = Annotated[Text, what("COLUMN", "A weight for each row.")]
@@ -79,7 +90,9 @@ _PENALTIES = "l2:ALPHA, l1:ALPHA, elastic_net:ALPHA,L1_RATIO, or FILE.py:NAME."
 
 
 @dataclass
-class Posing:
+class ProblemOptions:
+    """The options that define the problem: the model, its loss and its limits."""
+
     model: Annotated[Text, what("FILE.py:NAME", "Your own function, not a formula.")] = None
     target: Annotated[Text, what("COLUMN", "What --model predicts.", "--target", "-y")] = None
     init: Annotated[Texts, what("NAME=VALUE", "Starting values: a=1,k=0.5 or w=[0,0].")] = ()
@@ -108,7 +121,7 @@ class Posing:
             )
         return paths, last
 
-    def problem(self, model: Any, data: Any) -> Any:
+    def problem(self, model: Any, data: ds.Files) -> ds.Problem:
         on = values.items(self.penalty_on) or None
         penalties = {"l2": ds.L2, "l1": ds.L1, "elastic_net": ds.ElasticNet}
         gradients: dict[str, Any] = {"auto": lambda: "auto", "finite": ds.Differences}
@@ -151,7 +164,9 @@ _STOPS = "plateau:PATIENCE[,SHARE_HELD_OUT], gradient_norm:TOLERANCE, or box:a=L
 
 
 @dataclass
-class Stepping:
+class MethodOptions:
+    """The options that choose a method and its settings."""
+
     method: Annotated[Text, how("NAME", _METHODS)] = None
     learning_rate: Annotated[Text, how("RATE", _RATES)] = None
     batch_size: Annotated[Whole, how("N", "Rows in each step; 32 by default.")] = None
@@ -219,7 +234,9 @@ Quiet = Annotated[bool, running(None, "Show no progress bar.", "--quiet", "-q")]
 
 
 @dataclass
-class Watching:
+class ProgressOptions:
+    """The options for progress and checkpoints."""
+
     checkpoint: Annotated[File, running("FILE", "Keep saving the fit here, to resume.")] = None
     table: Annotated[Whole, running("N", "Show every Nth step on standard error.")] = None
     quiet: Quiet = False
@@ -230,7 +247,9 @@ class Watching:
 
 
 @dataclass
-class Showing:
+class OutputOptions:
+    """The options for printing and drawing a result."""
+
     json: Annotated[bool, output(None, "Print the result as JSON.")] = False
     plot: Annotated[File, output("FILE", "Draw a picture: .png, .svg or .pdf.")] = None
     report: Annotated[File, output("FILE", "Write one self-contained HTML page.")] = None

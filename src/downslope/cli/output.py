@@ -1,15 +1,15 @@
 """What commands print and write."""
 
-import json
 import math
 import os
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+lazy import json
+lazy import threading
 
 lazy import matplotlib
 lazy import numpy as np
@@ -17,8 +17,8 @@ lazy from rich.console import Console
 lazy from rich.live import Live
 lazy from rich.spinner import Spinner
 
-from downslope.cli.options import Showing
-lazy from downslope.api.fit import FitError
+import downslope as ds
+from downslope.cli.options import OutputOptions
 lazy from downslope.api.progress import PATIENCE
 lazy from downslope.results.summary import Summary
 
@@ -26,14 +26,14 @@ _PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".eps", ".tif", ".tiff", "
 
 
 def check_destinations(
-    files: Any, showing: Showing, *others: Path | None, saved: Path | None = None
+    files: ds.Files, output_options: OutputOptions, *others: Path | None, saved: Path | None = None
 ) -> None:
-    """Before any work is done: that each file can be written, and would destroy no input."""
-    if showing.plot is not None and showing.plot.suffix.lower() not in _PICTURES:
+    """Check, before any work is done, that each file can be written and is no input."""
+    if output_options.plot is not None and output_options.plot.suffix.lower() not in _PICTURES:
         raise ValueError(f"--plot needs a name that ends in one of {', '.join(_PICTURES)}.")
     inputs = filter(None, [saved, *(source.name for source in files.sources)])
     taken = {os.path.realpath(path): "is read by this command" for path in inputs}
-    for path in filter(None, [showing.plot, showing.report, *others]):
+    for path in filter(None, [output_options.plot, output_options.report, *others]):
         if path.is_dir():
             raise ValueError(f"Cannot write {path}: it is a folder.")
         if not path.parent.is_dir():
@@ -69,7 +69,7 @@ def spinner(activity: str, is_wanted: bool) -> Iterator[None]:
 
 
 def print_text(result: Any) -> None:
-    """Labels come from files, and must not send commands to the terminal."""
+    """Print with control characters escaped, since labels from files must not drive a terminal."""
     print(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda x: repr(x[0])[1:-1], str(result)))
 
 
@@ -78,7 +78,7 @@ def print_json(value: Any) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """JSON has no infinity and no NaN, so they become null."""
+    """Convert to JSON's types. It has no infinity and no NaN, so they become null."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
         return {key: _plain(entry) for key, entry in value.items()}
@@ -89,7 +89,7 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def fit_as_dict(fit: Any) -> dict[str, Any]:
+def fit_as_dict(fit: ds.Fit) -> dict[str, Any]:
     summary, result = Summary.of(fit.result), fit.result
     return {
         "status": fit.status,
@@ -112,30 +112,30 @@ def fit_as_dict(fit: Any) -> dict[str, Any]:
     }
 
 
-def deliver(run: Callable[[], Any], showing: Showing, save: Path | None) -> None:
-    """Run a fit and hand it over."""
+def deliver(run: Callable[[], ds.Fit], output_options: OutputOptions, save: Path | None) -> None:
+    """Run a fit, then print, save and draw it."""
     try:
         fit = run()
-    except FitError as error:
-        if showing.json and error.fit is not None:
+    except ds.FitError as error:
+        if output_options.json and error.fit is not None:
             print_json(fit_as_dict(error.fit))
         raise
     try:
-        if showing.json:
+        if output_options.json:
             print_json(fit_as_dict(fit))
         else:
             print_text(fit)
     finally:  # A reader that closed the pipe early must not cost the user the fit.
         if save is not None:
             fit.save(save)
-        draw(fit, showing)
+        draw(fit, output_options)
 
 
-def draw(result: Any, showing: Showing) -> None:
+def draw(result: Any, output_options: OutputOptions) -> None:
     """Write the picture and the page of a fit or a study."""
-    if showing.plot is not None or showing.report is not None:
+    if output_options.plot is not None or output_options.report is not None:
         matplotlib.use("agg")  # No window, even where there is a screen.
-    if showing.plot is not None:
-        np.ravel(result.plot())[0].figure.savefig(showing.plot, dpi=150, bbox_inches="tight")
-    if showing.report is not None:
-        result.report(showing.report)
+    if output_options.plot is not None:
+        np.ravel(result.plot())[0].figure.savefig(output_options.plot, dpi=150, bbox_inches="tight")
+    if output_options.report is not None:
+        result.report(output_options.report)

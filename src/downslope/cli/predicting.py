@@ -5,7 +5,7 @@ from typing import Annotated
 
 from downslope.cli import options, output, values
 from downslope.cli.fitting import load
-from downslope.cli.options import Reading, Showing, Text, Texts
+from downslope.cli.options import FileOptions, OutputOptions, Text, Texts
 lazy from downslope.api.batches import Wanted, predictions
 lazy from downslope.data.writing import write_table
 
@@ -23,7 +23,7 @@ def predict(
     interval: Annotated[Text, options.output("confidence|prediction", "Add low and high.")] = None,
     level: Annotated[float, options.output("SHARE", "The interval's; 0.95 by default.")] = 0.95,
     sigma: Annotated[Text, options.output("COLUMN|NUMBER", _SIGMA)] = None,
-    reading: Reading,
+    file_options: FileOptions,
 ) -> None:
     """Apply a saved fit to files: one output row for each input row.
 
@@ -37,9 +37,9 @@ def predict(
     """
     if sigma is not None and interval != "prediction":
         raise ValueError("--sigma is for --interval prediction.")
-    fit, data = load(saved, model), reading.open(paths)
+    fit, data = load(saved, model), file_options.open(paths)
     to = None if str(to) == "-" else to
-    output.check_destinations(data, Showing(), to, saved=saved)
+    output.check_destinations(data, OutputOptions(), to, saved=saved)
     wanted = Wanted(values.items(keep), interval, level, options.number_or_text(sigma))
     with output.spinner("Predicting", to is not None):
         write_table(predictions(fit, data, wanted), to)

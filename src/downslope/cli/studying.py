@@ -6,7 +6,14 @@ from typing import Annotated, Any
 
 import downslope as ds
 from downslope.cli import options, output, values
-from downslope.cli.options import Posing, Reading, Showing, Stepping, Text, Texts
+from downslope.cli.options import (
+    FileOptions,
+    MethodOptions,
+    OutputOptions,
+    ProblemOptions,
+    Text,
+    Texts,
+)
 lazy from downslope.data.arrow import text_array, to_arrow
 lazy from downslope.data.writing import write_table
 
@@ -16,7 +23,7 @@ def _varied(metavar: str, help: str) -> object:
 
 
 @dataclass
-class Varying:
+class StudyOptions:
     learning_rates: Annotated[Text, _varied("RATES", "As in 0.001,0.01,0.1.")] = None
     batch_sizes: Annotated[Text, _varied("SIZES", "As in 1,32,1000.")] = None
     samplings: Annotated[Texts, _varied("NAMES", "As in shuffle,replace.")] = ()
@@ -28,14 +35,14 @@ class Varying:
 def study(
     arguments: options.PathsAndFormula,
     *,
-    varying: Varying,
-    posing: Posing,
-    showing: Showing,
+    study_options: StudyOptions,
+    problem_options: ProblemOptions,
+    output_options: OutputOptions,
     to: Annotated[
         Path | None, options.output("FILE", "Write all runs to CSV or Parquet.", "--output", "-o")
     ] = None,
-    reading: Reading,
-    stepping: Stepping,
+    file_options: FileOptions,
+    method_options: MethodOptions,
     seed: options.Seed = 0,
 ) -> None:
     """Compare learning rates, batch sizes and methods.
@@ -48,35 +55,35 @@ def study(
       downslope study line.csv 'y ~ a*x + b' --learning-rates 0.01,0.1 --against adam \\
           --init a=0,b=0 --stop box:a=2.9:3.1,b=6.9:7.1 --epochs 500 --report study.html
     """
-    paths, model = posing.split(arguments)
-    data = reading.open(paths)
-    output.check_destinations(data, showing, to)
-    rates = values.numbers(varying.learning_rates, "--learning-rates")
-    batches = values.numbers(varying.batch_sizes, "--batch-sizes")
-    names = [stepping.method or "sgd", *varying.against]
-    if rates is None and stepping.learning_rate is None and "sgd" in names:
+    paths, model = problem_options.split(arguments)
+    data = file_options.open(paths)
+    output.check_destinations(data, output_options, to)
+    rates = values.numbers(study_options.learning_rates, "--learning-rates")
+    batches = values.numbers(study_options.batch_sizes, "--batch-sizes")
+    names = [method_options.method or "sgd", *study_options.against]
+    if rates is None and method_options.learning_rate is None and "sgd" in names:
         raise ValueError("Give the rates to try, as in --learning-rates 0.001,0.01,0.1.")
     first_rate = {"learning_rate": rates[0]} if rates else {}
-    methods = [stepping.chosen(name, **first_rate) for name in names]
+    methods = [method_options.chosen(name, **first_rate) for name in names]
     with output.spinner("Running the study", True):
         result = ds.study(
-            posing.problem(model, data),
+            problem_options.problem(model, data),
             methods,
             rates,
             batches,
-            varying.repeats,
-            samplings=values.items(varying.samplings) or None,
-            scale_rate=varying.scale_rate,
+            study_options.repeats,
+            samplings=values.items(study_options.samplings) or None,
+            scale_rate=study_options.scale_rate,
             seed=seed,
-            threads=reading.threads,
+            threads=file_options.threads,
         )
-    if showing.json:
+    if output_options.json:
         output.print_json(_as_dict(result))
     else:
         output.print_text(result)
     if to is not None:
         _write_runs(result.table, to)
-    output.draw(result, showing)
+    output.draw(result, output_options)
 
 
 def _as_dict(result: Any) -> dict[str, Any]:

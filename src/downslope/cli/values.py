@@ -1,13 +1,13 @@
 """The spelling of options' values: `k=0.5`, `k=0:10`, `huber:1.5` and `model.py:decay`."""
 
+import importlib.util
 import inspect
-import json
 import re
-import runpy
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
+lazy import json
 
 lazy from downslope.problem.calls import users_line
 lazy from downslope.problem.names import unknown
@@ -64,7 +64,7 @@ def numbers(text: str | None, option: str) -> list[Any] | None:
 
 
 def built(text: str, option: str, makers: Mapping[str, Callable[..., Any]], /, **given: Any) -> Any:
-    """Call the maker that `name:1.5,key=2` names, or fetch what `file.py:name` does."""
+    """Build the object that `name:1.5,key=2` describes, or fetch the one `file.py:name` names."""
     if _USERS_CODE.fullmatch(text):
         own = from_users_file(text, option)
         if isinstance(own, type):
@@ -96,10 +96,15 @@ def from_users_file(text: str, option: str) -> Any:
     if match is None:
         raise ValueError(f"{option} takes a file and a name, as in model.py:decay, not {text!r}.")
     path = Path(match["path"]).expanduser()
-    path.stat()  # A missing file is reported as such, and not as a fault inside it.
+    source = path.read_bytes()
     sys.path.insert(0, str(path.resolve().parent))  # As for a script: it may import its neighbours.
+    spec = importlib.util.spec_from_file_location(USERS_MODULE, path)
+    assert spec is not None
+    sys.modules[USERS_MODULE] = module = importlib.util.module_from_spec(spec)
+    names = vars(module)
     try:
-        names = runpy.run_path(str(path), run_name=USERS_MODULE)
+        # Not by the loader, which would leave a cache of bytecode beside the user's file.
+        exec(compile(source, path, "exec"), names)
     except Exception as error:
         place = "" if isinstance(error, SyntaxError) else f" at {users_line(error)}"
         raise ValueError(f"{path} failed{place}: {type(error).__name__}: {error}") from None

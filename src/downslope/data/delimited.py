@@ -76,7 +76,9 @@ class DelimitedReader:
         with self._open() as read, ThreadPoolExecutor(threads) as pool:
             read(self._preamble_size)
             runs = self._records.runs(read)
-            results = pool.map(lambda run: self._parse(*run, types), runs, buffersize=threads + 1)
+            results = pool.map(
+                lambda run: self._parse(*run, types=types), runs, buffersize=threads + 1
+            )
             try:
                 for parsed in results:
                     if parsed.last_line is not None:
@@ -138,7 +140,7 @@ class DelimitedReader:
                 return pa.timestamp("us", "UTC")
         return pa.string()
 
-    def _parse(self, run: bytes, is_last: bool, types: dict[str, pa.DataType]) -> _Parsed:
+    def _parse(self, run: bytes, is_last: bool, *, types: dict[str, pa.DataType]) -> _Parsed:
         aligned = self._layout.separator == layout.ALIGNED
         run = single_spaced(run) if aligned else self._records.unpadded(run)
         if not is_last:

@@ -1,0 +1,40 @@
+"""The package's names load on first use, and behave as ordinary ones do."""
+
+import subprocess
+import sys
+
+import pytest
+
+HEAVY = "{'numpy', 'scipy', 'pyarrow', 'llvmlite', 'matplotlib', 'sklearn', 'rich'}"
+SCRIPTS = {
+    "import and dir": f"""
+assert set(dir(ds)) >= set(ds.__all__)
+assert not {HEAVY} & sys.modules.keys()
+""",
+    "the command's help": f"""
+from downslope.cli.app import app
+for command in ([], *([name] for name in app.commands)):
+    app([*command, "--help"], standalone_mode=False)
+assert not {HEAVY} & sys.modules.keys()
+""",
+    "star import, pickling and help": """
+import pickle, pydoc
+from downslope import *
+for name in set(ds.__all__) - {"plot"}:
+    assert callable(globals()[name]), name
+    assert pickle.loads(pickle.dumps(globals()[name])) is getattr(ds, name), name
+assert plot is sys.modules["downslope.plot"]
+assert "class KMeans" in pydoc.plain(pydoc.render_doc(ds))
+""",
+    "help before any use": """
+import pydoc
+assert "curve_fit(" in pydoc.plain(pydoc.render_doc(ds))
+""",
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS.values(), ids=SCRIPTS)
+def test_in_a_fresh_process(script):
+    command = [sys.executable, "-W", "error", "-c", f"import sys, downslope as ds\n{script}"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
