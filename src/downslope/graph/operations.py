@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import scipy
 
+from downslope.graph import special as derivatives
 from downslope.graph.nodes import Type
 
 Partial = Callable[..., Any] | None
@@ -53,7 +54,7 @@ def _special(name: str, *partials: Partial) -> None:
     _define(name, *partials, special=True)
 
 
-def _differenced(name: str, position: int) -> Partial:
+def _differenced(name: str, position: int) -> Callable[..., Any]:
     """A partial with no closed form, by central differences of that one function."""
 
     def partial(_: Any, *args: Any) -> Any:
@@ -66,6 +67,47 @@ def _differenced(name: str, position: int) -> Partial:
         return (above - below) / (2 * step)
 
     return partial
+
+
+def _bessel(name: str, below: float, above: float) -> Partial:
+    """The partial by x, from the functions of the next order on each side, with these signs."""
+
+    def partial(_: Any, order: Any, x: Any) -> Any:
+        function = OPERATIONS[name].function
+        return (below * function(order - 1, x) + above * function(order + 1, x)) / 2
+
+    return partial
+
+
+def _psi_difference(a: Any, b: Any) -> Any:
+    return scipy.special.psi(a) - scipy.special.psi(b)
+
+
+def _binomial(position: int) -> Partial:
+    def partial(r: Any, n: Any, k: Any) -> Any:
+        ends = (n + 1, n - k + 1, k + 1)[position : position + 2]
+        at_pole = _differenced("binom", position)(r, n, k)  # Of psi, where the result is zero.
+        return np.where(r == 0, at_pole, r * _psi_difference(*ends))
+
+    return partial
+
+
+def _gamma_density(a: Any, x: Any) -> Any:
+    return np.exp(scipy.special.xlogy(a - 1, x) - x - scipy.special.gammaln(a))
+
+
+def _beta_density(_: Any, a: Any, b: Any, x: Any) -> Any:
+    logarithm = scipy.special.xlogy(a - 1, x) + scipy.special.xlog1py(b - 1, -x)
+    return np.exp(logarithm - scipy.special.betaln(a, b))
+
+
+def _student_density(_: Any, df: Any, t: Any) -> Any:
+    logarithm = -(df + 1) / 2 * np.log1p(t**2 / df) - scipy.special.betaln(df / 2, 0.5)
+    return np.exp(logarithm) / np.sqrt(df)
+
+
+def _voigt(position: int) -> Partial:
+    return lambda *args: derivatives.voigt_derivatives(*args)[position]
 
 
 def _share(a: Any, b: Any) -> Any:
@@ -143,11 +185,11 @@ _define("arctanh", lambda r, x: 1 / ((1 - x) * (1 + x)))
 _ERF_SLOPE, _NORMAL_PEAK = 2 / math.sqrt(math.pi), 1 / math.sqrt(2 * math.pi)
 _special("erf", lambda r, x: _ERF_SLOPE * np.exp(-(x**2)))
 _special("erfc", lambda r, x: -_ERF_SLOPE * np.exp(-(x**2)))
-_special("erfcx", lambda r, x: 2 * x * r - _ERF_SLOPE)
+_special("erfcx", derivatives.erfcx_derivative)
 _special("erfinv", lambda r, x: np.exp(r**2) / _ERF_SLOPE)
-_special("dawsn", lambda r, x: 1 - 2 * x * r)
+_special("dawsn", derivatives.dawsn_derivative)
 _special("ndtr", lambda r, x: _NORMAL_PEAK * np.exp(-0.5 * x**2))
-_special("log_ndtr", lambda r, x: _NORMAL_PEAK * np.exp(-0.5 * x**2 - r))
+_special("log_ndtr", derivatives.log_ndtr_derivative)
 _special("ndtri", lambda r, x: np.exp(0.5 * r**2) / _NORMAL_PEAK)
 _special("gamma", lambda r, x: r * scipy.special.psi(x))
 _special("gammaln", lambda r, x: scipy.special.psi(x))
@@ -161,13 +203,29 @@ _special("i0", lambda r, x: scipy.special.i1(x))
 _special("i1", lambda r, x: np.where(x == 0, 0.5, scipy.special.i0(x) - r / x))
 _special("k0", lambda r, x: -scipy.special.k1(x))
 _special("k1", lambda r, x: -scipy.special.k0(x) - r / x)
-for _arity, _names in {
-    1: ("psi", "i0e", "i1e", "exprel", "ellipk", "ellipe"),
-    2: ("jv", "yv", "iv", "kv", "gammainc", "gammaincc", "beta", "betaln", "stdtr", "binom"),
-    3: ("betainc", "voigt_profile"),
-}.items():
-    for _name in _names:
-        _special(_name, *(_differenced(_name, position) for position in range(_arity)))
+_special("i0e", lambda r, x: scipy.special.i1e(x) - np.sign(x) * r)
+_special("i1e", lambda r, x: np.where(x == 0, 0.5, scipy.special.i0e(x) - np.sign(x) * r - r / x))
+for _name, _signs in {"jv": (1, -1), "yv": (1, -1), "iv": (1, 1), "kv": (-1, -1)}.items():
+    _special(_name, _differenced(_name, 0), _bessel(_name, *_signs))
+_special("psi", lambda r, x: derivatives.trigamma(x))
+_special("exprel", derivatives.exprel_derivative)
+_special("ellipk", lambda r, m: scipy.special.elliprd(0, 1, 1 - m) / 6)
+_special("ellipe", lambda r, m: -scipy.special.elliprd(0, 1 - m, 1) / 6)
+_special("elliprd", *(_differenced("elliprd", position) for position in range(3)))
+_special("gammainc", _differenced("gammainc", 0), lambda r, a, x: _gamma_density(a, x))
+_special("gammaincc", _differenced("gammaincc", 0), lambda r, a, x: -_gamma_density(a, x))
+_special(
+    "beta",
+    lambda r, a, b: r * _psi_difference(a, a + b),
+    lambda r, a, b: r * _psi_difference(b, a + b),
+)
+_special(
+    "betaln", lambda r, a, b: _psi_difference(a, a + b), lambda r, a, b: _psi_difference(b, a + b)
+)
+_special("betainc", _differenced("betainc", 0), _differenced("betainc", 1), _beta_density)
+_special("stdtr", _differenced("stdtr", 0), _student_density)
+_special("binom", _binomial(0), _binomial(1))
+_special("voigt_profile", *map(_voigt, range(3)))
 
 # Conditions and conversions
 for _name in ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"):
