@@ -5,6 +5,7 @@ Nodes are interned, so equal expressions are one object and identity is equality
 """
 
 import math
+import os
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
@@ -83,6 +84,12 @@ class Scattering(NamedTuple):
 _LARGEST_LIGHT_BYTES = 1 << 15
 _interned: WeakValueDictionary[tuple, Node] = WeakValueDictionary()
 _interning = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child would wait forever for another thread's lock.
+    os.register_at_fork(
+        before=_interning.acquire,
+        after_in_parent=_interning.release,
+        after_in_child=_interning.release,
+    )
 
 
 def make(

@@ -18,6 +18,7 @@ from downslope.graph.programs import CUT, Fold, FoldKernel, Loop, LoopKernel
 from downslope.problem import partitions
 from downslope.problem.partitions import Partitions
 from downslope.problem.work import chunk_rows, outline
+lazy from downslope.native.jit import can_execute
 lazy from downslope.native.kernels import NativeFold, NativeLoop
 
 _LEAST_CHUNKS = 4  # In a batch, for it to be worth threads.
@@ -25,7 +26,7 @@ _LEAST_CHUNKS = 4  # In a batch, for it to be worth threads.
 
 @cache
 def can_compile() -> bool:
-    return importlib.util.find_spec("llvmlite") is not None
+    return importlib.util.find_spec("llvmlite") is not None and can_execute()
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Engine:
     compiling: list[float] = field(default_factory=lambda: [0.0])  # Seconds; its copies share it.
 
     def compiles(self, roots: tuple[Node, ...]) -> bool:
-        return self.native and can_compile() and not outline(roots).calls_python
+        return self.native and not outline(roots).calls_python and can_compile()
 
     @contextmanager
     def preparing(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Penalties on the parameters, added to the mean loss."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -61,6 +61,7 @@ class Penalty:
         self.parameters = parameters
         self.l1 = self.l2 = uniform(0.0, parameters.size)
         self.terms: list[tuple[SmallFunction, Node]] = []  # The user's own, which add up to `own`.
+        self.inputs: dict[Node, np.ndarray] = {}  # Of `own`, other than the parameters.
         self.constant = 0.0
         self.given = (
             [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
@@ -80,8 +81,10 @@ class Penalty:
         self.own = build.add_all([ZERO, *(node for _, node in self.terms)])
         self.own_slopes = [] if self.own is ZERO else _slopes(self.own, parameters.variables)
 
-    def with_own(self, own: Node) -> Penalty:
+    def with_own(self, own: Node, inputs: Mapping[Node, np.ndarray] | None = None) -> Penalty:
+        """A copy with another graph for the user's part, and values for any new inputs of it."""
         changed = copy.copy(self)
+        changed.inputs = {**self.inputs, **(inputs or {})}
         changed.own, changed.own_slopes = own, _slopes(own, self.parameters.variables)
         return changed
 
@@ -143,7 +146,8 @@ class Penalty:
 
     def evaluate(self, nodes: Sequence[Node], theta: np.ndarray) -> list[np.ndarray]:
         values = self.parameters.inputs(theta).values()
-        return evaluate_variables(nodes, dict(zip(self.parameters.variables, values, strict=True)))
+        known = dict(zip(self.parameters.variables, values, strict=True))
+        return evaluate_variables(nodes, known | self.inputs)
 
     def value(self, theta: np.ndarray) -> float:
         if not self.given:

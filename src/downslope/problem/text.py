@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from downslope.graph.nodes import Node
-from downslope.graph.tracer import Traced
+from downslope.graph.tracer import Traced, UntraceableError
 from downslope.problem.names import unknown
 
 
@@ -63,6 +63,15 @@ class TracedText(_Text, Traced):
     def __init__(self, node: Node, name: str, levels: tuple) -> None:
         super().__init__(node, 0)
         self.name, self.levels, self.codes = name, levels, Traced(node, 0)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
+        try:
+            return super().__array_ufunc__(ufunc, method, *args, **keywords)
+        except TextError:
+            compares_text = len(args) == 2 and all(isinstance(x, str | _Text) for x in args)
+            if compares_text or not ufunc.types:  # Those of `np.strings` list no types.
+                raise UntraceableError("it works on the text of a column") from None
+            raise
 
 
 class TextArray(_Text, np.ndarray):  # type: ignore[misc]
