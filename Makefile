@@ -41,7 +41,7 @@ environment:
 # $(call install,[EXTRAS]) installs this checkout, unless it is there with all that it now requires.
 RECEIPT := { pwd; cat pyproject.toml; }
 define install
-	@{ $(RECEIPT) | cmp -s - $(VENV)/receipt && $(PIP) install --dry-run --no-index 'downslope$(1)' 2>/dev/null; } \
+	@{ $(RECEIPT) | cmp -s - $(VENV)/receipt && $(PIP) install --dry-run --no-index 'downslope$(1)' >/dev/null 2>&1; } \
 		|| { echo "Installing into $(VENV)" && $(RUN) -m ensurepip >/dev/null \
 		&& $(PIP) install --editable '.$(1)' && $(RECEIPT) > $(VENV)/receipt; }
 endef

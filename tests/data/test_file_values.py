@@ -145,10 +145,11 @@ def test_numbers_that_all_look_like_years_need_the_columns_name(save):
         "Sweep 3\n\nx;y\n[1/s];Ω\n\n1;2,5\n2;5\n",
         "g,x,y\n,,°C\na,1,2.5\nb,2,5\n",
         "g,x,y\n[-],[s],[m s-1]\na,1,2.5\nb,2,5\n",
+        "g,x,y\n,-,-\na,1,2.5\nb,2,5\n",
         "# x y\n# s %\n1 2.5\n2 5\n",
         workbook(a=[["x", "y"], ["Hz", "ohm"], [1, 2.5], [2, 5]]),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_row_of_units_is_skipped(save, content):
     path = save(content)

@@ -150,10 +150,13 @@ def checked_layout(layout: Layout | None, options: Files, file_name: str) -> Lay
 
 
 def _are_units(row: Row, below: Layout) -> bool:
-    """Whether `row` has only words, and those stand in brackets or above columns of quantities."""
+    """Whether `row` has only words, and those stand in brackets or above columns of quantities.
+
+    A dash is the unit of a pure number.
+    """
     cells = _uncommented(row).cells
-    words = {at: cell for at, cell in enumerate(cells) if cell not in MISSING_NUMBERS}
-    if any(_is_quantity(word) for word in (*words.values(), row.cells[0])):
+    words = {at: cell for at, cell in enumerate(cells) if cell not in MISSING_NUMBERS - {"-"}}
+    if any(map(_is_quantity, [*words.values(), row.cells[0]])):
         return False
     columns = {at: below.column(at) for at in words}
     over_quantities = [
@@ -162,7 +165,8 @@ def _are_units(row: Row, below: Layout) -> bool:
         if words[at] not in column and 2 * sum(map(_is_quantity, column)) > len(column)
     ]
     return bool(over_quantities) and all(
-        at in over_quantities or re.fullmatch(r"\[.*\]|\(.*\)", word) for at, word in words.items()
+        at in over_quantities or re.fullmatch(r"-|\[.*\]|\(.*\)", word)
+        for at, word in words.items()
     )
 
 
