@@ -18,7 +18,7 @@ from data.saved_files import parquet, plain, read, workbook
 from downslope.data import records
 from downslope.data.columns import Categories, recode
 from downslope.data.files import Files
-from downslope.data.tables import as_table
+from downslope.data.inputs import as_table
 
 CLEAN = "x,y\n1,2.5\n2,-4.25\n3,6\n"
 EXPECTED = {"x": [1, 2, 3], "y": [2.5, -4.25, 6]}
@@ -262,7 +262,7 @@ def test_pandas_is_never_imported(save):
         save(workbook(a=[["x", "y", "g"], [dt.date.max, 1, "d"]]), "data.xlsx"),
     ]
     script = (
-        "import sys; from downslope.data.tables import as_table;"
+        "import sys; from downslope.data.inputs import as_table;"
         "as_table(sys.argv[1:]).read('xyg'); sys.exit('pandas' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, *paths], check=True)

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy import sparse
 
-from downslope.data.tables import as_table
+from downslope.data.inputs import as_table
 
 COLUMNS = {"x": [1.5, 2.5], "g": ["b", "a"]}
 

@@ -10,10 +10,12 @@ import numpy as np
 from downslope.api.fit import Fit
 from downslope.api.problem import Problem
 from downslope.data.categories import Categories, listing
+from downslope.data.inputs import as_table
 from downslope.data.rows import Rows, as_csr, is_sparse
 from downslope.data.scratch import allocate
-from downslope.data.tables import MemoryTable, Table, as_table
+from downslope.data.tables import MemoryTable, Table
 from downslope.data.threads import reading_with
+from downslope.data.units import Unit
 from downslope.graph.nodes import ONE, Node, column
 from downslope.methods.kmeans.lloyd import Lloyd
 from downslope.methods.kmeans.model import CENTRES, NearestCentre
@@ -78,6 +80,9 @@ class _WholeTable(MemoryTable):
 
     def locate(self, row: int) -> str:
         return self.table.locate(row)
+
+    def unit(self, name: str) -> Unit | None:
+        return self.table.unit(name)
 
     def numbers_besides(self, weights: Any) -> list[str]:
         taken = self.match(weights) if isinstance(weights, str) else None

@@ -44,6 +44,9 @@ def as_categories(column: np.ndarray | Categories) -> Categories:
     """Treat each distinct number as a label. NaN is missing, and whole floats give int levels."""
     if isinstance(column, Categories):
         return column
+    if isinstance(column, np.ma.MaskedArray):
+        unmasked = as_categories(column.data)
+        return from_codes(np.where(column.mask, MISSING, unmasked.codes), unmasked.levels)
     distinct = _distinct(column)
     codes = allocate(column.shape, _code_type(len(distinct)))
     levels = distinct.tolist()

@@ -10,6 +10,7 @@ lazy import pyarrow as pa
 
 from downslope.data.categories import MISSING, Categories, as_categories, from_codes, recode
 from downslope.data.scratch import allocate, chunks
+from downslope.data.units import without_unit
 lazy from downslope.data.arrow import from_arrow
 
 __all__ = ["Categories", "Column", "as_categories", "as_column", "is_categorical", "recode"]
@@ -19,6 +20,7 @@ Column = np.ndarray | Categories
 _USABLE_TYPES = frozenset(np.dtype(code) for code in "?bBhHiIlLqQfd")
 _NUMBERS = (numbers.Real, Decimal, np.bool_)
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
+LARGEST_EXACT = 2**53  # Past it, float64 cannot tell whole numbers apart.
 _DAY = datetime.timedelta(days=1)
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
@@ -26,9 +28,11 @@ _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 def as_column(values: Any, name: str) -> Column:
     """Convert `values`, without a copy where possible. `name` is for messages.
 
-    Numbers and booleans keep their type, and nulls become NaN. Text becomes `Categories`.
+    Numbers and booleans keep their type, and nulls and masked entries become NaN. Text becomes
+    `Categories`.
     Dates become days since 1970-01-01 UTC; durations and times of day become days.
     """
+    values = without_unit(values)
     if isinstance(values, np.ndarray):
         return _from_array(values, name)
     if isinstance(values, Categories):
@@ -40,7 +44,8 @@ def as_column(values: Any, name: str) -> Column:
     if library in ("polars", "pyarrow", "narwhals") and not is_frame:
         return from_arrow(values if library == "pyarrow" else values.to_arrow(), name)
     try:
-        array = np.asarray(values)
+        has_masks = isinstance(values, list | tuple) and any(map(np.ma.isMA, values[:1]))
+        array = np.ma.asarray(values) if has_masks else np.asarray(values)
     except ValueError:
         raise ValueError(f"The rows of {name!r} have different lengths.") from None
     if array.dtype == object and not array.ndim and values is not None and array.item() is values:
@@ -49,6 +54,27 @@ def as_column(values: Any, name: str) -> Column:
         # NumPy would spell a NaN among words as the word "nan".
         array = np.asarray(values, object)
     return _from_array(array, name)
+
+
+def as_exact_column(values: Any, name: str) -> Column:
+    """As `as_column`, but whole numbers that float64 would round are masked where missing."""
+    column = as_column(values, name)
+    if column is values or not isinstance(column, np.ndarray) or column.dtype != np.float64:
+        return column
+    declared = str(getattr(values, "dtype", getattr(values, "type", "object"))).lower()
+    if not declared.startswith(("int", "uint", "object")):
+        return column
+    missing = np.isnan(column)
+    if not missing.any() or np.nanmax(np.abs(column), initial=0) < LARGEST_EXACT:
+        return column
+    for method in ("to_pylist", "to_list"):
+        values = getattr(values, method, lambda same=values: same)()
+    present = np.array(np.asarray(values, object)[~missing].tolist())
+    if present.dtype.kind not in "iu":
+        return column
+    exact = np.ma.masked_array(np.full(column.shape, present[0]), missing)
+    exact.data[~missing] = present
+    return exact
 
 
 def is_categorical(values: Any) -> bool:
@@ -114,7 +140,7 @@ def _from_pandas(values: Any, name: str) -> Column:
 
 def with_levels(codes: np.ndarray, levels: list) -> Categories:
     """Build categories from levels of any type, which become plain numbers or text."""
-    plain = [None if _is_null(level) else _plain(level) for level in levels]
+    plain = [None if _is_null(level) else plain_label(level) for level in levels]
     if any(isinstance(level, str) for level in plain):
         plain = [None if level is None else str(level) for level in plain]
     elif all(level.is_integer() for level in plain if isinstance(level, float)):
@@ -130,7 +156,7 @@ def _from_objects(items: list, shape: tuple[int, ...], name: str) -> Column:
         return as_column(items, name)
     present = (type(item) for item in items if not _is_null(item))
     if all(issubclass(kind, _NUMBERS + _TIMES) for kind in present):
-        array = np.array([np.nan if _is_null(item) else _plain(item) for item in items])
+        array = np.array([np.nan if _is_null(item) else plain_label(item) for item in items])
         return (array.astype(np.float64) if array.dtype == object else array).reshape(shape)
     position: dict[Any, int] = {}
     try:
@@ -147,7 +173,8 @@ def _is_null(item: Any) -> bool:
     return isinstance(item, _NUMBERS + _TIMES) and bool(item != item)
 
 
-def _plain(item: Any) -> bool | int | float | str:
+def plain_label(item: Any) -> bool | int | float | str:
+    """Return a value of any type as the plain number or text that a column holds for it."""
     match item:
         case np.datetime64() | np.timedelta64():
             return _days(np.array([item])).item()
@@ -162,7 +189,7 @@ def _plain(item: Any) -> bool | int | float | str:
         case datetime.date():
             return float((item - _EPOCH.date()).days)
         case datetime.time():
-            return _plain(datetime.datetime.combine(_EPOCH, item))
+            return plain_label(datetime.datetime.combine(_EPOCH, item))
         case datetime.timedelta():
             return item / _DAY
         case bytes():

@@ -29,6 +29,10 @@ class Rows:
         """`combine(*self.each(function))`, without collecting the pieces' results in one place."""
         return function(self)
 
+    def mapped(self, function: Callable[[Rows], Rows]) -> Rows:
+        """Rows whose pieces are the function of these, each with as many rows as before."""
+        return function(self)
+
     def take(self, positions: np.ndarray) -> Rows:
         taken = {name: _take(column, positions) for name, column in self.columns.items()}
         return Rows(taken, len(positions))

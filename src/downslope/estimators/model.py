@@ -10,8 +10,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from downslope.api.fit import Fit, FitError
 from downslope.api.problem import Problem
+from downslope.data.inputs import as_table
 from downslope.data.rows import is_sparse
-from downslope.data.tables import as_table
 from downslope.estimators.base import Estimator, read_weights
 from downslope.estimators.blocks import made_up_rows
 from downslope.estimators.moments import MOST_CELLS_IN_NUMPY

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from downslope.data.inputs import as_table
 from downslope.data.rows import Rows, is_sparse
-from downslope.data.tables import Table, as_table
+from downslope.data.tables import Table
 from downslope.plot.style import sample_note
 from downslope.plot.subjects import FitLike
 from downslope.problem.assemble import Options, assemble

@@ -1,38 +1,40 @@
 """Builds an objective from what the user gave, and checks each part against the others."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from downslope.data.categories import listing
 from downslope.data.rows import Rows
-from downslope.data.tables import as_table
+from downslope.data.tables import Table
 from downslope.graph import build
 from downslope.graph.nodes import Node, Shape
-from downslope.graph.tracer import NumberIndexedError
+from downslope.problem.binding import Bound, bind
 from downslope.problem.definitions import (
     Definition,
     FormulaModel,
     FunctionModel,
     is_definition,
     names_in,
+    table_for,
 )
 from downslope.problem.engines import Engine, can_compile
-from downslope.problem.intake import Request, take_in
+from downslope.problem.intake import Intake, Request, take_in
 from downslope.problem.losses import Loss, OwnLoss, Softmax, as_loss
 from downslope.problem.model import Model
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
-from downslope.problem.parameters import Parameter, Parameters, as_numbers, by_name
+from downslope.problem.parameters import by_name
 from downslope.problem.partitions import is_dask
 from downslope.problem.penalties import Penalty
 from downslope.problem.reading import SIGMA, TARGET, WEIGHTS
 from downslope.problem.row_loss import row_graph
+from downslope.problem.settings import Settings
 from downslope.problem.text import not_numbers
-from downslope.problem.tracing import output_node, prediction_node, shaped
+from downslope.problem.tracing import output_node, shaped
 from downslope.problem.untraced import Differences, first_call, same_values
 
 _CHECKED_ROWS = 200
@@ -75,56 +77,24 @@ def assemble(
 ) -> Objective:
     """`earlier` is the model of a fit that these rows continue: its levels and classes hold."""
     loss = as_loss(options.loss)
-    init, bounds, fixed = (by_name(getattr(options, x), x) for x in ("init", "bounds", "fixed"))
+    settings = Settings(*(by_name(getattr(options, x), x) for x in ("init", "bounds", "fixed")))
     given = {TARGET: y, WEIGHTS: options.weights, SIGMA: options.sigma}
     extras = {key: value for key, value in given.items() if value is not None}
     if SIGMA in extras and (loss.target != "numbers"):
         raise ValueError(f"sigma gives error bars on y, which the {loss} loss does not have.")
     taken = [value for value in extras.values() if isinstance(value, str)]
     # A Dask collection's `_meta` is an empty one of its kind, which names its columns.
-    table = as_table(data._meta if is_dask(data) else data, names_in(model) + taken)
-    definition = earlier.definition if earlier else _define(model, table, [*init, *fixed], taken)
-    _check_roles(definition, loss, y, [*init, *fixed, *bounds])
+    table = table_for(model, data._meta if is_dask(data) else data, names_in(model) + taken)
+    definition = earlier.definition if earlier else _define(model, table, settings.names(), taken)
+    _check_roles(definition, loss, y, [*settings.init, *settings.fixed, *settings.bounds])
 
-    remembered = (
-        {}
-        if earlier is None
-        else earlier.levels | ({TARGET: earlier.classes} if earlier.classes else {})
-    )
-    intake = take_in(
-        Request(definition, loss, options.missing == "drop", remembered), data, table, extras
-    )
-    rows, survey = intake.rows, intake.survey
-    declared = definition.parameters(
-        intake.levels, len(intake.classes or ()) if isinstance(loss, Softmax) else None
-    )
-    declared = (
-        list(earlier.parameters.declared)
-        if earlier
-        else [_shaped(x, [init, fixed]) for x in declared]
-    )
-    if not declared:
-        raise ValueError(
-            f"The model has no parameters. It takes {listing(list(definition.sources))} from the "
-            "data, and an argument with a default is a constant, unless init names it."
-        )
-    shapes = {name: rows.columns[name].shape[1:] for name in definition.sources}
-    while True:
-        layout = Parameters(declared, init, bounds, fixed)
-        fitted = Model(
-            definition,
-            layout,
-            loss,
-            shapes,
-            intake.levels,
-            intake.classes,
-            survey.titles.get(TARGET),
-        )
-        try:
-            prediction = prediction_node(fitted, rows, options.gradient)
-            break
-        except NumberIndexedError as error:
-            declared = _one_for_each_level(fitted, rows, error)
+    request = Request(definition, loss, "drop" if options.missing == "drop" else "raise", {})
+    if earlier:
+        classes = {TARGET: earlier.classes} if earlier.classes else {}
+        request = replace(request, levels=earlier.levels | classes, units=earlier.units)
+    bind_to = partial(bind, definition, loss, settings, options.gradient, earlier)
+    intake, (fitted, rows, prediction) = _take_in_and_bind(request, data, table, extras, bind_to)
+    survey, fitted.notes = intake.survey, tuple(table.notes if table else ())
     if fitted.mixes_rows and is_dask(data):
         raise ValueError(
             f"The model needs all its rows at once ({fitted.untraced}), so it cannot be fitted on "
@@ -143,7 +113,7 @@ def assemble(
     return Objective(
         fitted,
         row_graph(fitted, shaped(prediction, fitted.output_shape), rows),
-        Penalty(options.penalty, layout),
+        Penalty(options.penalty, fitted.parameters),
         rows,
         Engine(options.engine != "numpy", fitted.dtype, fitted.mixes_rows),
         mean_weight=survey.weight / survey.count,
@@ -154,6 +124,31 @@ def assemble(
         traced=traced,
         for_other_data=partial(_on_other_data, fitted, y if isinstance(y, str) else None, options),
     )
+
+
+def _take_in_and_bind(
+    request: Request,
+    data: Any,
+    table: Table | None,
+    extras: Mapping[str, Any],
+    bind_to: Callable[[Intake], Bound],
+) -> tuple[Intake, Bound]:
+    """Rows with missing values are dropped, unless the model turns out to need all its rows."""
+    intake = take_in(request, data, table, extras)
+    if not intake.survey.dropped or is_dask(data):
+        return intake, bind_to(intake)
+
+    def with_every_row() -> tuple[Intake, Bound]:
+        whole = take_in(replace(request, missing="weigh zero"), data, table, extras)
+        return whole, bind_to(whole)
+
+    try:
+        bound = bind_to(intake)
+    except TypeError, ValueError:  # It may hold arrays of its own that are as long as the data.
+        with suppress(TypeError, ValueError):
+            return with_every_row()
+        raise
+    return with_every_row() if bound.model.mixes_rows else (intake, bound)
 
 
 def _check_called_model(model: Model, rows: Rows) -> None:
@@ -212,36 +207,6 @@ def _check_roles(definition: Definition, loss: Loss, y: Any, named: list[str]) -
         raise TypeError('With loss="model" the model gives each row\'s loss, so leave y out.')
     if loss.target != "none" and y is None and not in_formula:
         raise TypeError('Give y, as an array or a column name. Only loss="model" needs none.')
-
-
-def _shaped(parameter: Parameter, given: list[Mapping[str, Any]]) -> Parameter:
-    for values in given:
-        is_given = not isinstance(values.get(parameter.name, 0.0), float)
-        if is_given and parameter.role == "own" and not parameter.shape:
-            shape = as_numbers(values[parameter.name], f"The value of {parameter.name!r}").shape
-            parameter = replace(parameter, shape=shape) if shape else parameter
-    return parameter
-
-
-def _one_for_each_level(model: Model, rows: Rows, error: NumberIndexedError) -> list[Parameter]:
-    """In `amplitude[sample]`, a parameter with no shape gets an entry for each sample."""
-    layout, index = model.parameters, error.index
-    indexed = dict(zip(layout.variables, layout.moving, strict=True)).get(error.number)
-    if indexed is None or index.kind != "input" or not index.per_row:
-        raise ValueError(
-            "The model indexes a single number. Give that parameter an array in init."
-        ) from error
-    extremes = rows.each(
-        lambda part: (part.columns[index.detail].min(), part.columns[index.detail].max())
-    )
-    least, most = np.min(extremes), np.max(extremes)
-    count = len(model.levels[index.detail]) if index.detail in model.levels else int(most) + 1
-    if least < 0 or count > 10 * rows.count + 10_000:
-        raise ValueError(
-            f"{index.detail!r} indexes {indexed.name!r}, so it must count from 0, but it runs from "
-            f"{least:g} to {most:g}. As text or categories it can hold any labels."
-        ) from None
-    return [replace(x, shape=(count,)) if x is indexed else x for x in layout.declared]
 
 
 def _output_shape(model: Model, prediction: Node, rows: Rows) -> Shape:

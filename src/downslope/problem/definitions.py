@@ -1,17 +1,21 @@
 """The two ways to write a model, a function and a formula, behind one interface."""
 
+import annotationlib
 import inspect
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import numpy as np
 
 from downslope.data.categories import listing
+from downslope.data.inputs import as_formula_table, as_table
 from downslope.data.tables import Table
 from downslope.graph.nodes import Shape
-from downslope.problem.names import lookalike, unknown
+from downslope.problem.formula_names import check_parameters, columns_in, no_column
+from downslope.problem.levels import ByLevel, with_levels_looked_up
 from downslope.problem.parameters import Parameter
 from downslope.problem.syntax import LINEAR, Expression, Formula, Instruction, Name, parse
 
@@ -46,10 +50,13 @@ def arguments_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
         raise TypeError(
             f"The model must be a function or a formula, not {type(function).__name__}."
         )
-    return list(inspect.signature(function).parameters.values())
+    signature = inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    return list(signature.parameters.values())
 
 
 class FunctionModel:
+    by_level: ByLevel = MappingProxyType({})
+
     def __init__(
         self, function: Callable[..., Any], columns: Collection[str] | None, named: Collection[str]
     ) -> None:
@@ -92,6 +99,7 @@ class FunctionModel:
         self, function: Callable[..., Any], inputs: Mapping[str, Any], params: Mapping[str, Any]
     ) -> Any:
         """Call the model, or another function with its arguments."""
+        inputs, params = with_levels_looked_up(self.by_level, inputs, params)
         values = {**inputs, **params} | {
             x: self.constants[x] for x in self.positional if x in self.constants
         }
@@ -99,6 +107,8 @@ class FunctionModel:
 
 
 class FormulaModel:
+    by_level: ByLevel = MappingProxyType({})
+
     def __init__(
         self, text: str, table: Table, named: Collection[str], taken: Collection[str] = ()
     ) -> None:
@@ -109,17 +119,21 @@ class FormulaModel:
         if formula.has_bare_pi and "pi" in table.names:
             raise ValueError("A column is named pi. Write `pi` for it, and np.pi for 3.14159.")
         self.sources: dict[str, Source] = {}
-        self.names = [name for name in formula.expression.names if name not in table.names]
-        self._use(formula.expression, {x: x for x in formula.expression.names if x in table.names})
         self.target_columns = _columns_of(formula.target, table) if formula.target else {}
+        taken = {*taken, *self.target_columns.values()}
+        columns = columns_in(formula.expression, table.names, named, taken)
+        self.names = [name for name in formula.expression.names if name not in columns]
+        self._use(formula.expression, columns)
         self.terms: list[tuple[str, Expression]] = []
         for term in formula.terms or ():
             self._add_term(term, _columns_of(term, table))
-        used = {*taken, *self.target_columns.values(), *(x.column for x in self.sources.values())}
+        used = taken | {source.column for source in self.sources.values()}
         unused = [name for name in table.names if name not in used]
         for name in unused if formula.takes_the_rest else ():
             self._add_term(Expression(name, [Instruction(None, operand=Name(name))]), {name: name})
-        self._check_names(formula, [] if formula.takes_the_rest else unused, named)
+        unused = [] if formula.takes_the_rest else unused
+        check_parameters(formula, self.names, named, table, unused)
+        self._check_has_parameters(formula)
         self.columns = list(table.names)
         self.runs: list[tuple[Parameter, list[Expression]]] = []
         self.per_class: Shape = ()
@@ -149,24 +163,7 @@ class FormulaModel:
             raise ValueError(f"linear(...) has the term {label!r} twice.")
         self.terms.append((label, term))
 
-    def _check_names(self, formula: Formula, unused: Sequence[str], named: Collection[str]) -> None:
-        for name in self.names:
-            column = None if name in named else lookalike(name, unused)
-            if column is not None:
-                raise ValueError(
-                    f"The formula's {name!r} is not a column, but looks like the column "
-                    f"{column!r}. "
-                    "Correct it, or name it in init if it is a parameter."
-                )
-        if unused and not self.sources and len(self.names) > 1 and set(self.names) - set(named):
-            raise ValueError(
-                f"None of {listing(self.names)} in the formula is a column. The columns that it "
-                f"could use are {listing(unused)}."
-            )
-        if "e" in formula.expression.bases and "e" in self.names and "e" not in named:
-            raise ValueError(
-                "Write e^x as exp(x). If the formula's 'e' is a parameter, name it in init."
-            )
+    def _check_has_parameters(self, formula: Formula) -> None:
         if formula.terms is not None and "intercept" in (*self.names, *dict(self.terms)):
             raise ValueError("linear(...) has its own 'intercept'; give the other another name.")
         if formula.terms is None and not self.names:
@@ -182,6 +179,8 @@ class FormulaModel:
             return own
         self.per_class = (classes,) if classes else ()
         self.runs = []
+        numbers = {name for names in self.by_level.values() for name in names}
+        levels = {name: each for name, each in levels.items() if name not in numbers}
         # Neighbouring numeric terms share one array, and so one product.
         for category, run in itertools.groupby(
             self.terms, lambda x: x[1].bare_name in levels and x[1].bare_name
@@ -196,6 +195,7 @@ class FormulaModel:
         return [Parameter("intercept", self.per_class, role="intercept"), *dict(self.runs), *own]
 
     def __call__(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Any:
+        inputs, params = with_levels_looked_up(self.by_level, inputs, params)
         values = {**params, **inputs}
         if self.per_class:  # Scores have an axis of classes, for which columns must make room.
             expression = self.formula.expression
@@ -234,8 +234,14 @@ def _check_tables(expression: Expression, columns: Collection[str]) -> None:
 def column_named(name: str, table: Table, where: str) -> str:
     column = table.match(name)
     if column is None:
-        raise unknown(name, where, "a column", table.names)
+        raise no_column(name, where, table)
     return column
+
+
+def table_for(model: Any, data: Any, wanted: Collection[str]) -> Table | None:
+    """The table in which a model finds its columns, or None for a plain array."""
+    is_formula = isinstance(model, str | FormulaModel)
+    return (as_formula_table if is_formula else as_table)(data, wanted)
 
 
 def names_in(model: Any) -> list[str]:

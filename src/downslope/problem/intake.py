@@ -5,17 +5,17 @@ each piece is then settled.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from downslope.data.categories import listing
 from downslope.data.columns import Categories, as_categories
 from downslope.data.rows import Rows, is_sparse, row_slices
-from downslope.data.tables import Table, as_table
+from downslope.data.tables import MemoryTable, Table
 from downslope.problem import partitions
-from downslope.problem.definitions import Definition, FormulaModel, column_named
+from downslope.problem.definitions import Definition, FormulaModel, column_named, table_for
 from downslope.problem.losses import Loss
 from downslope.problem.partitions import Partitions
 from downslope.problem.reading import SIGMA, TARGET, WEIGHTS, Reading, read_for_fit, row_weight
@@ -27,8 +27,9 @@ _USUAL_PAIRS = ((False, True), (0, 1), (-1, 1))
 class Request:
     definition: Definition
     loss: Loss
-    drops_missing: bool
+    missing: Literal["raise", "drop", "weigh zero"]
     levels: Mapping[str, tuple]  # Those of an earlier fit, which hold; its classes are TARGET's.
+    units: Mapping[str, str] | None = None  # Likewise.
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Survey:
     weight: float = 0.0  # Summed over the rows, with error bars.
     plain_weight: float = 0.0  # Without them.
     counted: int = 0  # Rows whose weight is not zero.
+    units: dict[str, str] = field(default_factory=dict)
 
 
 class Intake(NamedTuple):
@@ -63,33 +65,35 @@ def take_in(request: Request, data: Any, table: Table | None, extras: Mapping[st
     """`extras` has the TARGET, WEIGHTS and SIGMA that were given, as arrays or column names."""
     if partitions.is_dask(data):
         return _take_in_partitions(request, data, table, extras)
+    if isinstance(data, dict) and table is not None and any(map(partitions.is_dask, data.values())):
+        data, extras = partitions.gathered(data, _columns_used(request, table, extras), extras)
+        table = MemoryTable(data, list(data))
     reading, survey = _cleaned(request, data, extras, table)
     levels, classes = _decided(request, survey)
     return Intake(_settled(reading, survey, levels, classes), survey, levels, classes)
 
 
+def _columns_used(request: Request, table: Table, extras: Mapping[str, Any]) -> list[str]:
+    definition = request.definition
+    names = [source.column for source in definition.sources.values()]
+    names += [
+        column_named(value, table, key.strip("`"))
+        for key, value in extras.items()
+        if isinstance(value, str)
+    ]
+    if isinstance(definition, FormulaModel):
+        names += definition.target_columns.values()
+    return names
+
+
 def _take_in_partitions(
     request: Request, data: Any, table: Table | None, extras: Mapping[str, Any]
 ) -> Intake:
-    names = [source.column for source in request.definition.sources.values()]
-    if table is not None:
-        names += [
-            column_named(x, table, key.strip("`"))
-            for key, x in extras.items()
-            if isinstance(x, str)
-        ]
-        names += (
-            request.definition.target_columns.values()
-            if isinstance(request.definition, FormulaModel)
-            else []
-        )
+    names = [] if table is None else _columns_used(request, table, extras)
     used = [column for column in getattr(data, "columns", ()) if str(column) in names]
     asked, pieces = partitions.shared(request), partitions.split(data, extras, used)
     cleaned = partitions.kept_on_workers(
-        [
-            partitions.task(_cleaned, asked, *piece, None, f" of partition {i}")
-            for i, piece in enumerate(pieces)
-        ]
+        [partitions.task(_cleaned_part, asked, *piece, names, i) for i, piece in enumerate(pieces)]
     )
     surveys = partitions.computed([each[1] for each in cleaned])
     survey = _merged(surveys)
@@ -109,23 +113,34 @@ def _take_in_partitions(
     )
 
 
+def _cleaned_part(
+    request: Request, data: Any, extras: Mapping[str, Any], names: list[str], number: int
+) -> tuple[Reading, Survey]:
+    table = table_for(request.definition, data, names)
+    return _cleaned(request, data, extras, table, f" of partition {number}")
+
+
 def _cleaned(
     request: Request, data: Any, extras: Mapping[str, Any], table: Table | None, where: str = ""
 ) -> tuple[Reading, Survey]:
-    loss, table = request.loss, table or as_table(data)
-    reading = read_for_fit(request.definition, data, table, loss, extras)
-    reading.where, before = where, reading.count()
-    missing = reading.missing_rows(allowed=request.drops_missing)
-    if missing is not None:
+    loss, definition = request.loss, request.definition
+    reading = read_for_fit(definition, data, table, loss, extras, request.units)
+    reading.where, count = where, reading.count()
+    missing = reading.missing_rows(allowed=request.missing != "raise")
+    dropped = 0 if missing is None else int(missing.sum())
+    if missing is not None and request.missing == "weigh zero":
+        reading.leave_out_of_loss(missing)
+    elif missing is not None:
         reading.drop(missing)
-    count = before if missing is None else reading.count()
+        count -= dropped
     if not count:
-        return reading, Survey(0, before, {}, {}, reading.titles)
+        return reading, Survey(0, dropped, {}, {}, reading.titles)
     has_shares = loss.target != "none" and _check_target(reading, loss)
     weights = _weigh(reading, count)
     dtypes = {name: x.dtype for name, x in reading.columns.items() if not isinstance(x, Categories)}
+    units = {name: str(unit) for name, unit in reading.units.items()}
     return reading, Survey(
-        count, before - count, reading.levels({}), dtypes, reading.titles, has_shares, *weights
+        count, dropped, reading.levels({}), dtypes, reading.titles, has_shares, *weights, units
     )
 
 

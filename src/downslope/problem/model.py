@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from downslope.data.rows import Rows, is_sparse
-from downslope.data.tables import as_table
 from downslope.graph.nodes import Shape
 from downslope.problem.calls import users_line
-from downslope.problem.definitions import Definition, column_named
+from downslope.problem.definitions import Definition, column_named, table_for
 from downslope.problem.losses import Loss
 from downslope.problem.parameters import Parameters
 from downslope.problem.reading import Reading
@@ -39,6 +38,8 @@ class Model:
     unconverted: frozenset[str] = frozenset()
     untraced: str | None = None  # Why it is differentiated by differences, if it is.
     mixes_rows: bool = False
+    units: dict[str, str] | None = None  # Of the quantities among its columns, if recorded.
+    notes: tuple[str, ...] = ()  # On how its data was read.
     indexed_by: dict[str, str] = field(default_factory=dict)  # Parameter -> the column in its [].
     snapshot: Trace | RecordedCall | None = field(default=None, repr=False)  # Never saved.
 
@@ -119,7 +120,7 @@ class Model:
     def read(self, data: Any) -> tuple[Rows, np.ndarray | None]:
         """New rows for the inputs, and which of them have missing values."""
         sources = self.definition.sources
-        reading = Reading(as_table(data, [source.column for source in sources.values()]))
+        reading = Reading(table_for(self.definition, data, [x.column for x in sources.values()]))
         if reading.table is not None:
             if not sources:  # Only the number of rows matters.
                 reading.add(
@@ -144,6 +145,7 @@ class Model:
         else:
             for name in sources or [""]:
                 reading.add(name, data, name, "either" if name in self.levels else "numbers")
+        reading.convert_to_fitted(self.units)
         reading.levels(self.levels)
         for name, shape in self.shapes.items():
             self._match_shape(reading, name, shape)

@@ -15,6 +15,18 @@ def lookalike(name: str, candidates: Collection[str]) -> str | None:
     return folded[close[0]] if close else None
 
 
+def abbreviated(name: str, candidates: Collection[str]) -> str | None:
+    """A candidate that `name` is short for, as `educ` and `yrs` are, or that is short for it."""
+
+    def is_short_for(short: str, long: str) -> bool:
+        letters = iter(long)
+        keeps_order = short[:1] == long[:1] and all(letter in letters for letter in short)
+        return len(short) > 2 and (keeps_order or short in long)
+
+    pairs = {each: sorted([name.casefold(), each.casefold()], key=len) for each in candidates}
+    return next((each for each, pair in pairs.items() if is_short_for(*pair)), None)
+
+
 def unknown(name: object, where: str, kind: str, known: Iterable[str]) -> ValueError:
     known = list(known)
     similar = lookalike(str(name), known)

@@ -34,7 +34,7 @@ def uniform(value: float, size: int) -> np.ndarray:
 
 def as_numbers(value: Any, what: str) -> np.ndarray:
     try:
-        array = np.asarray(value)
+        array = np.asarray(None if np.ma.is_masked(value) else value)
     except ValueError:
         array = np.asarray(None)
     if array.dtype.kind not in "fiub" or not array.size:
@@ -94,6 +94,9 @@ class Parameters:
             if type(value) is float and math.isfinite(value):
                 flat[place] = value
                 continue
+            if np.ma.is_masked(value) and what == "init":  # Only some entries have a start.
+                flat[place] = np.where(value.mask.ravel(), flat[place], value.data.ravel())
+                continue
             array = as_numbers(value, f"{what}[{name!r}]")
             if array.shape not in (shape, ()):
                 raise ValueError(
@@ -122,7 +125,8 @@ class Parameters:
             if (low[place] > high[place]).any():
                 raise ValueError(f"The lower bound of {name!r} is above its upper bound.")
             inside = np.clip(self._values[place], low[place], high[place])
-            if (name in init or name in self.fixed) and (inside != self._values[place]).any():
+            is_outside = (self._values[place] < inside) | (self._values[place] > inside)
+            if (name in init or name in self.fixed) and is_outside.any():
                 raise ValueError(f"The value given for {name!r} is outside its bounds.")
             self._values[place] = np.where(low[place] == high[place], low[place], inside)
         for limit in limits:

@@ -3,15 +3,17 @@
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 lazy import dask
 lazy import dask.array
+lazy import dask.dataframe
 lazy import scipy.sparse
 
 from downslope.data.rows import Rows, is_sparse, scattered_positions
+from downslope.data.units import unit_of, without_unit
 
 NEEDS_LOCAL_STEPS = (
     "Steps in sequence cannot be spread over Dask partitions. For steps on each partition with "
@@ -60,11 +62,48 @@ def split(
 ) -> list[tuple[Any, dict[str, Any]]]:
     """Each partition, with the same rows of the `others`. A frame keeps only `names`."""
     is_frame = hasattr(data, "columns") and data.ndim == 2  # A series has `columns` too.
-    parts = _delayed_parts(data[list(names)] if is_frame and names else data)
-    beside = {key: _aligned(value, data, len(parts), key) for key, value in others.items()}
+    data = data[list(names)] if is_frame and names else data
+    constants = {key: x for key, x in others.items() if not is_dask(x) and np.ndim(x) == 0}
+    by_row = {key: _beside(data, x, key) for key, x in others.items() if key not in constants}
+    parts, *other_parts = _joint_parts([data, *by_row.values()])
+    for key, each in zip(by_row, other_parts, strict=True):
+        if len(each) != len(parts):
+            raise _not_aligned(key)
     return [
-        (part, {key: each[at] for key, each in beside.items()}) for at, part in enumerate(parts)
+        (part, constants | dict(zip(by_row, rest, strict=True)))
+        for part, *rest in zip(parts, *other_parts, strict=True)
     ]
+
+
+def aligned(*values: Any) -> list[Any]:
+    """The values, with Dask frames and series rebuilt so that they share their tasks.
+
+    Whatever is then derived from them, and computed together, has its rows in one order.
+    """
+    frames = {at: value for at, value in enumerate(values) if _is_dask_frame(value)}
+    if len(frames) > 1:
+        parts = _joint_parts(list(frames.values()))
+        frames = {
+            at: dask.dataframe.from_delayed(own, frame._meta, verify_meta=False)
+            for (at, frame), own in zip(frames.items(), parts, strict=True)
+        }
+    return [frames.get(at, value) for at, value in enumerate(values)]
+
+
+def in_memory(*values: Any) -> tuple[Any, ...]:
+    """The values, with Dask collections computed together so that their rows stay aligned."""
+    if not any(map(is_dask, values)):
+        return values
+    return dask.compute(*aligned(*values), traverse=False)
+
+
+def gathered(
+    columns: Mapping[Any, Any], names: Sequence[str], others: Mapping[str, Any]
+) -> tuple[dict[Any, Any], dict[str, Any]]:
+    """The named `columns` of a dict, and the `others`, in memory."""
+    keys = [key for key in columns if str(key) in names]
+    values = iter(in_memory(*(columns[key] for key in keys), *others.values()))
+    return {key: next(values) for key in keys}, {key: next(values) for key in others}
 
 
 def whole_rows(array: Any) -> Any:
@@ -78,26 +117,63 @@ def _delayed_parts(collection: Any) -> list[Any]:
     return list(collection.to_delayed())
 
 
-def _aligned(value: Any, data: Any, count: int, key: str) -> list[Any]:
-    if isinstance(value, str) or (not is_dask(value) and np.ndim(value) == 0):
-        return [value] * count
-    lengths = getattr(data, "chunks", [[np.nan]])[0]
-    if np.isfinite(lengths).all() and (
-        not is_dask(value) or np.isfinite(getattr(value, "chunks", [[np.nan]])[0]).all()
-    ):
-        value = dask.array.asarray(value if is_dask(value) else np.asarray(value))
-        if len(value) != sum(lengths):
-            raise ValueError(
-                f"The data has {sum(lengths):,} rows, but {key.strip('`')} has {len(value):,}."
-            )
-        value = value.rechunk({0: lengths})
-    parts = _delayed_parts(value) if is_dask(value) else []
-    if len(parts) != count:
-        raise ValueError(
-            f"{key.strip('`')} must be a column name, or a Dask collection in the same partitions "
-            "as the data."
-        )
+def _is_dask_frame(value: Any) -> bool:
+    return is_dask(value) and hasattr(value, "map_partitions")
+
+
+def _joint_parts(collections: Sequence[Any]) -> list[list[Any]]:
+    """Each collection's partitions, from one task graph.
+
+    Optimised apart, each would get its own copy of a shuffle, whose order of rows differs from run
+    to run, and might have its files merged into other partitions.
+    """
+    if len(collections) == 1:
+        return [_delayed_parts(collections[0])]
+    if not any(map(_is_dask_frame, collections)):
+        arrays = dask.optimize(*map(whole_rows, collections))
+        return [list(each.to_delayed(optimize_graph=False).ravel()) for each in arrays]
+    if not all(map(_is_dask_frame, collections)) or len({x.npartitions for x in collections}) > 1:
+        return [_delayed_parts(each) for each in collections]
+    tuples = dask.dataframe.map_partitions(
+        _as_tuple,
+        *collections,
+        meta=(None, object),
+        enforce_metadata=False,
+        transform_divisions=False,
+        align_dataframes=False,
+    ).to_delayed()
+    return [[each[at] for each in tuples] for at in range(len(collections))]
+
+
+def _as_tuple(*parts: Any) -> tuple[Any, ...]:
     return parts
+
+
+def _beside(data: Any, value: Any, key: str) -> Any:
+    """`value` as a Dask collection, in the blocks of `data` if their lengths are known."""
+    lengths = getattr(data, "chunks", [[np.nan]])[0]
+    has_length = not is_dask(value) or np.isfinite(getattr(value, "chunks", [[np.nan]])[0]).all()
+    if not (has_length and np.isfinite(lengths).all()):
+        if not is_dask(value):
+            raise _not_aligned(key)
+        return value
+    if not is_dask(value):
+        if unit := unit_of(value):
+            raise TypeError(f"Beside Dask data, give {key.strip('`')} without its unit, {unit}.")
+        is_masked = np.ma.is_masked(value := without_unit(value))
+        value = dask.array.from_array(value if is_masked else np.asarray(value), asarray=False)
+    if len(value) != sum(lengths):
+        raise ValueError(
+            f"The data has {sum(lengths):,} rows, but {key.strip('`')} has {len(value):,}."
+        )
+    return value.rechunk({0: lengths})
+
+
+def _not_aligned(key: str) -> ValueError:
+    return ValueError(
+        f"{key.strip('`')} must be a column name, or a Dask collection in the same partitions as "
+        "the data."
+    )
 
 
 @dataclass(frozen=True)
@@ -126,6 +202,11 @@ class Partitions(Rows):
     def folded(self, function: Callable[[Rows], Any], combine: Callable[..., Any]) -> Any:
         call = shared(function)
         return folded(combine, [task(_call, call, part) for part in self.parts])
+
+    def mapped(self, function: Callable[[Rows], Rows]) -> Rows:
+        call = shared(function)
+        parts = kept_on_workers([task(_call, call, part) for part in self.parts])
+        return replace(self, columns=function(Rows(self.columns, 0)).columns, parts=parts)
 
     def take(self, positions: np.ndarray) -> Rows:
         """`positions` are in order."""

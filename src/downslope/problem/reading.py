@@ -1,21 +1,35 @@
 """Turns the user's data, target and weights into checked rows."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from downslope.data.columns import Categories, as_categories, as_column, recode
+from downslope.data.categories import from_codes
+from downslope.data.columns import Categories, as_categories, as_exact_column, recode
 from downslope.data.rows import Rows, as_csr, is_sparse, looks_finite, row_slices, rows_where
 from downslope.data.scratch import allocate
 from downslope.data.tables import Table
+from downslope.data.units import Unit, in_unit, unit_of
 from downslope.problem.definitions import Definition, FormulaModel, Source, column_named
 from downslope.problem.losses import Loss
 from downslope.problem.text import TextArray
 
 # No argument or formula can spell these names of columns.
 TARGET, WEIGHTS, SIGMA = "`y`", "`weights`", "`sigma`"
+
+
+class MissingValueError(ValueError):
+    """A value is missing. Each interface has its own advice on leaving such rows out."""
+
+    def __init__(self, place: str, advice: str) -> None:
+        super().__init__(place, advice)
+        self.place, self.advice = place, advice
+
+    def __str__(self) -> str:
+        return f"{self.place}. {self.advice}."
 
 
 @dataclass
@@ -25,6 +39,8 @@ class Reading:
     table: Table | None
     columns: dict[str, Any] = field(default_factory=dict)
     titles: dict[str, str] = field(default_factory=dict)
+    units: dict[str, Unit] = field(default_factory=dict)
+    masks: dict[str, np.ndarray] = field(default_factory=dict)  # Whole numbers have no NaN.
     kept: np.ndarray | None = None  # The rows that were not dropped.
     where: str = ""  # Which piece of the data this is, if there are several.
 
@@ -45,13 +61,47 @@ class Reading:
         )
         for name, source in sources.items():
             self.add(name, found[source.column], source.column, source.holds)
+            if unit := self.table.unit(source.column):
+                self.units[name] = unit
 
     def add(self, name: str, values: Any, title: str, holds: str = "either") -> None:
-        column = as_csr(values, title) if is_sparse(values) else as_column(values, title)
+        self.titles[name] = title
+        if type(values) is np.ndarray and values.dtype == np.float64 and holds != "categories":
+            self.columns[name] = np.require(values, requirements="A")
+            return
+        column = as_csr(values, title) if is_sparse(values) else as_exact_column(values, title)
         if holds == "numbers" and isinstance(column, Categories):
             raise ValueError(f"{title} must hold numbers, not text such as {column.levels[0]!r}.")
-        self.columns[name] = as_categories(column) if holds == "categories" else column
-        self.titles[name] = title
+        if holds == "categories":
+            column = as_categories(column)
+        elif isinstance(column, np.ma.MaskedArray):
+            column, self.masks[name] = column.data, np.ma.getmaskarray(column)
+        self.columns[name] = column
+        if unit := unit_of(values):
+            self.units[name] = unit
+
+    def convert(self, name: str, target: str | None, reference: str, **options: bool) -> None:
+        """Express a column in `target`, the unit of `reference`, if it has a unit of its own."""
+        unit, column = self.units.pop(name, None), self.columns[name]
+        if unit and not isinstance(column, Categories):
+            title = self.titles[name]
+            self.columns[name] = in_unit(column, unit, target, title, reference, **options)
+
+    def convert_to_fitted(self, units: Mapping[str, str] | None) -> None:
+        """Express the inputs and the target in the `units` of a fit, if it recorded them."""
+        for name in self.units.keys() - {WEIGHTS, SIGMA} if units is not None else ():
+            self.convert(name, (units or {}).get(name), f"the fit's {self.titles[name]}")
+
+    def check_units_agree(self, inputs: Collection[str]) -> None:
+        """The model computes with plain numbers, so it would take 1 ms from 1 s and get nothing."""
+        for first, second in itertools.combinations([x for x in inputs if x in self.units], 2):
+            one, other = self.units[first], self.units[second]
+            if str(one) != str(other) and other.converts_to(str(one)):
+                raise ValueError(
+                    f"{self.titles[first]} is in {one}, but {self.titles[second]} is in {other}. "
+                    "The model is computed with plain numbers, so give both in one unit, or give "
+                    "one without its unit."
+                )
 
     def count(self) -> int:
         """The number of rows, on which all columns must agree."""
@@ -74,29 +124,59 @@ class Reading:
     def missing_rows(self, allowed: bool, finite: bool = True) -> np.ndarray | None:
         """Which rows have a missing value, if any do. Infinities are not missing, but wrong."""
         missing = None
-        for name, column in self.columns.items():
-            if isinstance(column, Categories):
-                found = np.nonzero(column.codes < 0)[0]
-            elif looks_finite(column):
+        for name in self.columns:
+            if (found := self._missing_in(name, finite)) is None:
                 continue
-            else:
-                for row in rows_where(np.isinf, column)[:1] if finite else ():
-                    raise ValueError(f"{self.titles[name]} is infinite at {self.locate(row)}.")
-                found = rows_where(np.isnan, column)
-            if len(found) and not allowed:
-                raise ValueError(
-                    f"{self.titles[name]} is missing (NaN) at {self.locate(found[0])}"
-                    + f" and {len(found) - 1:,} more" * (len(found) > 1)
-                    + '. To leave such rows out, use missing="drop".'
-                )
-            if len(found):
-                missing = np.zeros(self.count(), bool) if missing is None else missing
-                missing[found] = True
+            if not allowed:
+                raise self._missing_error(name, found, 'To leave such rows out, use missing="drop"')
+            missing = np.zeros(self.count(), bool) if missing is None else missing
+            missing[found] = True
         return missing
+
+    def _missing_in(self, name: str, finite: bool) -> np.ndarray | None:
+        column = self.columns[name]
+        if isinstance(column, Categories):
+            found = np.nonzero(column.codes < 0)[0]
+        elif name in self.masks:
+            found = np.nonzero(self.masks[name])[0]
+        elif looks_finite(column):
+            return None
+        else:
+            for row in rows_where(np.isinf, column)[:1] if finite else ():
+                raise ValueError(f"{self.titles[name]} is infinite at {self.locate(row)}.")
+            found = rows_where(np.isnan, column)
+        return found if len(found) else None
+
+    def _missing_error(self, name: str, rows: np.ndarray, advice: str) -> MissingValueError:
+        others = f" and {len(rows) - 1:,} more" if len(rows) > 1 else ""
+        place = f"{self.titles[name]} is missing (NaN) at {self.locate(rows[0])}{others}"
+        return MissingValueError(place, advice)
+
+    def leave_out_of_loss(self, missing: np.ndarray) -> None:
+        """Give rows a weight of zero, for a model that needs their inputs all the same."""
+        for name in self.columns:
+            is_input = name not in (TARGET, WEIGHTS, SIGMA)
+            if is_input and (found := self._missing_in(name, finite=True)) is not None:
+                advice = "In this model one row affects another, so no row's input can be left out"
+                raise self._missing_error(name, found, advice)
+        # Any valid value will do for such a row. A neighbour's also suits the search for a start.
+        present = np.flatnonzero(~missing)
+        donors = present[
+            np.searchsorted(present, np.arange(len(missing))).clip(0, len(present) - 1)
+        ]
+        for name in self.columns.keys() & {TARGET, WEIGHTS, SIGMA}:
+            column = self.columns[name]
+            is_text = isinstance(column, Categories)
+            filled = _values(column)[donors]
+            self.columns[name] = from_codes(filled, column.levels) if is_text else filled
+        weights = self.columns.get(WEIGHTS, np.ones(len(missing)))
+        self.columns[WEIGHTS] = (weights.T * ~missing).T
+        self.titles.setdefault(WEIGHTS, "weights")
+        self.masks = {}
 
     def drop(self, missing: np.ndarray) -> None:
         self.kept = np.flatnonzero(~missing)
-        taken = self.rows().take(self.kept).columns
+        taken, self.masks = self.rows().take(self.kept).columns, {}
         for name, column in self.columns.items():
             self.columns[name] = taken[name]
             if isinstance(column, Categories):  # A level may have gone with its rows.
@@ -116,7 +196,10 @@ class Reading:
         """Each categorical column's levels. Those `remembered` from a fit replace its own."""
         for name, levels in remembered.items():
             if name in self.columns:
-                codes = recode(as_categories(self.columns[name]), levels, self.titles[name])
+                column = self.columns[name]
+                if name in self.masks:
+                    column = np.ma.masked_array(column, self.masks.pop(name))
+                codes = recode(as_categories(column), levels, self.titles[name])
                 self.columns[name] = Categories(codes, levels)
         return {name: x.levels for name, x in self.columns.items() if isinstance(x, Categories)}
 
@@ -143,9 +226,17 @@ def _values(column: Any) -> Any:
 
 
 def read_for_fit(
-    definition: Definition, data: Any, table: Table | None, loss: Loss, extras: Mapping[str, Any]
+    definition: Definition,
+    data: Any,
+    table: Table | None,
+    loss: Loss,
+    extras: Mapping[str, Any],
+    units: Mapping[str, str] | None = None,
 ) -> Reading:
-    """`extras` has the TARGET, WEIGHTS and SIGMA that were given, as arrays or column names."""
+    """`extras` has the TARGET, WEIGHTS and SIGMA that were given, as arrays or column names.
+
+    `units` are those of an earlier fit, to which quantities are converted.
+    """
     reading, sources = Reading(table), dict(definition.sources)
     if table is None:
         (name,) = sources
@@ -172,17 +263,30 @@ def read_for_fit(
     if table is not None:
         reading.read(sources)
     if target is not None and not target.bare_name:
+        reading.convert_to_fitted(units)
         _compute_target(reading, target)
     for key, value in extras.items():
         if not isinstance(value, str):
             if key == SIGMA and np.ndim(value) == 0:
-                value = np.broadcast_to(np.asarray(value, float), reading.count())
-            reading.add(key, value, key.strip("`"), holds.get(key, "numbers"))
+                reading.add(key, value, "sigma", "numbers")
+                each = np.broadcast_to(reading.columns.pop(key), reading.count())
+                reading.columns[key] = each.astype(float, copy=False)
+            else:
+                reading.add(key, value, key.strip("`"), holds.get(key, "numbers"))
+    if reading.units:
+        reading.units.pop(WEIGHTS, None)  # Their scale does not matter.
+        reading.convert_to_fitted(units)
+        reading.check_units_agree(definition.sources)
+        if SIGMA in reading.units:
+            own = str(reading.units[TARGET]) if TARGET in reading.units else None
+            unit = own if units is None else units.get(TARGET)
+            reading.convert(SIGMA, unit, reading.titles[TARGET], is_difference=True)
     return reading
 
 
 def _compute_target(reading: Reading, target: Any) -> None:
     result = allocate(reading.count(), np.float64)
+    reading.check_units_agree([TARGET + name for name in target.names])
     parts = {name: reading.columns.pop(TARGET + name) for name in target.names}
     for rows in row_slices(result, len(result)):
         values = {
@@ -201,6 +305,9 @@ def _compute_target(reading: Reading, target: Any) -> None:
                 column.codes[rows] < 0 if isinstance(column, Categories) else np.isnan(column[rows])
             )
             result[rows][absent] = np.nan
+    for name in target.names:
+        if TARGET + name in reading.masks:
+            result[reading.masks.pop(TARGET + name)] = np.nan
     reading.add(TARGET, result, target.text)
 
 

@@ -224,7 +224,8 @@ class _Parser:
 
     def operand(self, node: ast.Name) -> Any:
         if number := self.word(node, "number"):
-            return np.float64(number)
+            is_exact = number.isdecimal() and len(number) < 20 and 2**53 < int(number) < 2**63
+            return int(number) if is_exact else np.float64(number)  # As a time in nanoseconds.
         if text := self.word(node, "text"):
             if node not in self.levels:
                 raise ValueError(f"Text can only be compared with a column, as in group == {text}.")
