@@ -1,6 +1,7 @@
 """What is fitted, and what predicts, is the function that the user wrote."""
 
 import pickle
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pytest
@@ -9,6 +10,9 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 import downslope as ds
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 X = np.arange(51.0)
 
@@ -274,6 +278,20 @@ RNG = np.random.default_rng(0)
 def test_random_numbers_are_refused(keywords):
     with pytest.raises(ValueError, match="different values for the same arguments"):
         ds.fit(**{"model": lambda x, a: a * x} | keywords, data=X, y=2 * X)
+
+
+def test_annotations_are_not_evaluated():
+    def model(x: NDArray, a: NDArray) -> NDArray:
+        return a * x
+
+    def loss(prediction: NDArray, y: NDArray) -> NDArray:
+        return (prediction - y) ** 2
+
+    def penalty(a: NDArray) -> NDArray:
+        return (a - 2) ** 2
+
+    assert ds.fit(model, X, 2 * X, loss=loss, penalty=penalty).params["a"] == pytest.approx(2)
+    assert_allclose(ds.curve_fit(model, X, 2 * X + np.cos(X) * 1e-9)[0], 2)
 
 
 @pytest.mark.parametrize("growth", [lambda x: x**3, lambda x: x**7, lambda x: np.exp(x / 10)])

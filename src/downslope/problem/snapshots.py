@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from downslope.data.rows import Rows
 from downslope.graph.nodes import Node, ancestry
 
 type InputKind = Literal["float", "index", "large", "sparse"]
@@ -19,6 +20,7 @@ class Trace:
 
     node: Node
     kinds: Mapping[str, InputKind]
+    sample: Rows | None = None  # To check it on again at a solution. Never pickled.
 
     def __reduce__(self) -> tuple[Callable[..., Trace], tuple[Any, ...]]:
         # Inputs first, so that a deep graph does not make pickle recurse deeply.

@@ -31,12 +31,24 @@ from downslope.problem.model import Model
 from downslope.problem.reading import require
 from downslope.problem.snapshots import InputKind, RecordedCall, Trace
 from downslope.problem.text import TextError, TracedText
-from downslope.problem.untraced import calling_node, opaque_node, repeats, trial_points
+from downslope.problem.untraced import (
+    calling_node,
+    opaque_node,
+    repeats,
+    trial_points,
+)
 from downslope.problem.whole_numbers import FLOAT32_LIMIT, TracedWhole, exceeds
 
-CHECKED_ROWS = 128
-_CHECKED_ROWS_OF_OURS = 16  # Networks and k-means are wide, and hold no surprises.
+_MIN_CHECKED_ROWS, _MAX_CHECKED_ROWS, _MAX_CHECKED_CELLS = 16, 128, 1 << 16
 DISAGREES = "its traced values differ from those that it returns"
+
+
+def checked_rows(rows: Rows) -> Rows:
+    """A copy of the rows on which graphs are compared with functions: fewer, if they are wide."""
+    width = sum(math.prod(column.shape[1:]) for column in rows.columns.values())
+    count = min(max(_MAX_CHECKED_CELLS // max(width, 1), _MIN_CHECKED_ROWS), _MAX_CHECKED_ROWS)
+    sample = rows.scattered(count)
+    return Rows({name: column.copy() for name, column in sample.columns.items()}, sample.count)
 
 
 def input_kinds(model: Model, rows: Rows) -> dict[str, InputKind]:
@@ -50,7 +62,7 @@ def input_kinds(model: Model, rows: Rows) -> dict[str, InputKind]:
         elif name in model.levels or values.ndim > 1:
             kinds[name] = "index"
         else:
-            sample = rows.scattered(_CHECKED_ROWS_OF_OURS).columns[name]
+            sample = rows.scattered(_MIN_CHECKED_ROWS).columns[name]
             kinds[name] = "large" if exceeds(sample, FLOAT32_LIMIT) else "index"
     return kinds
 
@@ -106,18 +118,19 @@ def prediction_node(model: Model, rows: Rows, gradient: Any) -> Node:
             model.indexed_by = _indexed_by(node, model)
         function = getattr(model.definition, "function", None)
         code = getattr(function, "__code__", type(function))
+        kept = None if function is None else Trace(node, kinds, checked_rows(rows))
         if _verified.get(node, [None])[0] is code:
             model.unconverted = _verified[node][1]
         else:
             model.unconverted = _index_columns(node)
-            sample = rows.scattered(_CHECKED_ROWS_OF_OURS if function is None else CHECKED_ROWS)
+            sample = (kept and kept.sample) or rows.scattered(_MIN_CHECKED_ROWS)
             trials = itertools.islice(trial_points(model), 2)
             if all(agrees(model, node, sample, theta) for theta in trials):
                 _verified[node] = code, model.unconverted
             else:
                 model.untraced = DISAGREES
         if model.untraced is None:
-            model.snapshot = None if function is None else Trace(node, kinds)
+            model.snapshot = kept
             if gradient == "auto":
                 return node
     return opaque_node(model, rows, gradient)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from downslope.data.rows import Rows
 from downslope.problem.agreement import require_repeatable
 from downslope.problem.calls import SmallFunction
 from downslope.problem.losses import is_own_loss, row_loss
@@ -13,7 +14,7 @@ from downslope.problem.objective import Objective
 from downslope.problem.partitions import Partitions
 from downslope.problem.row_loss import row_graph
 from downslope.problem.snapshots import Trace
-from downslope.problem.tracing import CHECKED_ROWS, DISAGREES, agrees, has_changed, values_by_row
+from downslope.problem.tracing import DISAGREES, agrees, checked_rows, has_changed, values_by_row
 from downslope.problem.untraced import opaque_node
 
 
@@ -29,13 +30,19 @@ def corrected(objective: Objective, theta: np.ndarray, gradient: Any = "auto") -
     )
 
 
+def _sample(objective: Objective) -> Rows:
+    """The rows that were checked at the start, since the user's arrays may have changed since."""
+    model = objective.model
+    if isinstance(model.snapshot, Trace) and model.snapshot.sample is not None:
+        return model.snapshot.sample
+    return objective.rows if model.mixes_rows else checked_rows(objective.rows)
+
+
 def _with_model_called(objective: Objective, theta: np.ndarray, gradient: Any) -> Objective | None:
     model, rows = objective.model, objective.rows
     if not isinstance(model.snapshot, Trace):
         return None
-    if agrees(model, model.snapshot.node, rows.scattered(CHECKED_ROWS), theta) or has_changed(
-        model
-    ):
+    if agrees(model, model.snapshot.node, _sample(objective), theta) or has_changed(model):
         return None
     called = replace(model, untraced=DISAGREES, snapshot=None)
     prediction = opaque_node(called, rows, gradient, model.output_shape)
@@ -59,9 +66,7 @@ def _with_loss_called(objective: Objective, theta: np.ndarray) -> Objective | No
     if not is_own_loss(graph.loss):
         return None
     loss = SmallFunction(partial(row_loss, graph.loss), [graph.prediction, graph.target])
-    sample = (
-        objective.rows if objective.model.mixes_rows else objective.rows.scattered(CHECKED_ROWS)
-    )
+    sample = _sample(objective)
     values = [values_by_row(objective.model, node, sample, theta) for node in loss.inputs]
     values = [x if node.per_row else x[0] for x, node in zip(values, loss.inputs, strict=True)]
     if loss.agrees(values):
