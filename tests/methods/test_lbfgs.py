@@ -11,22 +11,23 @@ from sklearn.linear_model import ElasticNet, LassoLars, LogisticRegression, Quan
 from sklearn.svm import SVC
 
 import downslope as ds
-from downslope.methods.lbfgs import solve as wide
+from downslope.methods.lbfgs import solve as lbfgs
 from downslope.methods.lbfgs.sums import column_means, linear_core
+from downslope.methods.monitor import Monitor
 
 
-class Wide:
+class OnlyLBFGS:
     """The method itself, so that small problems reach it."""
 
     def minimise(self, objective, run):
-        return wide.solve(objective, run)
+        return lbfgs.solve(objective, Monitor(objective, run, "L-BFGS"))
 
 
 def line(X, w, b):
     return X @ w + b
 
 
-def fit(X, y, outputs=(), method=Wide(), **options):  # noqa: B008
+def fit(X, y, outputs=(), method=OnlyLBFGS(), **options):  # noqa: B008
     init = {"w": np.zeros((X.shape[1], *outputs)), "b": np.zeros(outputs)}
     return ds.fit(line, X, y, init=init, method=method, **options)
 
@@ -97,11 +98,13 @@ def test_bounds():
 def test_softmax_with_either_layout_of_the_classes():
     X, y = sparse_data()
     X, labels = X.toarray() + 100, np.digitize(y, [-1, 0, 1])
-    peer = LogisticRegression(C=1 / 4, solver="newton-cholesky", tol=1e-12).fit(X, labels)
+    peer = LogisticRegression(alpha=4, solver="newton-cholesky", tol=1e-12).fit(X, labels)
     options = {"loss": "softmax", "penalty": ds.L2(0.01, on="w")}
     assert pytest.approx(peer.coef_, abs=1e-5) == fit(X, labels, (4,), **options).params["w"].T
     init = {"w": np.zeros((4, 40)), "b": np.zeros(4)}
-    turned = ds.fit(lambda X, w, b: X @ w.T + b, X, labels, init=init, method=Wide(), **options)
+    turned = ds.fit(
+        lambda X, w, b: X @ w.T + b, X, labels, init=init, method=OnlyLBFGS(), **options
+    )
     assert turned.params["w"] == pytest.approx(peer.coef_, abs=1e-5)
 
 

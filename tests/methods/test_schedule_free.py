@@ -8,7 +8,7 @@ from hypothesis import given, settings, strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import downslope as ds
-from downslope.methods.schedule_free.rule import ScheduleFree
+from downslope.methods.schedule_free.rule import ScheduleFreeRule
 
 NOISE = 0.3**2
 
@@ -59,7 +59,7 @@ def groups(count=400, each=20):
 
 
 def test_the_rule_is_the_papers():
-    rng, rule = np.random.default_rng(0), ScheduleFree(0.1)
+    rng, rule = np.random.default_rng(0), ScheduleFreeRule(0.1)
     params = fast = mean = rng.normal(size=3)
     state, square, total = rule.init(params), 0, 0
     for step in range(40):

@@ -18,9 +18,10 @@ from downslope.data.used_columns import UsedColumns
 from downslope.estimators.base import Estimator, read_weights
 from downslope.estimators.blocks import lazy_on_dask
 from downslope.methods.auto import Auto
-from downslope.methods.kmeans.lloyd import Assignment, Lloyd, few_points_note
+from downslope.methods.kmeans.coreset import Coreset
+from downslope.methods.kmeans.lloyd import Lloyd
 from downslope.methods.kmeans.model import ARRAY, CENTRES
-from downslope.methods.kmeans.stream import Stream
+from downslope.methods.kmeans.solve import Assignment, few_points_note
 from downslope.methods.sgd.local_steps import LocalSteps
 from downslope.methods.sgd.rules import Descent
 from downslope.methods.solution import Bookmark
@@ -104,7 +105,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         self.cluster_centers_, self.n_iter_ = centres.astype(X.dtype, copy=False), fit.steps
         self.labels_, self.inertia_ = found.labels, float(fit.loss * total)
         self._weights = found.shares * total
-        self._stream: Stream | None = None
+        self._stream: Coreset | None = None
         self._bookmark: Bookmark | None = None
         if is_dask(X):  # The labels stay beside the rows, and hold on to none of them.
             self.labels_ = cast(Any, self.predict(given)).persist()
@@ -127,9 +128,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             fit = self._run_one_epoch(k_means(X, centres, weights=weights), self._bookmark)
             moved, self._bookmark = fit.params[CENTRES], fit.result.solution.bookmark
         else:
-            stream = self._stream or Stream.starting_at(centres, self._weights, self._seed())
+            stream = self._stream or Coreset.starting_at(centres, self._weights, self._seed())
             self._stream = stream.after(X, weights, _objective)
-            moved = self._stream.position.centres
+            moved = self._stream.configuration.centres
         self.cluster_centers_ = moved.astype(centres.dtype)
         self._label(X, weights)
         return self

@@ -21,7 +21,7 @@ from downslope.estimators.layers import (
 )
 from downslope.estimators.scaling import Scaling
 from downslope.methods.auto import Auto
-from downslope.methods.schedule_free import Adaptive
+from downslope.methods.schedule_free.solve import ScheduleFreeAdam
 from downslope.methods.sgd.local_steps import LocalSteps
 from downslope.methods.sgd.rules import Adam, Descent
 from downslope.methods.sgd.schedules import InversePower
@@ -32,7 +32,7 @@ from downslope.problem.partitions import NEEDS_LOCAL_STEPS, is_dask
 _STREAM_RATE = InversePower(0.01, 0.5, scale=300)  # It never falls so far that learning ends.
 _STREAM_BATCH = 32
 # With fewer rows, none can be spared to judge alpha by; with more, it matters little.
-_FEWEST_ROWS, _MOST_ROWS = 30, 10_000
+_MIN_ROWS, _MAX_ROWS = 30, 10_000
 _WEAK_ALPHA, _USUAL_ALPHA = 0.01, 1.0
 
 
@@ -122,10 +122,10 @@ class Perceptron(Estimator):
         rows = examples.count + (self._rows_seen if partial else 0)
         if self.alpha != "auto":
             self.alpha_ = float(self.alpha)
-        elif first and isinstance(method, Adaptive) and _FEWEST_ROWS <= rows <= _MOST_ROWS:
+        elif first and isinstance(method, ScheduleFreeAdam) and _MIN_ROWS <= rows <= _MAX_ROWS:
             self.alpha_ = examples.best_alpha(network, layers, method, seed)
         elif first:
-            self.alpha_ = _USUAL_ALPHA if rows > _MOST_ROWS else _WEAK_ALPHA
+            self.alpha_ = _USUAL_ALPHA if rows > _MAX_ROWS else _WEAK_ALPHA
 
         logged = _Logged(method, self._bookmark if partial else None)
         problem = examples.problem(network, layers, self.alpha_ / rows)
@@ -138,7 +138,7 @@ class Perceptron(Estimator):
         self.loss_curve_ += [loss / examples.loss_factor for loss in logged.losses]
         self.n_iter_, self.n_layers_ = len(logged.losses), len(layers) // 2 + 1
         self.t_ += self.n_iter_ * len(y)
-        if fit.status == "budget" and isinstance(method, Adaptive):
+        if fit.status == "budget" and isinstance(method, ScheduleFreeAdam):
             message = f"The loss was still falling after max_iter={self.max_iter} epochs."
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
 
@@ -156,7 +156,7 @@ class Perceptron(Estimator):
     def _fit_method(self, sizes: Layers, examples: Examples) -> Method:
         if self._is_hand_set:
             return self.method
-        return Adaptive(
+        return ScheduleFreeAdam(
             batch_size=None if self.batch_size == "auto" else int(self.batch_size),
             epochs=self.max_iter,
             patience=self.n_iter_no_change,

@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass
 
-from downslope.methods import schedule_free
-from downslope.methods.kmeans.lloyd import Lloyd, is_k_means
+from downslope.methods.kmeans import solve as kmeans
 from downslope.methods.lbfgs import solve as lbfgs
 from downslope.methods.lbfgs.sums import linear_core
+from downslope.methods.monitor import Monitor
 from downslope.methods.newton import solve as newton
 from downslope.methods.newton.borrowing import can_borrow
 from downslope.methods.newton.curvature import has_layers, picks_nearest
 from downslope.methods.newton.kinks import is_piecewise_linear
 from downslope.methods.newton.ladder import batch_sizes
 from downslope.methods.newton.starts import MOST_PARAMETERS
+from downslope.methods.schedule_free import solve as schedule_free
 from downslope.methods.solution import Run, Solution
 from downslope.problem.losses import OwnLoss
 from downslope.problem.objective import Objective
@@ -19,10 +20,10 @@ from downslope.problem.partitions import Partitions
 
 _SMALL_HESSIAN_WORK = 4e6  # Products: about a millisecond, so Newton's further digits are free.
 SMALL_WORK_AT_CORNERS = 4e7  # On few rows, corners take L-BFGS thousands of steps.
-_MOST_FOR_A_RESCUE = 2000  # Parameters for which Newton takes over where L-BFGS crawls.
-_MOST_RAGGED = 100  # Parameters of a network or of clusters, which take Newton hundreds of steps.
-_MOST_COLUMNS_FOR_NEWTON = 80  # Measured on correlated columns, where the two take equally long.
-_MOST_COLUMNS_FOR_BORROWING = 400  # The same, if only a batch of the rows needs Hessians.
+_MAX_FOR_A_RESCUE = 2000  # Parameters for which Newton takes over where L-BFGS crawls.
+_MAX_RAGGED = 100  # Parameters of a network or of clusters, which take Newton hundreds of steps.
+_MAX_COLUMNS_FOR_NEWTON = 80  # Measured on correlated columns, where the two take equally long.
+_MAX_COLUMNS_FOR_BORROWING = 400  # The same, if only a batch of the rows needs Hessians.
 
 
 @dataclass(frozen=True)
@@ -49,16 +50,18 @@ class Auto:
             object.__setattr__(self, "steps", int(self.steps))
 
     def minimise(self, objective: Objective, run: Run) -> Solution:
-        if is_k_means(objective):
-            return Lloyd(steps=self.steps or Lloyd.steps).minimise(objective, run)
+        monitor = Monitor(objective, run, "Auto", self.steps)
+        if kmeans.is_k_means(objective):
+            return kmeans.solve(objective, monitor, self.tolerance)
         graph, size = objective.graph, objective.parameters.size
         core = linear_core(graph)
         is_ragged = has_layers(graph) or picks_nearest(graph)
-        if core is None and size > (_MOST_RAGGED if is_ragged else MOST_PARAMETERS):
-            return schedule_free.solve(objective, run)
+        if core is None and size > (_MAX_RAGGED if is_ragged else MOST_PARAMETERS):
+            return schedule_free.solve(objective, monitor, self.tolerance)
         is_convex = core == graph and not isinstance(graph.loss, OwnLoss)
         is_convex &= not objective.penalty.own_slopes
-        if size > (_MOST_FOR_A_RESCUE if is_convex else MOST_PARAMETERS):
+        attempts: list[tuple[object, int | None]]
+        if size > (_MAX_FOR_A_RESCUE if is_convex else MOST_PARAMETERS):
             attempts = [(lbfgs.solve, self.steps)]
         elif not is_convex:
             attempts = [(newton.solve, self.steps)]
@@ -67,7 +70,10 @@ class Auto:
             if size > MOST_PARAMETERS or not _repays_hessians(objective, run):
                 attempts.insert(0, (lbfgs.solve, self.steps or _patience(objective)))
         for solve, steps in attempts:
-            solution = solve(objective, run, self.tolerance, steps)
+            if solve is lbfgs.solve:
+                solution = lbfgs.solve(objective, monitor, self.tolerance, steps)
+            else:
+                solution = newton.solve(objective, run, self.tolerance, steps)
             if solution.status != "failed" or self.steps is not None:
                 break
         return solution
@@ -90,7 +96,7 @@ def _repays_hessians(objective: Objective, run: Run) -> bool:
         return True
     if outputs > 1 or is_piecewise_linear(graph):
         return False
-    if size <= _MOST_COLUMNS_FOR_NEWTON or run.errors:  # Errors need one Hessian anyway.
+    if size <= _MAX_COLUMNS_FOR_NEWTON or run.errors:  # Errors need one Hessian anyway.
         return True
     largest_batch = max(batch_sizes(objective), default=0)
-    return size <= _MOST_COLUMNS_FOR_BORROWING and can_borrow(objective, largest_batch)
+    return size <= _MAX_COLUMNS_FOR_BORROWING and can_borrow(objective, largest_batch)

@@ -14,7 +14,7 @@ ARRAY, CENTRES = "X", "centres"
 
 
 def squared_distances(X: Any, centres: Any) -> Any:
-    """From every row to every centre."""
+    """Return the squared distance from every row to every centre, for arrays or traced values."""
     if isinstance(X, SparseRows):
         lengths = Traced((Traced(X.values) ** 2).sum().node, 0)
     elif is_sparse(X):
@@ -25,7 +25,7 @@ def squared_distances(X: Any, centres: Any) -> Any:
 
 
 def coordinates(inputs: Sequence[Any]) -> Any:
-    """One matrix, from itself or from a table's columns."""
+    """Return the points as one matrix, given that matrix or a table's columns."""
     return inputs[0] if len(inputs) == 1 and inputs[0].ndim == 2 else np.column_stack(inputs)
 
 

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from downslope.data.rows import Rows, is_sparse
 from downslope.graph import build
 from downslope.graph.nodes import ONE, Node, Shape, variable
-from downslope.graph.tracer import SparseRows, Traced
+from downslope.graph.tracer import SparseRows, Traced, lift
 from downslope.methods.kmeans.model import coordinates
 from downslope.problem.untraced import input_node
 
@@ -22,14 +21,14 @@ def given(name: str, *shape: int) -> Traced:
 
 
 def entry(table: Traced, *positions: Node) -> Traced:
-    """`table[positions]`, for positions that are in range by construction."""
+    """Return `table[positions]`, for positions that are in range by construction."""
     rest = table.node.shape[len(positions) :]
     shape = build.broadcast_shape([rest, *(each.shape for each in positions)])
     return Traced(build.view(table.node, _place(positions, len(rest)), shape))
 
 
 def binned(values: Traced, shape: Shape, *positions: Node) -> Node:
-    """The sums over rows, each row's values being added at its positions."""
+    """Return sums over rows, each row's values being added at its positions."""
     place = _place(positions, len(shape) - len(positions))
     return build.scatter([(values.node, place)], shape, over_rows=True)
 
@@ -40,7 +39,7 @@ def _place(positions: Sequence[Node], whole_axes: int) -> tuple:
 
 @dataclass(frozen=True)
 class DensePoint:
-    """Is measured from its nearest centre, so that a large offset costs no digits."""
+    """A dense row, measured from its nearest centre, so that a large offset costs no digits."""
 
     node: Node
     positions: tuple[Node, ...] = ()  # It has every coordinate.
@@ -64,7 +63,7 @@ class DensePoint:
 
 @dataclass(frozen=True)
 class SparsePoint:
-    """Is measured from an origin that leaves it sparse."""
+    """A sparse row, measured from an origin that leaves it sparse."""
 
     name: str
     width: int
@@ -73,21 +72,21 @@ class SparsePoint:
     def positions(self) -> tuple[Node, ...]:
         return (SparseRows(self.name, self.width).positions,)
 
-    def distances(self, centres: Traced) -> Any:
+    def distances(self, centres: Traced) -> Traced:
         offset, shifted = self.offset(), centres - given("origin", self.width)
         moved = SparseRows(self.name, self.width)
         moved.values = offset.node
         products = Traced((moved @ shifted.T).node)
-        return np.maximum((offset**2).sum() - 2 * products + (shifted**2).sum(1), 0)
+        return lift(np.maximum((offset**2).sum() - 2 * products + (shifted**2).sum(1), 0))
 
-    def offset(self, *_: Any) -> Traced:
+    def offset(self, *_: Traced | Node) -> Traced:
         return self._stored() - entry(given("origin", self.width), *self.positions)
 
     def distance(self, centres: Traced, label: Node) -> Traced:
         return entry(self.distances(centres), label)
 
     def origin(self, sums: Sums, count: int) -> np.ndarray:
-        """The mean of each column that has no zeros: only those can have a large offset."""
+        """Return the mean of each column that has no zeros: only those can have a large offset."""
         values = (self._stored(), self._stored() != 0)
         total, filled = sums([binned(each, (self.width,), *self.positions) for each in values])
         return np.where(filled == count, total / count, 0)
@@ -96,10 +95,10 @@ class SparsePoint:
         return Traced(SparseRows(self.name, self.width).values)
 
 
-Point = DensePoint | SparsePoint
+RowPoint = DensePoint | SparsePoint
 
 
-def point_of(rows: Rows, names: Sequence[str]) -> Point:
+def point_of(rows: Rows, names: Sequence[str]) -> RowPoint:
     first = rows.columns[names[0]]
     if is_sparse(first):
         return SparsePoint(names[0], first.shape[1])
@@ -122,13 +121,13 @@ class Nearest:
     distances: Node  # From every centre, and not squared.
 
     def totals(self, weight: Node) -> tuple[Node, ...]:
-        """The sums of each cluster's weight, and of the loss."""
+        """Return the sums of each cluster's weight, and of the loss."""
         return _totals(self, weight)
 
     def labelling(
         self, sums: tuple[Node, ...], labels: np.ndarray | None
     ) -> tuple[tuple[Node, ...], list[np.ndarray]]:
-        """The outputs and arrays of a pass that also fills in `labels`, if there are any."""
+        """Return the outputs and arrays of a pass that also fills in `labels`, if there are any."""
         return (sums, []) if labels is None else ((*sums, self.label), [labels])
 
 
@@ -139,7 +138,7 @@ def _totals(own: Nearest, weight: Node) -> tuple[Node, ...]:
 
 
 @lru_cache(maxsize=64)
-def nearest(point: Point, k: int) -> Nearest:
+def nearest(point: RowPoint, k: int) -> Nearest:
     centres = given("centres", k, point.width)
     squares = point.distances(centres)
     # The argmin of one value would be a constant, and so have no rows.

@@ -1,4 +1,4 @@
-"""What a survey says about the clusters, and swaps: split one cluster, and merge two others."""
+"""The clusters of an assignment, and swaps, which split one cluster and merge two others."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from downslope.methods.kmeans.survey import PARTS, Position, Survey
+from downslope.methods.kmeans.assignment import PARTS, AssignmentStatistics, Configuration
 
 _FAR = 9.0  # In mean squared distances: three standard deviations.
 # A merge's cost is an upper bound, since the neighbours can share out the rows. Swaps that gain
 # over this share of it are worth a trial.
 _LIKELY = 0.25
-_LUCK = 0.3  # The spread of the logarithms of gains and costs, so that trials differ.
-_MOST_PAIRS = 1 << 16  # Of centres compared at once, so that their distances stay in cache.
+_JITTER = 0.3  # The spread of the logarithms of gains and costs, so that trials differ.
+_MAX_PAIRS = 1 << 16  # Of centres compared at once, so that their distances stay in cache.
 _TINY = np.finfo(float).tiny
 
 _BEHIND = np.tri(PARTS - 1, PARTS)
@@ -36,33 +36,38 @@ class Splits(NamedTuple):
 
 
 class Clusters:
-    """The clusters of a survey, once each centre has moved to the mean of its rows."""
+    """The clusters of an assignment, once each centre has moved to the mean of its rows."""
 
-    def __init__(self, survey: Survey) -> None:
-        self.survey, self.k = survey, len(survey.centres)
-        self.weights, self.losses = survey.weights.sum(1), survey.losses.sum(1)
-        self.shifts = survey.offsets.sum(1) / np.maximum(self.weights, _TINY)[:, None]
-        self.means = survey.centres + self.shifts
+    def __init__(self, statistics: AssignmentStatistics) -> None:
+        self.statistics, self.k = statistics, len(statistics.centres)
+        self.weights, self.losses = statistics.weights.sum(1), statistics.losses.sum(1)
+        self.shifts = statistics.offsets.sum(1) / np.maximum(self.weights, _TINY)[:, None]
+        self.means = statistics.centres + self.shifts
         self.gain = float(self.weights @ np.vecdot(self.shifts, self.shifts))  # By that move.
         self.loss = max(float(self.losses.sum()) - self.gain, 0.0)
         self.has_empty = not self.weights.all()
 
     @cached_property
     def splits(self) -> Splits:
-        survey = self.survey
-        weights = np.vecdot(survey.weights[:, None, None], _SIDES)
+        statistics = self.statistics
+        weights = np.vecdot(statistics.weights[:, None, None], _SIDES)
         # Means and gaps are mixtures of the parts' offsets, which may be very long.
-        mixes = _SIDES * (survey.weights > 0)[:, None, None] / np.maximum(weights, _TINY)[..., None]
+        mixes = (
+            _SIDES * (statistics.weights > 0)[:, None, None] / np.maximum(weights, _TINY)[..., None]
+        )
         mixes[:, :, 1] -= mixes[:, :, 0]
-        products = survey.offsets @ survey.offsets.mT
+        products = statistics.offsets @ statistics.offsets.mT
         squared_gaps = np.vecdot(mixes[:, :, 1] @ products, mixes[:, :, 1])
         gains = _ward(weights[..., 0], weights[..., 1], squared_gaps)
         best = np.arange(self.k), gains.argmax(1)
-        chosen = mixes[best] @ survey.offsets
+        chosen = mixes[best] @ statistics.offsets
         gaps, sides = chosen[:, 1], weights[best]
         lengths = np.vecdot(gaps, gaps)
         return Splits(
-            _ward(sides[:, 0], sides[:, 1], lengths), survey.centres + chosen[:, 0], gaps, lengths
+            _ward(sides[:, 0], sides[:, 1], lengths),
+            statistics.centres + chosen[:, 0],
+            gaps,
+            lengths,
         )
 
     @property
@@ -78,7 +83,7 @@ class Clusters:
             return np.zeros(1, np.intp), np.full(1, np.inf)
         means, weights = self.means - self.means[self.weights.argmax()], self.weights
         lengths, partners = np.vecdot(means, means), np.empty(self.k, np.intp)
-        inverses, at_once = 1 / np.maximum(weights, 2 * _TINY), max(_MOST_PAIRS // self.k, 1)
+        inverses, at_once = 1 / np.maximum(weights, 2 * _TINY), max(_MAX_PAIRS // self.k, 1)
         for first in range(0, self.k, at_once):
             some = slice(first, first + at_once)
             costs = -2 * means[some] @ means.T
@@ -93,20 +98,20 @@ class Clusters:
     @property
     def has_outliers(self) -> bool:
         """Whether the far rows of some cluster may be worth a centre of their own."""
-        losses = self.survey.losses
+        losses = self.statistics.losses
         return bool((losses[:, 0] + losses[:, -1]).max() > self.merges[1].min())
 
     def sure_swaps(self) -> list[Swap]:
-        """Those that lower the loss at once."""
+        """Return the swaps that lower the loss at once."""
         return self._paired(self.splits.gains, self.merges[1])
 
     def likely_swaps(self, rng: np.random.Generator) -> list[Swap]:
-        """Those that may lower the loss once the neighbours have adjusted."""
-        luck = rng.lognormal(0, _LUCK, (2, self.k))
-        return self._paired(self.splits.gains * luck[0], _LIKELY * self.merges[1] * luck[1])
+        """Return swaps that may lower the loss once the neighbours have adjusted."""
+        jitter = rng.lognormal(0, _JITTER, (2, self.k))
+        return self._paired(self.splits.gains * jitter[0], _LIKELY * self.merges[1] * jitter[1])
 
     def _paired(self, gains: np.ndarray, costs: np.ndarray) -> list[Swap]:
-        """Swaps of different clusters that gain more than they cost, best first."""
+        """Return swaps of different clusters that gain more than they cost, best first."""
         worthwhile = np.flatnonzero(gains > costs.min())
         if not len(worthwhile):
             return []
@@ -124,8 +129,10 @@ class Clusters:
                 busy.update(chosen[-1])
         return chosen
 
-    def next_position(self, swaps: Iterable[Swap], random_normals: np.ndarray) -> Position:
-        """The means after some swaps. Each divider takes a step of 2-means inside its cluster."""
+    def next_configuration(
+        self, swaps: Iterable[Swap], random_normals: np.ndarray
+    ) -> Configuration:
+        """Return the means after some swaps, each divider having taken a step of 2-means."""
         gains, behind, gaps, squared_gaps = self.splits
         centres, undivided = self.means.copy(), gains == 0
         far = _FAR * self.losses / np.maximum(self.weights, _TINY)
@@ -141,9 +148,9 @@ class Clusters:
         through = behind + gaps / 2
         if undivided.any():
             normal[undivided], through[undivided] = random_normals[undivided], centres[undivided]
-        return Position(centres, normal, through, far)
+        return Configuration(centres, normal, through, far)
 
 
 def _ward(first: np.ndarray, second: np.ndarray, squared_gap: np.ndarray) -> np.ndarray:
-    """What two groups of these weights add to the loss by sharing one centre."""
+    """Return Ward's cost of merging two groups: w₁w₂/(w₁ + w₂) times their squared distance."""
     return first * (second / np.maximum(first + second, _TINY)) * squared_gap

@@ -1,11 +1,10 @@
 """Graphs for the sums over rows that say how large, and how alike, a model's columns are.
 
-A column is the prediction's slope in one parameter, whether it is stored as one or not.
+A column is the prediction's derivative in one parameter, whether it is stored as one or not.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -20,8 +19,8 @@ from downslope.problem.losses import Softmax
 from downslope.problem.objective import Objective, RowGraph
 
 CENTRES = "centres of columns"
-_LONGEST_STEP = 4  # In scores. Far on the wrong side, a row has slope but almost no curvature.
-_MOST_DENSE_COLUMNS = 4096  # Their Gram matrix takes 128 MB.
+_LONGEST_STEP = 4  # In scores. Far on the wrong side, a row has a gradient but almost no curvature.
+_MAX_DENSE_COLUMNS = 4096  # Their Gram matrix takes 128 MB.
 # Monotone in each argument, so that they give the loss no saddles.
 _LINKS = {"add", "subtract", "multiply", "divide", "negative", "exp", "expit", "logaddexp", "log1p"}
 
@@ -31,13 +30,13 @@ def _seed(node: Node) -> Node:
 
 
 def _is_linear_in(node: Node, variables: Sequence[Node]) -> bool:
-    slopes = gradient(node, variables, _seed(node), summed=True)
-    return set(variables).isdisjoint(ancestry(slopes))
+    jacobian = gradient(node, variables, _seed(node), summed=True)
+    return set(variables).isdisjoint(ancestry(jacobian))
 
 
 @graph_cache
 def linear_core(graph: RowGraph) -> RowGraph | None:
-    """The graph with any link, such as exp, counted as part of the loss; if the rest is linear."""
+    """Return the graph with any link, such as exp, counted as loss; None if the rest is curved."""
     moving, node = dependents(ancestry([graph.prediction]), graph.variables), graph.prediction
     is_rough = any(x.type != "float" or x.kind == "opaque" or is_step(x) for x in moving)
     if graph.loss.target == "none" or is_rough:
@@ -51,7 +50,7 @@ def linear_core(graph: RowGraph) -> RowGraph | None:
 
 
 def _with_squared_factors(roots: Sequence[Node], seed: Node) -> list[Node]:
-    """For roots that are linear in `seed`, the same sums with every factor squared."""
+    """Return sums that are linear in `seed`, with every factor of it squared."""
     order = ancestry(roots)
     linear, new = dependents(order, [seed]), {node: node for node in order}
     for node in (each for each in order if each in linear):
@@ -66,42 +65,42 @@ def _with_squared_factors(roots: Sequence[Node], seed: Node) -> list[Node]:
     return [new[root] for root in roots]
 
 
-def slope_and_curvature(graph: RowGraph) -> tuple[Any, Any]:
-    """Of a row's loss, in each output."""
+def loss_derivatives(graph: RowGraph) -> tuple[Traced, Traced]:
+    """Return the first and second derivatives of a row's loss in each output."""
     prediction, loss = Traced(graph.prediction), graph.loss
-    slope = Traced(gradient(graph.unweighted, [graph.prediction])[0])
+    first = Traced(gradient(graph.unweighted, [graph.prediction])[0])
     if isinstance(loss, Softmax):
         chance = loss.probability(prediction)
         curvature = chance * (1 - chance)
     else:
-        curvature = abs(Traced(gradient(slope.node, [graph.prediction])[0]))
+        curvature = abs(Traced(gradient(first.node, [graph.prediction])[0]))
     if loss.is_likelihood:
-        curvature = np.maximum(curvature, abs(slope) / _LONGEST_STEP)
-    return slope, curvature
+        curvature = lift(np.maximum(curvature, abs(first) / _LONGEST_STEP))
+    return first, curvature
 
 
-def _weighted(graph: RowGraph, value: Any) -> Node:
+def _weighted(graph: RowGraph, value: Traced | float) -> Node:
     return graph.weighted(build.broadcast(lift(value).node, graph.prediction.shape))
 
 
 @graph_cache
 def _column_sums(graph: RowGraph, by_curvature: bool) -> tuple[Node, ...]:
-    slope, curvature = slope_and_curvature(graph)
+    first, curvature = loss_derivatives(graph)
     seed = _seed(graph.prediction)
     plain = gradient(graph.prediction, graph.variables, seed, summed=True)
     weights = _weighted(graph, curvature if by_curvature else 1.0)
     if not weights.per_row:  # The sums were built for a seed that has rows.
         weights = (Traced(weights) + 0 * Traced(graph.target)).node
     sums = substitute([*plain, *_with_squared_factors(plain, seed)], {seed: weights})
-    by_row = (curvature, slope**2, abs(Traced(graph.unweighted)) / graph.prediction.size)
+    by_row = (curvature, first**2, abs(Traced(graph.unweighted)) / graph.prediction.size)
     totals = [build.total(Traced(_weighted(graph, each)).mean().node) for each in by_row]
     return (build.flattened(totals), *sums)
 
 
 def column_means(
-    objective: Objective, theta: np.ndarray, by_curvature: bool, **variables: Any
+    objective: Objective, theta: np.ndarray, by_curvature: bool, **variables: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Means over the rows: of (curvature, squared slope, loss), of each column, and of its square.
+    """Return the means of (curvature, squared gradient, loss), of each column, and of its square.
 
     The columns are weighted by the rows' weights, and if asked by the loss's curvature.
     """
@@ -112,14 +111,14 @@ def column_means(
 
 
 def _joined(sums: list[np.ndarray], count: int) -> np.ndarray:
-    """Each variable's sums, as means in the order of theta."""
+    """Return the variables' sums as means, in the order of theta."""
     flat = np.concatenate([each.ravel() for each in sums])
     flat /= count
     return flat
 
 
 def _output_axes(graph: RowGraph) -> list[int] | None:
-    """Each variable's axis over the outputs, if there are several and all have one."""
+    """Return each variable's axis over the outputs, if there are several and all have one."""
     outputs = graph.prediction.size
     if outputs == 1 or not all(outputs in node.shape for node in graph.variables):
         return None
@@ -127,7 +126,7 @@ def _output_axes(graph: RowGraph) -> list[int] | None:
 
 
 def places_by_output(objective: Objective) -> tuple[np.ndarray, np.ndarray]:
-    """The positions in theta with a row for each column, and the variable that owns each row."""
+    """Return the indices of theta with a row for each column, and the owner of each row."""
     layout, axes = objective.parameters, _output_axes(objective.graph)
     tables = [np.r_[layout.slices[each.name]].reshape(each.shape) for each in layout.moving]
     if axes is not None:
@@ -139,22 +138,22 @@ def places_by_output(objective: Objective) -> tuple[np.ndarray, np.ndarray]:
 
 @graph_cache
 def dense_gram(graph: RowGraph) -> tuple[list[int], Node | None]:
-    """Which variables have a column in every row, and the upper triangle of their products."""
+    """Return the variables that every row uses, and the upper triangle of their Gram matrix."""
     axes = _output_axes(graph)
-    slopes = gradient(graph.prediction, graph.variables)
+    jacobian = gradient(graph.prediction, graph.variables)
     if axes is not None:  # Each output has the same columns, so the first one's serve.
-        slopes = [
-            Traced(x)[(slice(None),) * a + (0,)].node for x, a in zip(slopes, axes, strict=True)
+        jacobian = [
+            Traced(x)[(slice(None),) * a + (0,)].node for x, a in zip(jacobian, axes, strict=True)
         ]
     dense = [
         position
-        for position, slope in enumerate(slopes)
-        if not any(x.kind == "scatter" and not x.detail.tiles for x in ancestry([slope]))
+        for position, block in enumerate(jacobian)
+        if not any(x.kind == "scatter" and not x.detail.tiles for x in ancestry([block]))
     ]
-    width = sum(slopes[position].size for position in dense)
-    if not 2 < width <= _MOST_DENSE_COLUMNS or (axes is None and graph.prediction.size > 1):
+    width = sum(jacobian[position].size for position in dense)
+    if not 2 < width <= _MAX_DENSE_COLUMNS or (axes is None and graph.prediction.size > 1):
         return [], None
-    columns = Traced(build.flattened([slopes[position] for position in dense]))
+    columns = Traced(build.flattened([jacobian[position] for position in dense]))
     centred = columns - Traced(variable(CENTRES, (width,)))
-    weight = Traced(_weighted(graph, slope_and_curvature(graph)[1])).mean()
+    weight = Traced(_weighted(graph, loss_derivatives(graph)[1])).mean()
     return dense, build.total(((weight * centred)[:, None] * centred).node, upper=True)

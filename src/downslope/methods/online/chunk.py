@@ -1,5 +1,6 @@
 """One chunk of a stream as a small problem: the past's parabola, the new losses and the penalty."""
 
+from collections import deque
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -9,16 +10,15 @@ import numpy as np
 from downslope.graph.interpret import evaluate
 from downslope.graph.nodes import ONE, Node, column, variable
 from downslope.graph.tracer import Traced
-from downslope.methods.lbfgs.search import Search
-from downslope.methods.lbfgs.space import Point
-from downslope.methods.lbfgs.sums import slope_and_curvature
+from downslope.methods.lbfgs.iteration import LBFGS, CurvaturePair, Evaluation
+from downslope.methods.lbfgs.sums import loss_derivatives
 from downslope.methods.newton.kinks import WIDTHS, is_piecewise_linear, rounded
 from downslope.methods.online.quadratic import Diagonal, Full, Parabola
 from downslope.problem.losses import Loss, Squared
 from downslope.problem.objective import RowGraph
 
 _TOLERANCE = 0.01  # In squared standard errors.
-_MOST_STEPS = 30
+_MAX_STEPS = 30
 _SHORT_ROW = 25  # Entries. Before any data, a score is then expected within five or so.
 _SURE_SCORE, _JUMP = 3, 20  # A typical row that scores their product is on another scale.
 _SIZED_ROWS = 10  # Fewer say little of the size of a column.
@@ -54,7 +54,7 @@ def _derivatives(loss: Loss, outputs: int) -> tuple[tuple[Node, ...], tuple[Node
     total = losses.sum(1) if losses.ndim > 1 else losses
     graph = RowGraph((), scores, target, ONE, loss, total.node)
     graph, gaps = rounded(graph) if is_piecewise_linear(graph) else (graph, ())
-    slope, curvature = slope_and_curvature(graph)
+    slope, curvature = loss_derivatives(graph)
     widths = variable(WIDTHS, (max(len(gaps), 1),))
     return (scores, target, widths), (graph.unweighted, slope.node, curvature.node)
 
@@ -62,7 +62,7 @@ def _derivatives(loss: Loss, outputs: int) -> tuple[tuple[Node, ...], tuple[Node
 class Chunk:
     """A landscape for `Search`, in the columns that are `touched`. The `past` counts its rows."""
 
-    low, high = -np.inf, np.inf
+    low, high = np.array(-np.inf), np.array(np.inf)
 
     def __init__(
         self, past: Past, touched: Any, X: Any, y: Any, weights: Any, goal: Goal, origin: Any
@@ -123,12 +123,11 @@ class Chunk:
         at_zero = np.clip(slope, -self.l1, self.l1)
         return np.where(position == 0, at_zero, -self.l1 * np.sign(position))
 
-    def _descend(self, position: np.ndarray) -> Point:
+    def _descend(self, position: np.ndarray) -> Evaluation:
         self._add_curvature()
         self._set_penalty()
         self.preconditioned = self.both.solver(self.l2)
-        self.start = self.at(position)
-        search = Search(self, np.inf, _MOST_STEPS)
+        search = LBFGS(self, self.at(position), np.inf, _MAX_STEPS)
         search.descend(_TOLERANCE * self.dispersion)
         if self.goal.loss.is_likelihood and search.steps > 2:
             self._evaluate(search.point.position)
@@ -198,7 +197,7 @@ class Chunk:
             )
         self.l1[-1] = self.l2[-1] = 0
 
-    def at(self, position: np.ndarray) -> Point:
+    def at(self, position: np.ndarray) -> Evaluation:
         if position is not self.evaluated:
             self._evaluate(position)
         step, pull = position - self.origin, self.l2 * position
@@ -208,13 +207,16 @@ class Chunk:
         if self.is_constrained:
             loss += (self.l1 * abs(position)).sum()
         slope = self.transposed @ (self.slopes * self.weights).T + self.earlier_slope + bend
-        return Point(position, float(loss), slope + pull)
+        return Evaluation(position, float(loss), slope + pull)
 
-    def measure(self, point: Point, passes: int, pairs: Any) -> None:
+    def precondition(self, gradient: np.ndarray) -> np.ndarray:
+        return self.preconditioned(gradient)
+
+    def refresh(self, point: Evaluation, steps: int, pairs: deque[CurvaturePair]) -> None:
         if self.goal.loss.is_likelihood:
             self.at(point.position)
             self._add_curvature()
             self.preconditioned = self.both.solver(self.l2)
 
-    def rounding(self, point: Point) -> float:
+    def rounding(self, point: Evaluation) -> float:
         return 1e-28 * float(np.vdot(self.both.diagonal() * point.position, point.position))

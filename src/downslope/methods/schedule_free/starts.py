@@ -14,12 +14,12 @@ from downslope.problem.parameters import Parameter, Parameters
 from downslope.problem.penalties import Penalty
 
 _SHARED_ROWS = 4096
-_JITTER = 0.1  # Of a unit: enough to leave a saddle in a few steps, too little to spoil a start.
-_LEAST_RANDOM = 16  # Fewer entries cannot be told from values that were chosen.
+_JITTER = 0.1  # Of a scale: enough to leave a saddle in a few steps, too little to spoil a start.
+_MIN_RANDOM = 16  # Fewer entries cannot be told from values that were chosen.
 
 
 def shared_start(objective: Objective, seed: int) -> np.ndarray:
-    """A parameter with no start gets the one value that best serves all of its entries."""
+    """Return a start in which a parameter without `init` has its best single value throughout."""
     layout, graph = objective.parameters, objective.traced or objective.graph
     start, given = layout.start.copy(), layout.inputs(layout.start)
     unknown = {
@@ -56,13 +56,13 @@ def _arrays(layout: Parameters) -> list[slice]:
 
 
 def without_symmetry(
-    objective: Objective, theta: np.ndarray, units: np.ndarray, rng: np.random.Generator
+    objective: Objective, theta: np.ndarray, scales: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Equal entries get equal gradients, so hidden units or factors would stay alike for ever."""
+    """Perturb constant arrays, whose entries would otherwise get equal gradients for ever."""
     layout, moved = objective.parameters, theta.copy()
     for array in _arrays(layout):
         if np.ptp(theta[array]) == 0:
-            moved[array] += _JITTER * units[array] * rng.uniform(-1, 1, array.stop - array.start)
+            moved[array] += _JITTER * scales[array] * rng.uniform(-1, 1, array.stop - array.start)
     moved = np.clip(moved, layout.low, layout.high)
     if np.array_equal(moved, theta):
         return theta
@@ -77,11 +77,11 @@ def without_symmetry(
 
 
 def without_random_draws(layout: Parameters, theta: np.ndarray) -> np.ndarray:
-    """With zeros for the arrays that look like noise around zero."""
+    """Return theta with zeros for the arrays that look like noise around zero."""
     cleared = theta.copy()
     for array in _arrays(layout):
         values = theta[array]
         is_centred = abs(values.mean()) < 4 * values.std() / np.sqrt(len(values))
-        if is_centred and len(values) >= _LEAST_RANDOM:
+        if is_centred and len(values) >= _MIN_RANDOM:
             cleared[array] = 0
     return np.clip(cleared, layout.low, layout.high)

@@ -11,13 +11,13 @@ from downslope.graph.nodes import Node, ancestry
 from downslope.methods.newton.kinks import has_corners, is_piecewise_linear
 from downslope.problem.objective import Objective, RowGraph
 
-_MOST_SHARED = 100  # More are layers, in which noisy steps do better than exact ones.
-_LOST = 5  # Times the typical group's loss. Chance alone seldom does that to ten rows or more.
+_MAX_SHARED = 100  # More are layers, in which noisy steps do better than exact ones.
+_POOR = 5  # Times the typical group's loss. Chance alone seldom does that to ten rows or more.
 
 
 @graph_cache
 def picks(graph: RowGraph) -> dict[Node, set[tuple[int, Node]]]:
-    """For each parameter, the axes along which rows pick entries, with the index that they use."""
+    """Return for each parameter the axes along which rows pick entries, and their indices."""
     found: dict[Node, set[tuple[int, Node]]] = {variable: set() for variable in graph.variables}
     for view in (node for node in ancestry([graph.prediction]) if node.kind == "view"):
         table = view.inputs[0]
@@ -34,18 +34,19 @@ def picks(graph: RowGraph) -> dict[Node, set[tuple[int, Node]]]:
 
 
 def has_smooth_tables(graph: RowGraph) -> bool:
+    """Return whether the objective is smooth and nearly all of its parameters are in tables."""
     model_alone = replace(graph, unweighted=graph.prediction)
     is_smooth = not has_corners(model_alone) and not is_piecewise_linear(graph)
     in_every_row = sum(node.size for node, picked in picks(graph).items() if not picked)
-    return is_smooth and any(picks(graph).values()) and in_every_row <= _MOST_SHARED
+    return is_smooth and any(picks(graph).values()) and in_every_row <= _MAX_SHARED
 
 
-def with_lost_groups_refitted(
+def with_poor_groups_refitted(
     objective: Objective, theta: np.ndarray, descend: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
-    """Of thousands of groups a few end in a poor minimum, such as a peak of no width.
+    """Restart groups that fit poorly from the median group's values, and keep the better result.
 
-    They start again from the typical group's values, and keep whichever fits them better.
+    Of thousands of groups a few end in a poor minimum, such as a peak of no width.
     """
     graph, layout = objective.graph, objective.parameters
     used = set().union(*picks(graph).values())
@@ -66,13 +67,13 @@ def with_lost_groups_refitted(
         return np.bincount(group, loss, count) / np.bincount(group, minlength=count)
 
     before, again = losses(theta), theta.copy()
-    lost, is_sound = before > _LOST * np.nanmedian(before), before <= np.nanmedian(before)
-    if not lost.any():
+    poor, is_sound = before > _POOR * np.nanmedian(before), before <= np.nanmedian(before)
+    if not poor.any():
         return theta
     for table in tables(again):
-        table[lost] = np.median(table[is_sound], axis=0)
+        table[poor] = np.median(table[is_sound], axis=0)
     again = descend(np.clip(again, layout.low, layout.high))
-    worse = lost & ~(losses(again) < before)
+    worse = poor & ~(losses(again) < before)
     for new, old in zip(tables(again), tables(theta), strict=True):
         new[worse] = old[worse]
     return again

@@ -9,49 +9,52 @@ import scipy.sparse
 
 from downslope.data.rows import is_sparse
 from downslope.data.used_columns import UsedColumns
-from downslope.methods.kmeans.search import Search
-from downslope.methods.kmeans.survey import Cloud, Position
+from downslope.methods.kmeans.assignment import ClusterData, Configuration
+from downslope.methods.kmeans.search import LocalSearch
 from downslope.problem.objective import Objective
 
 _GAIN = 1e-2  # Later chunks go on from here, so a chunk that brings no news takes one step.
-_MOST_STEPS = 30
+_MAX_STEPS = 30
 
 
 @dataclass(frozen=True)
-class Stream:
+class Coreset:
     """The points are the means of the clusters' parts, so that a cluster can still be split."""
 
-    position: Position
+    configuration: Configuration
     points: Any  # Sparse, if the last chunk was.
     weights: np.ndarray
     rng: np.random.Generator
 
     @classmethod
-    def starting_at(cls, centres: np.ndarray, weights: np.ndarray, seed: int) -> Stream:
+    def starting_at(cls, centres: np.ndarray, weights: np.ndarray, seed: int) -> Coreset:
         centres, rng = centres.astype(float), np.random.default_rng(seed)
         return cls(
-            Position.undivided(centres, rng.normal(size=centres.shape)), centres, weights, rng
+            Configuration.undivided(centres, rng.normal(size=centres.shape)), centres, weights, rng
         )
 
-    def after(self, X: Any, weights: np.ndarray | None, pose: Callable[..., Objective]) -> Stream:
-        """`pose(rows, centres, weights)` gives the k-means objective."""
+    def after(self, X: Any, weights: np.ndarray | None, pose: Callable[..., Objective]) -> Coreset:
+        """Learn from a chunk. `pose(rows, centres, weights)` gives the k-means objective."""
         rows = self._pooled(X)
         weights = np.concatenate(
             [np.ones(X.shape[0]) if weights is None else weights, self.weights]
         )
-        used = UsedColumns(rows, self.position.centres)
-        start = self.position.converted(used.narrow)
-        cloud = Cloud.of(pose(used.narrow(rows), start.centres, weights))
-        search = Search(cloud, self.rng.normal(size=start.centres.shape))
-        clusters = search.settle(start, _GAIN, _MOST_STEPS)
+        used = UsedColumns(rows, self.configuration.centres)
+        start = self.configuration.converted(used.narrow)
+        data = ClusterData.of(pose(used.narrow(rows), start.centres, weights))
+        search = LocalSearch(data, self.rng.normal(size=start.centres.shape))
+        clusters = search.settle(start, _GAIN, _MAX_STEPS)
 
-        survey = clusters.survey
-        held = np.nonzero(survey.weights)
-        points = survey.centres[held[0]] + survey.offsets[held] / survey.weights[held][:, None]
-        return Stream(
-            clusters.next_position((), search.normals).converted(used.widen),
+        statistics = clusters.statistics
+        held = np.nonzero(statistics.weights)
+        points = (
+            statistics.centres[held[0]]
+            + statistics.offsets[held] / statistics.weights[held][:, None]
+        )
+        return Coreset(
+            clusters.next_configuration((), search.normals).converted(used.widen),
             used.widen(scipy.sparse.csr_array(points)) if is_sparse(X) else points,
-            survey.weights[held] * weights.sum(),
+            statistics.weights[held] * weights.sum(),
             self.rng,
         )
 

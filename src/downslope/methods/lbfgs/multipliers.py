@@ -1,7 +1,7 @@
-"""Losses made of straight pieces, by the method of multipliers.
+"""Piecewise linear losses, by the method of multipliers (Bertsekas, 1982).
 
-Each corner is rounded off, and moved for each row until the rounding's slope there is one that the
-true corner could have. So the corners can stay wide, and the descents short.
+Each nonsmooth point is smoothed, and shifted for each row until the smoothed loss has a gradient
+there that is a subgradient of the true loss. So the smoothing can stay wide, and descents short.
 """
 
 from dataclasses import replace
@@ -15,31 +15,32 @@ from downslope.graph.gradient import gradient
 from downslope.graph.nodes import Node, ancestry, column, dependents, variable
 from downslope.graph.rewrite import rebuild
 from downslope.graph.tracer import Traced
-from downslope.methods.lbfgs.search import Ending, Search
-from downslope.methods.lbfgs.space import Space
+from downslope.methods.lbfgs.coordinates import Coordinates
+from downslope.methods.lbfgs.iteration import LBFGS
 from downslope.methods.newton.kinks import WIDTHS, Sharpening, rounded
+from downslope.methods.termination import Ending
 from downslope.problem.objective import Objective, RowGraph
 
-_HALF_WIDTH = variable("half the width of corners")
+_HALF_WIDTH = variable("half the smoothing width")
 _NARROWING = 2  # When the multipliers alone do not halve the gap.
 _FAR_OFF = 10  # Times the present loss.
 _DESCENT_SHARE = 0.1  # Of the duality gap, which one descent may leave undone.
 
 
-class Corner(NamedTuple):
+class _NonsmoothPoint(NamedTuple):
     multiplier: Node  # From -1 to 1: the slope of |difference| that a row is given at zero.
     difference: Node  # Between the two sides that meet there.
-    factor: Node  # The loss's slope in the corner's value.
+    factor: Node  # The loss's slope in the value there.
 
 
 @graph_cache
-def _shifted(graph: RowGraph) -> tuple[RowGraph, list[Corner]]:
-    """The graph with each corner moved by its multiplier times half the width."""
+def _shifted(graph: RowGraph) -> tuple[RowGraph, list[_NonsmoothPoint]]:
+    """Return the graph with each nonsmooth point moved by its multiplier times half the width."""
     order = ancestry([graph.unweighted])
     moving = dependents(order, [graph.prediction]) - {graph.prediction}
     choices = ("absolute", "maximum", "minimum", "where")
     found = [x for x in order if x in moving and x.kind == "map" and x.detail in choices]
-    new, corners = {node: node for node in order}, list[Corner]()
+    new, points = {node: node for node in order}, list[_NonsmoothPoint]()
     for node in (each for each in order if each in moving and each.type == "float"):
         new[node] = rebuild(node, new)
         if node in found:
@@ -48,65 +49,64 @@ def _shifted(graph: RowGraph) -> tuple[RowGraph, list[Corner]]:
             middle, difference = (first + last) / 2, last - first
             upward = 2 * (Traced(new[node]) >= middle) - 1 if node.detail == "where" else 1
             upward = -1 if node.detail == "minimum" else upward
-            multiplier = column(f"`multipliers {len(corners)}`", node.shape)
+            multiplier = column(f"`multipliers {len(points)}`", node.shape)
             moved = abs(difference + Traced(_HALF_WIDTH) * Traced(multiplier))
             new[node] = (middle + upward * moved / 2).node
             (factor,) = gradient(graph.unweighted, [node])
-            corners.append(Corner(multiplier, difference.node, factor))
-    return replace(graph, unweighted=new[graph.unweighted]), corners
+            points.append(_NonsmoothPoint(multiplier, difference.node, factor))
+    return replace(graph, unweighted=new[graph.unweighted]), points
 
 
-class Corners:
+class AugmentedLagrangian:
     """`smooth` is the objective to descend on, and `variables` are further inputs of its graph."""
 
     def __init__(self, objective: Objective, theta: np.ndarray) -> None:
         self.objective, rows = objective, objective.rows
-        shifted, self.corners = _shifted(objective.graph)
+        shifted, self.points = _shifted(objective.graph)
         graph, gaps = rounded(shifted)
         self.columns = {
-            x.multiplier.detail: np.zeros((rows.count, *x.multiplier.shape)) for x in self.corners
+            x.multiplier.detail: np.zeros((rows.count, *x.multiplier.shape)) for x in self.points
         }
         with_multipliers = Rows({**rows.columns, **self.columns}, rows.count)
         self.smooth = replace(objective, graph=graph, rows=with_multipliers, passes={})
-        self.gauge = Sharpening(objective, theta)
-        self.half_width = np.array(self.gauge.widths_holding(theta, 0.5).max())
+        self.smoothing = Sharpening(objective, theta)
+        self.half_width = np.array(self.smoothing.widths_holding(theta, 0.5).max())
         self.widths = np.full(len(gaps), 2 * self.half_width)
         self.variables = {WIDTHS: self.widths, _HALF_WIDTH.detail: self.half_width}
 
-    def descend(self, search: Search, space: Space, tolerance: float) -> Ending:
-        """Until the duality gap is within a relative `tolerance`."""
-        gap = opening = abs(self.objective.value(space.theta_of(search.point.position)))
+    def descend(self, lbfgs: LBFGS, coordinates: Coordinates, tolerance: float) -> Ending:
+        """Alternate descents and updates until the duality gap is within a relative `tolerance`."""
+        gap = opening = abs(self.objective.value(coordinates.theta_of(lbfgs.point.position)))
         widest, is_first = float(self.half_width), True
         rounding = 1e-13 * opening
         while gap:
             before = gap
-            # Narrow corners make every step short, so a small gain then proves less.
-            ending = search.descend(_DESCENT_SHARE * before * float(self.half_width / widest))
-            if ending != "converged":
+            # Narrow smoothing makes every step short, so a small gain then proves less.
+            ending = lbfgs.descend(_DESCENT_SHARE * before * float(self.half_width / widest))
+            if ending is not Ending.CONVERGED:
                 return ending
-            theta = space.theta_of(search.point.position)
+            theta = coordinates.theta_of(lbfgs.point.position)
             loss, gap = abs(self.objective.value(theta)), self._update_multipliers(theta)
             if max(gap, _DESCENT_SHARE * before) <= tolerance * loss + rounding or not loss:
                 break
             narrowing, size = _NARROWING if gap > before / 2 else 1.0, before / 10
-            if (
-                is_first and loss < opening / _FAR_OFF
-            ):  # The widths were those of an offset, now gone.
-                typical = min(self.gauge.widths_holding(theta, 0.5).max(), widest)
-                narrowing, widest, opening = self.half_width / typical, typical, loss
+            if is_first and loss < opening / _FAR_OFF:
+                # The width was that of an offset in the residuals, which is now gone.
+                typical = min(self.smoothing.widths_holding(theta, 0.5).max(), widest)
+                narrowing, widest, opening = float(self.half_width / typical), typical, loss
                 gap = size = before = loss
             else:
                 is_first = False
             self.widths /= narrowing
             self.half_width /= narrowing
             gap = float(np.clip(gap, size, before))
-            search.point = space.at(search.point.position)
-        return "converged"
+            lbfgs.point = lbfgs.problem.at(lbfgs.point.position)
+        return Ending.CONVERGED
 
     def _update_multipliers(self, theta: np.ndarray) -> float:
-        """Returns how far the losses lie above the lines that have the multipliers as slopes."""
+        """Take a step of dual ascent, and return the duality gap."""
         smooth, gap, columns = self.smooth, 0.0, {}
-        for multiplier, difference, factor in self.corners:
+        for multiplier, difference, factor in self.points:
             nodes = [difference, smooth.graph.weighted(factor)]
             differences, factors = smooth.by_row(nodes, theta, **self.variables)
             moved = self.columns[multiplier.detail] + differences / self.half_width

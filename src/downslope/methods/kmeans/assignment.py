@@ -1,27 +1,27 @@
 """The passes that k-means makes over rows.
 
-A survey gives each row to its nearest centre, and to one of four parts of that cluster. The parts'
-sums give Lloyd's step, and also tell how much it would gain to split the cluster in two.
+The assignment step gives each row to its nearest centre, and to one of four parts of that cluster.
+The parts' sums give Lloyd's step, and also tell what it would gain to split the cluster in two.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from downslope.graph import build
 from downslope.graph.nodes import Node, constant
-from downslope.graph.tracer import Traced
-from downslope.methods.kmeans.points import Point, binned, entry, given, nearest, point_of
+from downslope.graph.tracer import Traced, lift
+from downslope.methods.kmeans.points import RowPoint, binned, entry, given, nearest, point_of
 from downslope.problem.objective import Objective
 
 PARTS = 4
 """Far behind the cluster's divider, behind it, ahead of it, and far ahead."""
 
 
-class Position(NamedTuple):
+class Configuration(NamedTuple):
     """The centres, each with a plane that divides its cluster."""
 
     centres: np.ndarray
@@ -30,17 +30,17 @@ class Position(NamedTuple):
     far: np.ndarray  # The squared distance from the centre beyond which a row is far.
 
     @classmethod
-    def undivided(cls, centres: np.ndarray, normals: np.ndarray) -> Position:
+    def undivided(cls, centres: np.ndarray, normals: np.ndarray) -> Configuration:
         return cls(centres, normals, centres, np.full(len(centres), np.inf))
 
-    def converted(self, convert: Callable[[np.ndarray], np.ndarray]) -> Position:
-        """In other columns."""
-        return Position(
+    def converted(self, convert: Callable[[np.ndarray], np.ndarray]) -> Configuration:
+        """Return the same in other columns."""
+        return Configuration(
             convert(self.centres), convert(self.normal), convert(self.through), self.far
         )
 
 
-class Survey(NamedTuple):
+class AssignmentStatistics(NamedTuple):
     """Means over the rows, for each part of each cluster."""
 
     centres: np.ndarray
@@ -50,12 +50,12 @@ class Survey(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _survey_sums(point: Point, weight: Node, k: int) -> tuple[Node, ...]:
+def _assignment_sums(point: RowPoint, weight: Node, k: int) -> tuple[Node, ...]:
     own, share = nearest(point, k), Traced(weight)
     normal = entry(given("normal", k, point.width), own.label, *point.positions)
     ahead = (own.offset * normal).sum() > entry(given("level", k), own.label)
     far = own.squared_distance > entry(given("far", k), own.label)
-    number: Any = np.where(ahead, np.where(far, 3, 2), np.where(far, 0, 1))
+    number = lift(np.where(ahead, np.where(far, 3, 2), np.where(far, 0, 1)))
     place = (own.label, build.apply("clamp", number.node, constant(PARTS)))
     return (
         binned(share, (k, PARTS), *place),
@@ -65,17 +65,17 @@ def _survey_sums(point: Point, weight: Node, k: int) -> tuple[Node, ...]:
 
 
 @dataclass(frozen=True)
-class Cloud:
+class ClusterData:
     """An objective's rows, seen as points to be shared among `k` centres."""
 
     objective: Objective
-    point: Point
+    point: RowPoint
     k: int
     origin: np.ndarray | None  # Without one, a row is measured from its centre.
     labels: np.ndarray | None = None  # Each pass fills it with the rows' clusters.
 
     @classmethod
-    def of(cls, objective: Objective) -> Cloud:
+    def of(cls, objective: Objective) -> ClusterData:
         point, layout = point_of(objective.rows, list(objective.model.shapes)), objective.parameters
         origin = point.origin(lambda nodes: objective.sums(nodes)(layout.start), objective.count)
         return cls(objective, point, layout.size // point.width, origin)
@@ -84,19 +84,20 @@ class Cloud:
     def count(self) -> int:
         return self.objective.count
 
-    def on(self, objective: Objective) -> Cloud:
+    def on(self, objective: Objective) -> ClusterData:
         return replace(self, objective=objective)
 
     def rounded(self, centres: np.ndarray) -> np.ndarray:
-        """The centres as the engine will see them."""
+        """Return the centres as the engine will see them."""
         return centres.astype(self.objective.engine.dtype, copy=False).astype(float, copy=False)
 
-    def survey(self, position: Position) -> Survey:
-        centres = self.rounded(position.centres)
+    def statistics(self, configuration: Configuration) -> AssignmentStatistics:
+        """Assign each row to a centre and a part, in one pass."""
+        centres = self.rounded(configuration.centres)
         anchors = centres if self.origin is None else self.origin
-        level = np.vecdot(position.through - anchors, position.normal)
-        weights, offsets, losses = self._surveying(
-            centres, normal=position.normal, level=level, far=position.far
+        level = np.vecdot(configuration.through - anchors, configuration.normal)
+        weights, offsets, losses = self._assigning(
+            centres, normal=configuration.normal, level=level, far=configuration.far
         )
         if not np.isfinite(losses.sum()):
             raise ValueError("The squared distances between rows overflow. Use larger units.")
@@ -104,23 +105,23 @@ class Cloud:
             gaps = self.origin - centres
             for part in range(PARTS):
                 offsets[:, part] += weights[:, part, None] * gaps
-        return Survey(centres, weights, offsets, losses)
+        return AssignmentStatistics(centres, weights, offsets, losses)
 
     def assign(self, centres: np.ndarray) -> tuple[np.ndarray, float]:
-        """Each cluster's share of the weight, and the mean loss."""
+        """Return each cluster's share of the weight, and the mean loss."""
         nodes = nearest(self.point, self.k).totals(self.objective.graph.weight)
         weights, loss = self._means(nodes)(centres)
         return weights, float(loss)
 
     @cached_property
-    def _surveying(self) -> Callable[..., list[np.ndarray]]:
-        return self._means(_survey_sums(self.point, self.objective.graph.weight, self.k))
+    def _assigning(self) -> Callable[..., list[np.ndarray]]:
+        return self._means(_assignment_sums(self.point, self.objective.graph.weight, self.k))
 
     def _means(self, nodes: tuple[Node, ...]) -> Callable[..., list[np.ndarray]]:
         sums = self.objective.sums(*nearest(self.point, self.k).labelling(nodes, self.labels))
         origin, count = self.origin, self.count
 
-        def means(centres: np.ndarray, **more: Any) -> list[np.ndarray]:
+        def means(centres: np.ndarray, **more: np.ndarray) -> list[np.ndarray]:
             results = sums(centres.ravel(), centres=centres, origin=origin, **more)
             return [np.divide(each, count, out=each) for each in results]
 

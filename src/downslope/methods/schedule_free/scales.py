@@ -1,8 +1,8 @@
-"""Each parameter's unit: the change in it that matters to the predictions.
+"""Estimates each parameter's scale: the change in it that matters to the predictions.
 
-A random change of one unit in every entry of an array moves the predictions by about the size of
+A random change of one scale in every entry of an array moves the predictions by about the size of
 their errors, or else is as far as the model stays roughly linear in that array.
-Steps in these units do not depend on those of the data.
+Steps in these scales do not depend on those of the data.
 """
 
 import numpy as np
@@ -14,28 +14,31 @@ from downslope.graph.nodes import Node, column
 from downslope.graph.tracer import Traced
 from downslope.methods.newton.curvature import dependence
 from downslope.methods.schedule_free.tables import picks
+from downslope.problem.losses import Bernoulli, LogPoisson
 from downslope.problem.objective import Objective, RowGraph
 from downslope.problem.reading import TARGET
 
 _SAMPLE = 512
 _SIGNS = "random signs"
-_DRAWS, _FINAL_DRAWS = 2, 12  # Units need only be right to within a factor of two or so.
-_MOST_ROUNDS = 12
-_SHAKE = 0.3  # Of a unit. Slopes are measured nearby, since at a saddle they all vanish.
-_MOST_CHANGE = 1e3  # Of a unit in one round: a slope far from the point says little about it.
-_BEND = 0.6  # The share of an effect that a straight line may miss. A rectifier's is about half.
-_SHRINK, _MOST_SHRINKS = 4.0, 16
+_DRAWS, _FINAL_DRAWS = 2, 12  # Scales need only be right to within a factor of two or so.
+_MAX_ROUNDS = 12
+_PERTURBATION = 0.3  # Of a scale. The Jacobian is measured nearby, since it vanishes at a saddle.
+_MAX_CHANGE = 1e3  # Of a scale in one round: a derivative far from the point says little about it.
+_NONLINEARITY = (
+    0.6  # The share of an effect that a straight line may miss. A rectifier's is about half.
+)
+_SHRINK, _MAX_SHRINKS = 4.0, 16
 
 
 @graph_cache
-def _signed_slopes(graph: RowGraph) -> tuple[Node, ...]:
-    """Under random signs, the square of a sum over rows has the mean of the sum of squares."""
+def _jacobian_probe(graph: RowGraph) -> tuple[Node, ...]:
+    """Return Jᵀs for random signs s, whose square estimates the diagonal of JᵀJ (Hutchinson)."""
     signed = Traced(graph.prediction) * Traced(column(_SIGNS, graph.prediction.shape))
     return tuple(gradient(graph.weighted(signed.node), graph.variables, summed=True))
 
 
 def _smoothed(squares: np.ndarray, picked: set[tuple[int, Node]]) -> np.ndarray:
-    """A product of one factor for each axis. A sample says nothing of single rows of a table."""
+    """Approximate by one factor for each axis, but for axes whose entries a sample may miss."""
     overall = squares.mean()
     if not 0 < overall < np.inf:
         return np.full(squares.shape, overall)
@@ -47,8 +50,8 @@ def _smoothed(squares: np.ndarray, picked: set[tuple[int, Node]]) -> np.ndarray:
     return smooth
 
 
-class Gauge:
-    """Measures units on a sample of the rows."""
+class ScaleEstimator:
+    """Measures scales on a sample of the rows."""
 
     def __init__(self, objective: Objective, rng: np.random.Generator) -> None:
         self.layout, self.rng, self.graph = objective.parameters, rng, objective.graph
@@ -57,29 +60,33 @@ class Gauge:
         self.signs, self.outputs = np.empty((2, rows.count, *self.graph.prediction.shape))
         self.target = np.ravel(rows.columns.get(TARGET, ()))
         sample = objective.on(Rows({**rows.columns, _SIGNS: self.signs}, rows.count))
-        self.slopes = sample.sums(_signed_slopes(self.graph))
+        self.probe = sample.sums(_jacobian_probe(self.graph))
         self.predict = sample.sums([self.graph.prediction], [self.outputs])
 
-    def units(self, theta: np.ndarray) -> np.ndarray:
-        """Slopes and units depend on each other, as in a product, so they are found in turns."""
+    def at(self, theta: np.ndarray) -> np.ndarray:
+        """Return the scales at `theta`, by iteration: in a product, each depends on the others."""
         error = self.typical_error(theta)
-        units = self._implied(theta, np.zeros_like(theta), error, _DRAWS)
-        units = self._within_reach(theta, np.where((units > 0) & (units < np.inf), units, 1.0))
+        scales = self._implied(theta, np.zeros_like(theta), error, _DRAWS)
+        scales = self._within_linear_range(
+            theta, np.where((scales > 0) & (scales < np.inf), scales, 1.0)
+        )
         # Arrays in which the model is linear take up the target's scale first. If an earlier
         # layer shared it, its activations would hardly bend, or never unbend.
         is_linear = np.repeat(
             ~dependence(self.graph).diagonal(), [x.size for x in self.layout.moving]
         )
         for share in (is_linear / 2, 0.5):
-            for _ in range(_MOST_ROUNDS):
-                before, change = units, self._change(theta, units, error, _DRAWS)
-                units = self._within_reach(theta, units * change**share)
-                if all(0.6 < np.median(units[x] / before[x]) < 1.7 for x in self.arrays):
+            for _ in range(_MAX_ROUNDS):
+                before, change = scales, self._change(theta, scales, error, _DRAWS)
+                scales = self._within_linear_range(theta, scales * change**share)
+                if all(0.6 < np.median(scales[x] / before[x]) < 1.7 for x in self.arrays):
                     break
-        return self._within_reach(theta, units * self._change(theta, units, error, _FINAL_DRAWS))
+        return self._within_linear_range(
+            theta, scales * self._change(theta, scales, error, _FINAL_DRAWS)
+        )
 
-    def centred(self, theta: np.ndarray) -> np.ndarray:
-        """With an intercept that takes up the target's offset, which would distort all else."""
+    def with_intercept_fitted(self, theta: np.ndarray) -> np.ndarray:
+        """Move an intercept to take up the target's offset, which would distort all else."""
         if not self.graph.loss.of_residual:
             return theta
         here = self._outputs_at(theta)
@@ -96,10 +103,10 @@ class Gauge:
         return theta
 
     def typical_error(self, theta: np.ndarray) -> float:
-        """On the scale of the predictions. Scores and probabilities have a scale of their own."""
+        """Return the size of the predictions' errors. Scores and probabilities have a fixed one."""
         loss = self.graph.loss
-        if loss.target in ("classes", "two classes") or loss.name == "log_poisson":
-            return 0.25 if loss.name == "bernoulli" else 1.0
+        if loss.target in ("classes", "two classes") or isinstance(loss, LogPoisson):
+            return 0.25 if isinstance(loss, Bernoulli) else 1.0
         outputs = self._outputs_at(theta)
         errors = outputs - (self.target if len(self.target) == len(outputs) else outputs.mean())
         errors = errors[np.isfinite(errors)]
@@ -109,48 +116,50 @@ class Gauge:
         self.predict(np.clip(theta, self.layout.low, self.layout.high))
         return self.outputs.flatten()
 
-    def _shake(self, units: np.ndarray) -> np.ndarray:
-        return units * self.rng.uniform(-_SHAKE, _SHAKE, len(units))
+    def _perturbation(self, scales: np.ndarray) -> np.ndarray:
+        return scales * self.rng.uniform(-_PERTURBATION, _PERTURBATION, len(scales))
 
-    def _within_reach(self, theta: np.ndarray, units: np.ndarray) -> np.ndarray:
-        """Shrink each array's units until a shake has about twice the effect of half of it."""
-        units = units.copy()
+    def _within_linear_range(self, theta: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        """Shrink each array's scales until the effect of a perturbation is about linear."""
+        scales = scales.copy()
         blank = [array for array in self.arrays if not theta[array].any()]
         for array in self.arrays:
             base = theta.copy()
             for other in (x for x in blank if x != array):  # Zeros would hide its effect.
-                base[other] = self._shake(units[other])
+                base[other] = self._perturbation(scales[other])
             here = self._outputs_at(base)
             finite = np.isfinite(here)
             step = np.zeros_like(theta)
-            step[array] = 3 * self._shake(units[array])
+            step[array] = 3 * self._perturbation(scales[array])
             far = (self._outputs_at(base + step) - here)[finite]
-            for _ in range(_MOST_SHRINKS):
+            for _ in range(_MAX_SHRINKS):
                 step /= _SHRINK
                 near = (self._outputs_at(base + step) - here)[finite]
-                bend = np.linalg.norm(far - _SHRINK * near)
-                if bend <= _BEND * _SHRINK * np.linalg.norm(near) < np.inf:
+                missed = np.linalg.norm(far - _SHRINK * near)
+                if missed <= _NONLINEARITY * _SHRINK * np.linalg.norm(near) < np.inf:
                     break
-                units[array] /= _SHRINK
+                scales[array] /= _SHRINK
                 far = near
-        return units
+        return scales
 
-    def _change(self, theta: np.ndarray, units: np.ndarray, error: float, draws: int) -> np.ndarray:
-        ratio = self._implied(theta, units, error, draws) / units
-        ratio = np.where(ratio == np.inf, 1, np.nan_to_num(ratio))  # No slope, or an overflow.
-        return np.clip(ratio, 1 / _MOST_CHANGE, _MOST_CHANGE)
+    def _change(
+        self, theta: np.ndarray, scales: np.ndarray, error: float, draws: int
+    ) -> np.ndarray:
+        ratio = self._implied(theta, scales, error, draws) / scales
+        ratio = np.where(ratio == np.inf, 1, np.nan_to_num(ratio))  # No effect, or an overflow.
+        return np.clip(ratio, 1 / _MAX_CHANGE, _MAX_CHANGE)
 
     def _implied(
-        self, theta: np.ndarray, units: np.ndarray, error: float, draws: int
+        self, theta: np.ndarray, scales: np.ndarray, error: float, draws: int
     ) -> np.ndarray:
-        """The units that follow from the slopes at points within `units` of theta."""
+        """Return the scales that follow from the Jacobian at points within `scales` of theta."""
         layout, picked = self.layout, picks(self.graph)
         squares = [np.zeros(each.shape) for each in layout.moving]
         for _ in range(draws):
             self.signs[...] = self.rng.choice([-1.0, 1.0], self.signs.shape)
-            nearby = np.clip(theta + self._shake(units), layout.low, layout.high)
-            for total, slope in zip(squares, self.slopes(nearby), strict=True):
-                total += slope**2 / (draws * self.signs.size)
+            nearby = np.clip(theta + self._perturbation(scales), layout.low, layout.high)
+            for total, probe in zip(squares, self.probe(nearby), strict=True):
+                total += probe**2 / (draws * self.signs.size)
         effects = [
             np.ravel(_smoothed(total, picked[variable]) * total.size)
             for total, variable in zip(squares, layout.variables, strict=True)

@@ -1,20 +1,20 @@
-"""First centres, drawn from a sample of the rows."""
+"""Draws the first centres from a sample, as in k-means++ (Arthur and Vassilvitskii, 2007)."""
 
 import numpy as np
 
 from downslope.data.rows import is_sparse
 from downslope.graph.nodes import ONE
+from downslope.methods.kmeans.assignment import ClusterData
 from downslope.methods.kmeans.model import coordinates
 from downslope.methods.kmeans.points import nearest
-from downslope.methods.kmeans.survey import Cloud
 
 # k-means++ draws one centre at a time. Adding this share in each round needs only log(k) rounds,
 # and swaps mend the few places that get two centres.
 _GROWTH = 0.5
 
 
-def draw_centres(sample: Cloud, rng: np.random.Generator, spread: bool) -> np.ndarray:
-    """Rows drawn by weight and, to `spread` them, by squared distance from the earlier ones."""
+def draw_centres(sample: ClusterData, rng: np.random.Generator, spread: bool) -> np.ndarray:
+    """Draw rows by weight and, to `spread` them, by squared distance from the earlier ones."""
     objective, k = sample.objective, sample.k
     theta, weight = objective.parameters.start, objective.graph.weight
     weights = np.ones(sample.count) if weight is ONE else objective.by_row([weight], theta)[0]
@@ -33,7 +33,7 @@ def draw_centres(sample: Cloud, rng: np.random.Generator, spread: bool) -> np.nd
     return centres
 
 
-def _points(sample: Cloud, positions: np.ndarray) -> np.ndarray:
+def _points(sample: ClusterData, positions: np.ndarray) -> np.ndarray:
     columns = sample.objective.rows.columns
     points = coordinates([columns[name][positions] for name in sample.objective.model.shapes])
     return points.toarray() if is_sparse(points) else points
