@@ -7,6 +7,7 @@ import os
 import pickle
 import zipfile
 
+import astropy.units as u
 import numpy as np
 import pytest
 import scipy.sparse
@@ -25,6 +26,7 @@ x, z = rng.uniform(0, 4, 120), rng.normal(size=120)
 group = rng.choice(["a", "b", "c d"], 120)
 y = 3 * np.exp(-0.7 * x) + 1 + rng.normal(0, 0.05, 120)
 TABLE = {"x": x, "Z": z, "group": group, "y": y, "up": z + rng.normal(size=120) > 0, "w": 1 + x}
+MONTHLY = TABLE | {"month": rng.choice([5, 6, 9], 120)}
 X = np.column_stack([x, z])
 
 
@@ -65,6 +67,8 @@ CASES = {
     "function": (decay, x, {"y": y, "method": ds.Adam(0.01, epochs=50, record="all")}),
     "float32": (decay, TABLE, {"y": "y", "dtype": np.float32}),
     "indexed": (by_group, TABLE, {"y": "y"}),
+    "whole-number levels": ("y ~ m[month] + a*x", MONTHLY, {}),
+    "a function of them": (by_group, MONTHLY | {"group": MONTHLY["month"]}, {"y": "y"}),
     "untraceable": (untraceable, x, {"y": y}),
     "sparse": (product, scipy.sparse.csr_array(X), {"y": y, "init": {"w": np.zeros(2)}}),
 }
@@ -142,6 +146,15 @@ def test_a_file_of_each_version_loads_and_resumes(version):
     assert np.mean((fit.predict(ROWS) - ROWS["y"]) ** 2) == pytest.approx(fit.loss)
     unbroken = sample_fit(epochs=10)
     assert fit.resume(ROWS, epochs=5).params == pytest.approx(unbroken.params, rel=1e-9)
+
+
+def test_a_loaded_fit_knows_its_levels_and_units(path):
+    ds.fit("y ~ m[month]", {"month": [5, 5, 9, 9], "y": [1, 3, 7, 9]}).save(path)
+    assert ds.load(path).predict({"month": [9, 5]}) == pytest.approx([8, 2])
+    with pytest.raises(ValueError, match="has not seen"):
+        ds.load(path).predict({"month": [1]})
+    ds.fit("y ~ a*x", {"x": [1, 2] * u.km, "y": [2, 4]}).save(path)
+    assert ds.load(path).predict({"x": [500] * u.m}) == pytest.approx([1])
 
 
 def test_the_keys_change_only_with_the_version(path):
@@ -237,6 +250,8 @@ def test_a_newer_file_asks_for_an_upgrade(path):
         (["model", "output_shape"], [10**12]),
         (["model", "levels", "site"], ["north"]),
         (["model", "loss"], "logit"),
+        (["version"], 0),
+        (["version"], 2),
         (["solution", "bookmark", "position"], -4),
         (["solution", "status"], "fine"),
         (["solution", "loss"], 10**400),

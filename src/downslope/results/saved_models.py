@@ -45,6 +45,8 @@ def saved_model(model: Model, theta: np.ndarray) -> SavedModel:
         untraced=model.untraced,
         mixes_rows=model.mixes_rows,
         indexed_by=model.indexed_by,
+        units=model.units,
+        notes=model.notes,
     )
 
 
@@ -76,6 +78,7 @@ def _saved_definition(model: Model, theta: np.ndarray) -> SavedDefinition:
         columns=[],
         constants={},
         outputs=None,
+        by_level=dict(getattr(definition, "by_level", {})),
     )
     if isinstance(definition, FormulaModel):
         used = {*definition.target_columns.values(), *(x.column for x in saved.sources.values())}
@@ -120,6 +123,8 @@ def read_model(record: SavedModel, theta: np.ndarray, function: Callable[..., An
     saved, layout = record.definition, _layout(record.parameters, theta)
     loss = as_loss(rebuilt(record.loss))
     definition = _definition(saved, layout, function)
+    if isinstance(definition, FormulaModel | FunctionModel):
+        definition.by_level = saved.by_level
     model = Model(
         definition=definition,
         parameters=layout,
@@ -134,6 +139,8 @@ def read_model(record: SavedModel, theta: np.ndarray, function: Callable[..., An
         untraced=record.untraced,
         mixes_rows=record.mixes_rows,
         indexed_by=record.indexed_by,
+        units=record.units,
+        notes=record.notes,
     )
     require(_saved_sources(definition.sources) == saved.sources, "the list of columns")
     _check(model)
@@ -161,6 +168,8 @@ def _check(model: Model) -> None:
     counts = {"two classes": (2,), "classes": model.output_shape}.get(model.loss.target, (0,))
     require((len(model.classes or ()),) == counts, "the list of classes")
     require(model.levels.keys() <= model.shapes.keys(), "the list of levels")
+    for name, inputs in getattr(model.definition, "by_level", {}).items():
+        require(name in model.parameters.places and model.levels.keys() >= {*inputs}, "an index")
     for name, (_, shape) in model.parameters.places.items():
         require(tuple(map(len, model.entry_labels(name, shape))) == shape, "the list of levels")
 

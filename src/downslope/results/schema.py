@@ -30,6 +30,7 @@ class SavedDefinition:
     columns: list[str]  # Those that it uses, in the table's order.
     constants: dict[str, float]
     outputs: np.ndarray | None  # A function's values on made-up inputs.
+    by_level: dict[str, tuple[str, ...]]  # By parameter, the whole-number inputs that are levels.
 
 
 @dataclass(kw_only=True)
@@ -63,6 +64,8 @@ class SavedModel:
     untraced: str | None
     mixes_rows: bool
     indexed_by: dict[str, str]
+    units: dict[str, str] | None
+    notes: tuple[str, ...]
 
 
 @dataclass(kw_only=True)
@@ -135,8 +138,14 @@ class SavedFit:
     setup: dict[str, Json]
 
 
+def _to_version_2(document: dict[str, Json]) -> None:
+    """In version 1, whole numbers that indexed a parameter were positions, and units were lost."""
+    document["model"]["definition"]["by_level"] = {}
+    document["model"] |= {"units": None, "notes": []}
+
+
 # Entry n edits a document of version n, in place, into one of version n + 1.
-MIGRATIONS: dict[int, Callable[[dict[str, Json]], None]] = {}
+MIGRATIONS: dict[int, Callable[[dict[str, Json]], None]] = {1: _to_version_2}
 VERSION = len(MIGRATIONS) + 1
 
 

@@ -143,7 +143,8 @@ def _remark(result: Result, entry: int) -> str:
 
 
 def _notes(result: Result) -> list[str]:
-    model, uncertainty, notes = result.model, result.uncertainty, list(result.solution.notes)
+    model, uncertainty = result.model, result.uncertainty
+    notes = [*model.notes, *result.solution.notes]
     if uncertainty.kind:
         names = np.array(model.parameters.entry_names())
         if uncertainty.undetermined.any():
