@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from downslope.data.columns import Categories
 from downslope.data.files import Files
-from downslope.data.tables import as_table
+from downslope.data.inputs import as_table
 
 
 def plain(column):

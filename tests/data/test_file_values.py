@@ -110,6 +110,8 @@ def test_date_formats(save, cells, date_format, expected):
         (["28/02/24"], "%d/%m/%Y", "'28/02/24' at line 2 .* four digits"),
         (["28/02/24"], "%Y", "'28/02/24' at line 2"),
         (["28/02/2024", "30/02/2024"], "%d/%m/%Y", "'30/02/2024' at line 3"),
+        (["1/2/2024 9:00", "1/2/2024 25:00", "1/2/2024 9:61"], "%d/%m/%Y", "25:00' at line 3"),
+        (["1/2/2024 9:00", "1/2/2024 9:61"], "%d/%m/%Y %H:%M", "9:61' at line 3"),
         (["1/2/2024", "1/31/2024"], "%d/%m/%Y", "'1/31/2024' at line 3"),
         (["20240101", "20240102", "2024111"], "%Y%m%d", "'2024111' at line 4"),
         (["1"], {"z": "%Y"}, "`date_format` option names 'z'"),
@@ -170,6 +172,22 @@ def test_a_row_of_units_is_skipped(save, content):
 def test_a_flawed_row_is_not_taken_for_units(save, content, message):
     with pytest.raises(ValueError, match=message):
         read(save(content), names="y")
+
+
+def test_the_report_tells_of_the_units_even_after_saving(save, tmp_path):
+    fit = ds.fit("z ~ a*f", save("f,z\nHz,ohm\n1,2\n2,4\n"))
+    fit.save(tmp_path / "saved.fit")
+    assert fit.params == pytest.approx({"a": 2})
+    for each in (fit, ds.load(tmp_path / "saved.fit")):
+        assert "A row of units was skipped: 'Hz', 'ohm' at line 2 of" in str(each)
+
+
+@pytest.mark.parametrize(("model", "y"), [("z ~ a*f", None)])
+def test_a_header_that_is_not_found_points_to_the_option(save, model, y):
+    path = save("name,value\n" * 400 + "f,z\n1,2\n2,4\n")
+    with pytest.raises(ValueError, match=r"taken from line 1 of .*`header`"):
+        ds.fit(model, path, y)
+    assert ds.fit(model, ds.Files(path, header=401), y).params == pytest.approx({"a": 2})
 
 
 def test_a_first_row_of_missing_values_is_data(save):

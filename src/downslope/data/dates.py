@@ -1,23 +1,26 @@
 """Read text cells as dates, in days since 1970. A cell that is no valid date gives NaN.
 
-Each distinct day is parsed once, and times of day are parsed by Arrow, so large files stay quick.
+Each distinct day is parsed only once, so large files stay quick.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from downslope.data.arrow import matches, stored_values
+from downslope.data.arrow import keep, matches, null_mask, stored_values
 from downslope.data.date_formats import date_part, microseconds
 
 _MICROSECONDS_IN_DAY = 86_400e6
+_END = 1 << 30  # A position past the end of any cell.
 _MARK = "[-/., ]"
-_CLOCK = (
-    r"(?:(?:,? +|T)(?P<hour>[01]?[0-9]|2[0-3]):(?P<minute>[0-5][0-9])"
-    r"(?::(?P<second>[0-5][0-9](?:\.[0-9]+)?))?(?:[ \x{202F}]?(?P<half>[AaPp][Mm]))?)?"
+_HOUR = r"(?:,? +|T)(?P<hour>[01]?[0-9]|2[0-3])"
+_AFTER_HOUR = (
+    r"(?P<minute>[0-5][0-9])(?::(?P<second>[0-5][0-9](?:\.[0-9]+)?))?"
+    r"(?:[ \x{202F}]?(?P<half>[AaPp][Mm]))?"
 )
+_CLOCK = f"(?:{_HOUR}:{_AFTER_HOUR})?"
 
 # Patterns for the spellings that need no format. All have years of four digits.
 YEAR_LAST = rf"[0-9]{{1,2}}[-/.][0-9]{{1,2}}[-/.][0-9]{{4}}{_CLOCK}"
@@ -61,29 +64,47 @@ def read_in_format(cells: pa.Array, date_format: str) -> np.ndarray:
     day_format = date_part(date_format)
     if day_format is None:
         return _parse_distinct(cells, [date_format]) / _MICROSECONDS_IN_DAY
-    days, times = _split_clock(cells)
-    return (_parse_distinct(days, [day_format]) + times) / _MICROSECONDS_IN_DAY
+    return _read_with_clock(cells, lambda days: _parse_distinct(days, [day_format]))
 
 
 def _read_unstated(cells: pa.Array, formats: Sequence[str]) -> np.ndarray:
-    days, times = _split_clock(cells)
-    days = pc.replace_substring_regex(days, f"{_MARK}+", " ")
-    return (_parse_distinct(days, formats) + times) / _MICROSECONDS_IN_DAY
+    def parse_days(days: pa.Array) -> np.ndarray:
+        return _parse_distinct(pc.replace_substring_regex(days, f"{_MARK}+", " "), formats)
+
+    return _read_with_clock(cells, parse_days)
 
 
 def _parse_distinct(cells: pa.Array, formats: Sequence[str]) -> np.ndarray:
-    encoded = cells.dictionary_encode()
-    values = np.array([microseconds(text, formats) for text in encoded.dictionary.to_pylist()])
-    return values[stored_values(encoded.indices)]
+    texts, codes = _distinct(cells)
+    return np.array([microseconds(text, formats) for text in texts.to_pylist()])[codes]
 
 
-def _split_clock(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """Return the text before each cell's time of day, and that time in microseconds."""
-    parts = pc.extract_regex(cells, f"(?s)^(?P<day>.*?){_CLOCK}$")
-    hour, minute, second = (
-        stored_values(pc.utf8_lpad(parts.field(name), 1, "0").cast(pa.float64()))
-        for name in ("hour", "minute", "second")
-    )
-    is_am, is_pm = (matches(parts.field("half"), f"(?i:{half})") for half in ("am", "pm"))
+def _read_with_clock(cells: pa.Array, parse_days: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
+    """Read days that a time may follow. `parse_days` gives the microseconds at their starts.
+
+    Cut at the colon after the hour, both halves repeat often, so few need a regular expression.
+    """
+    at_midnight = pc.binary_replace_slice(cells, _END, _END, " 0:00")
+    cells = pc.if_else(pc.match_substring(cells, ":"), cells, at_midnight)
+    halves = pc.split_pattern(cells, ":", max_splits=1).flatten()
+    is_left = np.arange(len(halves)) % 2 == 0
+    (lefts, left), (rights, right) = (_distinct(keep(halves, x)) for x in (is_left, ~is_left))
+    before = pc.extract_regex(lefts, f"^(?P<day>.*?){_HOUR}$")
+    after = pc.extract_regex(rights, f"^{_AFTER_HOUR}$")
+
+    hour = _number(before, "hour")[left]
+    is_am, is_pm = (matches(after.field("half"), f"(?i:{half})")[right] for half in ("am", "pm"))
     hour = np.where((is_am | is_pm) & (hour <= 12), hour % 12 + 12 * is_pm, hour)
-    return parts.field("day"), np.rint(((hour * 60 + minute) * 60 + second) * 1e6)
+    seconds = hour * 3600 + (_number(after, "minute") * 60 + _number(after, "second"))[right]
+    return (parse_days(before.field("day"))[left] + np.rint(seconds * 1e6)) / _MICROSECONDS_IN_DAY
+
+
+def _distinct(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    encoded = cells.dictionary_encode()
+    return encoded.dictionary, stored_values(encoded.indices)
+
+
+def _number(groups: pa.StructArray, name: str) -> np.ndarray:
+    """Return a group as numbers: zero where it is empty, and NaN where its pattern failed."""
+    values = stored_values(pc.utf8_lpad(groups.field(name), 1, "0").cast(pa.float64()))
+    return np.where(null_mask(groups), np.nan, values)
