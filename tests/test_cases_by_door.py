@@ -388,7 +388,7 @@ def test_labels_sorted_by_class_and_extreme_scores(pair, tmp_path):
     rng = np.random.default_rng(0)
     later = np.arange(3000) >= 2000
     x, new = rng.normal(size=3000) + later, [-1e6, -800, 0.3, 800, 1e300]
-    reference = LogisticRegression(C=1e12, tol=1e-10).fit(np.c_[x], later)
+    reference = LogisticRegression(alpha=0, tol=1e-10).fit(np.c_[x], later)
     for classes, chances in classified(x, np.array(pair)[1 * later], new, tmp_path)[1]:
         assert classes == [pair[0]] * 3 + [pair[1]] * 2
         assert_allclose(chances, reference.predict_proba(np.c_[new])[:, 1], atol=1e-6)

@@ -3,6 +3,7 @@
 import inspect
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.optimize
 from curves import decay, noisy_decay, peak
@@ -37,6 +38,16 @@ def test_the_signature_is_scipys():
 
 
 T, Y = noisy_decay(60)
+SERIES = pd.Series(T, np.arange(60) + 100)
+ROBUST = {"method": "trf", "ftol": 1e-14, "xtol": 1e-14, "gtol": 1e-14}
+
+
+def cauchy(z):
+    rho = np.empty((3, len(z)))
+    rho[:] = np.log1p(z), 1 / (1 + z), -1 / (1 + z) ** 2
+    return rho
+
+
 GRID = np.meshgrid(np.linspace(0, 1, 10), np.linspace(0, 2, 6))
 
 
@@ -53,6 +64,21 @@ GRID = np.meshgrid(np.linspace(0, 1, 10), np.linspace(0, 2, 6))
         (decay, T, {"bounds": (0, [10, 1, 10])}),
         (decay, T, {"loss": "soft_l1", "f_scale": 0.03, "method": "trf"}),
         (decay, T, {"loss": "cauchy", "f_scale": 0.5, "sigma": 0.1 + T, "method": "trf"}),
+        (decay, T, {"loss": "soft_l1", "sigma": 5, "absolute_sigma": True, **ROBUST}),
+        (decay, T, {"loss": "huber", "f_scale": 0.05, **ROBUST}),
+        (decay, T, {"loss": "arctan", "sigma": np.where(T > 4, np.inf, 0.5), **ROBUST}),
+        (decay, T, {"loss": "soft_l1", "sigma": np.eye(60) + 0.3, **ROBUST}),
+        (decay, T, {"loss": cauchy, "f_scale": 0.2, **ROBUST}),
+        (decay, SERIES, {}),
+        (lambda t, a, k: a * np.exp(-k * t.to_numpy()), SERIES, {}),
+        (lambda t, a, k: a * np.exp(-k * t / t.std()), SERIES, {}),
+        (lambda t, a, b: a * t + b * t.index, SERIES, {}),
+        (decay, np.where(T > 4, np.inf, T), {"check_finite": False}),
+        (
+            lambda t, a, b: a * np.nan_to_num(t) + b,
+            np.where(T > 4, np.nan, T),
+            {"check_finite": False},
+        ),
         (lambda t, *p: np.polyval(p, t), T, {"p0": [1, 1, 1]}),
         (lambda x, a, b, c: a * x[0] + b * np.exp(-c * x[1]), np.array([np.cos(T), T]), {}),
         (lambda x, a, b: a * x[:, 0] + b * x[:, 1], np.array([np.cos(T), T]).T, {}),
@@ -64,8 +90,47 @@ def test_the_same_answers_as_scipy(model, xdata, keywords):
     popt, pcov = ds.curve_fit(model, xdata, Y, **keywords)
     expected = scipy.optimize.curve_fit(model, xdata, Y, **keywords)
     assert_allclose(popt, expected[0], rtol=2e-4)
-    if "loss" not in keywords:
-        assert_allclose(pcov, expected[1], rtol=2e-3)
+    assert_allclose(pcov, expected[1], rtol=2e-3)
+
+
+def test_correlated_errors_leave_out_missing_points():
+    keywords = {"sigma": np.eye(60) + 0.3 * np.outer(T, T), "nan_policy": "omit"}
+    arguments = decay, np.where(T[7] == T, np.nan, T), np.where(T[20] == T, np.nan, Y)
+    expected = scipy.optimize.curve_fit(*arguments, **keywords)
+    for ours, theirs in zip(ds.curve_fit(*arguments, **keywords), expected, strict=True):
+        assert_allclose(ours, theirs, rtol=2e-3)
+
+
+def test_a_callback_sees_the_steps():
+    points, results = [], []
+    popt, _ = ds.curve_fit(decay, T, Y, [1, 1, 1], callback=points.append)
+    assert_allclose(points[-1], popt, rtol=1e-3)
+    ds.curve_fit(
+        decay,
+        T,
+        Y,
+        [1, 1, 1],
+        callback=lambda intermediate_result: results.append(intermediate_result),
+    )
+    assert_allclose(results[-1].fun, decay(T, *results[-1].x) - Y)
+
+
+def test_a_callback_can_end_the_fit():
+    def stop(x):
+        raise StopIteration
+
+    with pytest.raises(RuntimeError, match="Optimal parameters not found: `callback`"):
+        ds.curve_fit(decay, T, Y, [1, 1, 1], callback=stop)
+
+
+@pytest.mark.parametrize("p0", [None, [1]])
+@pytest.mark.parametrize("kind", [ZeroDivisionError, KeyError, ValueError, OSError])
+def test_the_exceptions_of_the_model_pass_through(kind, p0):
+    def broken(t, a):
+        raise kind("of my own")
+
+    with pytest.raises(kind, match=r"^'?of my own'?$"):
+        ds.curve_fit(broken, T, Y, p0)
 
 
 def test_without_p0_it_finds_what_scipy_misses():

@@ -3,26 +3,46 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 
 from downslope.api.fit import Fit, FitError
 from downslope.api.problem import Problem
+from downslope.data.columns import as_column
 from downslope.data.rows import looks_finite
+from downslope.data.units import Unit, in_unit, unit_of, without_unit
+from downslope.graph import build
+from downslope.graph.gradient import jacobian
 from downslope.methods.auto import Auto
 from downslope.problem.definitions import FunctionModel, Levels, Source, arguments_of
 from downslope.problem.parameters import Parameter
+from downslope.problem.reading import TARGET, WEIGHTS, MissingValueError
 
 # They tune SciPy's solvers, and the default method needs no tuning.
 _IGNORED = {"ftol", "xtol", "gtol", "epsfcn", "factor", "diag", "x_scale", "diff_step", "verbose"}
 _IGNORED |= {"tr_solver", "tr_options", "jac_sparsity", "workers"}
-_ROBUST: dict[str, Callable[[Any], Any]] = {  # Of the squared residual.
-    "soft_l1": lambda z: 2 * z / (np.sqrt(1 + z) + 1),
-    "huber": lambda z: np.where(z <= 1, z, 2 * np.sqrt(z) - 1),
-    "cauchy": np.log1p,
-    "arctan": np.arctan,
+_KEYWORDS = {"maxfev", "max_nfev", "col_deriv", "loss", "f_scale", "callback"}
+
+
+class _RobustLoss(NamedTuple):
+    """A function of the squared residual, and its first two derivatives."""
+
+    value: Callable[[Any], Any]
+    derivatives: Callable[[np.ndarray], Any]
+
+
+_ROBUST = {
+    "soft_l1": _RobustLoss(
+        lambda z: 2 * z / (np.sqrt(1 + z) + 1), lambda z: ((1 + z) ** -0.5, -0.5 * (1 + z) ** -1.5)
+    ),
+    "huber": _RobustLoss(
+        lambda z: np.where(z <= 1, z, 2 * np.sqrt(z) - 1),
+        lambda z: (z.clip(1) ** -0.5, np.where(z <= 1, 0, -0.5 * z.clip(1) ** -1.5)),
+    ),
+    "cauchy": _RobustLoss(np.log1p, lambda z: (1 / (1 + z), -1 / (1 + z) ** 2)),
+    "arctan": _RobustLoss(np.arctan, lambda z: (1 / (1 + z**2), -2 * z / (1 + z**2) ** 2)),
 }
 _AMPLE_STEPS = 500  # A larger `maxfev` is a plea for patience, which the default already has.
 
@@ -71,22 +91,22 @@ def curve_fit(
     count = _parameter_count(f) if p0 is None else np.size(p0)
     limits = _limits(bounds, count)
     _check_choices(method, nan_policy, bool(limits))
-    if isinstance(xdata, list | tuple | np.ndarray) or _is_series(xdata):
-        xdata = np.asarray(xdata, float)
-    ydata, sigma = np.asarray(ydata, float), None if sigma is None else np.asarray(sigma, float)
+    xdata, ydata, sigma = _as_numbers(xdata, ydata, sigma, [p0, bounds])
     if not ydata.size:
         raise ValueError("`ydata` must not be empty!")
-    if nan_policy == "omit" and not check_finite:
-        xdata, ydata, sigma = _without_nan(xdata, ydata, sigma)
-    elif nan_policy == "raise" and not all(map(looks_finite, _arrays(xdata, ydata))):
+    omits = nan_policy == "omit" and not check_finite
+    if omits:
+        xdata, ydata, sigma = _without_missing_inputs(xdata, ydata, sigma)
+    elif nan_policy == "raise" and any(np.isnan(x).any() for x in _arrays(_values(xdata), ydata)):
         raise ValueError("The input contains nan values")
     if ydata.size == 1:  # One target for all the rows, as when fitting an implicit curve.
         trial = f(xdata, *(np.ones(count) if p0 is None else np.ravel(p0)))
         ydata = np.full(np.size(trial), ydata.item())
-    if count > ydata.size and method in (None, "lm") and not limits:
+    points = np.count_nonzero(~np.isnan(ydata)) if omits else ydata.size
+    if count > points and method in (None, "lm") and not limits:
         raise TypeError(
             f"The number of func parameters={count} must not exceed the number of data "
-            f"points={ydata.size}"
+            f"points={points}"
         )
 
     budget, gradient = _step_budget(kwargs), jac if callable(jac) else "auto"
@@ -99,41 +119,129 @@ def curve_fit(
     elif sigma is not None and sigma.size != 1 and sigma.shape != ydata.shape:
         raise ValueError("`sigma` has incorrect shape.")
     error_bars = 1.0 if sigma is None else np.abs(sigma).squeeze()
-    target = ydata
+    target, robust, scale = ydata, _robust_loss(kwargs), kwargs.get("f_scale", 1.0)
     options: dict[str, Any] = {"sigma": error_bars} if sigma is not None or absolute_sigma else {}
-    if kwargs.get("loss", "linear") != "linear":
-        loss, target = _robust(kwargs, ydata, error_bars)
-        options = {"loss": loss}
+    if robust:  # The target carries each row's scale too.
+        target = np.column_stack(np.broadcast_arrays(ydata, 1 / (scale * error_bars)))
+        options = {
+            "loss": lambda prediction, y: robust.value(_scaled_residuals(prediction, y) ** 2)
+        }
     elif np.isinf(error_bars).any():  # The usual way to have SciPy ignore some points.
-        is_used = np.isfinite(error_bars)
+        is_used = ~np.isinf(error_bars)
         options = {"sigma": np.where(is_used, error_bars, 1), "weights": is_used}
+    options |= {"bounds": limits, "gradient": gradient, "missing": "drop" if omits else "raise"}
 
-    rows, as_xdata = _as_rows(xdata, ydata.size)
+    is_checked = nan_policy is None if check_finite is None else check_finite
+    rows, as_xdata = _as_rows(xdata, ydata.size, is_checked and isinstance(xdata, np.ndarray))
     model = _Positional(f, count, as_xdata)
     init = None if p0 is None else dict(zip(model.names, np.ravel(p0).tolist(), strict=True))
     if init and any(not low <= init[name] <= high for name, (low, high) in limits.items()):
         raise ValueError("Initial guess is outside of provided bounds")
-    problem = Problem(model, rows, target, init=init, bounds=limits, gradient=gradient, **options)
+
+    def residuals(params: np.ndarray) -> np.ndarray:
+        return ((np.ravel(f(xdata, *params)) - ydata) / error_bars)[~np.isnan(ydata)]
+
+    callback = _callback(kwargs["callback"], residuals) if kwargs.get("callback") else None
     try:
-        fit = problem.fit(Auto(steps=budget))
+        fit = _solve(model, rows, target, {"init": init, **options}, budget, callback)
+    except TypeError, ValueError:
+        start = np.clip(1.0, *_edges(limits, count)) if p0 is None else np.ravel(p0)
+        with np.errstate(all="ignore"):
+            f(xdata, *start)  # If the model is what failed, its own exception is the one to raise.
+        raise
+
+    popt = fit.result.solution.theta.copy()
+    pcov = (
+        _robust_covariance(fit, robust, scale, absolute_sigma)
+        if robust
+        else _covariance(fit, absolute_sigma)
+    )
+    if pcov is None:
+        message = "Covariance of the parameters could not be estimated"
+        warnings.warn(message, scipy.optimize.OptimizeWarning, stacklevel=2)
+        pcov = np.full((count, count), np.inf)
+    if not full_output:
+        return popt, pcov
+    details = {"nfev": round(fit.passes), "fvec": residuals(popt)}
+    return popt, pcov, details, fit.result.solution.verdict, 1
+
+
+def _solve(
+    model: _Positional,
+    rows: np.ndarray,
+    target: np.ndarray,
+    options: Mapping[str, Any],
+    budget: int | None,
+    callback: Callable[[Fit], None] | None,
+) -> Fit:
+    try:
+        return Problem(model, rows, target, **options).fit(Auto(steps=budget), callback=callback)
+    except MissingValueError as error:
+        advice = 'To leave such rows out, use nan_policy="omit"'
+        raise MissingValueError(error.place, advice) from None
     except FitError as error:
         raise FitError(f"Optimal parameters not found: {error}", error.fit) from None
 
-    popt, pcov = fit.result.solution.theta.copy(), _covariance(fit, absolute_sigma)
-    if not full_output:
-        return popt, pcov
-    residuals = (np.ravel(f(xdata, *popt)) - ydata) / error_bars
-    return (
-        popt,
-        pcov,
-        {"nfev": round(fit.passes), "fvec": residuals},
-        fit.result.solution.verdict,
-        1,
+
+def _callback(
+    function: Callable[..., Any], residuals: Callable[[np.ndarray], np.ndarray]
+) -> Callable[[Fit], None]:
+    """SciPy's callback takes the parameters, or a result if its argument is named for one."""
+    takes_result = [each.name for each in arguments_of(function)] == ["intermediate_result"]
+
+    def after_step(fit: Fit) -> None:
+        x = fit.result.solution.theta.copy()
+        try:
+            if takes_result:
+                fun = residuals(x)
+                state = {
+                    "fun": fun,
+                    "cost": fun @ fun / 2,
+                    "nit": fit.steps,
+                    "nfev": round(fit.passes),
+                }
+                function(intermediate_result=scipy.optimize.OptimizeResult(x=x, **state))
+            else:
+                function(x)
+        except StopIteration:
+            raise FitError("`callback` raised `StopIteration`.", fit) from None
+
+    return after_step
+
+
+def _as_numbers(
+    xdata: Any, ydata: Any, sigma: Any, settings: list[Any]
+) -> tuple[Any, np.ndarray, np.ndarray | None]:
+    """As in SciPy, `xdata` that is no array or list goes to the model as it is."""
+    for each in settings:
+        if any(map(unit_of, each if isinstance(each, list | tuple) else [each])):
+            raise ValueError("Give `p0` and `bounds` as plain numbers, in the units of the data.")
+    if isinstance(without_unit(xdata), list | tuple | np.ndarray):
+        xdata = _floats(xdata, "xdata")
+    if sigma is not None:
+        unit, is_covariance = unit_of(ydata), np.ndim(sigma) == 2 and np.size(sigma) > 1
+        wanted = None if unit is None else str(Unit(unit.native**2) if is_covariance else unit)
+        numbers = _floats(sigma, "sigma")
+        sigma = in_unit(numbers, unit_of(sigma), wanted, "sigma", "ydata", is_difference=True)
+    return xdata, _floats(ydata, "ydata"), sigma
+
+
+def _floats(values: Any, name: str) -> np.ndarray:
+    """Masked entries are NaN. Dates and text are converted as SciPy does, by NumPy."""
+    if type(values) is np.ndarray:
+        return values.astype(float, copy=False)
+    column = as_column(values, name)
+    is_numbers = (
+        isinstance(column, np.ndarray)
+        and getattr(getattr(values, "dtype", None), "kind", "f") not in "mM"
     )
+    return np.asarray(column if is_numbers else values, float)
 
 
-def _is_series(data: Any) -> bool:
-    return getattr(data, "ndim", None) == 1 and np.asarray(data).dtype.kind in "fiub"
+def _values(xdata: Any) -> Any:
+    """The numbers of a series; any other `xdata` as it is."""
+    is_series = getattr(xdata, "ndim", None) == 1 and np.asarray(xdata).dtype.kind in "fiub"
+    return np.asarray(xdata, float) if is_series else xdata
 
 
 def _arrays(*items: Any) -> list[np.ndarray]:
@@ -161,6 +269,11 @@ def _limits(bounds: Any, count: int) -> dict[str, tuple[float, float]]:
     }
 
 
+def _edges(limits: Mapping[str, tuple[float, float]], count: int) -> np.ndarray:
+    """The lower and the upper bounds, as two rows."""
+    return np.transpose([limits.get(f"p{i}", (-np.inf, np.inf)) for i in range(count)])
+
+
 def _check_choices(method: str | None, nan_policy: str | None, is_bounded: bool) -> None:
     if method not in (None, "lm", "trf", "dogbox"):
         raise ValueError("`method` must be 'trf', 'dogbox' or 'lm'.")
@@ -177,42 +290,54 @@ def _check_choices(method: str | None, nan_policy: str | None, is_bounded: bool)
 def _step_budget(keywords: Mapping[str, Any]) -> int | None:
     if "args" in keywords:
         raise ValueError("'args' is not a supported keyword argument.")
-    for name in keywords.keys() - _IGNORED - {"maxfev", "max_nfev", "col_deriv", "loss", "f_scale"}:
+    for name in keywords.keys() - _IGNORED - _KEYWORDS:
         raise TypeError(f"curve_fit() got an unexpected keyword argument {name!r}")
     budget = keywords.get("maxfev") or keywords.get("max_nfev")
     return int(budget) if budget and budget < _AMPLE_STEPS else None
 
 
-def _robust(keywords: Mapping[str, Any], ydata: np.ndarray, sigma: Any) -> tuple[Any, np.ndarray]:
-    """A loss of the residuals over their error bars, and a target that carries both."""
-    name, scale = keywords["loss"], keywords.get("f_scale", 1.0)
-    if name not in _ROBUST:
-        raise ValueError(f"`loss` must be 'linear' or one of {', '.join(_ROBUST)}.")
-
-    def loss(prediction: Any, y: Any) -> Any:
-        return _ROBUST[name](((prediction - y[:, 0]) / y[:, 1]) ** 2)
-
-    return loss, np.column_stack(np.broadcast_arrays(ydata, scale * sigma))
+def _robust_loss(keywords: Mapping[str, Any]) -> _RobustLoss | None:
+    loss = keywords.get("loss", "linear")
+    if callable(loss):  # It returns its values and both derivatives.
+        return _RobustLoss(lambda z: loss(z)[0], lambda z: loss(z)[1:])
+    if loss != "linear" and loss not in _ROBUST:
+        raise ValueError(f"`loss` must be 'linear', one of {', '.join(_ROBUST)}, or a callable.")
+    return _ROBUST.get(loss)
 
 
-def _without_nan(xdata: Any, ydata: np.ndarray, sigma: np.ndarray | None) -> tuple[Any, ...]:
-    missing = np.isnan(xdata).any(axis=tuple(range(np.ndim(xdata) - 1))) | np.isnan(ydata)
+def _scaled_residuals(prediction: Any, target: Any) -> Any:
+    return (prediction - target[:, 0]) * target[:, 1]
+
+
+def _without_missing_inputs(
+    xdata: Any, ydata: np.ndarray, sigma: np.ndarray | None
+) -> tuple[Any, np.ndarray, np.ndarray | None]:
+    """Points that only lack y stay: a model that mixes rows still needs their inputs."""
+    numbers = _values(xdata)
+    if not isinstance(numbers, np.ndarray) or not np.isnan(numbers).any():
+        return xdata, ydata, sigma
+    present = ~np.isnan(numbers).any(axis=tuple(range(numbers.ndim - 1)))
     if sigma is not None and sigma.size > 1:
-        sigma = sigma[np.ix_(*[~missing] * sigma.ndim)]
-    return xdata[..., ~missing], ydata[..., ~missing], sigma
+        sigma = sigma[np.ix_(*[present] * sigma.ndim)]
+    return xdata[..., present] if xdata.ndim > 1 else xdata[present], ydata[..., present], sigma
 
 
 def _decorrelated(
     f: Callable[..., Any], gradient: Any, ydata: np.ndarray, covariance: np.ndarray
 ) -> tuple[Any, ...]:
     """With correlated errors, fit combinations of the rows that are independent."""
+    present = ~np.isnan(ydata)
     try:
-        factor = np.linalg.cholesky(covariance)
+        factor = np.linalg.cholesky(covariance[np.ix_(present, present)])
     except np.linalg.LinAlgError:
         raise ValueError("`sigma` must be positive definite.") from None
 
     def whiten(values: Any) -> np.ndarray:
-        return scipy.linalg.solve_triangular(factor, values, lower=True, check_finite=False)
+        result = np.array(values, float)
+        result[present] = scipy.linalg.solve_triangular(
+            factor, result[present], lower=True, check_finite=False
+        )
+        return result
 
     def whitened(function: Any) -> Any:
         return (lambda *args: whiten(function(*args))) if callable(function) else function
@@ -220,14 +345,22 @@ def _decorrelated(
     return whitened(f), whitened(gradient), whiten(ydata)
 
 
-def _as_rows(xdata: Any, count: int) -> tuple[np.ndarray, Callable[[Any], Any]]:
+def _as_rows(
+    xdata: Any, count: int, must_be_finite: bool
+) -> tuple[np.ndarray, Callable[[Any], Any]]:
     """`xdata` with its rows first, and the way back."""
-    shape: tuple[int, ...] = xdata.shape if isinstance(xdata, np.ndarray) else ()
+    numbers = _values(xdata)
+    is_finite = all(looks_finite(x) or np.isfinite(x).all() for x in _arrays(numbers))
+    by_rows = isinstance(numbers, np.ndarray) and (is_finite or must_be_finite)
+    shape: tuple[int, ...] = numbers.shape if by_rows else ()
+    if shape == (count,) and numbers is not xdata:
+        # A model that needs a series fails on parts of the rows, and so is always given them all.
+        return numbers, lambda rows: xdata.copy() if _are_all(rows, numbers) else rows
     if shape[:1] == (count,) and (len(shape) == 1 or shape[-1] != count):
-        return xdata, lambda rows: rows
+        return numbers, lambda rows: rows
     if shape[-1:] == (count,):
-        return np.moveaxis(xdata, -1, 0), lambda rows: np.moveaxis(rows, 0, -1)
-    if not all(map(looks_finite, _arrays(xdata))):
+        return np.moveaxis(numbers, -1, 0), lambda rows: np.moveaxis(rows, 0, -1)
+    if must_be_finite and not is_finite:
         raise ValueError("xdata must not contain infs or NaNs")
 
     def whole(rows: Any) -> Any:
@@ -238,10 +371,14 @@ def _as_rows(xdata: Any, count: int) -> tuple[np.ndarray, Callable[[Any], Any]]:
     return np.zeros(count), whole
 
 
-def _covariance(fit: Fit, absolute_sigma: bool) -> np.ndarray:
+def _are_all(rows: Any, numbers: np.ndarray) -> bool:
+    return isinstance(rows, np.ndarray) and np.array_equal(rows, numbers)
+
+
+def _covariance(fit: Fit, absolute_sigma: bool) -> np.ndarray | None:
     """As in SciPy, a bound that holds a parameter leaves its variance as it is."""
     result = fit.result
-    information, size = result.solution.information, len(result.solution.theta)
+    information = result.solution.information
     if information is not None and information.held.any():
         released = replace(
             information, held=result.model.parameters.low == result.model.parameters.high
@@ -254,8 +391,32 @@ def _covariance(fit: Fit, absolute_sigma: bool) -> np.ndarray:
         spare = result.rows - uncertainty.rank  # SciPy counts the points that it ignores too.
         is_known &= spare > 0
         covariance *= uncertainty.chi_square / max(spare, 1)
-    if is_known:
-        return covariance
-    message = "Covariance of the parameters could not be estimated"
-    warnings.warn(message, scipy.optimize.OptimizeWarning, stacklevel=3)
-    return np.full((size, size), np.inf)
+    return covariance if is_known else None
+
+
+def _robust_covariance(
+    fit: Fit, loss: _RobustLoss, scale: float, absolute_sigma: bool
+) -> np.ndarray | None:
+    """SciPy's: the pseudo-inverse of JᵀJ, with each row weighted by the loss's curvature there."""
+    objective, theta = fit.objective, fit.result.solution.theta
+    assert objective is not None
+    graph = objective.graph
+    slopes = build.flattened(
+        jacobian(graph.prediction, graph.variables), len(graph.prediction.shape)
+    )
+    prediction, rows = objective.by_row([graph.prediction, slopes], theta)
+    target = objective.rows.columns[TARGET]
+    is_used = objective.rows.columns.get(WEIGHTS, np.ones(len(target))) > 0
+    squares = _scaled_residuals(prediction.ravel(), target)[is_used] ** 2
+    first, second = loss.derivatives(squares)
+    epsilon = np.finfo(float).eps
+    weights = (
+        np.sqrt(np.maximum(first + 2 * second * squares, epsilon)) * target[is_used, 1] * scale
+    )
+    weighted = rows.reshape(len(target), -1)[is_used] * weights[:, None]
+    spare = len(squares) - len(theta)
+    if not np.isfinite(weighted).all() or (spare <= 0 and not absolute_sigma):
+        return None
+    inverse = np.linalg.pinv(weighted, rtol=epsilon * max(weighted.shape))
+    variance = 1.0 if absolute_sigma else scale**2 * loss.value(squares).sum() / spare
+    return variance * inverse @ inverse.T

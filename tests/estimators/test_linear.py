@@ -116,7 +116,7 @@ def test_regressors_mean_what_scikit_learns_do(ours, peer):
 def test_classifier_means_what_scikit_learns_does(edges):
     X, y = data()
     labels = np.array(["low", "middle", "top"])[np.digitize(y, edges)]
-    peer = peers.LogisticRegression(C=1 / 6, class_weight="balanced", tol=1e-10).fit(X, labels)
+    peer = peers.LogisticRegression(alpha=6, class_weight="balanced", tol=1e-10).fit(X, labels)
     ours = ds.LinearClassifier(alpha=0.01, class_weight="balanced").fit(X, labels)
     assert ours.coef_ == pytest.approx(peer.coef_, abs=1e-5)
     assert ours.intercept_ == pytest.approx(peer.intercept_, abs=1e-5)

@@ -44,7 +44,8 @@ def as_column(values: Any, name: str) -> Column:
     if library in ("polars", "pyarrow", "narwhals") and not is_frame:
         return from_arrow(values if library == "pyarrow" else values.to_arrow(), name)
     try:
-        has_masks = isinstance(values, list | tuple) and any(map(np.ma.isMA, values[:1]))
+        holds_arrays = isinstance(values, list | tuple) and values and np.ndim(values[0])
+        has_masks = holds_arrays and any(map(np.ma.isMA, values))
         array = np.ma.asarray(values) if has_masks else np.asarray(values)
     except ValueError:
         raise ValueError(f"The rows of {name!r} have different lengths.") from None

@@ -1,22 +1,26 @@
 """What every estimator shares: reading its input, weights and labels, and running a fit."""
 
 import copy
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags, assert_all_finite, check_array, check_random_state, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from downslope.api.fit import Fit
-from downslope.api.problem import Problem
 from downslope.api.running import Running
 from downslope.data.categories import listing
 from downslope.data.columns import as_categories, as_column
 from downslope.data.rows import as_csr, is_sparse, looks_finite
+from downslope.data.units import in_unit, unit_of, without_unit
+from downslope.estimators.arguments import Allowed
 from downslope.estimators.blocks import (
     as_blocks,
     beside,
@@ -28,8 +32,11 @@ from downslope.estimators.blocks import (
 from downslope.methods.auto import Auto
 from downslope.methods.sgd.local_steps import LocalSteps
 from downslope.methods.sgd.rules import Descent
+from downslope.methods.sgd.stops import Plateau
 from downslope.methods.solution import Bookmark
-from downslope.problem.partitions import is_dask
+from downslope.problem.objective import Objective
+from downslope.problem.partitions import aligned, in_memory, is_dask
+from downslope.problem.reading import MissingValueError, Reading
 
 _FLOATS = (np.float64, np.float32)
 
@@ -39,11 +46,28 @@ class Estimator(BaseEstimator):
 
     method: Any
     random_state: Any
+    _allowed: ClassVar[dict[str, Allowed]] = {}  # The values that each argument may take.
+    _units: Mapping[str, str | None] = {}  # Of the first X and y. Later ones are converted.
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+    def _check_arguments(self) -> None:
+        for name, allowed in self._allowed.items():
+            if not allowed.accepts(value := getattr(self, name)):
+                raise ValueError(
+                    f"The {name!r} parameter of {type(self).__name__} must be "
+                    f"{allowed.description}, not {value!r}."
+                )
+
+    def _plain(self, values: Any, name: str) -> Any:
+        """X or y without the mask and the unit that scikit-learn would ignore."""
+        unit = unit_of(values)
+        if name not in self._units:
+            self._units = {**self._units, name: str(unit) if unit else None}
+        return in_unit(unmasked(values, name), unit, self._units[name], name, f"the fit's {name}")
 
     def _read_rows(
         self, X: Any, *, first: bool = False, finite: bool = True, whole: bool = False
@@ -54,6 +78,10 @@ class Estimator(BaseEstimator):
         itself, so rows on their way to one need no `finite` check. For a `whole` fit, and not a
         stream's chunk, a Dask collection stays where it lives.
         """
+        if first:
+            self._units = {}
+        if first or type(X) is not np.ndarray:
+            X = self._plain(X, "X")
         if whole and is_dask(X):
             dtype = self._read_rows(made_up_rows(X), first=first, finite=False).dtype
             X = as_blocks(X).astype(dtype)
@@ -129,7 +157,7 @@ class Estimator(BaseEstimator):
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
-        return beside(X, y)
+        return beside(X, self._plain(y, "y"))
 
     def _seed(self) -> int:
         """None gives one result every time, as a fit's default seed does."""
@@ -137,13 +165,18 @@ class Estimator(BaseEstimator):
             return int(self.random_state or 0)
         return int(check_random_state(self.random_state).randint(2**31))
 
-    def _run(self, problem: Problem, errors: str | None = None) -> Fit:
+    def _run(self, objective: Objective, errors: str | None = None) -> Fit:
         """Fit by `self.method`. The result holds no rows."""
-        return self._finish(problem, self.method or Auto(), errors, None)
+        method = with_validation_rows(self.method or Auto(), self._validation_rows)
+        return self._finish(objective, method, errors, None)
 
-    def _run_one_epoch(self, problem: Problem, bookmark: Bookmark | None) -> Fit:
+    def _validation_rows(self, X: Any, y: Any) -> tuple[Any, Any]:
+        """A stop rule's rows, in the form that the training rows are fitted in."""
+        return X, y
+
+    def _run_one_epoch(self, objective: Objective, bookmark: Bookmark | None) -> Fit:
         """Go on with a hand-set method: its momenta and its schedule carry over."""
-        return self._finish(problem, self._one_epoch(), None, bookmark)
+        return self._finish(objective, self._one_epoch(), None, bookmark)
 
     def _one_epoch(self) -> Descent:
         is_local = isinstance(self.method, LocalSteps)
@@ -155,9 +188,66 @@ class Estimator(BaseEstimator):
     def _is_hand_set(self) -> bool:
         return isinstance(self.method, Descent | LocalSteps)
 
-    def _finish(self, problem: Problem, method: Any, errors: str | None, mark: Any) -> Fit:
+    def _finish(self, objective: Objective, method: Any, errors: str | None, mark: Any) -> Fit:
         setup = {"method": method, "seed": self._seed(), "errors": errors}
-        return Fit(Running(problem.objective, setup, progress=False).finish(mark).result)
+        return Fit(Running(objective, setup, progress=False).finish(mark).result)
+
+
+class Regressor(RegressorMixin):
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination, R², of the predictions."""
+        return _score(r2_score, self, X, y, sample_weight)
+
+
+class Classifier(ClassifierMixin):
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of the rows that are classified rightly."""
+        return _score(accuracy_score, self, X, y, sample_weight)
+
+
+def _score(metric: Callable[..., float], estimator: Any, X: Any, y: Any, weights: Any) -> float:
+    X, y, weights = together(X, y, weights, whole=True)
+    predicted = estimator.predict(X)
+    y, weights = estimator._given_y(y, X), beside(X, unmasked(weights, "sample_weight"))
+    y, predicted, weights = in_memory(y, predicted, weights)
+    return metric(y, predicted, sample_weight=weights)
+
+
+def together(X: Any, *others: Any, whole: bool) -> tuple[Any, ...]:
+    """X and the values for its rows, kept in one order if they are Dask collections.
+
+    For a `whole` fit they stay where they live; a stream's chunk is computed.
+    """
+    if not is_dask(X):
+        return X, *others
+    return tuple(aligned(X, *others)) if whole else in_memory(X, *others)
+
+
+def unmasked(values: Any, name: str) -> Any:
+    """Return the numbers of a quantity or a masked array. A masked entry is missing, so refused."""
+    values = without_unit(values)
+    is_list = isinstance(values, list | tuple)
+    if np.ma.is_masked(values) or (is_list and any(map(np.ma.is_masked, values))):
+        reading = Reading(None)
+        reading.add(name, values, name)
+        try:
+            reading.missing_rows(allowed=False)
+        except MissingValueError as error:
+            raise MissingValueError(error.place, "Leave out the rows that are masked") from None
+    return np.asarray(values) if unit_of(values) or np.ma.isMA(values) else values
+
+
+def with_validation_rows(method: Any, read: Callable[[Any, Any], tuple[Any, Any]]) -> Any:
+    """A copy of `method` in which `read` has prepared the pair (X, y) of a `Plateau`."""
+
+    def prepared(rule: Any) -> Any:
+        has_pair = isinstance(rule, Plateau) and isinstance(rule.validation, tuple)
+        return replace(rule, validation=read(*rule.validation)) if has_pair else rule
+
+    if isinstance(method, Descent):
+        method = copy.copy(method)
+        method.stop = [prepared(rule) for rule in method.stop]
+    return method
 
 
 def require_finite(values: Any, name: str) -> None:
@@ -192,7 +282,7 @@ def _distinct(labels: Any) -> tuple[np.ndarray, np.ndarray]:
 def read_weights(sample_weight: Any, X: Any) -> np.ndarray | None:
     if sample_weight is None:
         return None
-    weights = beside(X, sample_weight)
+    weights = beside(X, unmasked(sample_weight, "sample_weight"))
     weights = weights.astype(np.float64) if is_dask(weights) else np.asarray(weights, np.float64)
     weights = np.full(X.shape[0], weights) if weights.ndim == 0 else weights
     if weights.ndim != 1:

@@ -3,21 +3,22 @@
 import copy
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 
 from downslope.data.categories import Categories
+from downslope.data.columns import as_column
 from downslope.problem import partitions
 from downslope.problem.partitions import is_dask
-
-_Method = TypeVar("_Method", bound=Callable[..., np.ndarray])
 
 
 def as_blocks(collection: Any) -> Any:
     """A Dask array of whole rows, in blocks of known length."""
     if hasattr(collection, "map_partitions"):
         collection = collection.map_partitions(np.asarray)
+    elif np.ma.isMA(collection._meta):  # Masked entries become NaN, and so are refused.
+        collection = collection.map_blocks(partial(as_column, name="X"), meta=collection._meta.data)
     if np.isnan(collection.shape[0]):
         collection = collection.copy().compute_chunk_sizes()
     return partitions.whole_rows(collection)
@@ -60,7 +61,7 @@ def as_labels(codes: Any, count: int, X: Any) -> Any:
     return codes if is_dask(X) else Categories(codes, tuple(range(count)))
 
 
-def lazy_on_dask[Method: Callable[..., np.ndarray]](method: _Method) -> _Method:
+def lazy_on_dask[Method: Callable[..., np.ndarray]](method: Method) -> Method:
     """Makes a method that has a result for each row give a Dask array for a Dask collection."""
 
     @wraps(method)

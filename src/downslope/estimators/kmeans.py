@@ -1,29 +1,25 @@
 """k-means as a scikit-learn estimator."""
 
 import warnings
-from numbers import Integral, Real
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_array, check_random_state
-from sklearn.utils._param_validation import Interval, StrOptions
 
 from downslope.api.clusters import Measure, k_means, one_entry_each
 from downslope.api.fit import Fit
 from downslope.data.rows import Rows, is_sparse, looks_finite
 from downslope.data.scratch import allocate
 from downslope.data.used_columns import UsedColumns
-from downslope.estimators.base import Estimator, read_weights
+from downslope.estimators import arguments
+from downslope.estimators.base import Estimator, read_weights, together
 from downslope.estimators.blocks import lazy_on_dask
-from downslope.methods.auto import Auto
 from downslope.methods.kmeans.coreset import Coreset
 from downslope.methods.kmeans.lloyd import Lloyd
 from downslope.methods.kmeans.model import ARRAY, CENTRES
 from downslope.methods.kmeans.solve import Assignment, few_points_note
-from downslope.methods.sgd.local_steps import LocalSteps
-from downslope.methods.sgd.rules import Descent
 from downslope.methods.solution import Bookmark
 from downslope.problem.engines import Engine
 from downslope.problem.objective import Objective
@@ -54,14 +50,14 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         n_iter_: Steps taken, on samples or on all rows.
     """
 
-    _parameter_constraints: ClassVar[dict] = {
-        "n_clusters": [Interval(Integral, 1, None, closed="left")],
-        "init": [StrOptions({"k-means++", "random"}), callable, "array-like"],
-        "n_init": [StrOptions({"auto"}), Interval(Integral, 1, None, closed="left")],
-        "max_iter": [Interval(Integral, 1, None, closed="left")],
-        "tol": [Interval(Real, 0, None, closed="left"), None],
-        "method": [Descent, LocalSteps, Auto, None],
-        "random_state": ["random_state"],
+    _allowed: ClassVar[dict[str, arguments.Allowed]] = {
+        "n_clusters": arguments.COUNT,
+        "init": arguments.one_of({"k-means++", "random"}) | arguments.FUNCTION | arguments.ARRAY,
+        "n_init": arguments.AUTO | arguments.COUNT,
+        "max_iter": arguments.COUNT,
+        "tol": arguments.NOT_NEGATIVE | arguments.NONE,
+        "method": arguments.METHOD,
+        "random_state": arguments.SEED,
     }
 
     def __init__(
@@ -89,7 +85,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         return tags
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        self._validate_params()
+        self._check_arguments()
+        X, sample_weight = together(X, sample_weight, whole=True)
         given, X = X, one_entry_each(self._read_rows(X, first=True, finite=False, whole=True))
         weights = read_weights(sample_weight, X)
         rows = Rows({ARRAY: X}, X.shape[0])
@@ -122,10 +119,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         centres = self.cluster_centers_
         if self.n_clusters != len(centres):
             raise ValueError(f"n_clusters must stay {len(centres)} along a stream.")
+        X, sample_weight = together(X, sample_weight, whole=False)
         X = one_entry_each(self._read_rows(X))
         weights = read_weights(sample_weight, X)
         if self._is_hand_set:
-            fit = self._run_one_epoch(k_means(X, centres, weights=weights), self._bookmark)
+            fit = self._run_one_epoch(_objective(X, centres, weights), self._bookmark)
             moved, self._bookmark = fit.params[CENTRES], fit.result.solution.bookmark
         else:
             stream = self._stream or Coreset.starting_at(centres, self._weights, self._seed())
@@ -148,6 +146,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The negative of these rows' inertia, so that more is better."""
+        X, sample_weight = together(X, sample_weight, whole=False)
         X = self._read_new_rows(X)
         return -self._measure(X).inertia(read_weights(sample_weight, X))
 
@@ -189,6 +188,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         if callable(centres):
             centres = centres(X, self.n_clusters, random_state=check_random_state(seed))
         centres = centres.toarray() if is_sparse(centres) else centres
+        centres = self._plain(centres, "X")
         centres = check_array(centres, dtype=np.float64, input_name="init")
         if centres.shape != shape:
             raise ValueError(
@@ -207,7 +207,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         self.inertia_ = self._measure(X).inertia(weights, self.labels_)
 
 
-def _objective(X: Any, centres: np.ndarray, weights: np.ndarray) -> Objective:
+def _objective(X: Any, centres: np.ndarray, weights: np.ndarray | None) -> Objective:
     return k_means(X, centres, weights=weights).objective
 
 

@@ -1,23 +1,24 @@
 """Linear models, as scikit-learn estimators."""
 
 import operator
-from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import scipy
-from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.metaestimators import available_if
 
 from downslope.api.problem import Problem
 from downslope.data.rows import Rows, is_sparse, looks_finite
 from downslope.data.used_columns import UsedColumns
+from downslope.estimators import arguments
 from downslope.estimators.base import (
+    Classifier,
     Estimator,
+    Regressor,
     read_weights,
     require_finite,
+    together,
     weigh_classes,
 )
 from downslope.estimators.blocks import as_labels, lazy_on_dask, looked_up
@@ -25,12 +26,10 @@ from downslope.estimators.moments import MOST_CELLS_IN_NUMPY, Moments, constant_
 from downslope.graph.nodes import column, variable
 from downslope.graph.operations import expit
 from downslope.graph.tracer import Traced
-from downslope.methods.auto import SMALL_WORK_AT_CORNERS, Auto
+from downslope.methods.auto import SMALL_WORK_AT_CORNERS
 from downslope.methods.newton.kinks import is_piecewise_linear
 from downslope.methods.online.chunk import Goal
 from downslope.methods.online.stream import Stream
-from downslope.methods.sgd.local_steps import LocalSteps
-from downslope.methods.sgd.rules import Descent
 from downslope.methods.solution import Bookmark
 from downslope.problem import losses
 from downslope.problem.engines import Engine, Pass
@@ -80,12 +79,12 @@ def _standard_sizes(X: Any, weights: np.ndarray | None) -> np.ndarray:
 
 
 class _Linear(Estimator):
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        "alpha": [Interval(Real, 0, None, closed="left"), None],
-        "l1_ratio": [Interval(Real, 0, 1, closed="both")],
-        "fit_intercept": ["boolean"],
-        "method": [Descent, LocalSteps, Auto, None],
-        "random_state": ["random_state"],
+    _allowed: ClassVar[dict[str, arguments.Allowed]] = {
+        "alpha": arguments.NOT_NEGATIVE | arguments.NONE,
+        "l1_ratio": arguments.SHARE,
+        "fit_intercept": arguments.BOOLEAN,
+        "method": arguments.METHOD,
+        "random_state": arguments.SEED,
     }
     alpha: float | None
     l1_ratio: float
@@ -102,9 +101,9 @@ class _Linear(Estimator):
         if not partial:
             self.__dict__.pop("coef_", None)
         first = not self.__sklearn_is_fitted__()
-        settings = [getattr(self, name) for name in self._parameter_constraints]
+        settings = [getattr(self, name) for name in self._allowed]
         if first or not all(map(operator.is_, settings, self._checked, strict=False)):
-            self._validate_params()
+            self._check_arguments()
             self._checked: list[Any] = settings
         return first
 
@@ -129,7 +128,9 @@ class _Linear(Estimator):
                 w[used.kept], b = self._on_columns(used.kept, used.narrow(X), y, weights, goal)
             else:
                 fit = (
-                    self._run_one_epoch(problem, self._bookmark) if partial else self._run(problem)
+                    self._run_one_epoch(problem.objective, self._bookmark)
+                    if partial
+                    else self._run(problem.objective)
                 )
                 w, b = fit.params["w"], np.asarray(fit.params["b"])
                 self.n_iter_, self._bookmark = fit.steps, fit.result.solution.bookmark
@@ -162,7 +163,9 @@ class _Linear(Estimator):
     ) -> tuple[np.ndarray, np.ndarray]:
         targets = [as_labels(x, 2, X) for x in y.codes.T] if hasattr(y, "codes") else y.T
         init = {"w": np.zeros(X.shape[1]), "b": np.zeros(())}
-        fits = [self._run(self._problem(X, each, weights, goal, init)) for each in targets]
+        fits = [
+            self._run(self._problem(X, each, weights, goal, init).objective) for each in targets
+        ]
         self.n_iter_ = max(fit.steps for fit in fits)
         w, b = (np.stack([fit.params[name] for fit in fits], -1) for name in init)
         return w, b
@@ -172,7 +175,7 @@ class _Linear(Estimator):
     ) -> tuple[np.ndarray, np.ndarray]:
         self._scale = None if self._scale is None else self._scale[kept]
         init = {"w": np.zeros((len(kept), *self._outputs)), "b": np.zeros(self._outputs)}
-        fit = self._run(self._problem(narrow, y, weights, goal, init))
+        fit = self._run(self._problem(narrow, y, weights, goal, init).objective)
         self.n_iter_ = fit.steps
         return fit.params["w"], np.asarray(fit.params["b"])
 
@@ -216,7 +219,7 @@ class _Linear(Estimator):
         return scores
 
 
-class LinearRegressor(RegressorMixin, _Linear):
+class LinearRegressor(Regressor, _Linear):
     """Minimises the mean loss plus alpha·(l1_ratio·‖coef‖₁ + (1 − l1_ratio)/2·‖coef‖²).
 
     Args:
@@ -232,13 +235,11 @@ class LinearRegressor(RegressorMixin, _Linear):
         coef_, intercept_: In the units of X and y; for several targets, a row for each.
     """
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = _Linear._parameter_constraints | {
-        "loss": [
-            StrOptions(set(_REGRESSION_LOSSES)),
-            *(losses.Huber, losses.Quantile, losses.EpsilonInsensitive),
-        ],
-        "epsilon": [Interval(Real, 0, None, closed="left")],
-        "quantile": [Interval(Real, 0, 1, closed="neither")],
+    _allowed: ClassVar[dict[str, arguments.Allowed]] = _Linear._allowed | {
+        "loss": arguments.one_of(_REGRESSION_LOSSES)
+        | arguments.instance_of(losses.Huber, losses.Quantile, losses.EpsilonInsensitive),
+        "epsilon": arguments.NOT_NEGATIVE,
+        "quantile": arguments.PROPER_SHARE,
     }
 
     def __init__(
@@ -275,6 +276,7 @@ class LinearRegressor(RegressorMixin, _Linear):
 
     def _take(self, X: Any, y: Any, sample_weight: Any, partial: bool) -> Self:
         first = self._is_first(partial)
+        X, y, sample_weight = together(X, y, sample_weight, whole=not partial)
         X = self._read_rows(X, first=first, finite=partial, whole=not partial)
         y = self._read_targets(y, X, several=True)
         if not first and y.shape[1:] != self._outputs:
@@ -288,6 +290,10 @@ class LinearRegressor(RegressorMixin, _Linear):
         self._learn(X, y, read_weights(sample_weight, X), loss, first, partial)
         return self
 
+    def _validation_rows(self, X: Any, y: Any) -> tuple[Any, Any]:
+        X = self._read_rows(X)
+        return X, self._read_targets(y, X, several=True)
+
     @lazy_on_dask
     def predict(self, X: Any) -> np.ndarray:
         """Under the Poisson loss, the expected count."""
@@ -299,7 +305,7 @@ def _gives_probabilities(classifier: LinearClassifier) -> bool:
     return classifier.loss != "hinge"
 
 
-class LinearClassifier(ClassifierMixin, _Linear):
+class LinearClassifier(Classifier, _Linear):
     """Logistic regression, softmax regression or a support vector machine.
 
     The arguments are those of `LinearRegressor`, except:
@@ -315,9 +321,9 @@ class LinearClassifier(ClassifierMixin, _Linear):
         coef_, intercept_: A row for each of `classes_`; of two classes, only for the later.
     """
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = _Linear._parameter_constraints | {
-        "loss": [StrOptions(_CLASS_LOSSES)],
-        "class_weight": [dict, StrOptions({"balanced"}), None],
+    _allowed: ClassVar[dict[str, arguments.Allowed]] = _Linear._allowed | {
+        "loss": arguments.one_of(_CLASS_LOSSES),
+        "class_weight": arguments.CLASS_WEIGHT,
     }
 
     def __init__(
@@ -344,6 +350,7 @@ class LinearClassifier(ClassifierMixin, _Linear):
 
     def _take(self, X: Any, y: Any, sample_weight: Any, classes: Any, partial: bool) -> Self:
         first = self._is_first(partial)
+        X, y, sample_weight = together(X, y, sample_weight, whole=not partial)
         X = self._read_rows(X, first=first, finite=partial, whole=not partial)
         codes = self._read_labels(y, X, first=first, classes=classes)
         weights, count = read_weights(sample_weight, X), len(self.classes_)
@@ -352,13 +359,19 @@ class LinearClassifier(ClassifierMixin, _Linear):
         weights = weigh_classes(self.class_weight, self.classes_, codes, weights, self._totals)
         self._outputs = () if count == 2 else (count,)
         loss: losses.Loss = losses.Logit() if count == 2 else losses.Softmax()
-        labels = as_labels(codes, count, X)
-        if self.loss == "hinge":
-            loss = losses.Hinge()
-            if count > 2:  # Each class against the rest.
-                labels = as_labels(looked_up(np.eye(count, dtype=np.int8), codes), 2, X)
-        self._learn(X, labels, weights, loss, first, partial)
+        loss = losses.Hinge() if self.loss == "hinge" else loss
+        self._learn(X, self._labels(codes, X), weights, loss, first, partial)
         return self
+
+    def _labels(self, codes: Any, X: Any) -> Any:
+        count = len(self.classes_)
+        if self.loss == "hinge" and count > 2:  # Each class against the rest.
+            return as_labels(looked_up(np.eye(count, dtype=np.int8), codes), 2, X)
+        return as_labels(codes, count, X)
+
+    def _validation_rows(self, X: Any, y: Any) -> tuple[Any, Any]:
+        X = self._read_rows(X)
+        return X, self._labels(self._read_labels(y, X, first=False), X)
 
     def _keep(self, w: np.ndarray, b: np.ndarray) -> None:
         super()._keep(w.reshape(len(w), -1), np.atleast_1d(b))

@@ -4,30 +4,36 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from downslope.api.fit import Fit, FitError
-from downslope.api.problem import Problem
 from downslope.data.inputs import as_table
 from downslope.data.rows import is_sparse
-from downslope.estimators.base import Estimator, read_weights
+from downslope.data.tables import MemoryTable, match_name
+from downslope.estimators.base import Estimator, Regressor, read_weights, together
 from downslope.estimators.blocks import made_up_rows
 from downslope.estimators.moments import MOST_CELLS_IN_NUMPY
+from downslope.estimators.targets import Target
 from downslope.methods.lbfgs.sums import column_means
 from downslope.methods.newton.starts import MOST_PARAMETERS
 from downslope.methods.solution import Solution
-from downslope.problem.definitions import names_in
+from downslope.problem.assemble import Options, assemble
+from downslope.problem.definitions import FormulaModel, names_in
+from downslope.problem.losses import Hinge, LogPoisson, Softmax
 from downslope.problem.objective import Objective
+from downslope.problem.parameters import by_name
 from downslope.problem.partitions import is_dask
+from downslope.problem.settings import Settings
+from downslope.problem.syntax import parse
 
 
-class ModelRegressor(RegressorMixin, Estimator):
+class ModelRegressor(Regressor, Estimator):
     """Fits `model(X, ...)`, or a model whose arguments are named like a data frame's columns.
 
     Args:
-        model: A NumPy function, or a formula, whose target is then y.
+        model: A NumPy function, or a formula, whose target names y, as `wage` does in
+            `log(wage) ~ ...`.
         init: Starting values by name, or a function of X that returns them.
         loss, penalty, bounds, fixed, method: As in `ds.fit`.
         random_state: The fit's seed. None is the same as 0.
@@ -73,15 +79,23 @@ class ModelRegressor(RegressorMixin, Estimator):
         return self._take(X, y, sample_weight, first=not hasattr(self, "fit_"), partial=True)
 
     def predict(self, X: Any) -> np.ndarray:
+        """On the scale of y: the loss's link and the formula's left side are undone."""
         check_is_fitted(self, "fit_")
-        return self.fit_.predict(self._read(X, first=False, finite=True))
+        X = self._read(X, first=False, finite=True)
+        expected = _expected_target(self.fit_, X)
+        return self._target.invert(expected, X) if self._target else expected
 
     def _read(self, X: Any, first: bool, finite: bool) -> Any:
         shown = made_up_rows(X) if is_dask(X) else X
         if first:
-            table = as_table(shown, ()) if hasattr(X, "columns") else None
-            names = set(table.names if table else ())
-            self._by_name = isinstance(self.model, str) or bool(names & set(names_in(self.model)))
+            wanted = names_in(self.model)
+            is_formula = isinstance(self.model, str)
+            table = as_table(shown, wanted) if is_formula or hasattr(X, "columns") else None
+            self._columns, self._units = table.names if table else (), {}
+            self._by_name = is_formula or not set(self._columns).isdisjoint(wanted)
+            self._target = (
+                Target.of(self.model, self._columns) if isinstance(self.model, str) else None
+            )
         if not self._by_name:
             X = self._read_rows(X, first=first, finite=finite and shown is X, whole=True)
             # Few models can take a sparse matrix, and a small one gains nothing by being so.
@@ -92,45 +106,62 @@ class ModelRegressor(RegressorMixin, Estimator):
         return X
 
     def _take(self, X: Any, y: Any, sample_weight: Any, first: bool, partial: bool) -> Self:
+        X, y, sample_weight = together(X, y, sample_weight, whole=True)
         X = self._read(X, first, finite=False)
-        y = self._given_y(y, X)
-        y = y if is_dask(y) else np.asarray(y)
-        y = self._read_targets(y, y if self._by_name else X, several=y.shape[1:] > (1,))
+        y = self._fitted_targets(y, X)
         weights = read_weights(sample_weight, y)
         total = len(y) if weights is None else float(weights.sum())
         is_hand_set, penalties = self._is_hand_set, _listed(self.penalty)
         if first:
             self._curvature: np.ndarray | None = None
+        earlier = None
         if first or (self._curvature is None and not is_hand_set):
             init = self.init(X) if callable(self.init) else self.init
         else:
-            init = {name: x for name, x in self.params_.items() if name not in (self.fixed or ())}
+            earlier = self.fit_.result.model
+            init = {
+                name: x for name, x in self.params_.items() if name not in earlier.parameters.fixed
+            }
             penalties = penalties if is_hand_set else [*penalties, self._past(total)]
-        options = {
-            "loss": self.loss,
-            "bounds": self.bounds,
-            "fixed": self.fixed,
-            "weights": weights,
-        }
-        problem = Problem(self._definition(), X, y, init=init, penalty=penalties, **options)
+        options = Options(init, self.loss, penalties, weights, bounds=self.bounds, fixed=self.fixed)
+        objective = assemble(self._definition(init), X, y, options, earlier)
         if partial and is_hand_set:
             fit = self._run_one_epoch(
-                problem, None if first else self.fit_.result.solution.bookmark
+                objective, None if first else self.fit_.result.solution.bookmark
             )
         else:
-            fit = self._fit_chunk(problem) if partial else self._run(problem, "auto")
+            fit = self._fit_chunk(objective) if partial else self._run(objective, "auto")
         if not is_hand_set:
-            self._remember(problem.objective, fit.result.solution, total)
+            self._remember(objective, fit.result.solution, total)
         self.fit_, self.params_, self.n_iter_ = fit, fit.params, fit.steps
         return self
 
-    def _definition(self) -> Any:
-        """y comes apart from X, so a formula's own target is set aside."""
-        return "~" + self.model.rpartition("~")[2] if isinstance(self.model, str) else self.model
+    def _fitted_targets(self, y: Any, X: Any) -> Any:
+        y = self._given_y(y, X)
+        y = y if is_dask(y) else np.asarray(y)
+        y = self._read_targets(y, y if self._by_name else X, several=y.shape[1:] > (1,))
+        return self._target.transform(y, X) if self._target else y
 
-    def _fit_chunk(self, problem: Problem) -> Fit:
+    def _validation_rows(self, X: Any, y: Any) -> tuple[Any, Any]:
+        X = self._read(X, first=False, finite=False)
+        return X, self._fitted_targets(y, X)
+
+    def _definition(self, init: Any) -> Any:
+        """y comes apart from X, so only a formula's right side is fitted.
+
+        If X has the target among its columns too, `linear(...)` must not take it.
+        """
+        if not isinstance(self.model, str) or not self._columns:
+            return self.model
+        left = parse(self.model).target
+        taken = [match_name(name, self._columns) or name for name in (left.names if left else ())]
+        named = Settings(by_name(init, "init"), {}, by_name(self.fixed, "fixed")).names()
+        table = MemoryTable({}, self._columns)
+        return FormulaModel("~" + self.model.rpartition("~")[2], table, named, taken)
+
+    def _fit_chunk(self, objective: Objective) -> Fit:
         try:
-            return self._run(problem, "auto")
+            return self._run(objective, "auto")
         except FitError as error:  # The first few rows need not determine a minimum.
             if error.fit is None:
                 raise
@@ -156,6 +187,19 @@ class ModelRegressor(RegressorMixin, Estimator):
             return (curvature @ step if curvature.ndim == 2 else curvature * step) @ step / 2
 
         return parabola
+
+
+def _expected_target(fit: Fit, X: Any) -> Any:
+    """The mean of the target, where the model gives its logarithm or the scores of its classes."""
+    loss = fit.result.model.loss
+    if fit.classes is None:
+        return np.exp(fit.predict(X)) if isinstance(loss, LogPoisson) else fit.predict(X)
+    classes = np.array(fit.classes, float)
+    if isinstance(loss, Hinge):  # It has no probabilities.
+        return fit.classify(X).astype(float)
+    if isinstance(loss, Softmax):
+        return fit.probability(X) @ classes
+    return classes[0] + (classes[1] - classes[0]) * fit.probability(X)
 
 
 def _listed(penalty: Any) -> list[Any]:

@@ -4,18 +4,17 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import scipy
-from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
-from sklearn.utils._param_validation import StrOptions
 
-from downslope.estimators.base import read_weights, weigh_classes
-from downslope.estimators.blocks import lazy_on_dask
+from downslope.estimators import arguments
+from downslope.estimators.base import Classifier, Regressor, read_weights, together, weigh_classes
+from downslope.estimators.blocks import as_labels, lazy_on_dask
 from downslope.estimators.perceptron import Perceptron
 from downslope.estimators.scaling import Scaling
 from downslope.problem.losses import Softmax
 
 
-class MLPRegressor(RegressorMixin, Perceptron):
+class MLPRegressor(Regressor, Perceptron):
     """A network for one target or several. It scales its inputs and targets itself.
 
     Args:
@@ -31,7 +30,7 @@ class MLPRegressor(RegressorMixin, Perceptron):
         early_stopping: Judge by the loss on a held-out `validation_fraction` of the rows.
         warm_start: Let `fit` start from the weights that the last one left.
         method: A hand-set method, such as `ds.Adam(0.001)`. It brings its own batch size, budget
-            and stop rules.
+            and stop rules, to which `early_stopping` adds a `ds.Plateau`.
         random_state: Seeds the first weights and the order of the rows. None is the same as 0.
 
     Attributes:
@@ -55,6 +54,7 @@ class MLPRegressor(RegressorMixin, Perceptron):
 
     def _take(self, X: Any, y: Any, sample_weight: Any, partial: bool) -> Self:
         first = self._is_first(partial or self.warm_start)
+        X, y, sample_weight = together(X, y, sample_weight, whole=not partial)
         X = self._read_rows(X, first=first, whole=not partial)
         y = self._read_targets(y, X, several=True).reshape(X.shape[0], -1)
         weights = read_weights(sample_weight, X)
@@ -62,8 +62,14 @@ class MLPRegressor(RegressorMixin, Perceptron):
             raise ValueError(f"y has {y.shape[1]} columns, but had {self.n_outputs_} before.")
         targets = Scaling.of(y, weights, None if first else self._targets)
         self.n_outputs_, self.out_activation_ = y.shape[1], "identity"
-        scaled = (y - targets.moments.mean) / targets.moments.scale
-        self._learn(X, scaled.astype(X.dtype), weights, 0, partial)
+
+        def standardised(y: Any) -> Any:
+            return ((y - targets.moments.mean) / targets.moments.scale).astype(X.dtype)
+
+        def read_other(y: Any, X: Any) -> Any:
+            return standardised(self._read_targets(y, X, several=True).reshape(X.shape[0], -1))
+
+        self._learn(X, standardised(y), weights, 0, partial, read_other)
         self._targets = targets
         return self
 
@@ -86,7 +92,7 @@ class MLPRegressor(RegressorMixin, Perceptron):
         return [*arrays, weights * factor, biases * factor + offset]
 
 
-class MLPClassifier(ClassifierMixin, Perceptron):
+class MLPClassifier(Classifier, Perceptron):
     """A network for classes. It scales its inputs itself.
 
     The arguments and attributes are those of `MLPRegressor`, and:
@@ -95,8 +101,8 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         class_weight: A dict by label, or "balanced".
     """
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = Perceptron._parameter_constraints | {
-        "class_weight": [dict, StrOptions({"balanced"}), None]
+    _allowed: ClassVar[dict[str, arguments.Allowed]] = Perceptron._allowed | {
+        "class_weight": arguments.CLASS_WEIGHT
     }
 
     def __init__(
@@ -141,6 +147,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
 
     def _take(self, X: Any, y: Any, sample_weight: Any, classes: Any, partial: bool) -> Self:
         first = self._is_first(partial or self.warm_start)
+        X, y, sample_weight = together(X, y, sample_weight, whole=not partial)
         X = self._read_rows(X, first=first, whole=not partial)
         codes = self._read_labels(y, X, first=first, classes=classes)
         weights, count = read_weights(sample_weight, X), len(self.classes_)
@@ -150,7 +157,11 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         self.n_outputs_, self.out_activation_ = (
             (1, "logistic") if count == 2 else (count, "softmax")
         )
-        self._learn(X, codes, weights, count, partial)
+
+        def read_other(y: Any, X: Any) -> Any:
+            return as_labels(self._read_labels(y, X, first=False), count, X)
+
+        self._learn(X, codes, weights, count, partial, read_other)
         return self
 
     @lazy_on_dask

@@ -1,16 +1,19 @@
 """What the network estimators share: their arguments, and learning from prepared rows."""
 
+import copy
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
 from typing import Any, ClassVar
 
 import numpy as np
+import scipy
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
-from downslope.estimators.base import Estimator
+from downslope.data.rows import is_sparse
+from downslope.estimators import arguments
+from downslope.estimators.base import Estimator, with_validation_rows
 from downslope.estimators.layers import (
     ACTIVATIONS,
     Examples,
@@ -20,11 +23,11 @@ from downslope.estimators.layers import (
     typical_sizes,
 )
 from downslope.estimators.scaling import Scaling
-from downslope.methods.auto import Auto
 from downslope.methods.schedule_free.solve import ScheduleFreeAdam
 from downslope.methods.sgd.local_steps import LocalSteps
-from downslope.methods.sgd.rules import Adam, Descent
+from downslope.methods.sgd.rules import Adam
 from downslope.methods.sgd.schedules import InversePower
+from downslope.methods.sgd.stops import Plateau
 from downslope.methods.solution import Bookmark, Method, Progress, Run, Solution
 from downslope.problem.objective import Objective
 from downslope.problem.partitions import NEEDS_LOCAL_STEPS, is_dask
@@ -33,6 +36,7 @@ _STREAM_RATE = InversePower(0.01, 0.5, scale=300)  # It never falls so far that 
 _STREAM_BATCH = 32
 # With fewer rows, none can be spared to judge alpha by; with more, it matters little.
 _MIN_ROWS, _MAX_ROWS = 30, 10_000
+_PATIENCE = 10  # Epochs, for early stopping with a hand-set method.
 _WEAK_ALPHA, _USUAL_ALPHA = 0.01, 1.0
 
 
@@ -52,19 +56,19 @@ class _Logged:
 
 
 class Perceptron(Estimator):
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        "hidden_layer_sizes": ["array-like", Interval(Integral, 1, None, closed="left")],
-        "activation": [StrOptions(set(ACTIVATIONS))],
-        "alpha": [StrOptions({"auto"}), Interval(Real, 0, None, closed="left")],
-        "batch_size": [StrOptions({"auto"}), Interval(Integral, 1, None, closed="left")],
-        "max_iter": [Interval(Integral, 1, None, closed="left")],
-        "tol": [Interval(Real, 0, None, closed="left")],
-        "n_iter_no_change": [Interval(Integral, 1, None, closed="left"), None],
-        "early_stopping": ["boolean"],
-        "validation_fraction": [Interval(Real, 0, 1, closed="neither")],
-        "warm_start": ["boolean"],
-        "method": [Descent, LocalSteps, Auto, None],
-        "random_state": ["random_state"],
+    _allowed: ClassVar[dict[str, arguments.Allowed]] = {
+        "hidden_layer_sizes": arguments.ARRAY | arguments.COUNT,
+        "activation": arguments.one_of(ACTIVATIONS),
+        "alpha": arguments.AUTO | arguments.NOT_NEGATIVE,
+        "batch_size": arguments.AUTO | arguments.COUNT,
+        "max_iter": arguments.COUNT,
+        "tol": arguments.NOT_NEGATIVE,
+        "n_iter_no_change": arguments.COUNT | arguments.NONE,
+        "early_stopping": arguments.BOOLEAN,
+        "validation_fraction": arguments.PROPER_SHARE,
+        "warm_start": arguments.BOOLEAN,
+        "method": arguments.METHOD,
+        "random_state": arguments.SEED,
     }
     _layers: Layers
     _inputs: Scaling
@@ -99,12 +103,21 @@ class Perceptron(Estimator):
 
     def _is_first(self, goes_on: bool) -> bool:
         """Whether the rows that come begin a new network."""
-        self._validate_params()
+        self._check_arguments()
         if not goes_on and self.__sklearn_is_fitted__():
             del self._layers
         return not self.__sklearn_is_fitted__()
 
-    def _learn(self, X: Any, y: Any, weights: Any, classes: int, partial: bool) -> None:
+    def _learn(
+        self,
+        X: Any,
+        y: Any,
+        weights: Any,
+        classes: int,
+        partial: bool,
+        read_other: Callable[[Any, Any], Any],
+    ) -> None:
+        """`read_other(y, X)` prepares the targets of validation rows as `y` was prepared."""
         if is_dask(X) and not isinstance(self.method, LocalSteps):
             raise TypeError(NEEDS_LOCAL_STEPS)
         first, seed = not self.__sklearn_is_fitted__(), self._seed()
@@ -118,7 +131,15 @@ class Perceptron(Estimator):
         layers = random_layers(sizes, seed) if first else self._layers
         if [x.shape for x in layers.values()] != [x.shape for x in sizes.values()]:
             raise ValueError("hidden_layer_sizes cannot change while a network goes on learning.")
+
+        def validation_rows(other_X: Any, other_y: Any) -> tuple[Any, Any]:
+            rows = self._read_rows(other_X)
+            if is_sparse(rows) != is_sparse(X):
+                rows = rows.toarray() if is_sparse(rows) else scipy.sparse.csr_array(rows)
+            return inputs.table(rows, dtype), read_other(other_y, rows)
+
         method = self._stream_method() if partial else self._fit_method(sizes, examples)
+        method = with_validation_rows(method, validation_rows)
         rows = examples.count + (self._rows_seen if partial else 0)
         if self.alpha != "auto":
             self.alpha_ = float(self.alpha)
@@ -155,7 +176,7 @@ class Perceptron(Estimator):
 
     def _fit_method(self, sizes: Layers, examples: Examples) -> Method:
         if self._is_hand_set:
-            return self.method
+            return self._stopping_early() if self.early_stopping else self.method
         return ScheduleFreeAdam(
             batch_size=None if self.batch_size == "auto" else int(self.batch_size),
             epochs=self.max_iter,
@@ -164,6 +185,18 @@ class Perceptron(Estimator):
             least_gain=examples.loss_factor * self.tol,
             units=np.concatenate([size.ravel() for size in sizes.values()]),
         )
+
+    def _stopping_early(self) -> Method:
+        """The hand-set method, judged by held-out rows. Its own `Plateau` keeps its settings."""
+        if isinstance(self.method, LocalSteps):
+            raise ValueError("early_stopping needs a stop rule, and LocalSteps takes none.")
+        method = copy.copy(self.method)
+        usual = Plateau(self.n_iter_no_change or _PATIENCE, tolerance=self.tol)
+        plateau = next((rule for rule in method.stop if isinstance(rule, Plateau)), usual)
+        if plateau.validation is None:
+            plateau = replace(plateau, validation=float(self.validation_fraction))
+        method.stop = [*(rule for rule in method.stop if not isinstance(rule, Plateau)), plateau]
+        return method
 
     def _stream_method(self) -> Method:
         """One pass over the chunk."""

@@ -69,7 +69,9 @@ class Options:
         if np.dtype(self.dtype).char not in "df":
             raise ValueError(f"dtype must be float64 or float32, not {np.dtype(self.dtype)}.")
         if self.engine == "native" and not can_compile():
-            raise ValueError("engine='native' needs llvmlite, which is not installed.")
+            raise ValueError(
+                "engine='native' needs llvmlite, and a process that may map executable memory."
+            )
 
 
 def assemble(

@@ -1,6 +1,5 @@
 """The two ways to write a model, a function and a formula, behind one interface."""
 
-import annotationlib
 import inspect
 import itertools
 from collections.abc import Callable, Collection, Mapping
@@ -14,6 +13,7 @@ from downslope.data.categories import listing
 from downslope.data.inputs import as_formula_table, as_table
 from downslope.data.tables import Table
 from downslope.graph.nodes import Shape
+from downslope.problem.calls import signature_of
 from downslope.problem.formula_names import check_parameters, columns_in, no_column
 from downslope.problem.levels import ByLevel, with_levels_looked_up
 from downslope.problem.parameters import Parameter
@@ -50,8 +50,7 @@ def arguments_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
         raise TypeError(
             f"The model must be a function or a formula, not {type(function).__name__}."
         )
-    signature = inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
-    return list(signature.parameters.values())
+    return list(signature_of(function).parameters.values())
 
 
 class FunctionModel:

@@ -1,6 +1,7 @@
 """Rows that live in a Dask collection's partitions. Only samples and sums come to the client."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,9 @@ lazy import dask
 lazy import dask.array
 lazy import dask.dataframe
 lazy import scipy.sparse
+lazy from dask.core import flatten
+lazy from dask.delayed import Delayed
+lazy from dask.highlevelgraph import HighLevelGraph
 
 from downslope.data.rows import Rows, is_sparse, scattered_positions
 from downslope.data.units import unit_of, without_unit
@@ -21,6 +25,7 @@ NEEDS_LOCAL_STEPS = (
 )
 MOST_GATHERED_BYTES = 1 << 26
 _KEPT_SAMPLE = 4096  # Rows, which serve every smaller sample without another round.
+_UNCHECKED = {"enforce_metadata": False, "transform_divisions": False, "align_dataframes": False}
 _FAN_IN = 16  # Sums are added in a tree, so that no one process receives them all.
 
 
@@ -81,11 +86,11 @@ def aligned(*values: Any) -> list[Any]:
     Whatever is then derived from them, and computed together, has its rows in one order.
     """
     frames = {at: value for at, value in enumerate(values) if _is_dask_frame(value)}
-    if len(frames) > 1:
-        parts = _joint_parts(list(frames.values()))
+    if len(frames) > 1 and len({frame.npartitions for frame in frames.values()}) == 1:
+        tuples = _side_by_side(list(frames.values()))
         frames = {
-            at: dask.dataframe.from_delayed(own, frame._meta, verify_meta=False)
-            for (at, frame), own in zip(frames.items(), parts, strict=True)
+            at: tuples.map_partitions(operator.itemgetter(place), meta=frame._meta, **_UNCHECKED)
+            for place, (at, frame) in enumerate(frames.items())
         }
     return [frames.get(at, value) for at, value in enumerate(values)]
 
@@ -94,7 +99,7 @@ def in_memory(*values: Any) -> tuple[Any, ...]:
     """The values, with Dask collections computed together so that their rows stay aligned."""
     if not any(map(is_dask, values)):
         return values
-    return dask.compute(*aligned(*values), traverse=False)
+    return dask.compute(*aligned(*values), traverse=False, optimize_graph=False)
 
 
 def gathered(
@@ -111,9 +116,10 @@ def whole_rows(array: Any) -> Any:
     return array.rechunk(dict.fromkeys(range(1, array.ndim), -1)) if array.ndim > 1 else array
 
 
-def _delayed_parts(collection: Any) -> list[Any]:
+def _delayed_parts(collection: Any, fused: bool = True) -> list[Any]:
+    """An array's tasks, once `fused`, are no longer shared with other collections."""
     if hasattr(collection, "chunks"):
-        return list(whole_rows(collection).to_delayed().ravel())
+        return list(whole_rows(collection).to_delayed(optimize_graph=fused).ravel())
     return list(collection.to_delayed())
 
 
@@ -130,19 +136,25 @@ def _joint_parts(collections: Sequence[Any]) -> list[list[Any]]:
     if len(collections) == 1:
         return [_delayed_parts(collections[0])]
     if not any(map(_is_dask_frame, collections)):
-        arrays = dask.optimize(*map(whole_rows, collections))
-        return [list(each.to_delayed(optimize_graph=False).ravel()) for each in arrays]
+        return _joint_blocks([whole_rows(each) for each in collections])
     if not all(map(_is_dask_frame, collections)) or len({x.npartitions for x in collections}) > 1:
-        return [_delayed_parts(each) for each in collections]
-    tuples = dask.dataframe.map_partitions(
-        _as_tuple,
-        *collections,
-        meta=(None, object),
-        enforce_metadata=False,
-        transform_divisions=False,
-        align_dataframes=False,
-    ).to_delayed()
+        return [_delayed_parts(each, fused=False) for each in collections]
+    tuples = _side_by_side(collections).to_delayed()
     return [[each[at] for each in tuples] for at in range(len(collections))]
+
+
+def _joint_blocks(arrays: Sequence[Any]) -> list[list[Any]]:
+    """As each array's `to_delayed`, but optimised as one. `dask.optimize` takes them one by one."""
+    keys = [list(flatten(each.__dask_keys__())) for each in arrays]
+    merged = HighLevelGraph.merge(*(each.__dask_graph__() for each in arrays))
+    layer = f"blocks-{dask.base.tokenize(*arrays)}"
+    graph = HighLevelGraph.from_collections(layer, dask.array.optimize(merged, keys))
+    return [[Delayed(key, graph, layer=layer) for key in own] for own in keys]
+
+
+def _side_by_side(frames: Sequence[Any]) -> Any:
+    """A collection in which each partition is a tuple of the frames' partitions."""
+    return dask.dataframe.map_partitions(_as_tuple, *frames, meta=(None, object), **_UNCHECKED)
 
 
 def _as_tuple(*parts: Any) -> tuple[Any, ...]:

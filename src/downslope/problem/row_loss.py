@@ -1,6 +1,6 @@
 """Joins a model's prediction to its loss and weight: one row's part in the objective."""
 
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import ONE, ZERO, Node, column
 from downslope.graph.tracer import Traced
 from downslope.problem.calls import trace_or_call
-from downslope.problem.losses import Bernoulli, Logit, Loss, OwnLoss
+from downslope.problem.losses import Bernoulli, Logit, Loss, OwnLoss, row_loss
 from downslope.problem.model import Model
 from downslope.problem.objective import MEAN_WEIGHT, RowGraph
 from downslope.problem.reading import (
@@ -56,17 +56,18 @@ def _traced_loss(
         rows = build.reduce(build.apply("multiply", target, ZERO), "sum", range(len(target.shape)))
         prediction = build.apply("add", prediction, rows)
 
-    def row_loss(prediction: Any, y: Any) -> Any:
-        losses = loss(prediction, y)
-        return losses.sum(tuple(range(1, losses.ndim)))
-
     weight = ONE
     if weighing:
         weight = (
             row_weight({key: Traced(column(key)) for key in weighing}) / Traced(MEAN_WEIGHT)
         ).node
     return RowGraph(
-        variables, prediction, target, weight, loss, trace_or_call(row_loss, [prediction, target])
+        variables,
+        prediction,
+        target,
+        weight,
+        loss,
+        trace_or_call(partial(row_loss, loss), [prediction, target]),
     )
 
 

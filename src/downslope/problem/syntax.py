@@ -23,6 +23,13 @@ _WORD = re.compile(
     r"|`(?P<quoted>[^`]+)`|(?:np\.|numpy\.)?(?P<name>[^\W\d]\w*)"
 )
 _R_NO_INTERCEPT = re.compile(r"(0|-1)\+linear\(.*\)|linear\(.*\)(-1|\+0)")
+
+
+def negative(value: Any) -> Any:
+    """Unary minus, which applies to a comparison too, as in Python."""
+    return -1.0 * value
+
+
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -32,7 +39,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Mod: operator.mod,
     ast.Pow: operator.pow,
     ast.MatMult: operator.matmul,
-    ast.USub: lambda x: -1.0 * x,  # Also of a comparison, as in Python.
+    ast.USub: negative,
     ast.UAdd: lambda x: 1.0 * x,
     ast.BitAnd: np.logical_and,
     ast.BitOr: np.logical_or,
