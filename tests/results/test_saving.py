@@ -6,11 +6,13 @@ import json
 import os
 import pickle
 import zipfile
+from pathlib import Path
 
 import astropy.units as u
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.stats
 from hypothesis import given, settings, strategies as st
 from results.sample_fits import ROWS, sample_fit, sample_path
 
@@ -146,6 +148,14 @@ def test_a_file_of_each_version_loads_and_resumes(version):
     assert np.mean((fit.predict(ROWS) - ROWS["y"]) ** 2) == pytest.approx(fit.loss)
     unbroken = sample_fit(epochs=10)
     assert fit.resume(ROWS, epochs=5).params == pytest.approx(unbroken.params, rel=1e-9)
+
+
+def test_a_file_of_version_1_keeps_its_errors(path):
+    fit = ds.load(Path(__file__).with_name("errors_version1.fit"))
+    expected = scipy.stats.linregress(ROWS["t"], ROWS["y"])
+    assert fit.stderr == pytest.approx({"a": expected.stderr, "b": expected.intercept_stderr})
+    fit.save(path)
+    np.testing.assert_equal(ds.load(path).interval(ROWS), fit.interval(ROWS))
 
 
 def test_a_loaded_fit_knows_its_levels_and_units(path):

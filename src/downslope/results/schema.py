@@ -82,7 +82,8 @@ class SavedHistory:
 
 @dataclass(kw_only=True)
 class SavedInformation:
-    root: np.ndarray
+    root: np.ndarray | None
+    inverse_root: np.ndarray | None = None
     resolution: float
     held: np.ndarray
     idle: np.ndarray
@@ -142,6 +143,8 @@ def _to_version_2(document: dict[str, Json]) -> None:
     """In version 1, whole numbers that indexed a parameter were positions, and units were lost."""
     document["model"]["definition"]["by_level"] = {}
     document["model"] |= {"units": None, "notes": []}
+    if document["solution"]["information"] is not None:
+        document["solution"]["information"]["inverse_root"] = None
 
 
 # Entry n edits a document of version n, in place, into one of version n + 1.
