@@ -182,12 +182,11 @@ def test_the_report_tells_of_the_units_even_after_saving(save, tmp_path):
         assert "A row of units was skipped: 'Hz', 'ohm' at line 2 of" in str(each)
 
 
-@pytest.mark.parametrize(("model", "y"), [("z ~ a*f", None)])
-def test_a_header_that_is_not_found_points_to_the_option(save, model, y):
+def test_a_header_that_is_not_found_points_to_the_option(save):
     path = save("name,value\n" * 400 + "f,z\n1,2\n2,4\n")
     with pytest.raises(ValueError, match=r"taken from line 1 of .*`header`"):
-        ds.fit(model, path, y)
-    assert ds.fit(model, ds.Files(path, header=401), y).params == pytest.approx({"a": 2})
+        ds.fit("z ~ a*f", path)
+    assert ds.fit("z ~ a*f", ds.Files(path, header=401)).params == pytest.approx({"a": 2})
 
 
 def test_a_first_row_of_missing_values_is_data(save):

@@ -12,28 +12,9 @@ lazy import pandas as pd
 lazy import pyarrow.compute as pc
 
 from downslope.data.categories import MISSING
-from downslope.data.columns import Column, as_column, with_levels
 from downslope.data.scratch import allocate
 
 _TICKS_IN_DAY = {"D": 1.0, "s": 86_400.0, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
-
-
-def from_arrow(values: pa.Array | pa.ChunkedArray, name: str) -> Column:
-    """Convert an Arrow array as `as_column` describes."""
-    array = contiguous(values)
-    kind = array.type
-    if (numbers := arrow_numbers(array, name)) is not None:
-        return numbers
-    if is_text(kind):
-        return from_arrow(array.cast(pa.large_string()).dictionary_encode(), name)
-    if pa.types.is_dictionary(kind):
-        return with_levels(dictionary_codes(array), array.dictionary.to_pylist())
-    if pa.types.is_fixed_size_list(kind) and not array.null_count:
-        entries = from_arrow(array.flatten(), name)
-        if not isinstance(entries, np.ndarray):
-            raise TypeError(f"Column {name!r} holds lists of text; it needs numbers or text.")
-        return entries.reshape(len(array), kind.list_size, *entries.shape[1:])
-    return as_column(array.to_pylist(), name)
 
 
 def arrow_numbers(array: pa.Array, name: str = "") -> np.ndarray | None:

@@ -11,7 +11,7 @@ lazy import pyarrow as pa
 from downslope.data.categories import MISSING, Categories, as_categories, from_codes, recode
 from downslope.data.scratch import allocate, chunks
 from downslope.data.units import without_unit
-lazy from downslope.data.arrow import from_arrow
+lazy from downslope.data.arrow import arrow_numbers, contiguous, dictionary_codes, is_text
 
 __all__ = ["Categories", "Column", "as_categories", "as_column", "is_categorical", "recode"]
 
@@ -42,7 +42,7 @@ def as_column(values: Any, name: str) -> Column:
     if library == "pandas" and not is_frame and hasattr(values, "dtype"):
         return _from_pandas(values, name)
     if library in ("polars", "pyarrow", "narwhals") and not is_frame:
-        return from_arrow(values if library == "pyarrow" else values.to_arrow(), name)
+        return _from_arrow(values if library == "pyarrow" else values.to_arrow(), name)
     try:
         holds_arrays = isinstance(values, list | tuple) and values and np.ndim(values[0])
         has_masks = holds_arrays and any(map(np.ma.isMA, values))
@@ -126,6 +126,24 @@ def _days(times: np.ndarray) -> np.ndarray:
             piece = piece - np.datetime64(0, "D")
         days[part] = piece / np.timedelta64(1, "D")
     return days
+
+
+def _from_arrow(values: pa.Array | pa.ChunkedArray, name: str) -> Column:
+    """Convert an Arrow array as `as_column` describes."""
+    array = contiguous(values)
+    kind = array.type
+    if (numbers := arrow_numbers(array, name)) is not None:
+        return numbers
+    if is_text(kind):
+        return _from_arrow(array.cast(pa.large_string()).dictionary_encode(), name)
+    if pa.types.is_dictionary(kind):
+        return with_levels(dictionary_codes(array), array.dictionary.to_pylist())
+    if pa.types.is_fixed_size_list(kind) and not array.null_count:
+        entries = _from_arrow(array.flatten(), name)
+        if not isinstance(entries, np.ndarray):
+            raise TypeError(f"Column {name!r} holds lists of text; it needs numbers or text.")
+        return entries.reshape(len(array), kind.list_size, *entries.shape[1:])
+    return as_column(array.to_pylist(), name)
 
 
 def _from_pandas(values: Any, name: str) -> Column:
