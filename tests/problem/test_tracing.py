@@ -135,6 +135,14 @@ def test_a_problem_outlives_a_change_to_its_closure():
     assert [each.fit().params["a"] for each in problems] == pytest.approx([5, 10])
 
 
+def test_the_first_and_last_rows_are_checked():
+    def model(x, a, b):  # Its graph multiplies out the cube, and so rounds otherwise.
+        return a * np.sqrt(np.power(0.3, 3) - x**3) + b
+
+    x = np.linspace(0, 0.3, 1001)
+    assert ds.fit(model, x, model(x, 2, 1)).params == pytest.approx({"a": 2, "b": 1})
+
+
 def test_cancellation_is_no_disagreement():
     t = 1e5 + X
 

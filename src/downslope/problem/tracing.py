@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from downslope.data.rows import Rows, is_sparse
+from downslope.data.rows import Rows, is_sparse, scattered_positions
 from downslope.data.scratch import allocate
 from downslope.graph import build
 from downslope.graph.nodes import Node, Shape, ancestry, column, dependents
@@ -47,6 +47,10 @@ def checked_rows(rows: Rows) -> Rows:
     """A copy of the rows on which graphs are compared with functions: fewer, if they are wide."""
     width = sum(math.prod(column.shape[1:]) for column in rows.columns.values())
     count = min(max(_MAX_CHECKED_CELLS // max(width, 1), _MIN_CHECKED_ROWS), _MAX_CHECKED_ROWS)
+    if type(rows) is Rows and rows.count > count:
+        positions = scattered_positions(rows.count, count)
+        positions[[0, -1]] = 0, rows.count - 1  # The edge of a model's domain is often at an end.
+        return rows.take(positions)
     sample = rows.scattered(count)
     return Rows({name: column.copy() for name, column in sample.columns.items()}, sample.count)
 
