@@ -194,3 +194,9 @@ def test_dask_collections_stay_aligned_in_estimators(frame, estimator, method):
     fitted = getattr(type(estimator)(**estimator.get_params()), method)(frame[["x"]], frame["y"])
     assert_allclose(fitted.predict(pd.DataFrame({"x": [0.0, 1]})), [1, 3], rtol=1e-5)
     assert fitted.score(frame[["x"]], frame["y"]) == pytest.approx(1)
+
+
+def test_pictures_show_no_point_where_the_target_is_missing():
+    fit = ds.fit(lambda x, a: a * np.cumsum(x), X, np.where(BAD, np.nan, Y), missing="drop")
+    points = fit.plot().collections[0].get_offsets()
+    assert_allclose(np.ma.compress_rows(np.ma.masked_invalid(points)), np.c_[X, Y][~BAD])

@@ -131,6 +131,7 @@ def _series_name(seen: Observations, code: Any, output: int | None) -> str:
 
 def _keep_data_in_view(ax: Axes, observed: np.ndarray) -> None:
     """A pole, or a wild band, must not flatten the data."""
+    observed = observed[~np.isnan(observed)]
     reach = 2 * np.ptp(observed)
     if reach:
         low, high = ax.get_ylim()
@@ -181,7 +182,7 @@ def predicted(
         look["label"] = style.entry(name) * (len(shown) > 1)
         expected = _expected(result, seen.data()).ravel()
         density = style.cloud(ax, observed[::stride], expected[::stride], **look)
-    middle = observed.mean()
+    middle = np.nanmean(observed)
     ax.axline((middle, middle), slope=1, color="black", lw=1, label="predicted = observed")
     note = style.sample_note(seen.rows.count // stride, seen.total or seen.rows.count)
     target = seen.model.target

@@ -65,7 +65,11 @@ class Observations:
         """The target; for classes, their positions in `model.classes`."""
         if TARGET not in self.rows.columns:
             raise ValueError('This picture needs a target, which a fit with loss="model" lacks.')
-        return np.asarray(self.rows.columns[TARGET], float)
+        y = np.asarray(self.rows.columns[TARGET], float)
+        if WEIGHTS in self.rows.columns and self.model.classes is None:
+            # A model that mixes rows keeps those of no weight, whose y may be a stand-in.
+            y = np.where(self.rows.columns[WEIGHTS] > 0, y.T, np.nan).T
+        return y
 
     @property
     def sigma(self) -> np.ndarray | None:
