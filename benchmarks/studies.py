@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 import downslope as ds
 from benchmarks.harness import Row, timed
-from downslope.methods.sgd.descent import Descending
+from downslope.methods.sgd.descent import DescentLoop
 from downslope.methods.sgd.looping import Looping
 from downslope.methods.sgd.reuse import step_graph
 from downslope.methods.solution import Run
@@ -69,7 +69,7 @@ def history_row(problem, batch):
     objective, method = problem.objective, ds.SGD(0.001, batch_size=batch)
 
     def recorded():
-        descent = Descending(method, objective, Run())
+        descent = DescentLoop(method, objective, Run())
         descent.advance()
         return descent.recorder.trail(descent.start, descent.steps_per_epoch).theta[-1]
 

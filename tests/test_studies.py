@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import downslope as ds
-from downslope.api import cells
+from downslope.api import study_runs
 from downslope.native.jit import MachineCode
 
 X = np.linspace(-1, 2, 90)
@@ -81,8 +81,8 @@ def test_searched_starts_and_other_options(options):
 
 
 def test_threads_change_no_bit(problem, monkeypatch):
-    monkeypatch.setattr(cells, "_PATIENCE", 0)
-    monkeypatch.setattr(cells, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(study_runs, "_PATIENCE", 0)
+    monkeypatch.setattr(study_runs, "_SLOW_SECONDS", 0)
     method = ds.Adam(stop=ds.Plateau(3, validation=0.2), epochs=30)
     runs = [ds.study(problem, method, [0.1, 1], [5, 30], 2, threads=n) for n in (1, 2, 4)]
     assert outcomes(runs[0]) == outcomes(runs[1]) == outcomes(runs[2])
@@ -92,8 +92,8 @@ def test_threads_change_no_bit(problem, monkeypatch):
 def test_ctrl_c_ends_runs_on_threads(problem, monkeypatch, request):
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
-    monkeypatch.setattr(cells, "_PATIENCE", 0)
-    monkeypatch.setattr(cells, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(study_runs, "_PATIENCE", 0)
+    monkeypatch.setattr(study_runs, "_SLOW_SECONDS", 0)
     method, before = ds.SGD(1, steps=10**8, stop=BOX), set(threading.enumerate())
     ds.study(problem, method, [0.1])
     threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()

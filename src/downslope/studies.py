@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from downslope.api.cells import Cell, Graphs, Runs
 from downslope.api.fit import Fit
 from downslope.api.problem import Problem
+from downslope.api.study_runs import StepGraphs, StudyRun, StudyRunner
 from downslope.methods.sgd.rules import Descent
-from downslope.methods.sgd.schedules import Schedule
+from downslope.methods.sgd.schedules import LearningRate, Schedule
 from downslope.methods.sgd.stops import Plateau
 from downslope.problem.names import unknown
 from downslope.results.comparison import Comparison, Setting, short_names
@@ -26,14 +26,14 @@ _POWERS = {None: 0.0, "sqrt": 0.5, "linear": 1.0}
 class Study:
     """The runs of `study`. Its `table` is a dict of columns, with an entry for each run."""
 
-    def __init__(self, runs: Runs, comparison: Comparison) -> None:
-        self._runs, self.comparison = runs, comparison
-        self.objective, self.table = runs.problem.objective, comparison.table
+    def __init__(self, runner: StudyRunner, comparison: Comparison) -> None:
+        self._runner, self.comparison = runner, comparison
+        self.objective, self.table = runner.problem.objective, comparison.table
 
     @property
     def fits(self) -> list[Fit]:
         """Each run's fit, in the table's order. A diverged one holds the best point seen."""
-        return self._runs.fits()
+        return self._runner.fits()
 
     @property
     def best(self) -> dict[str, Any] | None:
@@ -67,11 +67,11 @@ class Study:
 def study(
     problem: Problem,
     method: Descent | Iterable[Descent],
-    learning_rates: Any = None,
-    batch_sizes: Any = None,
+    learning_rates: LearningRate | Iterable[LearningRate] | None = None,
+    batch_sizes: int | Iterable[int] | None = None,
     repeats: int = 1,
     *,
-    samplings: Any = None,
+    samplings: str | Iterable[str] | None = None,
     scale_rate: str | None = None,
     seed: int = 0,
     threads: int | None = None,
@@ -83,7 +83,7 @@ def study(
         method: A hand-set method, or several. Each gives the budget, the stop rule, and any
             setting that is not varied.
         learning_rates: Numbers or schedules. A number replaces the rate of a ready schedule.
-        repeats: Runs for each setting, with the seeds `seed`, `seed + 1` and so on.
+        repeats: StudyRunner for each setting, with the seeds `seed`, `seed + 1` and so on.
         scale_rate: "linear" multiplies each rate by the batch size, as summing the loss over the
             batch does; "sqrt" multiplies it by the square root.
         threads: How many runs go side by side at most. Only `seconds` depends on it.
@@ -103,9 +103,9 @@ def study(
     rates, batches = _listed(learning_rates, "learning_rates"), _listed(batch_sizes, "batch_sizes")
     kinds = _listed(samplings, "samplings")
 
-    settings, cells = [], []
+    settings, runs = [], []
     for name, base in zip(short_names([repr(each) for each in methods]), methods, strict=True):
-        graphs = Graphs()
+        graphs = StepGraphs()
         for sampling, rate, batch in itertools.product(kinds, rates, batches):
             changed = _changed(base, sampling, rate, batch)
             given = changed.learning_rate if rate is None else rate
@@ -113,11 +113,11 @@ def study(
                 factor = min(changed.batch_size, problem.objective.count) ** _POWERS[scale_rate]
                 changed.learning_rate = _with_rate(changed.learning_rate, factor, multiply=True)
             settings.append(Setting(name, given, changed))
-            cells += [Cell(changed, seed + repeat, graphs) for repeat in range(repeats)]
+            runs += [StudyRun(changed, seed + repeat, graphs) for repeat in range(repeats)]
 
-    runs = Runs(problem, cells, threads, None if progress is None else bool(progress))
+    runner = StudyRunner(problem, runs, threads, None if progress is None else bool(progress))
     has_goal = all(any(not isinstance(x, Plateau) for x in each.stop) for each in methods)
-    return Study(runs, Comparison(settings, runs.outcomes(), seed, has_goal, scale_rate))
+    return Study(runner, Comparison(settings, runner.outcomes(), seed, has_goal, scale_rate))
 
 
 def _listed(values: Any, name: str) -> list[Any]:
@@ -131,8 +131,10 @@ def _listed(values: Any, name: str) -> list[Any]:
     return listed
 
 
-def _changed(base: Descent, sampling: Any, rate: Any, batch: Any) -> Descent:
-    """A copy of the method with other settings, where they are not None."""
+def _changed(
+    base: Descent, sampling: str | None, rate: LearningRate | None, batch: int | None
+) -> Descent:
+    """Return a copy of the method with other settings, where they are not None."""
     checked = Descent(
         base.learning_rate if rate is None else rate,
         batch_size=base.batch_size if batch is None else batch,
@@ -145,10 +147,10 @@ def _changed(base: Descent, sampling: Any, rate: Any, batch: Any) -> Descent:
     return changed
 
 
-def _with_rate(old: Any, rate: float, multiply: bool = False) -> Any:
-    """A learning rate like `old`, be that a number or a schedule, at another level."""
+def _with_rate(old: LearningRate, rate: float, multiply: bool = False) -> LearningRate:
+    """Return a learning rate like `old`, be that a number or a schedule, at another level."""
     if isinstance(old, Schedule):
-        return replace(old, rate=_with_rate(old.rate, rate, multiply))  # type: ignore[call-arg, attr-defined]
+        return replace(old, rate=_with_rate(old.rate, rate, multiply))
     if not callable(old):
         return old * rate if multiply else rate
     if multiply:

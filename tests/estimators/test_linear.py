@@ -21,7 +21,7 @@ from sklearn.svm import SVR
 from sklearn.utils.estimator_checks import check_estimator
 
 import downslope as ds
-from downslope.estimators.moments import Moments
+from downslope.problem.moments import Moments
 
 
 def line(X, w, b):

@@ -8,7 +8,7 @@ from PIL import Image
 
 import downslope as ds
 from downslope.plot.contours import Contours, levels_for
-from downslope.plot.terrain import Terrain
+from downslope.plot.loss_grid import LossGrid
 
 RNG = np.random.default_rng(1)
 X = RNG.normal(size=(60, 3))
@@ -36,9 +36,9 @@ PROBLEMS = {
 @pytest.mark.parametrize("kind", PROBLEMS)
 def test_heights_are_the_objective(kind):
     problem = PROBLEMS[kind]()
-    terrain = Terrain(problem.objective, W["w"], [2, 0], None)
+    loss_grid = LossGrid(problem.objective, W["w"], [2, 0], None)
     last, first = np.random.default_rng(2).normal(size=(2, 600))  # More than one call's worth.
-    heights = terrain(last, first)
+    heights = loss_grid(last, first)
     for i in (0, 1, 511, 512, 599):
         assert heights[i] == pytest.approx(problem.loss({"w": [first[i], -1, last[i]]}), rel=1e-12)
 
@@ -49,9 +49,9 @@ def test_a_sample_has_its_minimum_where_all_rows_have_theirs():
     y = 2 * x + 1 + rng.normal(size=len(x))
     best = np.polyfit(x, y, 1)
     problem = ds.Problem(lambda x, a, b: a * x + b, x, y)
-    terrain = Terrain(problem.objective, best, [0, 1], None)
+    loss_grid = LossGrid(problem.objective, best, [0, 1], None)
     offsets = np.linspace(-0.01, 0.01, 21)  # A plain sample's minimum is ten times as far.
-    heights = terrain(best[0] + offsets[:, None], best[1] + offsets)
+    heights = loss_grid(best[0] + offsets[:, None], best[1] + offsets)
     assert np.unravel_index(heights.argmin(), heights.shape) == (10, 10)
     assert heights.min() == pytest.approx(np.mean((np.polyval(best, x) - y) ** 2), rel=1e-6)
     ax = ds.plot.landscape(problem, a=(0, 4), b=(0, 2))
@@ -61,7 +61,7 @@ def test_a_sample_has_its_minimum_where_all_rows_have_theirs():
 def test_the_sample_grows_until_it_holds_a_rare_group():
     group = (np.arange(50_000) % 500 == 7).astype(int)
     problem = ds.Problem(lambda g, w: w[g], group, 3.0 * group, init={"w": np.zeros(2)})
-    heights = Terrain(problem.objective, np.array([0.0, 3]), [0, 1], None)(0.0, np.array([3.0, 4]))
+    heights = LossGrid(problem.objective, np.array([0.0, 3]), [0, 1], None)(0.0, np.array([3.0, 4]))
     assert heights == pytest.approx([0, 1 / 500], rel=0.3)
 
 

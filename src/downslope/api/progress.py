@@ -7,15 +7,17 @@ import time
 from typing import Any
 
 import numpy as np
-lazy from rich import progress
+lazy from rich import progress as rich_progress
 lazy from rich.console import Console
 
 from downslope.methods.solution import Method, Progress, Trail
 from downslope.problem.parameters import Parameters
+from downslope.results.text_tables import aligned
 
 PATIENCE = 1.0  # Seconds before the bar appears.
 _REFRESH = 0.1  # Seconds between drawings.
-_FEW_PARAMETERS = 4  # With their slopes, more would not fit on a line.
+_COLUMN_WIDTH = 12  # Six digits with a sign and an exponent.
+_FEW_PARAMETERS = 4  # With their gradients, more would not fit on a line.
 
 
 def display_for(progress: bool | int | None, parameters: Parameters) -> Bar | StepTable | None:
@@ -37,7 +39,7 @@ def _in_notebook() -> bool:
 class Bar:
     def __init__(self) -> None:
         self._due = time.perf_counter() + PATIENCE
-        self._bar: Any = None
+        self._bar: rich_progress.Progress | None = None
 
     def show(self, progress: Progress) -> None:
         now = time.perf_counter()
@@ -56,16 +58,16 @@ class Bar:
             self._bar.stop()
 
 
-def _new_bar(has_end: bool) -> Any:
+def _new_bar(has_end: bool) -> rich_progress.Progress:
     # A notebook paints standard error red, and needs no widget to redraw one line.
     stream = sys.stdout if _in_notebook() else sys.stderr
     console = Console(file=stream, force_terminal=True, force_jupyter=False)
-    left = (progress.TaskProgressColumn(), progress.TimeRemainingColumn(), "left")
-    bar = progress.Progress(
+    left = (rich_progress.TaskProgressColumn(), rich_progress.TimeRemainingColumn(), "left")
+    bar = rich_progress.Progress(
         "Fitting",
-        progress.BarColumn(30),
+        rich_progress.BarColumn(30),
         "loss {task.fields[loss]:<11.6g}",
-        *(left if has_end else [progress.TimeElapsedColumn()]),
+        *(left if has_end else [rich_progress.TimeElapsedColumn()]),
         console=console,
         transient=True,
         auto_refresh=False,
@@ -83,7 +85,7 @@ class StepTable:
         self._shown_step, self._due = -1, 0.0
 
     def recording(self, method: Any) -> Method:
-        """The method, made to record the steps that the table needs."""
+        """Return the method, made to record the steps that the table needs."""
         if getattr(method, "record", "all") == "all":
             return method
         method = copy.copy(method)
@@ -118,6 +120,6 @@ class StepTable:
         for entry in np.flatnonzero(wanted & (trail.step > self._shown_step)):
             lines.append([f"{x[entry]:{'d' if x is trail.step else '.6g'}}" for _, x in columns])
             self._shown_step = trail.step[entry]
-        for cells in lines:
-            padded = (x.rjust(max(len(y), 12)) for x, (y, _) in zip(cells, columns, strict=True))
-            print("  ".join(padded), file=sys.stderr, flush=True)
+        widths = [max(len(title), _COLUMN_WIDTH) for title, _ in columns]
+        for line in aligned(lines, ">  " * len(columns), widths):
+            print(line, file=sys.stderr, flush=True)

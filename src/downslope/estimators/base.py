@@ -25,7 +25,6 @@ from downslope.estimators.blocks import (
     as_blocks,
     beside,
     class_totals,
-    each_block,
     looked_up,
     made_up_rows,
 )
@@ -35,7 +34,7 @@ from downslope.methods.sgd.rules import Descent
 from downslope.methods.sgd.stops import Plateau
 from downslope.methods.solution import Bookmark
 from downslope.problem.objective import Objective
-from downslope.problem.partitions import aligned, in_memory, is_dask
+from downslope.problem.partitions import aligned, each_block, in_memory, is_dask
 from downslope.problem.reading import MissingValueError, Reading
 
 _FLOATS = (np.float64, np.float32)

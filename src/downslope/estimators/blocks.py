@@ -10,7 +10,7 @@ import numpy as np
 from downslope.data.categories import Categories
 from downslope.data.columns import as_column
 from downslope.problem import partitions
-from downslope.problem.partitions import is_dask
+from downslope.problem.partitions import each_block, is_dask
 
 
 def as_blocks(collection: Any) -> Any:
@@ -29,20 +29,6 @@ def beside(X: Any, values: Any) -> Any:
     if not is_dask(values):
         return values
     return as_blocks(values) if is_dask(X) else np.asarray(values)
-
-
-def each_block(function: Callable[..., Any], X: Any, weights: Any = None) -> list[Any]:
-    """`function(rows, their weights)` for each block that has rows."""
-    if not is_dask(X):
-        return [function(X, weights)]
-    pieces = partitions.split(X, {} if weights is None else {"weights": weights}, ())
-    return partitions.computed(
-        [
-            partitions.task(function, part, others.get("weights"))
-            for (part, others), length in zip(pieces, X.chunks[0], strict=True)
-            if length
-        ]
-    )
 
 
 def looked_up(table: np.ndarray, codes: Any) -> Any:

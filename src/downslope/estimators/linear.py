@@ -22,17 +22,17 @@ from downslope.estimators.base import (
     weigh_classes,
 )
 from downslope.estimators.blocks import as_labels, lazy_on_dask, looked_up
-from downslope.estimators.moments import MOST_CELLS_IN_NUMPY, Moments, constant_columns
 from downslope.graph.nodes import column, variable
 from downslope.graph.operations import expit
 from downslope.graph.tracer import Traced
 from downslope.methods.auto import SMALL_WORK_AT_CORNERS
 from downslope.methods.newton.kinks import is_piecewise_linear
-from downslope.methods.online.chunk import Goal
-from downslope.methods.online.stream import Stream
+from downslope.methods.online.chunk import PenalisedLoss
+from downslope.methods.online.solve import OnlineNewton
 from downslope.methods.solution import Bookmark
 from downslope.problem import losses
 from downslope.problem.engines import Engine, Pass
+from downslope.problem.moments import MAX_VALUES_IN_NUMPY, Moments, constant_columns
 from downslope.problem.partitions import is_dask
 from downslope.problem.penalties import L1, L2
 
@@ -91,7 +91,7 @@ class _Linear(Estimator):
     fit_intercept: bool
     coef_: np.ndarray
     intercept_: Any
-    _stream: Stream | None
+    _stream: OnlineNewton | None
     _bookmark: Bookmark | None
     _scale: Any  # Of the columns, for the default penalty; a hand-set stream keeps its first.
     _outputs: tuple[int, ...]  # The shape of one row's scores.
@@ -144,10 +144,10 @@ class _Linear(Estimator):
         if not is_hand_set:
             state = goal, w.reshape(len(w), -1), b.reshape(-1)
             if partial:
-                self._stream = self._stream or Stream(X, b.size, self.fit_intercept)
+                self._stream = self._stream or OnlineNewton(X, b.size, self.fit_intercept)
                 self._stream.learn(X, getattr(y, "codes", y), weights, *state)
             else:
-                self._stream = Stream.after(problem.objective, self.fit_intercept, *state)
+                self._stream = OnlineNewton.after(problem.objective, self.fit_intercept, *state)
             self.n_iter_, self._scale = self.n_iter_ + partial, None
         self._keep(w, b)
 
@@ -159,7 +159,7 @@ class _Linear(Estimator):
         return is_small and is_piecewise_linear(problem.objective.graph)
 
     def _output_by_output(
-        self, X: Any, y: Any, weights: Any, goal: Goal
+        self, X: Any, y: Any, weights: Any, goal: PenalisedLoss
     ) -> tuple[np.ndarray, np.ndarray]:
         targets = [as_labels(x, 2, X) for x in y.codes.T] if hasattr(y, "codes") else y.T
         init = {"w": np.zeros(X.shape[1]), "b": np.zeros(())}
@@ -171,7 +171,7 @@ class _Linear(Estimator):
         return w, b
 
     def _on_columns(
-        self, kept: np.ndarray, narrow: Any, y: Any, weights: Any, goal: Goal
+        self, kept: np.ndarray, narrow: Any, y: Any, weights: Any, goal: PenalisedLoss
     ) -> tuple[np.ndarray, np.ndarray]:
         self._scale = None if self._scale is None else self._scale[kept]
         init = {"w": np.zeros((len(kept), *self._outputs)), "b": np.zeros(self._outputs)}
@@ -179,7 +179,7 @@ class _Linear(Estimator):
         self.n_iter_ = fit.steps
         return fit.params["w"], np.asarray(fit.params["b"])
 
-    def _problem(self, X: Any, y: Any, weights: Any, goal: Goal, init: Any) -> Problem:
+    def _problem(self, X: Any, y: Any, weights: Any, goal: PenalisedLoss, init: Any) -> Problem:
         if goal.is_standardised and self._scale is None:
             self._scale = _standard_sizes(X, weights)
         scale = self._scale.reshape(-1, *[1] * init["b"].ndim) if goal.is_standardised else 1.0
@@ -189,12 +189,14 @@ class _Linear(Estimator):
         options = {"loss": goal.loss, "penalty": penalty, "weights": weights, "fixed": fixed}
         return Problem(linear, X, y, init=init | fixed, **options)
 
-    def _goal(self, loss: losses.Loss) -> Goal:
+    def _goal(self, loss: losses.Loss) -> PenalisedLoss:
         is_standardised = self.alpha is None and "classes" in loss.target
         alpha = _WEAK_ALPHA if is_standardised else self.alpha or 0.0
         if isinstance(loss, losses.Squared):  # scikit-learn's rate and alpha go with half of it.
             loss, alpha = (_HalfSquared(), alpha) if self._is_hand_set else (loss, 2 * alpha)
-        return Goal(loss, alpha * self.l1_ratio, alpha * (1 - self.l1_ratio), is_standardised)
+        return PenalisedLoss(
+            loss, alpha * self.l1_ratio, alpha * (1 - self.l1_ratio), is_standardised
+        )
 
     def _keep(self, w: np.ndarray, b: np.ndarray) -> None:
         self.coef_, self.intercept_ = w.T, b if b.ndim else float(b)
@@ -205,7 +207,7 @@ class _Linear(Estimator):
 
     def _scores(self, X: Any) -> np.ndarray:
         X, (w, b) = self._read_new_rows(X, finite=False), self._parameters()
-        if is_sparse(X) or X.dtype == w.dtype or X.size <= MOST_CELLS_IN_NUMPY:
+        if is_sparse(X) or X.dtype == w.dtype or X.size <= MAX_VALUES_IN_NUMPY:
             with np.errstate(all="ignore"):
                 scores = X @ w
             scores += b

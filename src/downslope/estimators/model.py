@@ -13,7 +13,6 @@ from downslope.data.rows import is_sparse
 from downslope.data.tables import MemoryTable, match_name
 from downslope.estimators.base import Estimator, Regressor, read_weights, together
 from downslope.estimators.blocks import made_up_rows
-from downslope.estimators.moments import MOST_CELLS_IN_NUMPY
 from downslope.estimators.targets import Target
 from downslope.methods.lbfgs.sums import column_means
 from downslope.methods.newton.starts import MOST_PARAMETERS
@@ -21,6 +20,7 @@ from downslope.methods.solution import Solution
 from downslope.problem.assemble import Options, assemble
 from downslope.problem.definitions import FormulaModel, names_in
 from downslope.problem.losses import Hinge, LogPoisson, Softmax
+from downslope.problem.moments import MAX_VALUES_IN_NUMPY
 from downslope.problem.objective import Objective
 from downslope.problem.parameters import by_name
 from downslope.problem.partitions import is_dask
@@ -99,7 +99,7 @@ class ModelRegressor(Regressor, Estimator):
         if not self._by_name:
             X = self._read_rows(X, first=first, finite=finite and shown is X, whole=True)
             # Few models can take a sparse matrix, and a small one gains nothing by being so.
-            is_small = is_sparse(X) and X.shape[0] * X.shape[1] <= MOST_CELLS_IN_NUMPY
+            is_small = is_sparse(X) and X.shape[0] * X.shape[1] <= MAX_VALUES_IN_NUMPY
             return X.toarray() if is_small else X
         if first:  # Columns are then found by name, and may hold text.
             validate_data(self, shown, skip_check_array=True)

@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from downslope.data.rows import is_sparse
-from downslope.estimators.moments import Moments
+from downslope.problem.moments import Moments
 
 # Running moments are slow to follow a stream whose scale jumps. So a chunk of enough rows, whose
 # typical column is so many times larger or smaller, begins them anew.

@@ -12,14 +12,14 @@ from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike, Labels, Values, named_results, point_near
 from downslope.problem.model import Model
 
-_MOST_COLUMNS = 4096  # Wider rows, which are sparse as a rule, are not made dense for a picture.
-_MOST_NUMBERED = 30
-_MOST_ROWS_FOR_AXES = 500  # Enough to find two leading directions, and quick for any width.
+_MAX_COLUMNS = 4096  # Wider rows, which are sparse as a rule, are not made dense for a picture.
+_MAX_NUMBERED = 30
+_MAX_ROWS_FOR_AXES = 500  # Enough to find two leading directions, and quick for any width.
 
 
 def centres_name(model: Model, width: int) -> str | None:
     """The parameter with a row for each cluster and a column for each of the data's."""
-    if model.loss.target != "none" or width > _MOST_COLUMNS:
+    if model.loss.target != "none" or width > _MAX_COLUMNS:
         return None
     shapes = {name: shape for name, (_, shape) in model.parameters.places.items()}
     return next((name for name, x in shapes.items() if len(x) == 2 and x[1] == width), None)
@@ -69,7 +69,7 @@ def clusters(
             ax.plot(*routes[0].T, "o", markersize=6, **look)
         look = {"marker": style.marker(position - 1), "color": "black", "mec": "white"}
         ax.plot(*project(ends, numbers).T, ls="", ms=11, label=style.entry(label), **look)
-    if len(centres) <= _MOST_NUMBERED:
+    if len(centres) <= _MAX_NUMBERED:
         for cluster, place in enumerate(project(centres, np.arange(len(centres)))):
             look = {"textcoords": "offset points", "weight": "bold"}
             ax.annotate(str(cluster), place, (7, 7), path_effects=style.HALO, **look)
@@ -88,7 +88,7 @@ def _projection(
         return (lambda x, k: np.stack(np.broadcast_arrays(x[..., 0], k), -1)), (*titles, "cluster")
     if len(titles) == 2:
         return (lambda x, _: x), titles
-    few = points[:: 1 + len(points) // _MOST_ROWS_FOR_AXES]
+    few = points[:: 1 + len(points) // _MAX_ROWS_FOR_AXES]
     middle = few.mean(0)
     # With the middle as one more row, there are two directions even for a single point.
     directions = np.linalg.svd(np.vstack([few, middle]) - middle, full_matrices=False)[2][:2]

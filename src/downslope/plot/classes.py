@@ -13,7 +13,7 @@ from downslope.results import prediction
 from downslope.results.result import Result
 
 _GRID = 200  # Points along each side of the plane, for a boundary without visible corners.
-_MOST_CLASSES_NAMED = 20
+_MAX_CLASSES_NAMED = 20
 Shown = list[tuple[str, Result]]
 
 
@@ -129,7 +129,7 @@ def _confusion(
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     image = ax.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     ax.figure.colorbar(image, ax=ax, label="share of the observed class")
-    if len(classes) <= _MOST_CLASSES_NAMED:
+    if len(classes) <= _MAX_CLASSES_NAMED:
         is_crowded = sum(len(str(each)) for each in classes) > 40
         slant = {"rotation": 45, "ha": "right"} if is_crowded else {}
         style.name_ticks(ax.xaxis, range(len(classes)), classes, **slant)

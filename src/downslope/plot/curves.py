@@ -12,7 +12,7 @@ from downslope.problem.losses import LogPoisson
 from downslope.results import prediction
 from downslope.results.result import Result
 
-_MOST_ERROR_BARS = 200
+_MAX_ERROR_BARS = 200
 
 
 def has_curve(seen: Observations) -> bool:
@@ -113,7 +113,7 @@ def curve(
                 low, high = (edge[:, output] for edge in edges)
                 ax.fill_between(places, low, high, color=tint, alpha=0.25, lw=0, label=name)
 
-    if seen.sigma is not None and observed.size <= _MOST_ERROR_BARS:
+    if seen.sigma is not None and observed.size <= _MAX_ERROR_BARS:
         for values in observed.T:
             ax.errorbar(x, values, seen.sigma, fmt="none", ecolor=style.GREY, lw=0.8, zorder=0)
     _keep_data_in_view(ax, observed)

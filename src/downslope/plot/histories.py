@@ -26,8 +26,8 @@ _MEASURES = {
     "gradient_norm": "length of the batch's gradient",
     "step_norm": "length of the step",
 }
-_MOST_EVALUATIONS = 200  # Each is a pass over the rows.
-_MOST_ROWS = 20_000
+_MAX_EVALUATIONS = 200  # Each is a pass over the rows.
+_MAX_ROWS = 20_000
 _LARGEST = 1e100  # A logarithmic axis overflows in placing its ticks near the largest float.
 _NOISY_FROM = 200  # Entries; a shorter line is readable as it is.
 
@@ -102,12 +102,12 @@ def _full_losses(fit: FitLike, trail: Trail) -> tuple[np.ndarray, np.ndarray, st
     if fit.objective is None:
         raise ValueError('A saved or pickled fit holds no rows, so it can only show="loss".')
     kept = np.arange(len(trail.step))
-    if len(kept) > _MOST_EVALUATIONS:
+    if len(kept) > _MAX_EVALUATIONS:
         first, last = trail.epoch[0], trail.epoch[-1]
-        is_few = 5 <= last - first <= _MOST_EVALUATIONS
-        marks = np.arange(first, last) if is_few else np.linspace(first, last, _MOST_EVALUATIONS)
+        is_few = 5 <= last - first <= _MAX_EVALUATIONS
+        marks = np.arange(first, last) if is_few else np.linspace(first, last, _MAX_EVALUATIONS)
         kept = np.union1d(np.searchsorted(trail.epoch, marks), kept[-1:])
-    sample = fit.objective.sample(_MOST_ROWS)
+    sample = fit.objective.sample(_MAX_ROWS)
     losses = np.array([sample.value(theta) for theta in trail.theta[kept]])
     return kept, losses, style.sample_note(sample.count, fit.objective.count)
 

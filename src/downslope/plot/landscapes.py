@@ -8,9 +8,9 @@ from matplotlib.animation import FuncAnimation
 
 from downslope.plot import style
 from downslope.plot.contours import Contours, add_scale, draw_path, levels_for, shading
+from downslope.plot.loss_grid import LossGrid
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike, Labels, ProblemLike, Values, named_results, trail_of
-from downslope.plot.terrain import Terrain
 from downslope.plot.windows import Over, Window
 from downslope.problem.objective import Objective
 from downslope.results.result import Result
@@ -41,8 +41,8 @@ class Scene:
         self.shown = shown
         results = [result for _, result in shown]
         self.window = window = Window.of(objective, results, count, over, ranges, at, truth)
-        self.terrain = Terrain(objective, window.centre, window.entries, rows)
-        usual = _COSTLY_RESOLUTION if self.terrain.is_costly else _RESOLUTION
+        self.loss_grid = LossGrid(objective, window.centre, window.entries, rows)
+        usual = _COSTLY_RESOLUTION if self.loss_grid.is_costly else _RESOLUTION
         self.resolution = resolution or usual
 
     @classmethod
@@ -58,7 +58,7 @@ class Scene:
         return cls(problem.objective, named_results(fits, labels), count, **keywords)
 
     def contours(self) -> Contours:
-        return Contours.of(self.terrain, self.window.limits, self.resolution)
+        return Contours.of(self.loss_grid, self.window.limits, self.resolution)
 
     def draw_paths(self, ax: Axes) -> list[list[Any]]:
         drawn = [
@@ -81,7 +81,7 @@ class Scene:
         window = self.window
         ax.set(xlim=window.limits[0], ylim=window.limits[1])
         ax.locator_params(nbins=6)
-        return style.finish(ax, window.names[0], window.names[1], self.terrain.note, window.note)
+        return style.finish(ax, window.names[0], window.names[1], self.loss_grid.note, window.note)
 
 
 def landscape(
@@ -116,7 +116,7 @@ def volume(
     for held in range(3):
 
         def height(u: np.ndarray, v: np.ndarray, held: int = held) -> np.ndarray:
-            return scene.terrain(*_inserted([u, v], held, middle[held]))
+            return scene.loss_grid(*_inserted([u, v], held, middle[held]))
 
         slices.append(Contours.of(height, np.delete(window.limits, held, 0), scene.resolution))
     levels = levels_for(np.array([each.loss for each in slices]))

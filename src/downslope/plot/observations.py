@@ -20,8 +20,8 @@ from downslope.problem.objective import Objective
 from downslope.problem.reading import SIGMA, TARGET, WEIGHTS
 from downslope.results.result import Result
 
-_MOST_ROWS = 100_000  # Enough for a smooth density, and for an accuracy to a tenth of a percent.
-_MOST_CELLS = 1 << 23
+_MAX_ROWS = 100_000  # Enough for a smooth density, and for an accuracy to a tenth of a percent.
+_MAX_CELLS = 1 << 23
 _CURVE_POINTS = 400
 
 
@@ -50,7 +50,7 @@ class Observations:
             raise ValueError("A saved or pickled fit holds no rows. Give the picture data, and y.")
         model = fit.result.model
         width = sum(math.prod(shape) for shape in model.shapes.values())
-        rows = objective.sample(int(np.clip(_MOST_CELLS // (width + 1), 2000, _MOST_ROWS))).rows
+        rows = objective.sample(int(np.clip(_MAX_CELLS // (width + 1), 2000, _MAX_ROWS))).rows
         total = objective.count if rows.count < objective.count else 0
         if WEIGHTS in rows.columns and not model.mixes_rows:  # Rows of no weight had no say.
             rows = rows.take(np.flatnonzero(rows.columns[WEIGHTS]))

@@ -24,7 +24,7 @@ from downslope.plot.sweeps import draw_paths, sweep
 from downslope.results.pages import render
 from downslope.results.summary import Summary
 
-_MOST_FOR_LANDSCAPE = 100  # Among more parameters, a slice through two says little.
+_MAX_FOR_LANDSCAPE = 100  # Among more parameters, a slice through two says little.
 
 
 class Picture(NamedTuple):
@@ -82,7 +82,7 @@ def _fit_pictures(fit: FitLike) -> Iterator[Picture]:
 
 
 def _has_landscape(model: Any) -> bool:
-    return len(entry_names(model, 2)) == 2 and model.parameters.size <= _MOST_FOR_LANDSCAPE
+    return len(entry_names(model, 2)) == 2 and model.parameters.size <= _MAX_FOR_LANDSCAPE
 
 
 def write_study_report(study: StudyLike, path: str | os.PathLike[str]) -> None:

@@ -24,8 +24,8 @@ _MEASURES = {
 }
 _SETTINGS = {"learning_rate": "rate", "batch_size": "batch"}
 _SCALED = {None: "", "linear": " (× batch size)", "sqrt": " (× √batch size)"}
-_MOST_PANELS = (8, 10)  # Rows and columns that stay readable on a screen.
-_MOST_TICKS = 8
+_MAX_PANELS = (8, 10)  # Rows and columns that stay readable on a screen.
+_MAX_TICKS = 8
 
 
 def _series(comparison: Comparison, keys: Sequence[str]) -> dict[str, list[int]]:
@@ -84,7 +84,7 @@ def sweep(
         ax.set_yscale("log")
     if is_numeric and x.max() > 20 * x.min():
         ax.set_xscale("log")
-    if not is_numeric or (against == "batch_size" and len(distinct) <= _MOST_TICKS):
+    if not is_numeric or (against == "batch_size" and len(distinct) <= _MAX_TICKS):
         slant = {} if is_numeric else {"rotation": 30, "ha": "right"}
         places = [x[given.index(each)] for each in distinct]
         style.name_ticks(ax.xaxis, places, [shown(each) for each in distinct], **slant)
@@ -137,8 +137,8 @@ def paths(study: StudyLike, /, *, ax: Axes = None, **keywords: Any) -> Axes:
 def draw_paths(study: StudyLike, make_axes: Callable[..., Axes], keywords: Any) -> Axes:
     comparison, results = study.comparison, [fit.result for fit in study.fits]
     down = _series(comparison, [key for key in comparison.described if key != "learning_rate"])
-    lines = _selection(list(down.items()), _MOST_PANELS[0])
-    shape = len(lines), min(max(map(len, down.values())), _MOST_PANELS[1])
+    lines = _selection(list(down.items()), _MAX_PANELS[0])
+    shape = len(lines), min(max(map(len, down.values())), _MAX_PANELS[1])
     # One run that ended far uphill would shrink all other paths to dots.
     downhill = [x for x in results if x.solution.loss <= trail_of(x).loss[0]]
     scene = Scene(study.objective, [("", x) for x in downhill or results], 2, **keywords)
@@ -168,7 +168,7 @@ def draw_paths(study: StudyLike, make_axes: Callable[..., Axes], keywords: Any) 
             ax.label_outer()
         axes[0].set_ylabel(f"{name}\n{axes[0].get_ylabel()}".strip(), **style.PLAIN)
     add_scale(grid, filled, aspect=30, pad=0.01)
-    notes = ". ".join(filter(None, [scene.terrain.note, window.note]))
+    notes = ". ".join(filter(None, [scene.loss_grid.note, window.note]))
     if notes:
         grid[0, 0].figure.suptitle(notes, fontsize="medium")
     return grid

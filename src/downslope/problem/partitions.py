@@ -80,6 +80,20 @@ def split(
     ]
 
 
+def each_block(function: Callable[..., Any], X: Any, weights: Any = None) -> list[Any]:
+    """Return `function(rows, their weights)` for each block that has rows."""
+    if not is_dask(X):
+        return [function(X, weights)]
+    pieces = split(X, {} if weights is None else {"weights": weights}, ())
+    return computed(
+        [
+            task(function, part, others.get("weights"))
+            for (part, others), length in zip(pieces, X.chunks[0], strict=True)
+            if length
+        ]
+    )
+
+
 def aligned(*values: Any) -> list[Any]:
     """The values, with Dask frames and series rebuilt so that they share their tasks.
 

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from downslope.methods.sgd.rules import Descent
-from downslope.methods.sgd.short_runs import Outcome
+from downslope.methods.sgd.schedules import LearningRate
+from downslope.methods.sgd.short_runs import RunOutcome
+from downslope.results.text_tables import aligned
 
 MEASURES = ("steps", "passes", "seconds", "loss")
 _SCALINGS = {
@@ -20,7 +22,7 @@ _SCALINGS = {
 
 
 def short_names(methods: Sequence[str]) -> list[str]:
-    """For each description of a method, its name and the settings that set it apart."""
+    """Return for each description of a method its name and the settings that set it apart."""
     names = [re.split(r"[(,:]| on ", method)[0] for method in methods]
     keywords = [re.findall(r"\w+=(?:[^,()[\]]|\(.*?\)|\[.*?\])+", method) for method in methods]
     labels = []
@@ -35,7 +37,7 @@ def short_names(methods: Sequence[str]) -> list[str]:
     ]
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     if isinstance(value, float | np.floating):
         return f"{value:,.0f}" if 1000 <= value < 1e12 else f"{value:.4g}"
     if isinstance(value, int | np.integer):
@@ -46,14 +48,14 @@ def shown(value: Any) -> str:
 @dataclass(eq=False)
 class Setting:
     name: str
-    rate: Any  # As it was given, before any scaling.
+    rate: LearningRate  # As it was given, before any scaling.
     method: Descent
 
 
 @dataclass
 class Comparison:
     settings: list[Setting]
-    outcomes: list[Outcome]  # Those of the first setting, by seed; then those of the second.
+    outcomes: list[RunOutcome]  # Those of the first setting, by seed; then those of the second.
     first_seed: int
     has_goal: bool  # Whether "stopped" means that a run reached a target.
     scaling: str | None
@@ -83,12 +85,12 @@ class Comparison:
             "learning_rate": settings.pop("learning_rate"),
             "batch_size": settings.pop("batch_size"),
             "seed": self.first_seed + np.arange(len(self.outcomes)) % self.repeats,
-            **dict(zip(Outcome._fields, measured, strict=True)),
+            **dict(zip(RunOutcome._fields, measured, strict=True)),
             **settings,
         }
 
     def by_setting(self, column: str) -> np.ndarray:
-        """A row for each setting, and a column for each seed."""
+        """Return a column of the table, with a row for each setting and a column for each seed."""
         return self.table[column].reshape(-1, self.repeats)
 
     def medians(self, setting: Setting) -> dict[str, Any]:
@@ -104,7 +106,7 @@ class Comparison:
 
     @cached_property
     def best(self) -> Setting | None:
-        """By passes and not by seconds, so that a study always names the same one."""
+        """The best setting: by passes and not by seconds, so that it is always the same one."""
         if self.reached.any():
             eligible, measure = self.reached, "passes"
         else:
@@ -143,15 +145,10 @@ class Comparison:
             kinds, counts = np.unique(statuses, return_counts=True)
             mixed = ", ".join(f"{n} {kind}" for kind, n in zip(kinds, counts, strict=True))
             status = mixed if len(kinds) > 1 else str(kinds[0])
-            cells = [shown(value) for value in self.medians(setting).values()]
-            lines.append([*cells, status + " (best)" * (setting is self.best)])
+            figures = [shown(value) for value in self.medians(setting).values()]
+            lines.append([*figures, f"{status} (best)" if setting is self.best else status])
         return lines
 
     def text(self) -> str:
-        lines = [self.header, *self.lines]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        table = [
-            "  ".join([*map(str.rjust, line[:-1], widths, strict=False), line[-1]])
-            for line in lines
-        ]
+        table = aligned([self.header, *self.lines], ">  " * (len(self.header) - 1) + "<")
         return "\n".join([self.headline, *self.notes, "", *table])

@@ -1,4 +1,4 @@
-"""The curvature that a stream's rows have given a linear model's loss, for each output.
+"""The Hessian of a linear model's loss over a stream's rows, for each output.
 
 The last column is the intercept's.
 """
@@ -7,41 +7,42 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import scipy
 
-from downslope.data.rows import is_sparse
+type InverseHessian = Callable[[np.ndarray], np.ndarray]
+type Design = np.ndarray | scipy.sparse.csr_array | scipy.sparse.csc_array
+type Selection = np.ndarray | slice  # Of columns.
 
-Solver = Callable[[np.ndarray], np.ndarray]
 _RIDGE = 1e-12  # Of the diagonal: until there are more rows than columns, the matrix is singular.
 
 
-def _ratio(top: Any, bottom: Any) -> np.ndarray:
+def _ratio(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
     return top / np.where(bottom > 0, bottom, np.inf)
 
 
 @dataclass
-class Full:
+class FullHessian:
     """The products of all pairs of columns."""
 
     products: np.ndarray  # (outputs, columns, columns)
 
     @classmethod
-    def flat(cls, columns: int, outputs: int) -> Full:
+    def zero(cls, columns: int, outputs: int) -> FullHessian:
         return cls(np.zeros((outputs, columns, columns)))
 
-    def part(self, _touched: slice) -> Full:
+    def part(self, _touched: Selection) -> FullHessian:
         return self
 
-    def update(self, _touched: slice, new: Any) -> None:
+    def update(self, _touched: Selection, new: Hessian) -> None:
+        assert isinstance(new, FullHessian)
         self.products = new.products
 
-    def plus(self, columns: np.ndarray, curvatures: np.ndarray) -> Full:
-        """More rows of data. Both arguments have those along their last axis."""
+    def plus(self, columns: Design, curvatures: np.ndarray) -> FullHessian:
+        """Return the Hessian with more rows added. Both arguments have those on the last axis."""
         added = [(columns * each) @ columns.T for each in curvatures]
-        return Full(self.products + added)
+        return FullHessian(self.products + added)
 
     def times(self, step: np.ndarray) -> np.ndarray:
         return (self.products @ step.T[:, :, None])[:, :, 0].T
@@ -50,25 +51,25 @@ class Full:
         return self.products.diagonal(axis1=1, axis2=2).T
 
     def variances(self) -> np.ndarray:
-        return Diagonal(self.products[:, -1].T, self.diagonal()).variances()
+        return DiagonalHessian(self.products[:, -1].T, self.diagonal()).variances()
 
-    def solver(self, l2: np.ndarray) -> Solver:
-        """Multiplies by the inverse of the curvature, with an L2 penalty's added."""
+    def solver(self, l2: np.ndarray) -> InverseHessian:
+        """Return a function that multiplies by the inverse, with an L2 penalty added."""
         factors = []
         for matrix, diagonal in zip(self.products.copy(), (self.diagonal() + l2).T, strict=True):
             np.fill_diagonal(matrix, np.where(diagonal > 0, diagonal * (1 + _RIDGE), 1))
             factors.append(scipy.linalg.lapack.dpotrf(matrix.T, overwrite_a=True)[0])
 
-        def solve(slope: np.ndarray) -> np.ndarray:
-            pairs = zip(factors, slope.T, strict=True)
+        def solve(gradient: np.ndarray) -> np.ndarray:
+            pairs = zip(factors, gradient.T, strict=True)
             return np.array([scipy.linalg.lapack.dpotrs(*pair)[0] for pair in pairs]).T
 
         return solve
 
 
 @dataclass
-class Diagonal:
-    """Columns are taken to be unrelated, once their means are set aside."""
+class DiagonalHessian:
+    """An approximation that takes the columns to be unrelated, once their means are set aside."""
 
     sums: np.ndarray  # (columns, outputs)
     squares: np.ndarray
@@ -77,13 +78,16 @@ class Diagonal:
     noise: float = np.inf
 
     @classmethod
-    def flat(cls, columns: int, outputs: int) -> Diagonal:
+    def zero(cls, columns: int, outputs: int) -> DiagonalHessian:
         return cls(*np.zeros((2, columns, outputs)))
 
-    def part(self, touched: Any) -> Diagonal:
-        return Diagonal(self.sums[touched] * self._trust, self.squares[touched] * self._trust)
+    def part(self, touched: Selection) -> DiagonalHessian:
+        return DiagonalHessian(
+            self.sums[touched] * self._trust, self.squares[touched] * self._trust
+        )
 
-    def update(self, touched: Any, new: Any) -> None:
+    def update(self, touched: Selection, new: Hessian) -> None:
+        assert isinstance(new, DiagonalHessian)
         self.sums[touched], self.squares[touched] = (
             new.sums / self._trust,
             new.squares / self._trust,
@@ -98,13 +102,15 @@ class Diagonal:
             self.sums, self.squares = self.sums / variance, self.squares / variance
         self.noise = min(self.noise, variance)
 
-    def plus(self, columns: Any, curvatures: np.ndarray) -> Diagonal:
-        squared = copy.copy(columns)
-        if is_sparse(columns):
-            squared.data = columns.data**2
+    def plus(self, columns: Design, curvatures: np.ndarray) -> DiagonalHessian:
+        if isinstance(columns, np.ndarray):
+            squared = columns * columns
         else:
-            squared *= columns
-        return Diagonal(self.sums + columns @ curvatures.T, self.squares + squared @ curvatures.T)
+            squared = copy.copy(columns)
+            squared.data = columns.data**2
+        return DiagonalHessian(
+            self.sums + columns @ curvatures.T, self.squares + squared @ curvatures.T
+        )
 
     @cached_property
     def _centred(self) -> tuple[np.ndarray, np.ndarray]:
@@ -121,19 +127,19 @@ class Diagonal:
         return self.squares
 
     def variances(self) -> np.ndarray:
-        """Without an intercept, the mean squares in some unit."""
+        """Return the columns' variances; without an intercept, their mean squares in some unit."""
         return _ratio(self._centred[1].sum(1), self.squares[-1].sum())
 
-    def solver(self, l2: np.ndarray) -> Solver:
+    def solver(self, l2: np.ndarray) -> InverseHessian:
         means, spread = self._centred
         inverse, for_intercept = _ratio(1, spread + l2), _ratio(1, self.squares[-1])
 
-        def solve(slope: np.ndarray) -> np.ndarray:
-            step = (slope - means * slope[-1]) * inverse
-            step[-1] = slope[-1] * for_intercept - np.vecdot(means.T, step.T)
+        def solve(gradient: np.ndarray) -> np.ndarray:
+            step = (gradient - means * gradient[-1]) * inverse
+            step[-1] = gradient[-1] * for_intercept - np.vecdot(means.T, step.T)
             return step
 
         return solve
 
 
-Parabola = Full | Diagonal
+Hessian = FullHessian | DiagonalHessian

@@ -8,17 +8,21 @@ from typing import NamedTuple
 import numpy as np
 
 from downslope.data.rows import Rows
-from downslope.methods.journal import Entry, Journal
+from downslope.methods.finish import finish
+from downslope.methods.monitor import Monitor
 from downslope.methods.newton.starts import known_start
-from downslope.methods.sgd.descent import Descending
-from downslope.methods.sgd.divergence import ADVICE, has_blown_up
+from downslope.methods.sgd.descent import DescentLoop
+from downslope.methods.sgd.divergence import has_diverged
 from downslope.methods.sgd.reuse import step_graph
 from downslope.methods.sgd.rules import Descent
-from downslope.methods.solution import Bookmark, Progress, Run, Solution, Status
+from downslope.methods.solution import Bookmark, Run, Solution
+from downslope.methods.termination import Ending
 from downslope.problem.objective import Objective
 
+_NO_ERRORS = "local steps do not look at the curvature"
 
-class _Share(NamedTuple):
+
+class _WeightedSums(NamedTuple):
     """Sums of the loops' variables, each partition's times its rows."""
 
     rows: int
@@ -53,63 +57,68 @@ class LocalSteps:
         method = copy.copy(self.method)
         method.epochs = 1 if method.epochs is None and method.steps is None else method.epochs
         graph, start = step_graph(method, objective), known_start(objective, run.seed)
-        mark = run.bookmark or Bookmark(run.seed, 0, 0, graph.first_values(start), 1)
-        theta = graph.theta(mark.values)
-        first = best = last = Entry(mark.step, 0, objective.value(theta), theta)
-        journal = Journal(first)
-        if not np.isfinite(first.loss):
+        state = run.bookmark or Bookmark(run.seed, 0, 0, graph.first_values(start), 1)
+        theta = graph.theta(state.values)
+        opening = loss = objective.value(theta)
+        if not np.isfinite(opening):
             raise objective.not_finite_error(start)
+        monitor, best = Monitor(objective, run, repr(self)), (theta, loss)
+        monitor.steps = state.step
+        monitor.start(theta, loss)
 
-        def solution(status: Status, verdict: str) -> Solution:
-            end = best if status == "diverged" else last
-            return Solution(
-                end.theta,
-                end.loss,
-                status,
-                verdict,
-                repr(self),
-                end.step,
-                journal.trail(last),
-                no_errors="local steps do not look at the curvature",
-                bookmark=mark,
+        def solution(ending: Ending) -> Solution:
+            end, history = (
+                best if ending is Ending.DIVERGED else (theta, loss),
+                monitor.history(theta, loss),
             )
+            result = finish(
+                monitor,
+                ending,
+                *end,
+                no_errors=_NO_ERRORS,
+                first_order=True,
+                history=history,
+                peak=loss,
+            )
+            return replace(result, bookmark=state)
 
+        snapshot = partial(solution, Ending.RUNNING)
         for done in range(1, self.rounds + 1):
-            share = objective.rows.folded(
-                partial(_round, method, objective.without_rows(), mark), _added
+            sums = objective.rows.folded(
+                partial(_round, method, objective.without_rows(), state), _added
             )
-            values = {name: np.asarray(total / share.rows) for name, total in share.values.items()}
-            mark = replace(mark, values=values, step=share.steps, position=mark.position + 1)
-            objective.visits[0] += share.visits
-            theta = graph.theta(values)
-            journal.add(last := Entry(mark.step, done, objective.value(theta), theta))
-            best = last if last.loss < best.loss else best
-            if has_blown_up(objective, start, first.loss, last.loss):
-                return solution("diverged", f"the loss grew to {last.loss:.3g}. {ADVICE}")
-            snapshot = partial(solution, "running", "the fit is under way")
-            progress = Progress(done / self.rounds, last.loss, snapshot, journal.trail)
-            if run.on_progress:
-                run.on_progress(progress)
-            if run.on_epoch and run.on_epoch(progress):
-                return solution("stopped", "the callback ended the fit")
-        return solution("budget", "the rounds ran out; local steps do not check for a minimum")
+            values = {name: np.asarray(total / sums.rows) for name, total in sums.values.items()}
+            state = replace(state, values=values, step=sums.steps, position=state.position + 1)
+            objective.visits[0] += sums.visits
+            theta, monitor.steps = graph.theta(values), state.step
+            monitor.record(theta, loss := objective.value(theta), epoch=done)
+            if loss < best[1]:
+                best = theta, loss
+            if has_diverged(objective, start, opening, loss):
+                return solution(Ending.DIVERGED)
+            history = partial(monitor.history, theta, loss)
+            if monitor.report(loss, snapshot, history, ends_epoch=True, done=done / self.rounds):
+                return solution(Ending.CALLBACK)
+        return solution(Ending.BUDGET)
 
 
-def _round(method: Descent, objective: Objective, mark: Bookmark, rows: Rows) -> _Share:
-    """The bookmark counts rounds as epochs of one row, so each round has an order of its own."""
-    descent = Descending(
+def _round(method: Descent, objective: Objective, state: Bookmark, rows: Rows) -> _WeightedSums:
+    """Run one round on a partition. Rounds count as epochs, so each has its own order of rows."""
+    descent = DescentLoop(
         method,
         objective.on(rows),
-        Run(bookmark=replace(mark, position=mark.position * (method.epochs or 1))),
+        Run(bookmark=replace(state, position=state.position * (method.epochs or 1))),
     )
     descent.advance()
     values = {
-        name: rows.count * descent.kernel.values[name].astype(np.float64) for name in mark.values
+        name: rows.count * descent.kernel.values[name].astype(np.float64) for name in state.values
     }
-    return _Share(rows.count, values, descent.cursor.step, descent.cursor.position - descent.begin)
+    return _WeightedSums(
+        rows.count, values, descent.cursor.step, descent.cursor.position - descent.begin
+    )
 
 
-def _added(*shares: _Share) -> _Share:
+def _added(*shares: _WeightedSums) -> _WeightedSums:
     values = {name: np.sum([each.values[name] for each in shares], 0) for name in shares[0].values}
     rows, _, steps, visits = zip(*shares, strict=True)
-    return _Share(sum(rows), values, max(steps), sum(visits))
+    return _WeightedSums(sum(rows), values, max(steps), sum(visits))

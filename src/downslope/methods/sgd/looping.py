@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -42,7 +41,7 @@ class Looping:
     def theta(self) -> np.ndarray:
         return self.graph.theta(self.kernel.values)
 
-    def load(self, values: Mapping[str, Any]) -> None:
+    def load(self, values: Mapping[str, np.ndarray | float]) -> None:
         """Set those of the loop's variables that `values` names."""
         for name, array in self.kernel.values.items():
             if name in values:
@@ -84,5 +83,5 @@ class Looping:
         return min(position + max(stretch // CUT, 1) * CUT, self.position_after(1))
 
     def _run_to(self, end: int, order: np.ndarray | None, first: int) -> None:
-        """It may stop short of `end`."""
+        """Call the loop once. It may stop short of `end`."""
         self.kernel(self.cursor, end, order, first, _NO_LOG)

@@ -1,18 +1,21 @@
-"""Keeps the steps that a loop records, thinning them to a bounded number of bytes."""
+"""The buffer in which a compiled loop records its steps."""
 
 import numpy as np
 
 from downslope.graph.programs import Cursor
+from downslope.methods.history import thinned
 from downslope.methods.sgd.step import StepGraph
 from downslope.methods.solution import Trail
 
-_MOST_BYTES = 1 << 22
-_MOST_ENTRIES = 1024  # More than a picture can show.
-_MOST_BYTES_ON_REQUEST = 1 << 32
+_MAX_BYTES = 1 << 22
+_MAX_ENTRIES = 1024  # More than a picture can show.
+_MAX_BYTES_ON_REQUEST = 1 << 32
 
 
-class Recorder:
-    """Row i of `log` is step `first + i * cursor.record_every`."""
+class LoopLog:
+    """Its `rows` are the steps that are multiples of `cursor.record_every`, as `StepGraph` lays
+    them out. Unless `record` asks for more, they are thinned in place when it is full.
+    """
 
     def __init__(
         self, graph: StepGraph, cursor: Cursor, record: str | int | None, steps: int | None
@@ -22,17 +25,17 @@ class Recorder:
         self.thins = record is None
         self.size = graph.layout.size
         width = sum(node.size for node in graph.loop.records)
-        room = min(max(_MOST_BYTES // (8 * width), 2), _MOST_ENTRIES)
+        room = min(max(_MAX_BYTES // (8 * width), 2), _MAX_ENTRIES)
         every = record if isinstance(record, int) else 1
         if self.thins and steps:
             every = 1 << ((steps - 1) // room).bit_length()
-        elif steps and 8 * width * steps // every > _MOST_BYTES_ON_REQUEST:
+        elif steps and 8 * width * steps // every > _MAX_BYTES_ON_REQUEST:
             raise ValueError(
                 f"Recording {steps // every:,} steps of {self.size:,} parameters would pass the "
                 "limit of 4 GiB. Give record a larger number of steps to skip."
             )
         cursor.record_every = every
-        self.log = np.empty((room, width))
+        self.rows = np.empty((room, width))
         # Two records that thinning must not lose: the first step's, and that of `last_step`.
         self.opening, self.last = np.full((2, 1, width), np.nan)
         self.last_step = -1
@@ -45,31 +48,31 @@ class Recorder:
 
     @property
     def latest_loss(self) -> float:
-        recent = self.log[max(self.cursor.recorded - 16, 0) : self.cursor.recorded, 0]
+        recent = self.rows[max(self.cursor.recorded - 16, 0) : self.cursor.recorded, 0]
         return float(recent.mean()) if len(recent) else np.nan
 
     def keep_last(self) -> None:
-        """The step just taken was recorded in `last`, not in the log."""
+        """Take note that the step just taken was recorded in `last`, and not in `rows`."""
         cursor = self.cursor
         self.last_step = cursor.step
         if cursor.step == self.start_step + 1:
             self.opening[...] = self.last
         if cursor.step % cursor.record_every == 0:
-            self.log[cursor.recorded] = self.last[0]
+            self.rows[cursor.recorded] = self.last[0]
             cursor.recorded += 1
 
     def make_room(self) -> None:
         cursor = self.cursor
         if cursor.record_every == 1 and cursor.recorded:
-            self.opening[0] = self.log[0]
-        if cursor.recorded < len(self.log):
+            self.opening[0] = self.rows[0]
+        if cursor.recorded < len(self.rows):
             return
         if self.thins:
-            kept = self.log[self.steps % (2 * cursor.record_every) == 0]
-            self.log[: len(kept)] = kept
+            kept = self.rows[thinned(self.steps, 2 * cursor.record_every, self.start_step)]
+            self.rows[: len(kept)] = kept
             cursor.recorded, cursor.record_every = len(kept), 2 * cursor.record_every
         else:
-            self.log = np.concatenate([self.log, np.empty_like(self.log)])
+            self.rows = np.concatenate([self.rows, np.empty_like(self.rows)])
 
     def count_rows(self, start: int, end: int, order: np.ndarray | None, first: int) -> None:
         if self.row_counts is not None:
@@ -80,10 +83,10 @@ class Recorder:
             )
             np.add.at(self.row_counts, drawn, 1)
 
-    def trail(self, start: np.ndarray, steps_per_epoch: int) -> Trail:
-        """It ends with the latest step, whose entry is NaN if that step was not recorded."""
+    def history(self, start: np.ndarray, steps_per_epoch: int) -> Trail:
+        """Return the history. Its last entry is the latest step, and NaN if not recorded."""
         cursor, steps = self.cursor, [np.array([self.start_step]), self.steps]
-        entries = [self.opening, self.log[: cursor.recorded]]
+        entries = [self.opening, self.rows[: cursor.recorded]]
         if cursor.step > self.start_step and cursor.step % cursor.record_every:
             steps.append(np.array([cursor.step]))
             entries.append(self.last if self.last_step == cursor.step else self.last * np.nan)

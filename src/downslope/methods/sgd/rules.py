@@ -5,19 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from downslope.methods.sgd.descent import descend
+from downslope.methods.sgd.descent import DescentLoop
 from downslope.methods.sgd.sampling import SAMPLINGS
-from downslope.methods.sgd.stops import Box, GradientNorm, Plateau
+from downslope.methods.sgd.schedules import LearningRate
+from downslope.methods.sgd.stops import Plateau, StopRule
 from downslope.methods.solution import Run, Solution
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
 
-State = tuple[Any, ...]
+State = tuple[Any, ...]  # A rule runs on arrays and on traced values alike.
 
 
-def _whole(value: Any, name: str, least: int) -> int:
-    is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
-    if not is_number or not value >= least or value % 1:
+def _whole(value: object, name: str, least: int) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float | np.integer | np.floating)
+        or not value >= least
+        or value % 1
+    ):
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
 
@@ -28,8 +33,8 @@ def _fraction(value: float, name: str) -> float:
     return value
 
 
-def _size(value: Any, name: str) -> float:
-    if not isinstance(value, int | float | np.number) or not 0 <= value < np.inf:
+def _size(value: object, name: str) -> float:
+    if not isinstance(value, int | float | np.integer | np.floating) or not 0 <= value < np.inf:
         raise ValueError(f"{name} must be zero or positive, not {value!r}.")
     return float(value)
 
@@ -50,13 +55,13 @@ class Descent:
 
     def __init__(
         self,
-        learning_rate: Any,
+        learning_rate: LearningRate,
         *,
         batch_size: int = 32,
         sampling: str = "shuffle",
         epochs: int | None = None,
         steps: int | None = None,
-        stop: Any = None,
+        stop: StopRule | Sequence[StopRule] | None = None,
         average: bool | int = False,
         record: str | int | None = None,
         lazy: bool = False,
@@ -83,27 +88,27 @@ class Descent:
         )
         self.stop = list(stop) if isinstance(stop, Sequence) else [] if stop is None else [stop]
         for rule in self.stop:
-            if not isinstance(rule, Box | GradientNorm | Plateau):
+            if not isinstance(rule, StopRule):
                 raise TypeError(f"stop takes ds.Box, ds.GradientNorm or ds.Plateau, not {rule!r}.")
         if sum(isinstance(rule, Plateau) for rule in self.stop) > 1:
             raise ValueError("stop takes one Plateau at most, since each has its own best point.")
 
     def init(self, params: np.ndarray) -> State:
-        """The rule's state at the start: arrays shaped like `params`, or numbers."""
+        """Return the rule's state at the start: arrays shaped like `params`, or numbers."""
         return ()
 
     def update(
         self, params: Any, gradient: Any, state: State, rate: Any, step: Any
     ) -> tuple[Any, State]:
-        """The new parameters and state, from the batch's mean gradient. `step` counts from 0."""
+        """Return the new parameters and state, from a batch's mean gradient. `step` is from 0."""
         raise NotImplementedError(f"{type(self).__name__} must define update().")
 
     def result(self, params: np.ndarray, state: State) -> np.ndarray:
-        """The point to report, if it is not the one at which gradients are taken."""
+        """Return the point to report, if it is not the one at which gradients are taken."""
         return params
 
     def minimise(self, objective: Objective, run: Run) -> Solution:
-        return descend(self, objective, run)
+        return DescentLoop(self, objective, run).solve()
 
     def __repr__(self) -> str:
         shown = (
@@ -118,7 +123,11 @@ class SGD(Descent):
     """v ← momentum·v + g; w ← w − rate·v. Nesterov's form steps along g + momentum·v."""
 
     def __init__(
-        self, learning_rate: Any, momentum: float = 0, nesterov: bool = False, **keywords: Any
+        self,
+        learning_rate: LearningRate,
+        momentum: float = 0,
+        nesterov: bool = False,
+        **keywords: Any,
     ) -> None:
         super().__init__(learning_rate, **keywords)
         self.momentum, self.nesterov = _fraction(momentum, "momentum"), nesterov
@@ -141,7 +150,7 @@ class Adam(Descent):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
@@ -167,14 +176,16 @@ class Adam(Descent):
 
 
 def debiasing(decay: float, step: Any) -> Any:
-    """1/(1 − decay^(step + 1)), which makes up for a running mean's start at zero."""
+    """Return 1/(1 − decay^(step + 1)), which makes up for a running mean's start at zero."""
     return -1 / np.expm1((step + 1) * np.log(decay)) if decay else 1.0
 
 
 class AdaGrad(Descent):
     """G ← G + g²; w ← w − rate·g/(√G + epsilon) (Duchi, Hazan and Singer, 2011)."""
 
-    def __init__(self, learning_rate: Any = 0.01, epsilon: float = 1e-10, **keywords: Any) -> None:
+    def __init__(
+        self, learning_rate: LearningRate = 0.01, epsilon: float = 1e-10, **keywords: Any
+    ) -> None:
         super().__init__(learning_rate, **keywords)
         self.epsilon = _size(epsilon, "epsilon")
 
@@ -192,7 +203,11 @@ class RMSProp(Descent):
     """v ← decay·v + (1 − decay)·g²; w ← w − rate·g/(√v + epsilon) (Tieleman and Hinton, 2012)."""
 
     def __init__(
-        self, learning_rate: Any = 0.001, decay: float = 0.9, epsilon: float = 1e-8, **keywords: Any
+        self,
+        learning_rate: LearningRate = 0.001,
+        decay: float = 0.9,
+        epsilon: float = 1e-8,
+        **keywords: Any,
     ) -> None:
         super().__init__(learning_rate, **keywords)
         self.decay, self.epsilon = _fraction(decay, "decay"), _size(epsilon, "epsilon")

@@ -7,7 +7,7 @@ import numpy as np
 
 from downslope.data.scratch import allocate, chunks
 
-MOST_ORDERED_ROWS = 2**32 - 1  # An order holds 32-bit row numbers.
+_MAX_ORDERED_ROWS = 2**32 - 1  # An order holds 32-bit row numbers.
 _GROUP_ROWS = 1 << 14  # Short epochs are drawn together, so that Python's cost is shared.
 _PIECE = 1 << 15  # Row numbers that stay in cache while they are hashed.
 _ROUNDS = 4  # After two, neighbours are still related.
@@ -75,14 +75,14 @@ class Orders:
     """One order at a time: that of an epoch, or of a group of short ones."""
 
     def __init__(self, sampling: str, rows: int, seed: int) -> None:
-        if rows > MOST_ORDERED_ROWS:
-            raise ValueError(f'More than {MOST_ORDERED_ROWS:,} rows need sampling="sequential".')
+        if rows > _MAX_ORDERED_ROWS:
+            raise ValueError(f'More than {_MAX_ORDERED_ROWS:,} rows need sampling="sequential".')
         self.sampling, self.rows, self.seed = sampling, rows, seed
         self.length = max(1, _GROUP_ROWS // rows) * rows
         self.first, self.order = -1, np.empty(0, np.uint32)
 
     def around(self, position: int) -> tuple[np.ndarray, int]:
-        """The order that holds a position, and the position of its first entry."""
+        """Return the order that holds a position, and the position of its first entry."""
         group = position // self.length
         if self.first != group * self.length:
             self.first, self.order = group * self.length, np.empty(0, np.uint32)

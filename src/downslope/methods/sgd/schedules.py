@@ -1,9 +1,13 @@
 """Learning rates that change with the step number, which counts from 0."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
+
+# A function is called with a number, an array of steps, or a traced value.
+type LearningRate = float | Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class Cosine(Schedule):
 class WarmUp(Schedule):
     """A linear rise over the first `steps` steps to `rate`, a number or another schedule."""
 
-    rate: Any
+    rate: LearningRate
     steps: int
 
     def __call__(self, step: Any) -> Any:

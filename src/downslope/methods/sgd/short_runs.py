@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from downslope.graph.programs import Cursor
-from downslope.methods.sgd.descent import Descending
+from downslope.methods.sgd.descent import DescentLoop
 from downslope.methods.sgd.looping import FOREVER
 from downslope.methods.sgd.rules import Descent
 from downslope.methods.sgd.step import RATE, StepGraph
@@ -19,11 +19,11 @@ from downslope.methods.solution import Run
 from downslope.problem.objective import Objective
 
 DOUBTFUL = "doubtful"  # The run did not go downhill, so a whole fit must judge it.
-_MOST_ROWS = 20_000  # On more, the final pass over the rows outweighs the set-up.
-_MOST_STRETCHES = 8  # Of those before a loop's first pause: a few milliseconds in all.
+_MAX_ROWS = 20_000  # On more, the final pass over the rows outweighs the set-up.
+_MAX_STRETCHES = 8  # Of those before a loop's first pause: a few milliseconds in all.
 
 
-class Outcome(NamedTuple):
+class RunOutcome(NamedTuple):
     steps: int
     passes: float
     seconds: float
@@ -31,25 +31,25 @@ class Outcome(NamedTuple):
     status: str
 
 
-def can_sprint(method: Descent, objective: Objective) -> bool:
-    """Other stop rules than a box need Python after each epoch."""
+def is_short_run(method: Descent, objective: Objective) -> bool:
+    """Return whether `ShortRuns` can take it. Stop rules but a box need Python each epoch."""
     is_plain = all(isinstance(rule, Box) for rule in method.stop) and method.steps != 0
-    is_small = objective.count <= _MOST_ROWS and objective.parameters.size > 0
+    is_small = objective.count <= _MAX_ROWS and objective.parameters.size > 0
     return is_plain and is_small and method.epochs != 0 and not callable(method.learning_rate)
 
 
-class Sprints:
+class ShortRuns:
     def __init__(self, method: Descent, objective: Objective, seed: int, graph: StepGraph) -> None:
         self.objective, visits = objective, objective.visits[0]
-        self.descent = descent = Descending(method, objective, Run(seed), graph)
+        self.descent = descent = DescentLoop(method, objective, Run(seed), graph)
         self.searched = objective.visits[0] - visits  # Rows read to find starting values.
         self.first = [(array, array.copy()) for array in descent.kernel.values.values()]
-        reach = descent.batch_start(int(_MOST_STRETCHES * descent.stretch))
+        reach = descent.batch_start(int(_MAX_STRETCHES * descent.stretch))
         self.limit = min(descent.end, reach)
         if not method.stop and reach < descent.end:
             self.limit = 0
         # The first batch's loss is the same at any rate.
-        self.log = np.full_like(descent.recorder.log[:1], np.nan)
+        self.log = np.full_like(descent.log.rows[:1], np.nan)
         self._advance(min(self.limit, descent.position_after(1)), record_every=1)
         self.opening = self.log[0, 0]
 
@@ -62,8 +62,8 @@ class Sprints:
             descent.kernel(cursor, end, order, first, self.log)
         return cursor
 
-    def run(self, rate: float) -> Outcome | None:
-        """What a whole fit would report, or None if the run is a long one."""
+    def run(self, rate: float) -> RunOutcome | None:
+        """Return what a whole fit would report, or None if the run is a long one."""
         objective, descent = self.objective, self.descent
         began = time.perf_counter() - objective.engine.compiling[0]
         for array, first in self.first:
@@ -79,4 +79,4 @@ class Sprints:
             status = DOUBTFUL
         passes = (self.searched + cursor.position + objective.count) / objective.count
         seconds = time.perf_counter() - objective.engine.compiling[0] - began
-        return Outcome(cursor.step, passes, seconds, loss, status)
+        return RunOutcome(cursor.step, passes, seconds, loss, status)

@@ -13,20 +13,21 @@ from downslope.graph.opaque import Opaque
 from downslope.graph.programs import Loop
 from downslope.graph.rewrite import substitute
 from downslope.graph.tracer import Traced, lift
-from downslope.methods.sgd.stops import Box
+from downslope.methods.sgd.schedules import LearningRate
+from downslope.methods.sgd.stops import Box, StopRule
 from downslope.problem.calls import SmallFunction
 from downslope.problem.objective import MEAN_WEIGHT, Objective, loss_sums
 
 RATE, AVERAGE_FROM = variable("learning rate"), variable("average from")
-FEW = 16  # Up to so many parameters share one vector register or two, and have gradients recorded.
+_MAX_SMALL = 16  # So many parameters share a vector register or two, and have gradients logged.
 _TRIAL_STEPS = [[np.array(step, float)] for step in (0, 1, 7, 60, 500, 4_000, 50_000, 2_000_000)]
 
 
 class Rule(Protocol):
-    learning_rate: Any
+    learning_rate: LearningRate
     average: bool | int
     lazy: bool
-    stop: list[Any]
+    stop: list[StopRule]
 
     def init(self, params: np.ndarray) -> tuple[Any, ...]: ...
     def update(self, params: Any, gradient: Any, state: Any, rate: Any, step: Any) -> Any: ...
@@ -34,7 +35,7 @@ class Rule(Protocol):
 
 
 @dataclass
-class Block:
+class ParameterBlock:
     """Entries of theta that the rule sees as one array."""
 
     entries: np.ndarray | slice
@@ -47,13 +48,13 @@ class Block:
         return flat[self.entries].reshape(self.params.shape)
 
     def setting(self, flat: np.ndarray) -> Any:
-        """A number where all entries agree, so that the loop need not read an array."""
+        """Return the block's part, as one number if all agree, to spare the loop an array."""
         values = flat[self.entries]
         return values[0] if values.strides == (0,) or (values == values[0]).all() else self.of(flat)
 
 
 def with_schedule_called[Method](method: Method, steps: int) -> Method | None:
-    """A copy of a method whose schedule's graph is wrong within so many steps, that calls it."""
+    """Return a copy that calls its schedule, if the schedule's trace is wrong within `steps`."""
     schedule = getattr(method, "learning_rate", None)
     if not callable(schedule) or type(schedule).__module__.startswith("downslope."):
         return None
@@ -70,7 +71,7 @@ def with_schedule_called[Method](method: Method, steps: int) -> Method | None:
 
 
 class StepGraph:
-    """Holds no rows. Without `records`, the loop notes nothing of its steps."""
+    """The loop that takes a rule's steps. It holds no rows, and without `records` logs nothing."""
 
     def __init__(self, rule: Rule, objective: Objective, records: bool = True) -> None:
         self.rule, self.layout = rule, objective.parameters
@@ -116,7 +117,7 @@ class StepGraph:
         )
 
     def _numbers(self, objective: Objective) -> dict[str, Any]:
-        """Variables and not constants, so that other rows or another alpha need no compiling."""
+        """Return the run-time inputs, which let other rows or another alpha use the same code."""
         numbers, penalty = {MEAN_WEIGHT.detail: objective.mean_weight}, objective.penalty
         for block in self.blocks:
             for kind, by_entry in (("L1", penalty.l1), ("L2", penalty.l2)):
@@ -124,33 +125,35 @@ class StepGraph:
                     numbers[f"{block.params.detail}, {kind}"] = strength
         return numbers
 
-    def _strength(self, block: Block, kind: str) -> Traced | None:
+    def _strength(self, block: ParameterBlock, kind: str) -> Traced | None:
         name = f"{block.params.detail}, {kind}"
         return Traced(variable(name, self.numbers[name].shape)) if name in self.numbers else None
 
     def adapted_to(self, objective: Objective) -> StepGraph | None:
-        """For an objective with the same row graph, unless its penalties lie on other entries."""
+        """Return a copy for an objective with the same row graph; None if its penalties differ."""
         adapted = copy.copy(self)
         adapted.layout, adapted.numbers = objective.parameters, self._numbers(objective)
         mine, theirs = ({x: np.shape(n) for x, n in y.numbers.items()} for y in (self, adapted))
         return adapted if mine == theirs else None
 
-    def _blocks(self) -> list[Block]:
-        """Small parameters share a block. So do all, if the rule looks across entries."""
-        layout, limit = self.layout, FEW if self._is_entrywise() else np.inf
+    def _blocks(self) -> list[ParameterBlock]:
+        """Group the small parameters in one block; or all, if the rule looks across entries."""
+        layout, limit = self.layout, _MAX_SMALL if self._is_entrywise() else np.inf
         small = [
             i
             for i, each in enumerate(layout.moving)
             if each.size <= limit and len(layout.moving) > 1
         ]
         blocks = [
-            Block(layout.slices[each.name], layout.variables[i], [i])
+            ParameterBlock(layout.slices[each.name], layout.variables[i], [i])
             for i, each in enumerate(layout.moving)
             if i not in small
         ]
         if small:
             entries = np.concatenate([np.r_[layout.slices[layout.moving[i].name]] for i in small])
-            blocks.append(Block(entries, variable("small parameters", entries.shape), small))
+            blocks.append(
+                ParameterBlock(entries, variable("small parameters", entries.shape), small)
+            )
         blocks.sort(key=lambda block: block.members[0])
         for block in blocks:
             name, first = block.params.detail, self.rule.init(block.of(np.zeros(layout.size)))
@@ -171,7 +174,7 @@ class StepGraph:
         return self.entrywise
 
     def _apply_rule(self, *inputs: Node) -> list[Node]:
-        """From (params, gradient, rate, step, *state) to [params, *state]."""
+        """Trace the rule from (params, gradient, rate, step, *state) to [params, *state]."""
 
         def call(params: Any, gradient: Any, rate: Any, step: Any, *state: Any) -> list[Any]:
             moved, new_state = self.rule.update(params, gradient, state, rate, step)
@@ -201,14 +204,14 @@ class StepGraph:
         return views
 
     @staticmethod
-    def _joined(block: Block, nodes: Sequence[Node]) -> Node:
+    def _joined(block: ParameterBlock, nodes: Sequence[Node]) -> Node:
         own = [nodes[member] for member in block.members]
         return (
             own[0] if own[0].shape == block.params.shape and len(own) == 1 else build.flattened(own)
         )
 
-    def _update(self, block: Block, gradient: Any, l1: Any, summed: Node) -> Traced:
-        """Note the block's new values. Returns the gradient that the rule was given."""
+    def _update(self, block: ParameterBlock, gradient: Any, l1: Any, summed: Node) -> Traced:
+        """Note the block's new values, and return the gradient that the rule was given."""
         params, layout = Traced(block.params), self.layout
         low, high = block.setting(layout.low), block.setting(layout.high)
         if l1 is not None:  # Zero holds an entry until its gradient outweighs the penalty.
@@ -242,7 +245,7 @@ class StepGraph:
         return gradient
 
     def _is_scattered(self, summed: Node) -> bool:
-        """Whether rows pick a few entries, by the data alone."""
+        """Return whether rows pick a few entries, by the data alone."""
         if summed.kind != "scatter" or not summed.over_rows or not self.entrywise:
             return False
         indices = [build.index_nodes(mapping) for mapping in summed.detail.mappings]
@@ -255,21 +258,21 @@ class StepGraph:
         )
 
     def _rests_without_gradient(self) -> bool:
-        """Whether a zero gradient changes nothing, so that sparse updates are the textbook's."""
+        """Return whether a zero gradient changes nothing, so that sparse updates are exact."""
         params = np.linspace(0.3, 1.7, 3)
         state = tuple(params + i for i in range(len(self.rule.init(params))))
         moved, new_state = self.rule.update(params.copy(), np.zeros(3), state, 0.1, 5.0)
         return np.array_equal([moved, *new_state], [params, *state])
 
     def _records(self, loss: Traced, gradients: list[Traced]) -> tuple[Node, ...]:
-        """The loss, the squared lengths of gradient and step, then theta and a short gradient."""
+        """Return what is logged: loss, squared norms of gradient and step, theta and gradient."""
         moved = [Traced(self.updates[block.params]) for block in self.blocks]
-        slope = sum((gradient**2).sum() for gradient in gradients)
-        stride = sum(
+        gradient_norm = sum((gradient**2).sum() for gradient in gradients)
+        step_norm = sum(
             ((new - Traced(x.params)) ** 2).sum() for new, x in zip(moved, self.blocks, strict=True)
         )
-        shown = gradients if self.layout.size <= FEW else []
-        return tuple(lift(each).node for each in (loss, slope, stride, *moved, *shown))
+        shown = gradients if self.layout.size <= _MAX_SMALL else []
+        return tuple(lift(each).node for each in (loss, gradient_norm, step_norm, *moved, *shown))
 
     def _stop(self) -> Node | None:
         inside_any = None
@@ -284,7 +287,7 @@ class StepGraph:
         return None if inside_any is None else inside_any.node
 
     def first_values(self, theta: np.ndarray) -> dict[str, Any]:
-        """The loop's variables at the start of a run from `theta`."""
+        """Return the loop's variables at the start of a run from `theta`."""
         values: dict[str, Any] = {}
         for block in self.blocks:
             first = (block.of(theta), *self.rule.init(block.of(theta)), block.of(theta))
@@ -299,7 +302,7 @@ class StepGraph:
         return self.numbers | {RATE.detail: rate, AVERAGE_FROM.detail: average_from}
 
     def theta(self, values: dict[str, np.ndarray]) -> np.ndarray:
-        """The point to report."""
+        """Return the point to report, given the loop's variables."""
         theta = np.empty(self.layout.size)
         for block in self.blocks:
             params = values[(block.mean or block.params).detail]
@@ -308,7 +311,7 @@ class StepGraph:
         return theta
 
     def in_order(self, recorded: np.ndarray) -> np.ndarray:
-        """Columns in the blocks' order, put in the order of theta."""
+        """Put columns that are in the blocks' order in the order of theta."""
         members = [member for block in self.blocks for member in block.members]
         if members == sorted(members):
             return recorded

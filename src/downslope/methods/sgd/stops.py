@@ -39,10 +39,10 @@ class GradientNorm:
         if not self.tolerance > 0:
             raise ValueError(f"The tolerance must be positive, not {self.tolerance}.")
 
-    @np.errstate(over="ignore", invalid="ignore")  # A run that blows up is reported as such.
+    @np.errstate(over="ignore", invalid="ignore")  # A run that diverges is reported as such.
     def reason_to_stop(self, objective: Objective, theta: np.ndarray) -> str | None:
-        slope = objective.value_and_smooth_gradient(theta)[1]
-        feasible = objective.parameters.feasible_slope(theta, slope, objective.penalty.l1)
+        gradient = objective.value_and_smooth_gradient(theta)[1]
+        feasible = objective.parameters.feasible_slope(theta, gradient, objective.penalty.l1)
         norm = np.linalg.norm(feasible)
         if norm < self.tolerance:
             return f"the gradient's length on all rows fell to {norm:.3g}"
@@ -74,7 +74,7 @@ class Plateau:
         return isinstance(self.validation, int | float | np.number)
 
     def split(self, objective: Objective, seed: int) -> tuple[Objective, Objective]:
-        """The objective to train on, and the one to judge by."""
+        """Return the objective to train on, and the one to judge by."""
         if self.validation is None:
             return objective, objective
         if self._holds_out:
@@ -91,10 +91,12 @@ class Plateau:
         return objective, replace(judge, penalty=Penalty(None, judge.parameters))
 
     def __repr__(self) -> str:
-        """A fit keeps this text, so it must show no rows."""
+        """Describe the rule without its rows, since a fit keeps this text."""
         shown = self.validation if self.validation is None or self._holds_out else "<data>"
         return f"Plateau({self.patience}, validation={shown}, tolerance={self.tolerance})"
 
+
+StopRule = Box | GradientNorm | Plateau
 
 _BEST, _STANDING = "plateau, best point", "plateau, standing"
 
@@ -121,7 +123,7 @@ class PlateauWatch:
         return {_BEST: self.best, _STANDING: np.array([self.least, self.mark, self.waited])}
 
     def __call__(self, theta: np.ndarray) -> str | None:
-        """Take the point at an epoch's end. Returns the reason to stop, if there is one."""
+        """Take the point at an epoch's end, and return the reason to stop, if there is one."""
         self.latest = loss = self.loss(theta)
         if loss < self.least:
             self.least, self.best = loss, theta
@@ -137,5 +139,5 @@ class PlateauWatch:
         return loss + self.rule.tolerance * abs(loss) + self.slack < before
 
     def best_with(self, theta: np.ndarray) -> np.ndarray:
-        """The best point, counting one more that may lie within an epoch."""
+        """Return the best point, counting one more that may lie within an epoch."""
         return theta if self.loss(theta) < self.least else self.best

@@ -1,4 +1,4 @@
-"""The mean and spread of each column, from which estimators take their scales."""
+"""The weighted mean and variance of each column of a dense, sparse or Dask matrix."""
 
 import operator
 from dataclasses import dataclass
@@ -8,17 +8,14 @@ from typing import Any
 import numpy as np
 
 from downslope.data.rows import Rows, is_sparse
-from downslope.estimators.blocks import (
-    each_block,
-)
 from downslope.graph import build
 from downslope.graph.nodes import ONE, column, variable
 from downslope.graph.tracer import Traced
 from downslope.problem.engines import Engine, Pass
-from downslope.problem.partitions import is_dask
+from downslope.problem.partitions import each_block, is_dask
 from downslope.problem.reading import WEIGHTS
 
-MOST_CELLS_IN_NUMPY = 1 << 19  # On more, one compiled pass beats several with temporaries.
+MAX_VALUES_IN_NUMPY = 1 << 19  # On more, one compiled pass beats several with temporaries.
 _SCREENED_ROWS = 64  # Enough to show that most columns vary, without a pass.
 
 
@@ -34,7 +31,7 @@ class Moments:
     @classmethod
     @np.errstate(invalid="ignore")  # An infinity gives NaN, for the caller to report.
     def of(cls, X: Any, weights: np.ndarray | None = None) -> Moments:
-        """X is a CSR matrix, or an array with the rows first."""
+        """Measure a CSR matrix, or an array with the rows first."""
         if is_dask(X):
             parts = each_block(
                 lambda x, w: cls.of(x, w) if w is None or w.any() else None, X, weights
@@ -45,14 +42,14 @@ class Moments:
             return cls._of_sparse(X, weights, total)
         # About one of the rows, so that an offset costs no digits and a constant has no variance.
         origin = X[0 if weights is None else weights.argmax()].astype(np.float64)
-        if X.size <= MOST_CELLS_IN_NUMPY:
+        if X.size <= MAX_VALUES_IN_NUMPY:
             shifted, shares = X - origin, np.ones(len(X)) if weights is None else weights
             sums = [shares @ each for each in (shifted, shifted**2, X != 0)]
         else:
-            cells = Traced(column("X", origin.shape))
-            shifted = cells - Traced(variable("origin", origin.shape))
+            values = Traced(column("X", origin.shape))
+            shifted = values - Traced(variable("origin", origin.shape))
             weight = Traced(ONE if weights is None else column("weights"))
-            totals = [build.total((weight * x).node) for x in (shifted, shifted**2, cells != 0)]
+            totals = [build.total((weight * x).node) for x in (shifted, shifted**2, values != 0)]
             rows = Rows({"X": X, "weights": weights}, len(X))
             sums = Pass(Engine(native=True), totals, rows)({"origin": origin})
         offset, square, filled = (each / total for each in sums)
@@ -91,7 +88,7 @@ class Moments:
 
 
 def constant_columns(X: Any, weights: Any, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-    """The columns that hold one value other than zero, and those values. `rows` are those of X."""
+    """Return the constant columns that are not zero, and their values. `rows` are those of X."""
     sample = rows.scattered(_SCREENED_ROWS).columns
     suspects = np.unique(sample["X"].indices) if is_sparse(X) else np.arange(X.shape[1])
     screened = Moments.of(sample["X"][:, suspects], sample.get(WEIGHTS))

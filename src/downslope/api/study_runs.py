@@ -1,4 +1,4 @@
-"""Carries out the runs of a study: short ones in a sprint, and long ones on threads."""
+"""Carries out the runs of a study: short ones with one shared set-up, and long ones on threads."""
 
 import threading
 from collections.abc import Generator, Sequence
@@ -12,10 +12,10 @@ from downslope.api.fit import Fit, FitError
 from downslope.api.problem import Problem
 from downslope.api.progress import display_for
 from downslope.data.threads import available_threads, checked_threads, in_order
-from downslope.methods.sgd.descent import descend
+from downslope.methods.sgd.descent import DescentLoop
 from downslope.methods.sgd.reuse import step_graph
 from downslope.methods.sgd.rules import Descent
-from downslope.methods.sgd.short_runs import DOUBTFUL, Outcome, Sprints, can_sprint
+from downslope.methods.sgd.short_runs import DOUBTFUL, RunOutcome, ShortRuns, is_short_run
 from downslope.methods.sgd.step import StepGraph
 from downslope.methods.solution import Progress, Run, Solution, Trail
 from downslope.problem.objective import Objective
@@ -24,7 +24,7 @@ _SLOW_SECONDS = 0.002  # Quicker fits are mostly Python, and threads would only 
 _PATIENCE = 0.02  # Seconds in all, so that one hiccup does not pass for a slow fit.
 
 
-class Graphs:
+class StepGraphs:
     """The step graphs of one method. A schedule is part of a graph; a constant rate is not."""
 
     def __init__(self) -> None:
@@ -38,18 +38,20 @@ class Graphs:
 
 
 @dataclass
-class Cell:
+class StudyRun:
     """One run, which is also the method that `Problem.fit` is given for it."""
 
     method: Descent
     seed: int
-    graphs: Graphs
+    graphs: StepGraphs
     abandoned: threading.Event | None = None  # For a run on a thread, which Ctrl-C does not reach.
 
     def minimise(self, objective: Objective, run: Run) -> Solution:
         if self.abandoned:
             run = replace(run, on_progress=self._leave_if_abandoned)
-        return descend(self.method, objective, run, self.graphs.of(self.method, objective))
+        return DescentLoop(
+            self.method, objective, run, self.graphs.of(self.method, objective)
+        ).solve()
 
     def _leave_if_abandoned(self, _: Progress) -> None:
         if self.abandoned and self.abandoned.is_set():
@@ -66,47 +68,48 @@ class Cell:
         return fit
 
 
-class Runs:
+class StudyRunner:
     def __init__(
-        self, problem: Problem, cells: list[Cell], threads: int | None, progress: bool | None
+        self, problem: Problem, runs: list[StudyRun], threads: int | None, progress: bool | None
     ) -> None:
         self.progress = progress
-        self.problem, self.cells, self.threads = problem, cells, checked_threads(threads)
+        self.problem, self.runs, self.threads = problem, runs, checked_threads(threads)
         # Runs of one seed read the rows in the same orders, which are remembered for a while.
-        self.order = sorted(range(len(cells)), key=lambda place: cells[place].seed)
+        self.order = sorted(range(len(runs)), key=lambda place: runs[place].seed)
         self.fitted: dict[int, Fit] = {}
 
-    def outcomes(self) -> list[Outcome]:
-        found = self._sprinted()
+    def outcomes(self) -> list[RunOutcome]:
+        found = self._short_outcomes()
         self._fit([x for x in self.order if x not in found or found[x].status == DOUBTFUL])
         for place, fit in self.fitted.items():
             loss = np.inf if fit.status == "diverged" else fit.loss
             seconds = found.get(place, fit).seconds  # Short runs are all timed alike.
-            found[place] = Outcome(fit.steps, fit.passes, seconds, loss, fit.status)
-        return [found[place] for place in range(len(self.cells))]
+            found[place] = RunOutcome(fit.steps, fit.passes, seconds, loss, fit.status)
+        return [found[place] for place in range(len(self.runs))]
 
     def fits(self) -> list[Fit]:
-        """A sprint keeps nothing, so it is run again, to the same bits."""
+        """Return every run's fit. A short run kept none, so it is repeated, to the same bits."""
         self._fit([place for place in self.order if place not in self.fitted])
-        return [self.fitted[place] for place in range(len(self.cells))]
+        return [self.fitted[place] for place in range(len(self.runs))]
 
-    def _sprinted(self) -> dict[int, Outcome]:
+    def _short_outcomes(self) -> dict[int, RunOutcome]:
         given = self.problem.objective
         engine = replace(given.engine, threads=self.threads, compiling=[0.0])
         objective = replace(given, engine=engine, visits=[0], passes={})
-        alike: dict[tuple, list[int]] = {}
+        alike: dict[tuple[StepGraphs, int, int, str], list[int]] = {}
         for place in self.order:
-            cell, method = self.cells[place], self.cells[place].method
-            if can_sprint(method, objective):
-                key = cell.graphs, cell.seed, method.batch_size, method.sampling
+            run, method = self.runs[place], self.runs[place].method
+            if is_short_run(method, objective):
+                key = run.graphs, run.seed, method.batch_size, method.sampling
                 alike.setdefault(key, []).append(place)
         found = {}
         for places in alike.values():
-            first = self.cells[places[0]]
+            first = self.runs[places[0]]
             graph = first.graphs.of(first.method, objective)
-            sprints = Sprints(first.method, objective, first.seed, graph)
+            short_runs = ShortRuns(first.method, objective, first.seed, graph)
             for place in places:
-                if outcome := sprints.run(self.cells[place].method.learning_rate):
+                rate = self.runs[place].method.learning_rate
+                if not callable(rate) and (outcome := short_runs.run(rate)):
                     found[place] = outcome
         return found
 
@@ -115,33 +118,33 @@ class Runs:
             return
         bar = display_for(self.progress, self.problem.objective.parameters)
         try:
-            with closing(self._fits_in_turn([self.cells[place] for place in places])) as fits:
+            with closing(self._fits_in_turn([self.runs[place] for place in places])) as fits:
                 for done, (place, fit) in enumerate(zip(places, fits, strict=True), 1):
                     self.fitted[place] = fit
                     if bar:
-                        bar.show(_news(done / len(places), fit.result.solution))
+                        bar.show(_progress(done / len(places), fit.result.solution))
         finally:
             if bar:
                 bar.close(None)
 
-    def _fits_in_turn(self, cells: list[Cell]) -> Generator[Fit]:
-        """One after another, until they prove slow enough for threads to pay."""
+    def _fits_in_turn(self, runs: list[StudyRun]) -> Generator[Fit]:
+        """Yield fits made one after another, until they prove slow enough for threads to pay."""
         # The user's own function may not be safe to call from two threads.
         workers = 1 if self.problem.objective.calls_python else self.threads or available_threads()
         spent = 0.0
-        for done, cell in enumerate(cells, 1):
-            fit = cell.fit(self.problem, self.threads)
+        for done, run in enumerate(runs, 1):
+            fit = run.fit(self.problem, self.threads)
             yield fit
             spent += fit.seconds
-            if spent > max(_PATIENCE, _SLOW_SECONDS * done) and min(workers, len(cells) - done) > 1:
+            if spent > max(_PATIENCE, _SLOW_SECONDS * done) and min(workers, len(runs) - done) > 1:
                 break
         abandoned = threading.Event()
-        rest = [replace(cell, abandoned=abandoned) for cell in cells[done:]]
+        rest = [replace(run, abandoned=abandoned) for run in runs[done:]]
         try:
-            yield from in_order(lambda cell: cell.fit(self.problem, 1), rest, workers)
+            yield from in_order(lambda run: run.fit(self.problem, 1), rest, workers)
         finally:
             abandoned.set()
 
 
-def _news(done: float, latest: Solution) -> Progress:
+def _progress(done: float, latest: Solution) -> Progress:
     return Progress(done, latest.loss, lambda: latest, lambda: cast(Trail, latest.trail))

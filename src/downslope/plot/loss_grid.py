@@ -17,13 +17,13 @@ from downslope.problem.work import outline, work_per_row
 
 _ALL_ROWS_UP_TO = 4000  # So many take a tenth of a second on a full grid.
 _SAMPLE_ROWS = 1000
-_LEAST_AFFECTED = 50  # Rows of a sample that each parameter must bear on.
+_MIN_AFFECTED = 50  # Rows of a sample that each parameter must bear on.
 _POINTS_AT_ONCE = 512  # Python sees Ctrl-C between them.
 _COSTLY_WORK = 1 << 20  # Operations for one point, beyond which a full grid takes many seconds.
 _SHARE = column("`share`")
 
 
-class Terrain:
+class LossGrid:
     """The objective along some `entries` of theta, with the others as in `centre`."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Terrain:
         self.is_costly = work > _COSTLY_WORK or not sample.engine.compiles(loop.records)
 
     def _loss_at(self, point: Traced) -> Node:
-        """A row's loss, with the entries taken from `point`."""
+        """Return a row's loss, with the entries taken from `point`."""
         layout, moved = self.objective.parameters, {}
         for parameter, node in zip(layout.moving, layout.variables, strict=True):
             place, value = layout.slices[parameter.name], Traced(node)
@@ -61,7 +61,7 @@ class Terrain:
         return substitute([self.row_loss], moved)[0]
 
     def _sample(self, rows: int | None) -> tuple[Objective, np.ndarray]:
-        """Some rows, and weights under which their loss and slope at the centre are those of all.
+        """Return some rows, weighted so that their loss and gradient at the centre are exact.
 
         Unweighted, a sample has a minimum of its own, many standard errors from the fit's.
         """
@@ -70,23 +70,23 @@ class Terrain:
         point = variable("point", (len(self.entries),))
         loss = self._loss_at(Traced(point))
         while (sample := objective.sample(count)).count < objective.count:
-            losses, slopes = sample.on(sample.rows, native=False).by_row(
+            losses, gradients = sample.on(sample.rows, native=False).by_row(
                 [loss, *gradient(loss, [point])], self.centre, point=self.centre[self.entries]
             )
-            affected = np.count_nonzero(slopes, axis=0).min()
-            if rows or affected >= _LEAST_AFFECTED or count > 100 * _SAMPLE_ROWS:
-                return sample, _calibrated(np.column_stack([losses, slopes]), self._means())
+            affected = np.count_nonzero(gradients, axis=0).min()
+            if rows or affected >= _MIN_AFFECTED or count > 100 * _SAMPLE_ROWS:
+                return sample, _calibrated(np.column_stack([losses, gradients]), self._means())
             count *= 4
         return sample, np.ones(sample.count)
 
     def _means(self) -> np.ndarray:
-        """The loss and its slope along the entries at the centre, on all rows."""
-        total, *slopes = self.objective.sums(loss_sums(self.objective.graph, True))(self.centre)
-        slope = np.concatenate([each.ravel() for each in slopes])[self.entries]
-        return np.append(total, slope) / self.objective.count
+        """Return the loss and its gradient along the entries at the centre, on all rows."""
+        total, *gradients = self.objective.sums(loss_sums(self.objective.graph, True))(self.centre)
+        along = np.concatenate([each.ravel() for each in gradients])[self.entries]
+        return np.append(total, along) / self.objective.count
 
     def __call__(self, *coordinates: np.ndarray) -> np.ndarray:
-        """The objective, or NaN, given an array for each entry."""
+        """Return the objective, or NaN, given an array for each entry."""
         grid = np.stack(np.broadcast_arrays(*coordinates), -1)
         points = grid.reshape(-1, len(self.entries))
         losses, count = np.empty((len(points), 1)), self.rows.count
@@ -105,7 +105,7 @@ class Terrain:
 
 
 def _calibrated(values: np.ndarray, means: np.ndarray) -> np.ndarray:
-    """Weights for the rows of `values`, as near to 1 as can be, that give them these `means`."""
+    """Return the weights nearest to 1 that give the rows of `values` these `means`."""
     if not (np.isfinite(values).all() and np.isfinite(means).all()):
         return np.ones(len(values))
     spread = np.where(values.std(0) > 0, values.std(0), 1)
