@@ -71,7 +71,7 @@ def history_row(problem, batch):
     def recorded():
         descent = DescentLoop(method, objective, Run())
         descent.advance()
-        return descent.recorder.trail(descent.start, descent.steps_per_epoch).theta[-1]
+        return descent.log.history(descent.start, descent.steps_per_epoch).theta[-1]
 
     def bare():
         graph = step_graph(method, objective, records=False)

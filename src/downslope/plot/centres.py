@@ -18,7 +18,7 @@ _MAX_ROWS_FOR_AXES = 500  # Enough to find two leading directions, and quick for
 
 
 def centres_name(model: Model, width: int) -> str | None:
-    """The parameter with a row for each cluster and a column for each of the data's."""
+    """Return the name of the parameter that holds the centres, one in each row."""
     if model.loss.target != "none" or width > _MAX_COLUMNS:
         return None
     shapes = {name: shape for name, (_, shape) in model.parameters.places.items()}
@@ -33,7 +33,7 @@ def clusters(
     truth: Values | None = None,
     labels: Labels = None,
 ) -> Axes:
-    """Rows coloured by their nearest centre, and each centre with its path.
+    """Draw the rows coloured by their nearest centre, and each centre with its path.
 
     More than two columns are shown along the rows' first two principal components.
     """
@@ -45,7 +45,7 @@ def clusters(
             'Clusters need a fit with loss="model" and a parameter of shape (clusters, columns).'
         )
     titles, columns = zip(*seen.features(), strict=True)
-    points = np.column_stack(columns)[:: 1 + seen.rows.count // style.MOST_DOTS]
+    points = np.column_stack(columns)[:: 1 + seen.rows.count // style.MAX_DOTS]
     project, titles = _projection(points, titles)
     centres = seen.model.parameters.named(fit.result.solution.theta)[name]
     nearest = cdist(points, centres).argmin(1)
@@ -65,7 +65,7 @@ def clusters(
             thickness = 1 if len(routes) < 100 else 0.3
             dashes = style.line_style(position)["linestyle"]
             ax.plot(*routes.transpose(2, 0, 1), color="black", lw=thickness, linestyle=dashes)
-            look = {"color": "black", "fillstyle": "none", "label": "start" * (position == 0)}
+            look = {"color": "black", "fillstyle": "none", "label": "" if position else "start"}
             ax.plot(*routes[0].T, "o", markersize=6, **look)
         look = {"marker": style.marker(position - 1), "color": "black", "mec": "white"}
         ax.plot(*project(ends, numbers).T, ls="", ms=11, label=style.entry(label), **look)
@@ -83,7 +83,7 @@ def clusters(
 def _projection(
     points: np.ndarray, titles: tuple[str, ...]
 ) -> tuple[Callable[[np.ndarray, np.ndarray], np.ndarray], tuple[str, ...]]:
-    """A function from points and their clusters to places on the page, and the axes' titles."""
+    """Return a map from points and their clusters to the page, and the axes' titles."""
     if len(titles) == 1:
         return (lambda x, k: np.stack(np.broadcast_arrays(x[..., 0], k), -1)), (*titles, "cluster")
     if len(titles) == 2:

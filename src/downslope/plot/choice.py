@@ -13,7 +13,7 @@ from downslope.plot.subjects import FitLike
 
 
 def suitable(seen: Observations) -> Callable[..., Axes]:
-    """`history`, if the model's output cannot be drawn over the rows."""
+    """Return the picture for a fit; `history` if its output cannot be drawn over the rows."""
     model = seen.model
     if model.loss.target == "none":
         return clusters if centres_name(model, seen.width) else history
@@ -27,7 +27,7 @@ def suitable(seen: Observations) -> Callable[..., Axes]:
 def picture(
     fit: FitLike, data: Any = None, y: Any = None, ax: Axes = None, **keywords: Any
 ) -> Axes:
-    """The fit over its rows, or over `data` and `y`. Without rows, its history.
+    """Draw the fit over its rows, or over `data` and `y`. Without rows, draw its history.
 
     `others=[...]` overlays more fits; the other keywords go to the picture that is chosen.
     """

@@ -26,7 +26,7 @@ def classifier(
     truth: Values | None = None,
     labels: Labels = None,
 ) -> Axes:
-    """For one column the curve, for two the boundary, and for more the confusion matrix.
+    """Draw for one column the curve, for two the boundary, and for more the confusion matrix.
 
     The title gives the accuracy of each fit, and of the `truth`, on the rows shown.
     """
@@ -39,7 +39,8 @@ def classifier(
     actual = seen.y.ravel().round().astype(np.intp)
     chosen = [_scores(result, seen.data()).argmax(1) for _, result in shown]
     accuracies = [
-        f"{np.mean(each == actual):.1%}" + f" ({style.printable(name, 30)})" * (len(shown) > 1)
+        f"{np.mean(each == actual):.1%}"
+        + (f" ({style.printable(name, 30)})" if len(shown) > 1 else "")
         for (name, _), each in zip(shown, chosen, strict=True)
     ]
     ax = style.axes_or_new(ax)
@@ -57,7 +58,7 @@ def _classes(seen: Observations) -> tuple:
 
 
 def _scores(result: Result, data: Any) -> np.ndarray:
-    """A column for each class. The highest in a row is the class chosen."""
+    """Return a score for each class. The highest in a row is the class chosen."""
     output = prediction.predict(result, data)
     if result.model.loss.target == "classes":
         return output
@@ -68,7 +69,7 @@ def _scores(result: Result, data: Any) -> np.ndarray:
 def _dots_by_class(
     seen: Observations, actual: np.ndarray, ax: Axes, x: np.ndarray, y: np.ndarray
 ) -> None:
-    stride = 1 + len(actual) // style.MOST_DOTS
+    stride = 1 + len(actual) // style.MAX_DOTS
     for code, label in enumerate(_classes(seen)):
         members = np.flatnonzero(actual == code)[::stride]
         look = {"color": style.colour(code), "marker": style.marker(code)}

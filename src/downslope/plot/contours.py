@@ -25,7 +25,9 @@ class Contours:
 
     @classmethod
     def of(cls, height: Height, limits: np.ndarray, resolution: int) -> Contours:
-        """An even grid steps across a narrow valley, whose contours then break into beads. So
+        """Evaluate the loss on a grid.
+
+        An even grid steps across a narrow valley, whose contours then break into beads. So
         where there is one valley, each column's points crowd towards its floor.
         """
         (left, right), (low, high) = limits
@@ -47,7 +49,7 @@ class Contours:
 
 
 def _floor(height: Height, x: np.ndarray, low: float, high: float) -> np.ndarray:
-    """For each x, the y of least loss."""
+    """Return for each x the y of least loss."""
     floor, reach = np.full(len(x), (low + high) / 2), (high - low) / 2
     for _ in range(_SEARCH_ROUNDS):
         tried = np.clip(floor + np.linspace(-reach, reach, _SEARCH_POINTS)[:, None], low, high)
@@ -57,7 +59,7 @@ def _floor(height: Height, x: np.ndarray, low: float, high: float) -> np.ndarray
 
 
 def levels_for(losses: np.ndarray) -> np.ndarray:
-    """Heights above the lowest point that grow by a constant factor."""
+    """Return contour levels whose heights above the lowest point grow by a constant factor."""
     finite = losses[np.isfinite(losses)]
     if not len(finite):
         raise ValueError("The loss is not finite anywhere in this window. Give other ranges.")
@@ -71,7 +73,7 @@ def levels_for(losses: np.ndarray) -> np.ndarray:
 
 
 def shading(levels: np.ndarray) -> dict[str, Any]:
-    """Greys, so that the paths have all the colours. The lowest ground is white."""
+    """Return the keywords for grey shading, which leaves all the colours to the paths."""
     greys = colormaps["Greys"](np.linspace(0, 1, len(levels)) ** 1.3 * 0.4)
     return {"levels": levels, "colors": greys, "extend": "max"}
 
@@ -87,7 +89,7 @@ def add_scale(ax: Axes, filled: Any, **keywords: Any) -> None:
 def draw_path(
     ax: Axes, points: np.ndarray, position: int, label: str, size: float = 1
 ) -> list[Any]:
-    """A line, with a ring at its start and a marker at its end. Returns the line and the marker."""
+    """Draw a path with a ring at its start and a marker at its end; return line and marker."""
     look = style.line_style(position) | {"marker": "." if len(points) < 60 else ""}
     (line,) = ax.plot(*points.T, lw=1.6 * size, ms=5 * size, label=style.entry(label), **look)
     ax.plot(*points[:1].T, "o", color="black", markerfacecolor="white", ms=6 * size, zorder=3)

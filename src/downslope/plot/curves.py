@@ -16,14 +16,14 @@ _MAX_ERROR_BARS = 200
 
 
 def has_curve(seen: Observations) -> bool:
-    """Whether the rows lie along one axis, in few enough series for each to have a colour."""
+    """Return whether the rows lie along one axis, in few enough series to colour each."""
     if seen.width != 1 or len(seen.groups) > 1 or any(seen.model.shapes[x] for x in seen.groups):
         return False
     return len(_groups(seen)) * seen.y[0].size <= len(style.COLOURS)
 
 
 def _groups(seen: Observations) -> list[tuple[Any, np.ndarray]]:
-    """Each group's code, and which rows are in it."""
+    """Return each group's code, and which rows are in it."""
     if not seen.groups:
         return [(None, np.ones(seen.rows.count, bool))]
     codes = seen.rows.columns[seen.groups[0]]
@@ -31,7 +31,7 @@ def _groups(seen: Observations) -> list[tuple[Any, np.ndarray]]:
 
 
 def _on_scale_of_y(result: Result, output: np.ndarray) -> np.ndarray:
-    """With a column for each output."""
+    """Put predictions on the scale of y, with a column for each output."""
     with np.errstate(over="ignore"):
         values = np.exp(output) if isinstance(result.model.loss, LogPoisson) else output
     return values.reshape(len(values), -1)
@@ -60,7 +60,7 @@ def curve(
     band: str | None = "confidence",
     level: float = 0.95,
 ) -> Axes:
-    """The data and the fitted curve, for a model of one column and perhaps a few groups.
+    """Draw the data and the fitted curve, for a model of one column and perhaps a few groups.
 
     Args:
         others: More fits to draw over the same data.
@@ -98,10 +98,10 @@ def curve(
             series = number * outputs + output
             tint = style.colour(series)
             if is_single:
-                density = style.cloud(ax, x, observed[:, 0], label="data")
+                density = style.scatter(ax, x, observed[:, 0], label="data")
             else:
                 name = _series_name(seen, code, output if outputs > 1 else None)
-                few = np.flatnonzero(members)[:: 1 + len(x) // style.MOST_DOTS]
+                few = np.flatnonzero(members)[:: 1 + len(x) // style.MAX_DOTS]
                 look = {"color": tint, "marker": style.marker(series), "label": style.entry(name)}
                 style.dots(ax, x[few], observed[few, output], **look)
             for position, ((name, _), line) in enumerate(zip(shown, lines, strict=True)):
@@ -109,7 +109,7 @@ def curve(
                 is_named = series == 0 and (is_single or len(shown) > 1)
                 ax.plot(places, line[:, output], label=style.entry(name) * is_named, **look)
             if edges and np.isfinite(edges).any():
-                name = f"{level * 100:g}% {band} band" * (series == count - 1)
+                name = f"{level * 100:g}% {band} band" if series == count - 1 else ""
                 low, high = (edge[:, output] for edge in edges)
                 ax.fill_between(places, low, high, color=tint, alpha=0.25, lw=0, label=name)
 
@@ -119,18 +119,18 @@ def curve(
     _keep_data_in_view(ax, observed)
     if below is not None:
         _draw_residuals(seen, result, below)
-    thinned = seen.rows.count // (1 if is_single else 1 + len(x) // style.MOST_DOTS)
+    thinned = seen.rows.count // (1 if is_single else 1 + len(x) // style.MAX_DOTS)
     note = style.sample_note(thinned, seen.total or seen.rows.count)
     return style.finish(ax, title * (below is None), seen.model.target or "y", note, density)
 
 
 def _series_name(seen: Observations, code: Any, output: int | None) -> str:
     parts = [f"{seen.title(name)} = {seen.level(name, code)}" for name in seen.groups]
-    return ", ".join(parts + [f"output {output}"] * (output is not None))
+    return ", ".join(parts if output is None else [*parts, f"output {output}"])
 
 
 def _keep_data_in_view(ax: Axes, observed: np.ndarray) -> None:
-    """A pole, or a wild band, must not flatten the data."""
+    """Limit the y axis, so that a pole or a wide band does not flatten the data."""
     observed = observed[~np.isnan(observed)]
     reach = 2 * np.ptp(observed)
     if reach:
@@ -139,7 +139,7 @@ def _keep_data_in_view(ax: Axes, observed: np.ndarray) -> None:
 
 
 def residuals(fit: FitLike, *, data: Any = None, y: Any = None, ax: Axes = None) -> Axes:
-    """Observed minus predicted: against the model's one column, or else against the prediction."""
+    """Draw observed minus predicted, against the model's one column or else the prediction."""
     seen = Observations.of(fit, data, y)
     ax = style.axes_or_new(ax)
     density = _draw_residuals(seen, fit.result, ax)
@@ -156,7 +156,7 @@ def _draw_residuals(seen: Observations, result: Result, ax: Axes) -> str:
     if seen.width == 1:
         ((title, x),) = seen.features()
         places = np.broadcast_to(x[:, None], misses.shape)
-    density = style.cloud(ax, places.ravel(), misses.ravel())
+    density = style.scatter(ax, places.ravel(), misses.ravel())
     ax.axhline(0, color=style.colour(0), lw=1)
     style.finish(ax, title, name)
     return density
@@ -171,17 +171,17 @@ def predicted(
     truth: Values | None = None,
     labels: Labels = None,
 ) -> Axes:
-    """Predicted against observed, for a model of any number of columns."""
+    """Draw predicted against observed, for a model of any number of columns."""
     shown = overlays((fit, *others), labels, truth)
     seen = Observations.of(fit, data, y)
     observed, density = _observed(seen).ravel(), ""
     ax = style.axes_or_new(ax)
-    stride = 1 if len(shown) == 1 else 1 + len(observed) // style.MOST_DOTS
+    stride = 1 if len(shown) == 1 else 1 + len(observed) // style.MAX_DOTS
     for position, (name, result) in enumerate(shown):
         look = {"color": style.colour(position), "marker": style.marker(position)}
         look["label"] = style.entry(name) * (len(shown) > 1)
         expected = _expected(result, seen.data()).ravel()
-        density = style.cloud(ax, observed[::stride], expected[::stride], **look)
+        density = style.scatter(ax, observed[::stride], expected[::stride], **look)
     middle = np.nanmean(observed)
     ax.axline((middle, middle), slope=1, color="black", lw=1, label="predicted = observed")
     note = style.sample_note(seen.rows.count // stride, seen.total or seen.rows.count)

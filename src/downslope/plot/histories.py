@@ -40,7 +40,7 @@ def history(
     ax: Axes = None,
     labels: Labels = None,
 ) -> Axes:
-    """The loss of each recorded step.
+    """Draw the loss of each recorded step.
 
     Args:
         show: "loss", which is the batch's; "full_loss", worked out again on all rows after each
@@ -91,14 +91,14 @@ def _finish(ax: Axes, against: str, measure: str, note: str) -> Axes:
 
 
 def _local_means(times: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Over stretches that grow, since a descent changes fastest at first."""
+    """Average over stretches that grow, since a descent changes fastest at first."""
     starts = np.unique((np.linspace(0, 1, 60, endpoint=False) ** 2 * len(times)).astype(int))
     lengths = np.diff(starts, append=len(times))
     return np.add.reduceat(times, starts) / lengths, np.add.reduceat(values, starts) / lengths
 
 
 def _full_losses(fit: FitLike, trail: Trail) -> tuple[np.ndarray, np.ndarray, str]:
-    """The entries chosen, their losses, and a note if those come from a sample."""
+    """Return some entries, their losses, and a note if those come from a sample."""
     if fit.objective is None:
         raise ValueError('A saved or pickled fit holds no rows, so it can only show="loss".')
     kept = np.arange(len(trail.step))
@@ -121,7 +121,7 @@ def parameters(
     truth: Values | None = None,
     labels: Labels = None,
 ) -> Axes:
-    """The parameters after each recorded step: those in `names`, or the first eight."""
+    """Draw the parameters after each recorded step: those in `names`, or the first eight."""
     shown = named_results((fit, *others), labels)
     model, note = fit.result.model, ""
     if names is None:
@@ -143,13 +143,13 @@ def parameters(
     if truth is not None:
         point = point_near(fit.result, truth)
         for number, entry in enumerate(entries_named(model, chosen).values()):
-            look = {"color": style.colour(number), "label": "truth" * (number == 0)}
+            look = {"color": style.colour(number), "label": "" if number else "truth"}
             ax.axhline(point[entry], linestyle=":", lw=1, **look)
     return _finish(ax, against, "value", note)
 
 
 def row_counts(fit: FitLike, *others: FitLike, ax: Axes = None, labels: Labels = None) -> Axes:
-    """How often each row was drawn. The method must have had `record="all"`."""
+    """Show how often each row was drawn. The method must have had `record="all"`."""
     shown = named_results((fit, *others), labels)
     tallies = [trail_of(result).row_counts for _, result in shown]
     if any(counts is None for counts in tallies):
@@ -157,7 +157,7 @@ def row_counts(fit: FitLike, *others: FitLike, ax: Axes = None, labels: Labels =
     ax, note = style.axes_or_new(ax), ""
     for position, ((name, _), counts) in enumerate(zip(shown, tallies, strict=True)):
         assert counts is not None
-        rows = np.arange(0, len(counts), 1 + len(counts) // style.MOST_DOTS)
+        rows = np.arange(0, len(counts), 1 + len(counts) // style.MAX_DOTS)
         look = {"color": style.colour(position), "marker": style.marker(position)}
         label = f"{style.entry(name)}: {counts.mean():.4g} ± {counts.std():.3g}"
         # The evenest lies on top, since it covers least.

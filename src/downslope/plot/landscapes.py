@@ -49,7 +49,7 @@ class Scene:
     def of(
         cls, problem: Any, fits: Sequence[FitLike], labels: Labels, count: int, keywords: Values
     ) -> Scene:
-        """A fit may stand in for its problem."""
+        """Make the scene for a problem, or for a fit that still holds its problem."""
         if not hasattr(problem, "objective"):
             raise TypeError(f"This picture takes a problem first, not {type(problem).__name__}.")
         if problem.objective is None:
@@ -87,7 +87,7 @@ class Scene:
 def landscape(
     problem: ProblemLike, /, *fits: FitLike, ax: Axes = None, labels: Labels = None, **keywords: Any
 ) -> Axes:
-    """Contours of the loss over two parameters, with each fit's path.
+    """Draw contours of the loss over two parameters, with each fit's path.
 
     Name the parameters with their ranges, as in `a=(-10, 10), c=None`. What is left out is chosen:
     the first parameters, and a window that holds the paths.
@@ -105,8 +105,9 @@ def landscape(
 def volume(
     problem: ProblemLike, /, *fits: FitLike, ax: Axes = None, labels: Labels = None, **keywords: Any
 ) -> Axes:
-    """Paths among three parameters. Each wall shows the slice through the fit that is parallel to
-    it, and the paths' shadows. The keywords are those of `landscape`.
+    """Draw paths among three parameters. The keywords are those of `landscape`.
+
+    Each wall shows the slice through the fit that is parallel to it, and the paths' shadows.
     """
     if ax is not None and ax.name != "3d":
         raise TypeError('This picture needs axes made with projection="3d".')
@@ -151,7 +152,7 @@ def animation(
     frames: int = 60,
     **keywords: Any,
 ) -> FuncAnimation:
-    """`landscape` with paths that grow. Use the result's `save("descent.gif")` or `to_jshtml()`.
+    """Animate `landscape`. Use the result's `save("descent.gif")` or `to_jshtml()`.
 
     The fits keep step with one another. Time speeds up, since a descent moves most at first.
     """

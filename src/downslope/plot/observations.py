@@ -40,7 +40,7 @@ class Observations:
 
     @classmethod
     def of(cls, fit: FitLike, data: Any = None, y: Any = None) -> Observations:
-        """The fit's own rows, unless others are given."""
+        """Take the fit's own rows, unless others are given."""
         if isinstance(data, Observations):  # They were read to choose the picture.
             return data
         if data is None and y is not None:
@@ -107,7 +107,7 @@ class Observations:
         return features
 
     def data(self, columns: Mapping[str, Any] | None = None) -> Any:
-        """Columns, by default these rows', in a form that `predict` reads."""
+        """Return columns, by default these rows', in a form that `predict` reads."""
         columns = self.rows.columns if columns is None else columns
         table = {}
         for name in (*self.groups, *self.numbers):
@@ -117,7 +117,7 @@ class Observations:
         return table if len(table) > 1 else next(iter(table.values()), np.zeros(self.rows.count))
 
     def data_at(self, points: np.ndarray, group: Any = None) -> Any:
-        """Made-up rows: `points` has a column for each feature, and all are in one group."""
+        """Return rows of one group at `points`, which has a column for each feature."""
         columns = {name: np.full(len(points), group) for name in self.groups}
         for name in self.numbers:
             shape = self.model.shapes[name]
@@ -126,7 +126,7 @@ class Observations:
         return self.data(columns)
 
     def along(self, x: np.ndarray) -> np.ndarray:
-        """Places for a curve: evenly spread, and more where the rows are dense."""
+        """Return places for a curve: evenly spread, and more where the rows are dense."""
         shares = np.linspace(0, 1, _CURVE_POINTS)
         even = np.linspace(x.min(), x.max(), _CURVE_POINTS)
         return np.union1d(even, np.quantile(x, shares))

@@ -44,7 +44,7 @@ class Picture(NamedTuple):
 
 
 def _axes(*grid: int, figsize: tuple[float, float] = style.SIZE, **keywords: Any) -> Axes:
-    """On a figure that pyplot does not know of, and so never shows or keeps."""
+    """Return axes on a figure that pyplot does not know of, and so never shows or keeps."""
     return Figure(figsize, layout="constrained").subplots(*grid, **keywords)
 
 
@@ -54,7 +54,7 @@ def _write(path: str | os.PathLike[str], pictures: Iterator[Picture], **values: 
 
 
 def write_report(fit: FitLike, path: str | os.PathLike[str]) -> None:
-    """A fit that holds no rows gets the pictures of its history alone."""
+    """Write a fit's page. One that holds no rows gets the pictures of its history alone."""
     title = f"Fit of {fit.result.model.definition.description}"
     summary = Summary.of(fit.result)
     _write(path, _fit_pictures(fit), title=title, opening="summary.html", summary=summary)

@@ -19,7 +19,7 @@ GREYS = ListedColormap(colormaps["Greys"](np.linspace(0.15, 0.6, 64)))
 HALO = [patheffects.withStroke(linewidth=3, foreground="white")]
 TRUTH = {"color": "black", "marker": "*", "markersize": 14, "markeredgecolor": "white", "ls": ""}
 SIZE = (6.4, 4.4)
-MOST_DOTS = 5000  # More would hide one another.
+MAX_DOTS = 5000  # More would hide one another.
 
 # Names come from the user's data: "cost in $" is neither mathematics nor TeX.
 PLAIN = {"parse_math": False, "usetex": False}
@@ -36,7 +36,7 @@ def marker(position: int) -> str:
 
 
 def line_style(position: int) -> dict[str, Any]:
-    """Lines differ in their dashes too, so that one which lies on another leaves it visible."""
+    """Return a line's colour and dashes; the dashes keep overlapping lines visible."""
     return {"color": colour(position), "linestyle": DASHES[position % len(DASHES)]}
 
 
@@ -54,7 +54,7 @@ def printable(name: Any, longest: int = _LONGEST) -> str:
 
 
 def entry(name: Any) -> str:
-    """A name as the label of an artist."""
+    """Return a name as the label of an artist."""
     return _VEIL * str(name).startswith("_") + printable(name)
 
 
@@ -77,17 +77,17 @@ def name_ticks(axis: Any, places: Any, names: Sequence[Any], **keywords: Any) ->
 
 
 def dots(ax: Axes, x: np.ndarray, y: np.ndarray, **style: Any) -> None:
-    """The more there are, the smaller and fainter."""
+    """Draw dots, smaller and fainter the more there are."""
     crowding = np.sqrt(max(len(x), 100) / 100)
     style = {"color": GREY, "s": 18 / crowding**0.7, "alpha": 0.8 / crowding**0.4} | style
     ax.scatter(x, y, linewidths=0, rasterized=len(x) > 300, **style)
 
 
-def cloud(ax: Axes, x: np.ndarray, y: np.ndarray, **style: Any) -> str:
-    """Dots, or for many rows their density. Returns a note that says so."""
+def scatter(ax: Axes, x: np.ndarray, y: np.ndarray, **style: Any) -> str:
+    """Draw dots or, for many rows, their density; return a note that says so."""
     finite = np.isfinite(x) & np.isfinite(y)
     x, y = x[finite], y[finite]
-    if len(x) <= MOST_DOTS:
+    if len(x) <= MAX_DOTS:
         dots(ax, x, y, **style)
         return ""
     ax.hexbin(x, y, gridsize=80, mincnt=1, norm=PowerNorm(0.6), cmap=GREYS, lw=0.2, rasterized=True)

@@ -38,7 +38,7 @@ class StudyLike(Protocol):
 
 
 def named_results(fits: Sequence[FitLike], labels: Labels = None) -> list[tuple[str, Result]]:
-    """Each fit's result, with its name in the legend."""
+    """Return each fit's result, with its name in the legend."""
     for fit in fits:
         if not hasattr(fit, "result"):
             raise TypeError(f"This picture takes fits, not {type(fit).__name__}.")
@@ -58,7 +58,7 @@ def trail_of(result: Result) -> Trail:
 
 
 def point_near(result: Result, values: Values) -> np.ndarray:
-    """The fit's parameters with some, or all, of them replaced."""
+    """Return the fit's parameters with some, or all, of them replaced."""
     layout = result.model.parameters
     return layout.flatten(layout.named(result.solution.theta) | dict(values))
 
@@ -66,7 +66,7 @@ def point_near(result: Result, values: Values) -> np.ndarray:
 def overlays(
     fits: Sequence[FitLike], labels: Labels, truth: Values | None
 ) -> list[tuple[str, Result]]:
-    """The fits to draw over one set of rows, and then the same model at the true parameters."""
+    """Return the fits to draw over one set of rows, and then the model at the true values."""
     shown = named_results(fits, ["fit"] if labels is None and len(fits) == 1 else labels)
     if truth is not None:
         first = shown[0][1]
@@ -76,7 +76,7 @@ def overlays(
 
 
 def _entries(model: Model, parameter: str) -> Iterator[tuple[str, int]]:
-    """The name and the place in theta of each entry, with levels and classes for positions."""
+    """Return each entry's name and place in theta, with levels and classes for positions."""
     place, shape = model.parameters.places[parameter]
     labels = model.entry_labels(parameter, shape)
     for entry, index in enumerate(np.ndindex(shape), place.start):
@@ -85,7 +85,7 @@ def _entries(model: Model, parameter: str) -> Iterator[tuple[str, int]]:
 
 
 def entry_names(model: Model, most: int) -> list[str]:
-    """The first few entries that are free to move."""
+    """Return the first few entries that are free to move."""
     layout = model.parameters
     free = (x for x in layout.places if x not in layout.fixed)
     entries = itertools.chain.from_iterable(_entries(model, parameter) for parameter in free)
@@ -94,7 +94,7 @@ def entry_names(model: Model, most: int) -> list[str]:
 
 
 def entries_named(model: Model, names: Iterable[str]) -> dict[str, int]:
-    """Places in theta. A name is that of an entry, as `w[2]`, or stands for a whole parameter."""
+    """Return the places in theta of named entries, such as `w[2]`, or whole parameters."""
     layout, found = model.parameters, dict[str, int]()
     for name in names:
         parameter = name if name in layout.places else str(name).rpartition("[")[0]

@@ -29,7 +29,7 @@ _MAX_TICKS = 8
 
 
 def _series(comparison: Comparison, keys: Sequence[str]) -> dict[str, list[int]]:
-    """The positions of the settings that agree in `keys`, by a name for them."""
+    """Return the positions of the settings that agree in `keys`, by a name for them."""
     varied = [key for key in keys if len(set(comparison.described[key])) > 1]
     series = defaultdict(list)
     for place in range(len(comparison.settings)):
@@ -41,7 +41,7 @@ def _series(comparison: Comparison, keys: Sequence[str]) -> dict[str, list[int]]
 def sweep(
     study: StudyLike, show: str | None = None, against: str | None = None, *, ax: Axes = None
 ) -> Axes:
-    """A study's medians against one setting, with a line for each value of the others.
+    """Draw a study's medians against one setting, with a line for each value of the others.
 
     Args:
         show: "steps", "passes", "loss", "seconds" or "seconds_per_step". By default the steps if
@@ -91,9 +91,13 @@ def sweep(
         ax.xaxis.set_minor_locator(NullLocator())
     elif ax.get_xscale() == "linear":
         ax.locator_params("x", nbins=6)
-    over = ["rates"] * pools_rates + [f"{comparison.repeats} seeds"] * (comparison.repeats > 1)
-    title = against.replace("_", " ") + _SCALED[comparison.scaling] * (against == "learning_rate")
-    note = f"Median and quartiles over {' and '.join(over)}" * bool(over)
+    over = ["rates"] if pools_rates else []
+    if comparison.repeats > 1:
+        over.append(f"{comparison.repeats} seeds")
+    title = against.replace("_", " ")
+    if against == "learning_rate":
+        title += _SCALED[comparison.scaling]
+    note = f"Median and quartiles over {' and '.join(over)}" if over else ""
     return style.finish(ax, title, _MEASURES[show], note)
 
 
@@ -106,7 +110,7 @@ def _draw_series(
     name: str,
     comparison: Comparison,
 ) -> None:
-    """`values` and `status` have a row for each x, and a column for each seed."""
+    """Draw one line. `values` and `status` have a row for each x, and a column for each seed."""
     places = np.unique(x)
     spans = np.full((3, len(places)), np.nan)
     for column, place in enumerate(places):
@@ -126,7 +130,7 @@ def _draw_series(
 
 
 def paths(study: StudyLike, /, *, ax: Axes = None, **keywords: Any) -> Axes:
-    """A landscape for each setting, with rates across and batch sizes down.
+    """Draw a landscape for each setting, with rates across and batch sizes down.
 
     It takes the keywords of `landscape`; `ax` and the result are 2-D arrays of axes. Of more than
     ten rates, or eight batch sizes, an even selection is shown.

@@ -15,7 +15,7 @@ Over = Mapping[str, Any] | Sequence[str] | None
 _ERRORS_SHOWN = 4  # Standard errors on each side of a fit.
 _ROOM = 0.4  # Beyond the fit, as a share of the paths' extent, so that the far slope shows.
 _LARGEST = 1e30
-_RUNAWAY = 10  # Times the first loss: a diverging path leaves the picture there.
+_MAX_GROWTH = 10  # Times the first loss: a diverging path leaves the picture there.
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Window:
         at: Values | None = None,
         truth: Values | None = None,
     ) -> Window:
-        """For `count` parameters: those named in `over` and `ranges`, and then the first ones."""
+        """Choose `count` parameters: those in `over` and `ranges`, and then the first ones."""
         model, layout = objective.model, objective.parameters
         over = [over] if isinstance(over, str) else over or ()
         asked = {**(over if isinstance(over, Mapping) else dict.fromkeys(over)), **ranges}
@@ -63,7 +63,7 @@ class Window:
         centre = _centre(objective, best, at or {}, {i: pair for i, (_, pair) in given.items()})
         known = None if truth is None else _replaced(objective, centre, truth)[entries]
         framed = [x for x in results if x.solution.status != "diverged"] or results
-        visited = [centre[entries], *(_tame_path(x)[:, entries] for x in framed)]
+        visited = [centre[entries], *(_bounded_path(x)[:, entries] for x in framed)]
         points = np.vstack(visited if known is None else [*visited, known])
         errors = np.zeros(count) if best is None else best.uncertainty.errors[entries]
         limits = _around(points, centre[entries], errors)
@@ -71,11 +71,11 @@ class Window:
         for axis, (_, pair) in enumerate(given.values()):
             limits[axis] = limits[axis] if pair is None else pair
         where = "as given" if at else "at their starting values" if best is None else "at the fit"
-        note = f"Other parameters are held {where}" * (layout.size > count)
+        note = f"Other parameters are held {where}" if layout.size > count else ""
         return cls([label for label, _ in given.values()], entries, limits, centre, known, note)
 
     def path(self, result: Result) -> np.ndarray:
-        """A row for each recorded step, ending at the fit. Steps to infinity are left out."""
+        """Return a row for each finite recorded step, ending at the fit."""
         solution = result.solution
         points = _recorded(result)[:, self.entries]
         if solution.status != "diverged":  # An average, or the best point, is not the last step.
@@ -127,13 +127,13 @@ def _recorded(result: Result) -> np.ndarray:
     return result.solution.theta[None] if trail is None else trail.theta
 
 
-def _tame_path(result: Result) -> np.ndarray:
-    """The points that the window should hold."""
+def _bounded_path(result: Result) -> np.ndarray:
+    """Return the points that the window should hold, without those of a divergence."""
     points, trail = _recorded(result), result.solution.trail
     if trail is not None and result.solution.status == "diverged":
-        is_tame = trail.loss <= _RUNAWAY * abs(trail.loss[0])
+        is_bounded = trail.loss <= _MAX_GROWTH * abs(trail.loss[0])
         # A recorded loss belongs to the point before its step, so the first wild point is kept.
-        points = points[: max(np.logical_and.accumulate(is_tame).sum(), 1)]
+        points = points[: max(np.logical_and.accumulate(is_bounded).sum(), 1)]
         points = points[(abs(points) < _LARGEST).all(1)]
     return np.vstack([points, result.solution.theta])
 
