@@ -15,9 +15,11 @@ from downslope.api.checkpoints import Checkpoints
 from downslope.api.fit import Fit, FitError, UnboundedWarning
 from downslope.api.progress import StepTable, display_for
 from downslope.data.threads import checked_threads
-from downslope.methods.journal import Entry, Journal
+from downslope.methods.finish import finish
+from downslope.methods.monitor import Monitor
 from downslope.methods.sgd.step import with_schedule_called
 from downslope.methods.solution import Bookmark, Progress, Run, Solution
+from downslope.methods.termination import Ending
 from downslope.problem.blas import one_blas_thread
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
@@ -85,8 +87,6 @@ class Running:
         return False
 
     def _solve(self, bookmark: Bookmark | None) -> Solution:
-        if not self.objective.parameters.size:
-            return _all_fixed(self.objective)
         method, errors = self.method, self.setup["errors"]
         if isinstance(self.display, StepTable):
             method = self.display.recording(method)
@@ -98,6 +98,9 @@ class Running:
             bookmark=bookmark,
             errors=errors is not None,
         )
+        if not self.objective.parameters.size:
+            monitor, theta = Monitor(self.objective, run, "none"), np.empty(0)
+            return finish(monitor, Ending.ALL_FIXED, theta, self.objective.value(theta))
         trail = None
         try:
             is_tiny = self.objective.parameters.size <= _MOST_UNTHREADED
@@ -150,17 +153,3 @@ def _check(method: Any, seed: Any, errors: Any) -> None:
         raise ValueError(f"seed must be a whole number from 0 up, not {seed!r}.")
     if errors not in ("auto", "sandwich", None):
         raise unknown(errors, "errors", "a kind of errors", ["auto", "sandwich"])
-
-
-def _all_fixed(objective: Objective) -> Solution:
-    theta = np.empty(0)
-    loss = objective.value(theta)
-    return Solution(
-        theta,
-        loss,
-        "converged",
-        "every parameter is fixed",
-        "none",
-        trail=Journal(Entry(0, 0.0, loss, theta, 0.0)).trail(),
-        no_errors="nothing was fitted",
-    )

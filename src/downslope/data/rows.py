@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 lazy import scipy.sparse
@@ -20,6 +20,8 @@ class Rows:
     columns: Mapping[str, Any]
     count: int
     locate: Callable[[int], str] = field(default="row {}".format, repr=False)  # For messages.
+
+    is_local: ClassVar[bool] = True  # Otherwise each pass over them is a round over a cluster.
 
     def each(self, function: Callable[[Rows], Any]) -> list[Any]:
         """The function of each piece of the rows, wherever that lives."""

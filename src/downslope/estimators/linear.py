@@ -25,16 +25,16 @@ from downslope.estimators.blocks import as_labels, lazy_on_dask, looked_up
 from downslope.graph.nodes import column, variable
 from downslope.graph.operations import expit
 from downslope.graph.tracer import Traced
-from downslope.methods.auto import SMALL_WORK_AT_CORNERS
-from downslope.methods.newton.kinks import is_piecewise_linear
 from downslope.methods.online.chunk import PenalisedLoss
 from downslope.methods.online.solve import OnlineNewton
+from downslope.methods.plan import CHEAP_NONSMOOTH_HESSIAN
 from downslope.methods.solution import Bookmark
 from downslope.problem import losses
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.moments import MAX_VALUES_IN_NUMPY, Moments, constant_columns
 from downslope.problem.partitions import is_dask
 from downslope.problem.penalties import L1, L2
+from downslope.problem.structure import structure_of
 
 # On the standardised scale. It moves well-determined coefficients by about a thousandth of their
 # size, and keeps those of separable classes under ten or so.
@@ -155,8 +155,8 @@ class _Linear(Estimator):
         """Outputs with corners share nothing, and alone each is small enough for Newton's steps."""
         if self._is_hand_set or not self._outputs or is_dask(X):
             return False
-        is_small = X.shape[0] * (X.shape[1] + 1) ** 2 <= SMALL_WORK_AT_CORNERS
-        return is_small and is_piecewise_linear(problem.objective.graph)
+        is_small = X.shape[0] * (X.shape[1] + 1) ** 2 <= CHEAP_NONSMOOTH_HESSIAN
+        return is_small and structure_of(problem.objective.graph).is_piecewise_linear
 
     def _output_by_output(
         self, X: Any, y: Any, weights: Any, goal: PenalisedLoss

@@ -14,8 +14,8 @@ from downslope.data.tables import MemoryTable, match_name
 from downslope.estimators.base import Estimator, Regressor, read_weights, together
 from downslope.estimators.blocks import made_up_rows
 from downslope.estimators.targets import Target
+from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.lbfgs.sums import column_means
-from downslope.methods.newton.starts import MOST_PARAMETERS
 from downslope.methods.solution import Solution
 from downslope.problem.assemble import Options, assemble
 from downslope.problem.definitions import FormulaModel, names_in
@@ -170,8 +170,8 @@ class ModelRegressor(Regressor, Estimator):
     def _remember(self, objective: Objective, solution: Solution, weight: float) -> None:
         """Keep the curvature of the summed loss: a matrix, or for many parameters its diagonal."""
         if solution.information is not None:  # It includes the past's, which was a penalty.
-            self._curvature = weight * solution.information.root.T @ solution.information.root
-        elif objective.parameters.size > MOST_PARAMETERS:
+            self._curvature = weight * solution.information.hessian()
+        elif objective.parameters.size > MAX_PARAMETERS:
             squares = column_means(objective, solution.theta, by_curvature=True)[2]
             self._curvature = weight * squares + (0 if self._curvature is None else self._curvature)
 

@@ -1,40 +1,34 @@
-"""The default method."""
+"""The default method: makes a plan for the problem, and runs its solvers."""
 
 from dataclasses import dataclass
 
-from downslope.methods.kmeans import solve as kmeans
-from downslope.methods.lbfgs import solve as lbfgs
-from downslope.methods.lbfgs.sums import linear_core
+from downslope.graph.caching import graph_cache
+from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.monitor import Monitor
-from downslope.methods.newton import solve as newton
-from downslope.methods.newton.borrowing import can_borrow
-from downslope.methods.newton.curvature import has_layers, picks_nearest
-from downslope.methods.newton.kinks import is_piecewise_linear
-from downslope.methods.newton.ladder import batch_sizes
-from downslope.methods.newton.starts import MOST_PARAMETERS
-from downslope.methods.schedule_free import solve as schedule_free
+from downslope.methods.plan import Plan, Profile, Solver, plan_for
+from downslope.methods.smoothing import smoothed
 from downslope.methods.solution import Run, Solution
-from downslope.problem.losses import OwnLoss
-from downslope.problem.objective import Objective
-from downslope.problem.partitions import Partitions
-
-_SMALL_HESSIAN_WORK = 4e6  # Products: about a millisecond, so Newton's further digits are free.
-SMALL_WORK_AT_CORNERS = 4e7  # On few rows, corners take L-BFGS thousands of steps.
-_MAX_FOR_A_RESCUE = 2000  # Parameters for which Newton takes over where L-BFGS crawls.
-_MAX_RAGGED = 100  # Parameters of a network or of clusters, which take Newton hundreds of steps.
-_MAX_COLUMNS_FOR_NEWTON = 80  # Measured on correlated columns, where the two take equally long.
-_MAX_COLUMNS_FOR_BORROWING = 400  # The same, if only a batch of the rows needs Hessians.
+from downslope.methods.trust_region.relaxations import penalty_corners
+from downslope.methods.trust_region.solve import solve as solve_by_trust_region
+from downslope.methods.trust_region.sparsity import row_width
+from downslope.problem.objective import Objective, RowGraph
+from downslope.problem.structure import structure_of
+from downslope.problem.work import outline
+lazy from downslope.methods.kmeans.solve import is_k_means, solve as solve_k_means
+lazy from downslope.methods.lbfgs.solve import solve as solve_by_lbfgs
+lazy from downslope.methods.lbfgs.sums import linear_core
+lazy from downslope.methods.schedule_free.solve import solve as solve_by_schedule_free_adam
 
 
 @dataclass(frozen=True)
 class Auto:
-    """Picks its own steps and batches, and ends at the optimum or says that it did not.
+    """Picks its own solver, steps and batches, and ends at the optimum or says that it did not.
 
     Args:
         tolerance: The distance from the optimum at which to stop, in standard errors. By default
             1e-7 on up to 10,000 rows, 1e-4 on up to 200,000, and 0.03 beyond, or where
             a linear model has tens of millions of cells.
-        steps: A limit on the steps over all rows. With one, a descent that falls short is final.
+        steps: A limit on the steps of the whole fit.
     """
 
     tolerance: float | None = None
@@ -49,54 +43,76 @@ class Auto:
                 raise ValueError(f"steps must be a whole number, not {self.steps}.")
             object.__setattr__(self, "steps", int(self.steps))
 
+    def plan(self, objective: Objective, errors: bool = True) -> Plan:
+        penalty = objective.penalty
+        profile = _profile(
+            objective.graph,
+            objective.count,
+            objective.graph.loss.target == "none" and is_k_means(objective),
+            bool(penalty.own_slopes),
+            bool(penalty.own_slopes and penalty_corners(objective)),
+            not objective.model.mixes_rows,
+            objective.rows.is_local,
+            errors,
+        )
+        return plan_for(profile, self.tolerance)
+
     def minimise(self, objective: Objective, run: Run) -> Solution:
-        monitor = Monitor(objective, run, "Auto", self.steps)
-        if kmeans.is_k_means(objective):
-            return kmeans.solve(objective, monitor, self.tolerance)
-        graph, size = objective.graph, objective.parameters.size
-        core = linear_core(graph)
-        is_ragged = has_layers(graph) or picks_nearest(graph)
-        if core is None and size > (_MAX_RAGGED if is_ragged else MOST_PARAMETERS):
-            return schedule_free.solve(objective, monitor, self.tolerance)
-        is_convex = core == graph and not isinstance(graph.loss, OwnLoss)
-        is_convex &= not objective.penalty.own_slopes
-        attempts: list[tuple[object, int | None]]
-        if size > (_MAX_FOR_A_RESCUE if is_convex else MOST_PARAMETERS):
-            attempts = [(lbfgs.solve, self.steps)]
-        elif not is_convex:
-            attempts = [(newton.solve, self.steps)]
-        else:
-            attempts = [(newton.solve, self.steps), (lbfgs.solve, None)]
-            if size > MOST_PARAMETERS or not _repays_hessians(objective, run):
-                attempts.insert(0, (lbfgs.solve, self.steps or _patience(objective)))
-        for solve, steps in attempts:
-            if solve is lbfgs.solve:
-                solution = lbfgs.solve(objective, monitor, self.tolerance, steps)
-            else:
-                solution = newton.solve(objective, run, self.tolerance, steps)
-            if solution.status != "failed" or self.steps is not None:
+        plan, monitor = (
+            self.plan(objective, run.errors),
+            Monitor(objective, run, "Auto", self.steps),
+        )
+        for number, solver in enumerate(plan.solvers):
+            match solver:
+                case Solver.TRUST_REGION:
+                    solution = solve_by_trust_region(objective, monitor, plan)
+                case Solver.LBFGS:
+                    steps = None if number else plan.lbfgs_steps
+                    solution = solve_by_lbfgs(objective, monitor, self.tolerance, steps)
+                case Solver.SCHEDULE_FREE:
+                    solution = solve_by_schedule_free_adam(objective, monitor, self.tolerance)
+                case Solver.K_MEANS:
+                    solution = solve_k_means(objective, monitor, self.tolerance)
+            if solution.status != "failed" or not monitor.steps_left:
                 break
         return solution
 
 
-def _patience(objective: Objective) -> int | None:
-    """The steps after which Hessians would have been cheaper. At corners they never are."""
-    size = objective.parameters.size
-    return None if is_piecewise_linear(objective.graph) else max(500, 2 * size, size**2 // 300)
-
-
-def _repays_hessians(objective: Objective, run: Run) -> bool:
-    """Whether a linear model is fitted sooner by a few Hessians than by some twenty gradients."""
-    graph, size = objective.graph, objective.parameters.size
-    outputs = graph.prediction.size
-    small = SMALL_WORK_AT_CORNERS if is_piecewise_linear(graph) else _SMALL_HESSIAN_WORK
-    if objective.count * outputs * size**2 <= small:
-        return True
-    if isinstance(objective.rows, Partitions):  # Each pass is a round over the cluster.
-        return True
-    if outputs > 1 or is_piecewise_linear(graph):
-        return False
-    if size <= _MAX_COLUMNS_FOR_NEWTON or run.errors:  # Errors need one Hessian anyway.
-        return True
-    largest_batch = max(batch_sizes(objective), default=0)
-    return size <= _MAX_COLUMNS_FOR_BORROWING and can_borrow(objective, largest_batch)
+@graph_cache
+def _profile(
+    graph: RowGraph,
+    rows: int,
+    is_clustering: bool,
+    has_own_penalty: bool,
+    has_nonsmooth_penalty: bool,
+    can_sample: bool,
+    is_local: bool,
+    wants_errors: bool,
+) -> Profile:
+    structure, loss = structure_of(graph), graph.loss
+    if is_clustering:
+        return Profile(rows, sum(structure.sizes), is_k_means=True)
+    core = linear_core(graph)
+    is_small = sum(structure.sizes) <= MAX_PARAMETERS
+    return Profile(
+        rows,
+        sum(structure.sizes),
+        graph.prediction.size,
+        row_width(graph) if is_small else sum(structure.sizes),
+        is_linear=core == graph,
+        has_linear_core=core is not None,
+        is_convex=core == graph and loss.is_convex and not has_own_penalty,
+        has_layers=core is None and structure.has_layers,
+        picks_nearest=structure.picks_nearest,
+        is_opaque=outline((graph.unweighted,)).calls_python,
+        has_target=structure.has_target,
+        is_least_squares=loss.is_quadratic,
+        is_piecewise_linear=structure.is_piecewise_linear,
+        has_smoothing_width=loss.smoothing_width > 0,
+        has_nonsmooth_loss=not loss.is_likelihood and bool(smoothed(graph)[1]),
+        has_nonsmooth_penalty=has_nonsmooth_penalty,
+        has_domain_boundary=structure.has_domain_boundary,
+        can_sample=can_sample,
+        has_costly_passes=not is_local,
+        wants_errors=wants_errors,
+    )

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from downslope.data.categories import listing
-from downslope.methods.monitor import Monitor
-from downslope.methods.newton.curvature import is_linear
-from downslope.methods.newton.information import (
+from downslope.methods.information import (
+    MAX_PARAMETERS,
     TOO_MANY,
     attach_information_if_at_optimum,
     information_at,
 )
-from downslope.methods.newton.starts import MOST_PARAMETERS
+from downslope.methods.monitor import Monitor
 from downslope.methods.solution import Information, Solution, Trail
 from downslope.methods.termination import Ending
 from downslope.problem.losses import Softmax
 from downslope.problem.objective import Objective
+from downslope.problem.structure import structure_of
 
 _MAX_NAMES = 6  # In a verdict.
 _NO_OPTIMUM = "the fit did not end at an optimum"
@@ -76,13 +76,13 @@ def finish(
         solution.no_errors = "none were asked for"
     elif no_errors:
         solution.no_errors = no_errors
-    elif len(theta) > MOST_PARAMETERS:
+    elif len(theta) > MAX_PARAMETERS:
         solution.no_errors = TOO_MANY
     elif information is not None:
         solution.information = information
     elif ending is Ending.CONVERGED:
         with np.errstate(all="ignore"):
-            solution.information = information_at(_in_float64(objective), solution, run.sandwich)
+            solution.information = information_at(_in_float64(objective), theta, loss, run.sandwich)
     elif first_order and ending.status in ("stopped", "budget"):
         attach_information_if_at_optimum(solution, objective, run)
     else:
@@ -103,7 +103,7 @@ def centred_classes(objective: Objective) -> int:
         return 0
     is_constrained = layout.is_bounded or layout.fixed or penalty.has_l1 or penalty.own_slopes
     is_from_formula = all(each.role != "own" for each in layout.declared)
-    if is_constrained or not is_from_formula or not is_linear(graph):
+    if is_constrained or not is_from_formula or not structure_of(graph).is_linear:
         return 0
     return graph.prediction.size
 

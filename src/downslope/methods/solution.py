@@ -29,7 +29,8 @@ class Trail:
 class Information:
     """The sums at a fit's end from which its errors follow. Their size is in parameters alone."""
 
-    root: np.ndarray  # The mean loss has the curvature root.T @ root.
+    # The mean loss has the Hessian root.T @ root. None where `inverse_root` is known in its place.
+    root: np.ndarray | None
     resolution: float  # Relative singular values under this cannot be told from zero.
     held: np.ndarray  # Entries on a bound, fixed, or set to zero by an L1 penalty.
     idle: np.ndarray  # Entries that no row depends on.
@@ -39,6 +40,15 @@ class Information:
     # For a sandwich, the curvature and the gradients' covariance, in the coordinates root @ theta.
     bread: np.ndarray | None = None
     meat: np.ndarray | None = None
+    inverse_root: np.ndarray | None = None  # Only if every entry is free and well determined.
+
+    def hessian(self) -> np.ndarray:
+        """Return the Hessian of the mean loss."""
+        root = self.root
+        if root is None:
+            assert self.inverse_root is not None
+            root = np.linalg.inv(self.inverse_root)
+        return root.T @ root
 
 
 @dataclass

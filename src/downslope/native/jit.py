@@ -5,6 +5,7 @@ import ctypes.util
 import os
 import threading
 from collections.abc import Iterable
+from enum import IntEnum
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -65,34 +66,55 @@ def _address(symbol: str) -> int:
     raise LookupError(f"SciPy has no compiled {name} for real numbers")
 
 
-class MachineCode:
-    """The function `run(arguments, arena)` of a module. It releases the GIL while it runs."""
+class Effort(IntEnum):
+    """How hard LLVM works. Arithmetic that it may not fuse gives the same bits at every level."""
 
-    def __init__(self, text: str, symbols: Iterable[str]) -> None:
+    LEAST = 0  # A fifth of the time to compile, for code that is half as fast.
+    LIGHT = 1  # Enough for text that is already vectorised and unrolled.
+    FULL = 2
+
+
+def target() -> str:
+    """Return all that object code depends on besides its text."""
+    return f"{llvm.llvm_version_info} {llvm.get_process_triple()} {_host()}"
+
+
+def _machine(effort: Effort) -> llvm.TargetMachine:
+    cpu, features = _host()
+    architecture = llvm.Target.from_triple(llvm.get_process_triple())
+    return architecture.create_target_machine(cpu, features, opt=min(effort, 1), jit=True)
+
+
+def object_code(text: str, effort: Effort = Effort.LIGHT) -> bytes:
+    """Compile a module."""
+    with _compiling:
+        machine = _machine(effort)
+        # A context of its own, so that LLVM frees its types and constants afterwards.
+        with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.verify()
+            builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1))
+            if effort is Effort.FULL:
+                passes = builder.getModulePassManager()
+            else:
+                passes = llvm.create_new_module_pass_manager()
+                passes.add_sroa_pass()
+                passes.add_simplify_cfg_pass()
+            passes.run(module, builder)
+            return machine.emit_object(module)
+
+
+class MachineCode:
+    """The function `run(arguments, arena)` of some object code. It releases the GIL as it runs."""
+
+    def __init__(self, code: bytes, symbols: Iterable[str] = ()) -> None:
         with _compiling:
             for symbol in symbols:  # One left unresolved would be a crash, not an exception.
                 llvm.add_symbol(symbol, _address(symbol))
-            cpu, features = _host()
-            target = llvm.Target.from_triple(llvm.get_process_triple())
-            machine = target.create_target_machine(cpu, features, opt=1, jit=True)
-            # A context of its own, so that LLVM frees its types and constants with the code.
-            self._context = llvm.create_context()
-            module = llvm.parse_assembly(text, self._context)
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
-            module.verify()
-            _optimise(module, machine)
-            self._engine = llvm.create_mcjit_compiler(module, machine)
+            self._engine = llvm.create_mcjit_compiler(
+                llvm.parse_assembly(""), _machine(Effort.LEAST)
+            )
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
-            self.run = _SIGNATURE(self._engine.get_function_address("run"))
-
-    def __del__(self) -> None:
-        if hasattr(self, "_engine"):  # Before its context, whatever order the collector picks.
-            self._engine.close()
-
-
-def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
-    """The text is already vectorised and unrolled, so a few cheap passes finish it."""
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))
+            self.address = self._engine.get_function_address("run")
+            self.run = _SIGNATURE(self.address)

@@ -10,7 +10,7 @@ import numpy as np
 from downslope.graph.nodes import ROW_COUNT, STEP, Node
 from downslope.graph.programs import Columns, Cursor, Fold, Loop
 from downslope.native.drivers import FoldDriver, LoopDriver, Slot, output_name
-from downslope.native.jit import MachineCode
+from downslope.native.jit import MachineCode, object_code
 from downslope.native.memory import LINE, ColumnLayout
 
 _MOST_PROGRAMS = 32  # Each holds about a megabyte. One fit needs a dozen at most.
@@ -21,7 +21,7 @@ class _Compiled:
 
     def __init__(self, driver: FoldDriver | LoopDriver) -> None:
         memory = driver.memory
-        self.code = MachineCode(driver.code.text(), driver.code.symbols)
+        self.code = MachineCode(object_code(driver.code.text()), driver.code.symbols)
         self.size, self.arguments = memory.size, memory.arguments
         nodes = {key: region for key, region in memory.regions.items() if isinstance(key, Node)}
         self.constants = [(x.value, region) for x, region in nodes.items() if x.kind == "constant"]
@@ -39,21 +39,29 @@ def _compile(
     return _Compiled(LoopDriver(program, dict(layouts), *variant))
 
 
+def layouts_of(columns: Columns) -> tuple[tuple[str, ColumnLayout], ...]:
+    return tuple((name, ColumnLayout.of(array)) for name, array in columns.items())
+
+
 class _Instance:
     """Compiled code with memory of its own: one thread may use it at a time."""
 
     def __init__(self, program: Fold | Loop, columns: Columns, *variant: bool) -> None:
-        layouts = tuple((name, ColumnLayout.of(array)) for name, array in columns.items())
-        self.compiled = compiled = _compile(program, layouts, *variant)
-        self.columns = columns  # Keeps alive what the arguments point to.
-        memory = np.zeros(compiled.size + LINE, np.uint8)
+        self.compiled = compiled = _compile(program, layouts_of(columns), *variant)
+        memory = np.zeros(compiled.size + 2 * LINE, np.uint8)
         address = memory.ctypes.data
         self.arena = memory[-address % LINE :]
         for value, region in compiled.constants:
             region.view(self.arena)[...] = value
         self.values = {name: region.view(self.arena) for name, region in compiled.variables.items()}
-        self.arguments = np.array([0] * len(Slot) + [read(columns) for read in compiled.arguments])
+        self.arguments = np.zeros(len(Slot) + len(compiled.arguments), np.int64)
         self.pointers = self.arguments.ctypes.data, address + -address % LINE
+        self.bind(columns)
+
+    def bind(self, columns: Columns) -> None:
+        """Point the code at other columns, which must have the layouts of the first."""
+        self.columns = columns  # Keeps alive what the arguments point to.
+        self.arguments[len(Slot) :] = [read(columns) for read in self.compiled.arguments]
 
 
 class NativeFold(_Instance):
@@ -78,6 +86,11 @@ class NativeFold(_Instance):
             self.arguments[Slot.ORDER] = order.ctypes.data
         self.compiled.code.run(*self.pointers)
         return [result.copy() for result in self.results]
+
+    def positions(self, array: np.ndarray) -> np.ndarray:
+        """Return where a variable's or a result's entries lie, in words from the arena's start."""
+        first = (array.ctypes.data - self.pointers[1]) // 8
+        return first + np.tensordot(array.strides, np.indices(array.shape), 1).astype(int) // 8
 
 
 class NativeLoop(_Instance):

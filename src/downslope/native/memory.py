@@ -70,12 +70,8 @@ class Memory:
     def __init__(
         self, code: Code, dtype: type, layouts: dict[str, ColumnLayout], first_slot: int
     ) -> None:
-        self.code, self.dtype, self.layouts, self.first_slot = (
-            code,
-            np.dtype(dtype),
-            layouts,
-            first_slot,
-        )
+        self.code, self.layouts, self.first_slot = code, layouts, first_slot
+        self.dtype: np.dtype = np.dtype(dtype)
         self.lanes = vector_registers()[0] // self.dtype.itemsize
         self.tile = 0  # Rows in a tile. The planner settles it.
         self.size = 0

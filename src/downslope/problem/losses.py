@@ -20,9 +20,18 @@ class Loss:
     target: ClassVar[Literal["numbers", "counts", "two classes", "classes", "none"]] = "numbers"
     is_likelihood: ClassVar[bool] = False  # A negative log-likelihood, with nothing left to scale.
     of_residual: ClassVar[bool] = False  # It depends on prediction − y alone.
+    is_quadratic: ClassVar[bool] = False  # In the prediction.
+    is_convex: ClassVar[bool] = True  # Known to be so in the prediction, and to have a lower bound.
+    # The predictions at which it is defined. Where that is limited, they are on the scale of y.
+    domain: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         raise NotImplementedError
+
+    @property
+    def smoothing_width(self) -> float:
+        """If it is a piecewise linear loss with rounded corners, their width."""
+        return 0.0
 
     def curvature(self, prediction: Any, y: Any) -> Any:
         """A stand-in for the second derivative in the prediction. None takes that itself."""
@@ -35,7 +44,7 @@ class Loss:
 
 
 class Squared(Loss):
-    name, of_residual = "squared", True
+    name, of_residual, is_quadratic = "squared", True, True
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         return (prediction - y) ** 2
@@ -54,6 +63,10 @@ class Huber(Loss):
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         return huber(prediction - y, self.delta)
+
+    @property
+    def smoothing_width(self) -> float:
+        return self.delta
 
 
 def huber(residual: Any, delta: Any) -> Any:
@@ -113,6 +126,7 @@ def _times_log(count: Any, chance: Any) -> Any:
 
 class Poisson(Loss):
     name, target, is_likelihood = "poisson", "counts", True
+    domain = (0, np.inf)
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         return prediction - _times_log(y, prediction)
@@ -130,6 +144,7 @@ class LogPoisson(Loss):
 
 class Bernoulli(Loss):
     name, target, is_likelihood = "bernoulli", "two classes", True
+    domain = (0, 1)
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         return -_times_log(y, prediction) - _times_log(1 - y, 1 - prediction)
@@ -168,7 +183,7 @@ class Softmax(Loss):
 
 
 class ModelOutput(Loss):
-    name, target = "model", "none"
+    name, target, is_convex = "model", "none", False
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         return prediction
@@ -177,7 +192,7 @@ class ModelOutput(Loss):
 @dataclass(frozen=True)
 class OwnLoss(Loss):
     function: Callable[[Any, Any], Any] = field(compare=False)  # Its graph tells it from others.
-    name = "own"
+    name, is_convex = "own", False
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         return self.function(prediction, y)

@@ -1,6 +1,6 @@
 """What a method minimises: the weighted mean of the rows' losses, plus the penalty."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -73,6 +73,8 @@ class Objective:
     has_rates: bool = False  # Weighted fractions stand in for the counts of a likelihood.
     traced: RowGraph | None = None  # If `graph` calls the model only because it was asked to.
     for_other_data: Callable[..., Objective] = field(default=_no_data, repr=False)  # (data, y)
+    # Values of the graph's further inputs, such as smoothing widths, by name.
+    variables: Mapping[str, np.ndarray | float] = field(default_factory=dict)
     spans: np.ndarray | None = None  # The (start, stop) of the rows in use, if not all are.
     visits: list[int] = field(default_factory=lambda: [0])  # Rows evaluated, by its copies too.
     passes: dict[tuple[Node, ...], Pass] = field(default_factory=dict, repr=False)
@@ -117,6 +119,7 @@ class Objective:
     def inputs(self, theta: np.ndarray) -> dict[str, Any]:
         values: dict[str, Any] = self.parameters.inputs(theta)
         values[MEAN_WEIGHT.detail] = self.mean_weight
+        values.update(self.variables)
         return values
 
     def sums(
@@ -169,7 +172,7 @@ class Objective:
             losses, predictions = light.on(rows, native=False).by_row(nodes, theta)
             bad = np.flatnonzero(~np.isfinite(losses))[:1]
             return "".join(
-                f": at {rows.locate(row)} the model gives {predictions[row]}" for row in bad
+                f": at {rows.locate(int(row))} the model gives {predictions[row]}" for row in bad
             )
 
         place = next(filter(None, self.rows.each(first_bad)), "")

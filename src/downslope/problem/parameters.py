@@ -196,15 +196,10 @@ class Parameters:
             for index in np.ndindex(shape)
         ]
 
-    def feasible_slope(
-        self, theta: np.ndarray, slope: np.ndarray, l1: np.ndarray | None
-    ) -> np.ndarray:
-        """A smooth gradient plus an L1 penalty's, less what bounds and zeros hold back."""
-        if l1 is not None:
-            slope = np.where(
-                theta == 0, slope - np.clip(slope, -l1, l1), slope + l1 * np.sign(theta)
-            )
-        if self.is_bounded:
-            held = ((theta <= self.low) & (slope > 0)) | ((theta >= self.high) & (slope < 0))
-            slope = np.where(held, 0, slope)
-        return slope
+
+def projected_gradient(
+    theta: np.ndarray, gradient: np.ndarray, l1: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> np.ndarray:
+    """Return a smooth gradient plus an L1 penalty's, less what bounds and zeros hold back."""
+    total = gradient + np.where(theta == 0, -np.clip(gradient, -l1, l1), l1 * np.sign(theta))
+    return np.where(((theta <= low) & (total > 0)) | ((theta >= high) & (total < 0)), 0.0, total)

@@ -5,7 +5,7 @@ import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 lazy import dask
@@ -208,6 +208,7 @@ class Partitions(Rows):
 
     parts: Sequence[Any] = ()
     counts: Sequence[int] = ()
+    is_local: ClassVar[bool] = False
 
     @functools.cached_property
     def starts(self) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from downslope.methods.newton.starts import MOST_PARAMETERS
+from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.solution import Solution
 from downslope.problem.model import Model
 from downslope.results.uncertainty import Uncertainty
@@ -30,7 +30,7 @@ class Result:
 
     def covariance(self) -> np.ndarray | None:
         layout = self.model.parameters
-        if layout.size > MOST_PARAMETERS:
+        if layout.size > MAX_PARAMETERS:
             return None
         order = np.concatenate(
             [np.arange(place.start, place.stop) for place, _ in layout.places.values()]

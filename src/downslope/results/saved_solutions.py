@@ -86,11 +86,14 @@ def _saved_information(information: Information) -> SavedInformation:
         classes=information.classes,
         bread=information.bread,
         meat=information.meat,
+        inverse_root=information.inverse_root,
     )
 
 
 def _read_information(saved: SavedInformation, size: int) -> Information:
-    root = saved.root
+    root = saved.inverse_root if saved.root is None else saved.root
+    require(root is not None and (saved.root is not None or len(root) == size), "the curvature")
+    assert root is not None
     halves = (saved.bread, saved.meat) if saved.kind == "sandwich" else ()
     require(
         root.shape[1:] == (size,)
@@ -103,7 +106,7 @@ def _read_information(saved: SavedInformation, size: int) -> Information:
         "the curvature",
     )
     return Information(
-        root=root,
+        root=saved.root,
         resolution=saved.resolution,
         held=saved.held,
         idle=saved.idle,
@@ -112,6 +115,7 @@ def _read_information(saved: SavedInformation, size: int) -> Information:
         classes=saved.classes,
         bread=saved.bread,
         meat=saved.meat,
+        inverse_root=saved.inverse_root,
     )
 
 

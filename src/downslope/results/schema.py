@@ -83,7 +83,7 @@ class SavedHistory:
 @dataclass(kw_only=True)
 class SavedInformation:
     root: np.ndarray | None
-    inverse_root: np.ndarray | None = None
+    inverse_root: np.ndarray | None
     resolution: float
     held: np.ndarray
     idle: np.ndarray

@@ -1,12 +1,15 @@
 """Standard errors and covariance, finished from the sums that a fit kept."""
 
-from functools import cached_property
+import math
+from functools import cached_property, lru_cache
 
 import numpy as np
 
-from downslope.methods.newton.quadratic import Spectrum
+from downslope.methods.finish import centre_classes
 from downslope.methods.solution import Information, Solution
+from downslope.methods.trust_region.whitening import Spectrum
 from downslope.problem.model import Model
+from downslope.problem.parameters import uniform
 
 KINDS = {
     "residuals": "classical, scaled by the residuals",
@@ -28,59 +31,67 @@ class Uncertainty:
         self, model: Model, solution: Solution, counted: int, precision: float | None
     ) -> None:
         size, information = len(solution.theta), solution.information
-        self.counted, self.outputs = counted, int(np.prod(model.output_shape))
-        self.factor = self.unseen = np.zeros((size, 0))
-        self.scale = np.ones(size)
-        self.held = self.undetermined = np.zeros(size, bool)
+        self.counted, self.outputs = counted, math.prod(model.output_shape)
+        self.factor = self.unseen = _nothing(size, 0)
+        self.scale = uniform(1.0, size)
+        self.held = self.undetermined = _nothing(size)
         self.kind = information.kind if information else None
         self.why_none = (
             "" if information else solution.no_errors or "the fit did not end at an optimum"
         )
         self.rank, self.residual_variance = 0, np.nan
         self.chi_square: float | None = None
+        self.is_regular = False  # Every entry has a finite error.
         if information:
-            with np.errstate(all="ignore"):
-                self._finish(information, precision)
+            self._finish(information, precision)
 
     @property
     def degrees_of_freedom(self) -> int:
         return self.counted * self.outputs - self.rank
 
     def _finish(self, information: Information, precision: float | None) -> None:
-        self.held, self.undetermined = information.held, information.idle & ~information.held
-        free = ~self.held & ~information.idle
-        root = information.root[:, free]
-        spectrum = Spectrum(root, np.linalg.norm(root, axis=0))
-        resolved = spectrum.resolved(information.resolution)
-        self.rank = int(resolved.sum())
-        self.undetermined[free] = spectrum.undetermined(information.resolution)
-        inverse = spectrum.right[:, resolved] / spectrum.values[resolved] / spectrum.scale[:, None]
-
+        inverse, directions = information.inverse_root, None
+        if inverse is None:
+            inverse, directions = self._invert(information)
+        self.rank = inverse.shape[1]
         spare = self.degrees_of_freedom
         self.residual_variance = (
             information.data_loss * self.counted / spare if spare > 0 else np.inf
         )
+        if spare <= 0 and information.kind in ("residuals", "sandwich"):
+            self.undetermined, self.factor = ~self.held, np.zeros_like(inverse)
+            return
         if information.kind == "residuals":
-            inverse *= np.sqrt(2 * max(self.residual_variance, 0) / self.counted)
+            self.factor = inverse * math.sqrt(2 * max(self.residual_variance, 0) / self.counted)
         elif information.kind == "likelihood":
-            inverse /= np.sqrt(self.counted)
+            self.factor = inverse / math.sqrt(self.counted)
         elif precision is not None and information.kind == "error bars":
-            inverse *= np.sqrt(2 / precision)
+            self.factor = inverse * math.sqrt(2 / precision)
             self.chi_square = information.data_loss * precision
         else:
-            inverse = inverse @ _sandwich_root(information, spectrum.left[:, resolved])
-        if spare <= 0 and information.kind in ("residuals", "sandwich"):
-            self.undetermined, inverse = ~self.held, np.zeros_like(inverse)
-        self.factor = np.zeros((len(free), self.rank))
-        self.factor[free] = inverse
-        self.scale[free] = spectrum.scale
-        redundant = np.zeros((len(free), len(resolved) - self.rank))
-        redundant[free] = spectrum.right[:, ~resolved] / spectrum.scale[:, None]
-        self.unseen = np.hstack([redundant, np.eye(len(free))[:, information.idle & ~self.held]])
+            self.factor = inverse @ _sandwich_root(information, directions)
+        self.is_regular = directions is None
         if information.classes:  # Made to sum to zero over the classes, they are determined.
-            self.factor = _centred(self.factor, information.classes)
-            self.unseen = _centred(self.unseen, information.classes)
+            self.factor = centre_classes(self.factor, information.classes)
+            self.unseen = centre_classes(self.unseen, information.classes)
             self.undetermined = np.linalg.norm(self.unseen, axis=1) * self.scale > 1e-3
+
+    def _invert(self, information: Information) -> tuple[np.ndarray, np.ndarray]:
+        """Return the root's pseudo-inverse over the free entries, and its resolved directions."""
+        assert information.root is not None
+        self.held, self.undetermined = information.held, information.idle & ~information.held
+        free = ~self.held & ~information.idle
+        root = information.root[:, free]
+        spectrum = Spectrum(root, np.hypot.reduce(root, axis=0))
+        resolved = spectrum.resolved(information.resolution)
+        self.undetermined[free] = spectrum.undetermined(information.resolution)
+        self.scale = np.ones(len(free))
+        self.scale[free] = spectrum.scale
+        directions = np.zeros((len(free), len(resolved)))
+        directions[free] = spectrum.right / spectrum.scale[:, None]
+        unused = np.eye(len(free))[:, information.idle & ~self.held]
+        self.unseen = np.hstack([directions[:, ~resolved], unused])
+        return directions[:, resolved] / spectrum.values[resolved], spectrum.left[:, resolved]
 
     def _blanks(self) -> np.ndarray:
         """What to add to an error: zero for those that are finite."""
@@ -90,24 +101,33 @@ class Uncertainty:
 
     @cached_property
     def errors(self) -> np.ndarray:
-        return np.linalg.norm(self.factor, axis=1) + self._blanks()
+        errors = np.hypot.reduce(self.factor, axis=1, initial=0.0)  # Squares might overflow.
+        return errors if self.is_regular else errors + self._blanks()
 
     @cached_property
     def covariance(self) -> np.ndarray:
+        if self.is_regular:
+            return self.factor @ self.factor.T
         blanks = self._blanks()
-        return self.factor @ self.factor.T + blanks + blanks[:, None]
+        with np.errstate(all="ignore"):
+            return self.factor @ self.factor.T + blanks + blanks[:, None]
 
 
-def _sandwich_root(information: Information, directions: np.ndarray) -> np.ndarray:
-    bread, meat = (
-        directions.T @ each @ directions for each in (information.bread, information.meat)
-    )
-    if not np.isfinite(bread + meat).all() or np.linalg.eigvalsh(bread).min(initial=1) <= 1e-12:
+@lru_cache(64)
+def _nothing(*shape: int) -> np.ndarray:
+    """Return a read-only array of False."""
+    return np.broadcast_to(False, shape)
+
+
+def _sandwich_root(information: Information, directions: np.ndarray | None) -> np.ndarray:
+    bread, meat = information.bread, information.meat
+    assert bread is not None
+    assert meat is not None
+    if not (np.isfinite(bread).all() and np.isfinite(meat).all()):
+        return np.full((len(bread if directions is None else directions.T),) * 2, np.nan)
+    if directions is not None:
+        bread, meat = directions.T @ bread @ directions, directions.T @ meat @ directions
+    if np.linalg.eigvalsh(bread).min(initial=1) <= 1e-12:
         return np.full_like(bread, np.nan)
     values, vectors = np.linalg.eigh(meat)
     return np.linalg.solve(bread, vectors * np.sqrt(values.clip(0)))
-
-
-def _centred(columns: np.ndarray, classes: int) -> np.ndarray:
-    by_class = columns.reshape(len(columns) // classes, classes, columns.shape[1])
-    return (by_class - by_class.mean(1, keepdims=True)).reshape(columns.shape)

@@ -17,7 +17,7 @@ from downslope.graph.rewrite import rebuild
 from downslope.graph.tracer import Traced
 from downslope.methods.lbfgs.coordinates import Coordinates
 from downslope.methods.lbfgs.iteration import LBFGS
-from downslope.methods.newton.kinks import WIDTHS, Sharpening, rounded
+from downslope.methods.smoothing import WIDTHS, smoothed, widths_holding
 from downslope.methods.termination import Ending
 from downslope.problem.objective import Objective, RowGraph
 
@@ -63,14 +63,13 @@ class AugmentedLagrangian:
     def __init__(self, objective: Objective, theta: np.ndarray) -> None:
         self.objective, rows = objective, objective.rows
         shifted, self.points = _shifted(objective.graph)
-        graph, gaps = rounded(shifted)
+        graph, gaps = smoothed(shifted)
         self.columns = {
             x.multiplier.detail: np.zeros((rows.count, *x.multiplier.shape)) for x in self.points
         }
         with_multipliers = Rows({**rows.columns, **self.columns}, rows.count)
         self.smooth = replace(objective, graph=graph, rows=with_multipliers, passes={})
-        self.smoothing = Sharpening(objective, theta)
-        self.half_width = np.array(self.smoothing.widths_holding(theta, 0.5).max())
+        self.half_width = np.array(widths_holding(self.objective, theta, 0.5).max())
         self.widths = np.full(len(gaps), 2 * self.half_width)
         self.variables = {WIDTHS: self.widths, _HALF_WIDTH.detail: self.half_width}
 
@@ -92,7 +91,7 @@ class AugmentedLagrangian:
             narrowing, size = _NARROWING if gap > before / 2 else 1.0, before / 10
             if is_first and loss < opening / _FAR_OFF:
                 # The width was that of an offset in the residuals, which is now gone.
-                typical = min(self.smoothing.widths_holding(theta, 0.5).max(), widest)
+                typical = min(widths_holding(self.objective, theta, 0.5).max(), widest)
                 narrowing, widest, opening = float(self.half_width / typical), typical, loss
                 gap = size = before = loss
             else:

@@ -5,17 +5,17 @@ from dataclasses import replace
 import numpy as np
 
 from downslope.methods.finish import finish
+from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.lbfgs.centred import CentredObjective
 from downslope.methods.lbfgs.iteration import LBFGS, Evaluation
 from downslope.methods.lbfgs.multipliers import AugmentedLagrangian
 from downslope.methods.lbfgs.sums import linear_core
 from downslope.methods.monitor import Monitor
-from downslope.methods.newton.kinks import is_piecewise_linear
-from downslope.methods.newton.solve import tolerance_for
-from downslope.methods.newton.starts import MOST_PARAMETERS
+from downslope.methods.plan import default_tolerance
 from downslope.methods.solution import Solution
 from downslope.methods.termination import Ending
 from downslope.problem.objective import Objective
+from downslope.problem.structure import structure_of
 from downslope.problem.work import work_per_row
 
 _NAME = "Auto: preconditioned L-BFGS steps"
@@ -53,7 +53,7 @@ class _LinearFit:
         self.monitor = monitor
         theta = np.clip(np.nan_to_num(layout.start), layout.low, layout.high)
         self.lagrangian = None
-        if is_piecewise_linear(objective.graph):
+        if structure_of(objective.graph).is_piecewise_linear:
             self.lagrangian = AugmentedLagrangian(self.objective, theta)
             space = CentredObjective(self.lagrangian.smooth, theta, **self.lagrangian.variables)
         else:
@@ -89,11 +89,11 @@ class _LinearFit:
         rows, size = self.objective.count, self.is_free.size
         # Without a penalty a flat valley can hide much of the loss, so the tolerance then bounds
         # the whole distance, and otherwise only that of a typical entry.
-        has_valleys = 2 * np.count_nonzero(self.is_free) > size or size <= MOST_PARAMETERS
+        has_valleys = 2 * np.count_nonzero(self.is_free) > size or size <= MAX_PARAMETERS
         if has_valleys and not self.lagrangian:
-            usual = tolerance_for(_MANY_ROWS if self.work > _MUCH_WORK else rows)
+            usual = default_tolerance(_MANY_ROWS if self.work > _MUCH_WORK else rows)
             return max((tolerance or usual) ** 2 / rows / 10, _TIGHTEST)
-        share = (tolerance or tolerance_for(_MANY_ROWS)) ** 2 * size / rows
+        share = (tolerance or default_tolerance(_MANY_ROWS)) ** 2 * size / rows
         if tolerance is None:
             share = min(share, _LOOSEST * min(rows / _MANY_ROWS, 1) ** 3)
         return max(share, _TIGHTEST_IF_NONSMOOTH if self.lagrangian else _TIGHTEST)

@@ -14,9 +14,9 @@ from downslope.graph.gradient import gradient
 from downslope.graph.nodes import Node, ancestry, column, dependents, variable
 from downslope.graph.rewrite import rebuild, substitute
 from downslope.graph.tracer import Traced, lift
-from downslope.methods.newton.curvature import is_step
 from downslope.problem.losses import Softmax
 from downslope.problem.objective import Objective, RowGraph
+from downslope.problem.structure import is_step
 
 CENTRES = "centres of columns"
 _LONGEST_STEP = 4  # In scores. Far on the wrong side, a row has a gradient but almost no curvature.

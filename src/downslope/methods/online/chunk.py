@@ -14,7 +14,6 @@ from downslope.graph.nodes import ONE, Node, column, variable
 from downslope.graph.tracer import Traced
 from downslope.methods.lbfgs.iteration import LBFGS, CurvaturePair, Evaluation
 from downslope.methods.lbfgs.sums import loss_derivatives
-from downslope.methods.newton.kinks import WIDTHS, is_piecewise_linear, rounded
 from downslope.methods.online.quadratic import (
     Design,
     DiagonalHessian,
@@ -22,8 +21,10 @@ from downslope.methods.online.quadratic import (
     Hessian,
     Selection,
 )
+from downslope.methods.smoothing import WIDTHS, smoothed
 from downslope.problem.losses import Loss, Squared
 from downslope.problem.objective import RowGraph
+from downslope.problem.structure import structure_of
 
 _TOLERANCE = 0.01  # In squared standard errors.
 _MAX_STEPS = 30
@@ -61,7 +62,7 @@ def _derivatives(loss: Loss, outputs: int) -> tuple[tuple[Node, ...], tuple[Node
     losses = loss(Traced(scores, 0), Traced(target, 0))
     total = losses.sum(1) if losses.ndim > 1 else losses
     graph = RowGraph((), scores, target, ONE, loss, total.node)
-    graph, gaps = rounded(graph) if is_piecewise_linear(graph) else (graph, ())
+    graph, gaps = smoothed(graph) if structure_of(graph).is_piecewise_linear else (graph, ())
     gradient, curvature = loss_derivatives(graph)
     widths = variable(WIDTHS, (max(len(gaps), 1),))
     return (scores, target, widths), (graph.unweighted, gradient.node, curvature.node)

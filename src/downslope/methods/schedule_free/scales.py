@@ -12,11 +12,11 @@ from downslope.graph.caching import graph_cache
 from downslope.graph.gradient import gradient
 from downslope.graph.nodes import Node, column
 from downslope.graph.tracer import Traced
-from downslope.methods.newton.curvature import dependence
 from downslope.methods.schedule_free.tables import picks
 from downslope.problem.losses import Bernoulli, LogPoisson
 from downslope.problem.objective import Objective, RowGraph
 from downslope.problem.reading import TARGET
+from downslope.problem.structure import structure_of
 
 _SAMPLE = 512
 _SIGNS = "random signs"
@@ -73,7 +73,7 @@ class ScaleEstimator:
         # Arrays in which the model is linear take up the target's scale first. If an earlier
         # layer shared it, its activations would hardly bend, or never unbend.
         is_linear = np.repeat(
-            ~dependence(self.graph).diagonal(), [x.size for x in self.layout.moving]
+            ~structure_of(self.graph).dependence.diagonal(), [x.size for x in self.layout.moving]
         )
         for share in (is_linear / 2, 0.5):
             for _ in range(_MAX_ROUNDS):

@@ -7,8 +7,8 @@ import numpy as np
 from downslope.graph import build
 from downslope.graph.nodes import constant
 from downslope.graph.rewrite import substitute
-from downslope.methods.newton.starts import known_start
 from downslope.methods.schedule_free.tables import picks
+from downslope.methods.starts.multistart import known_start
 from downslope.problem.objective import Objective
 from downslope.problem.parameters import Parameter, Parameters
 from downslope.problem.penalties import Penalty

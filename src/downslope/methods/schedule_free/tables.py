@@ -8,8 +8,8 @@ import numpy as np
 from downslope.graph import build
 from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import Node, ancestry
-from downslope.methods.newton.kinks import has_corners, is_piecewise_linear
 from downslope.problem.objective import Objective, RowGraph
+from downslope.problem.structure import structure_of
 
 _MAX_SHARED = 100  # More are layers, in which noisy steps do better than exact ones.
 _POOR = 5  # Times the typical group's loss. Chance alone seldom does that to ten rows or more.
@@ -36,7 +36,9 @@ def picks(graph: RowGraph) -> dict[Node, set[tuple[int, Node]]]:
 def has_smooth_tables(graph: RowGraph) -> bool:
     """Return whether the objective is smooth and nearly all of its parameters are in tables."""
     model_alone = replace(graph, unweighted=graph.prediction)
-    is_smooth = not has_corners(model_alone) and not is_piecewise_linear(graph)
+    is_smooth = (
+        not structure_of(model_alone).is_nonsmooth and not structure_of(graph).is_piecewise_linear
+    )
     in_every_row = sum(node.size for node, picked in picks(graph).items() if not picked)
     return is_smooth and any(picks(graph).values()) and in_every_row <= _MAX_SHARED
 

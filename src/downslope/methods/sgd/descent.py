@@ -8,7 +8,6 @@ import numpy as np
 
 from downslope.methods.finish import finish
 from downslope.methods.monitor import Monitor
-from downslope.methods.newton.starts import known_start
 from downslope.methods.sgd.divergence import has_diverged
 from downslope.methods.sgd.looping import FOREVER, Looping
 from downslope.methods.sgd.recording import LoopLog
@@ -16,6 +15,7 @@ from downslope.methods.sgd.reuse import step_graph
 from downslope.methods.sgd.step import Rule, StepGraph
 from downslope.methods.sgd.stops import GradientNorm, Plateau, PlateauWatch
 from downslope.methods.solution import Bookmark, Run, Solution, Trail
+from downslope.methods.starts.multistart import known_start
 from downslope.methods.termination import Ending
 from downslope.problem.objective import Objective
 

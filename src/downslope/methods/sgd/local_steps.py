@@ -10,12 +10,12 @@ import numpy as np
 from downslope.data.rows import Rows
 from downslope.methods.finish import finish
 from downslope.methods.monitor import Monitor
-from downslope.methods.newton.starts import known_start
 from downslope.methods.sgd.descent import DescentLoop
 from downslope.methods.sgd.divergence import has_diverged
 from downslope.methods.sgd.reuse import step_graph
 from downslope.methods.sgd.rules import Descent
 from downslope.methods.solution import Bookmark, Run, Solution
+from downslope.methods.starts.multistart import known_start
 from downslope.methods.termination import Ending
 from downslope.problem.objective import Objective
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from downslope.problem.objective import Objective
-from downslope.problem.parameters import Parameters
+from downslope.problem.parameters import Parameters, projected_gradient
 from downslope.problem.penalties import Penalty
 
 
@@ -42,8 +42,8 @@ class GradientNorm:
     @np.errstate(over="ignore", invalid="ignore")  # A run that diverges is reported as such.
     def reason_to_stop(self, objective: Objective, theta: np.ndarray) -> str | None:
         gradient = objective.value_and_smooth_gradient(theta)[1]
-        feasible = objective.parameters.feasible_slope(theta, gradient, objective.penalty.l1)
-        norm = np.linalg.norm(feasible)
+        layout, l1 = objective.parameters, objective.penalty.l1
+        norm = np.linalg.norm(projected_gradient(theta, gradient, l1, layout.low, layout.high))
         if norm < self.tolerance:
             return f"the gradient's length on all rows fell to {norm:.3g}"
         return None

@@ -5,7 +5,7 @@ import numpy as np
 from downslope.data.rows import is_sparse
 from downslope.graph import build
 from downslope.graph.gradient import gradient
-from downslope.methods.newton.units import units_of
+from downslope.methods.starts.units import units_of
 from downslope.problem.objective import Objective
 
 

@@ -1,0 +1,181 @@
+"""The default method's plan for a fit: a pure function of the problem's traits and the options."""
+
+from enum import StrEnum
+from functools import lru_cache
+from typing import NamedTuple
+
+from downslope.methods.information import MAX_PARAMETERS
+
+_MAX_RESCUED = 2000  # Parameters, for which Newton's method takes over where L-BFGS crawls.
+_MAX_UNCERTIFIABLE = 100  # Parameters of a network or of clusters, which take hundreds of steps.
+# Products in a Hessian that takes so little time that its further digits are free. On few rows, a
+# piecewise linear loss takes L-BFGS thousands of steps.
+_CHEAP_HESSIAN, CHEAP_NONSMOOTH_HESSIAN = 4e6, 4e7
+# Columns at which the two solvers take equally long, with full Hessians and with subsampled ones.
+_MAX_COLUMNS, _MAX_SUBSAMPLED_COLUMNS = 80, 400
+_GROWTH = 8  # Of samples. Faster growth often costs a third pass over all the rows.
+_MIN_SAMPLE, _SAMPLE_PER_PARAMETER, _HESSIAN_SAMPLE_PER_PARAMETER = 512, 16, 100
+_MAX_WORK, _MAX_OPAQUE_CALLS = 2e9, 20_000  # In a whole fit that keeps failing: some seconds.
+
+
+class Solver(StrEnum):
+    TRUST_REGION = "trust region"
+    LBFGS = "L-BFGS"
+    SCHEDULE_FREE = "schedule-free Adam"
+    K_MEANS = "k-means"
+
+
+class Attempt(StrEnum):
+    """What the trust-region solver can try after a descent that fell short, in that order."""
+
+    BARRIER = "barrier"  # For an optimum on the boundary of the loss's domain.
+    SMOOTHING = "smoothing"  # For a loss that has corners between curved pieces.
+    EXACT_HESSIAN = "exact Hessian"  # For large residuals, or a Jacobian that vanishes.
+    ALL_ROWS = "all rows"  # A sample can destroy a good start.
+    RESTART = "restart"  # From a search for other starting values.
+    FINITE_START = "finite start"  # The same, though there is only one minimum to find.
+
+
+class Profile(NamedTuple):
+    """All that a plan depends on. `problem.structure` explains the traits of the model."""
+
+    rows: int
+    size: int  # Parameters.
+    outputs: int = 1
+    row_width: int = 0  # Parameters that one row depends on.
+    is_k_means: bool = False
+    is_linear: bool = False
+    has_linear_core: bool = False  # Linear but for a link, such as exp.
+    is_convex: bool = False
+    has_layers: bool = False
+    picks_nearest: bool = False
+    is_opaque: bool = False
+    has_target: bool = True
+    is_least_squares: bool = False
+    is_piecewise_linear: bool = False
+    has_smoothing_width: bool = False  # Huber's loss, which may be all but piecewise linear.
+    has_nonsmooth_loss: bool = False
+    has_nonsmooth_penalty: bool = False
+    has_domain_boundary: bool = False
+    can_sample: bool = True  # The model does not mix rows.
+    has_costly_passes: bool = False  # Each is a round over a cluster.
+    wants_errors: bool = True
+
+
+class Plan(NamedTuple):
+    """Each solver runs only if the one before it failed. Most fields are for the trust region."""
+
+    solvers: tuple[Solver, ...]
+    lbfgs_steps: int | None = None  # After so many, Hessians would have been cheaper.
+    tolerance: float = 0.0
+    samples: tuple[int, ...] = ()  # The sizes of those that come before all the rows.
+    subsample_hessian: bool = False
+    smooth_loss: bool = False
+    smooth_penalty: bool = False
+    patience: int = 0  # Steps. If not zero, a plateau ends the fit.
+    attempts: tuple[Attempt, ...] = ()
+    max_evaluations: int = 0  # In one descent.
+    max_passes: float = 0.0  # In the whole fit.
+
+    def __str__(self) -> str:
+        def shown(value: object) -> str:
+            return ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+        fields = self._asdict().items()
+        return "\n".join(f"{name.replace('_', ' ')}: {shown(x)}" for name, x in fields if x)
+
+
+@lru_cache(256)
+def plan_for(problem: Profile, tolerance: float | None = None) -> Plan:
+    """Return the plan. The user's `tolerance` binds its solvers, and chooses none."""
+    samples = _samples(problem)
+    subsample = _can_subsample_hessian(problem, max(samples, default=0))
+    solvers = _solvers(problem, subsample)
+    is_raced = solvers[:2] == (Solver.LBFGS, Solver.TRUST_REGION)
+    size = problem.size
+    smooth_loss = problem.is_piecewise_linear or problem.has_smoothing_width
+    is_relaxed = smooth_loss or problem.has_nonsmooth_penalty
+    allowed = {
+        Attempt.BARRIER: problem.has_domain_boundary,
+        Attempt.SMOOTHING: problem.has_nonsmooth_loss and not is_relaxed,
+        Attempt.EXACT_HESSIAN: problem.has_target and not is_relaxed and not problem.is_opaque,
+        Attempt.ALL_ROWS: bool(samples),
+        Attempt.RESTART: not problem.is_convex,
+        Attempt.FINITE_START: problem.is_convex,
+    }
+    # NIST's hardest start takes over a thousand steps.
+    evaluations = 3000 if problem.rows <= 10_000 else 400 if problem.rows <= 200_000 else 120
+    return Plan(
+        solvers,
+        max(500, 2 * size, size**2 // 300)
+        if is_raced and not problem.is_piecewise_linear
+        else None,
+        tolerance or default_tolerance(problem.rows),
+        samples,
+        subsample and not is_relaxed,
+        smooth_loss,
+        problem.has_nonsmooth_penalty,
+        20 if problem.has_layers else 0,
+        tuple(attempt for attempt in Attempt if allowed[attempt]),
+        evaluations,
+        _max_passes(problem, evaluations),
+    )
+
+
+def default_tolerance(rows: int) -> float:
+    """Return a distance in standard errors. On many rows, each further digit costs a pass."""
+    return 1e-7 if rows <= 10_000 else 1e-4 if rows <= 200_000 else 0.03
+
+
+def _solvers(problem: Profile, can_subsample_hessian: bool) -> tuple[Solver, ...]:
+    size = problem.size
+    if problem.is_k_means:
+        return (Solver.K_MEANS,)
+    is_uncertifiable = problem.has_layers or problem.picks_nearest
+    if not problem.has_linear_core:
+        is_large = size > (_MAX_UNCERTIFIABLE if is_uncertifiable else MAX_PARAMETERS)
+        return (Solver.SCHEDULE_FREE,) if is_large else (Solver.TRUST_REGION,)
+    if not problem.is_convex:
+        return (Solver.LBFGS,) if size > MAX_PARAMETERS else (Solver.TRUST_REGION,)
+    if size > _MAX_RESCUED:
+        return (Solver.LBFGS,)
+    if size <= MAX_PARAMETERS and _repays_hessians(problem, can_subsample_hessian):
+        return Solver.TRUST_REGION, Solver.LBFGS
+    return Solver.LBFGS, Solver.TRUST_REGION, Solver.LBFGS
+
+
+def _repays_hessians(problem: Profile, can_subsample: bool) -> bool:
+    """Return whether a linear model is fitted sooner by a few Hessians than by twenty gradients."""
+    cheap = CHEAP_NONSMOOTH_HESSIAN if problem.is_piecewise_linear else _CHEAP_HESSIAN
+    if problem.rows * problem.outputs * problem.size**2 <= cheap or problem.has_costly_passes:
+        return True
+    if problem.outputs > 1 or problem.is_piecewise_linear:
+        return False
+    most = _MAX_SUBSAMPLED_COLUMNS if can_subsample else _MAX_COLUMNS
+    return problem.size <= most or problem.wants_errors  # Errors need one Hessian anyway.
+
+
+def _samples(problem: Profile) -> tuple[int, ...]:
+    """Return the sizes of the samples. Few rows cost less than the steps that samples add."""
+    if problem.rows <= 10_000 or not problem.can_sample or problem.has_nonsmooth_penalty:
+        return ()
+    least = max(_MIN_SAMPLE, _SAMPLE_PER_PARAMETER * problem.size / problem.outputs**0.5)
+    sizes = (problem.rows // _GROWTH**power for power in range(20, 0, -1))
+    return tuple(size for size in sizes if size >= least)
+
+
+def _can_subsample_hessian(problem: Profile, sample: int) -> bool:
+    # Below these widths a Hessian costs less than the further gradients. Least squares needs one.
+    is_wide = problem.row_width >= (64 if problem.is_least_squares else 12)
+    has_rows = sample >= _HESSIAN_SAMPLE_PER_PARAMETER * problem.size
+    return problem.is_linear and is_wide and has_rows and not problem.has_costly_passes
+
+
+def _max_passes(problem: Profile, evaluations: int) -> float:
+    """Return a budget that lets cheap problems try everything, and costly ones a few descents."""
+    if problem.is_opaque:
+        return _MAX_OPAQUE_CALLS / (2 * problem.size + 2)
+    if problem.is_convex:  # It needs no second start, but smoothing has many stages.
+        return 10.0 * evaluations
+    work = problem.rows * problem.row_width**2 + problem.size**3
+    return min(max(_MAX_WORK / work, 400.0), 10.0 * evaluations)

@@ -1,0 +1,154 @@
+"""Runs the iteration for one job after another, and keeps the outcomes. A routine."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from downslope.methods.termination import Ending
+from downslope.methods.trust_region.iteration import Evaluator, Traits, TrustRegion
+from downslope.methods.trust_region.quadratic import PRECISE_EIGENVALUE
+from downslope.methods.trust_region.subproblem import norm
+
+LOG_ROWS = 64
+MIN_SENSITIVITY = 1e-140  # The square of less has lost digits to underflow.
+
+
+@lru_cache(64)
+def job_type(size: int) -> np.dtype:
+    """Return the record that says what one descent is to do."""
+    return np.dtype(
+        [
+            *((name, float) for name in ("tolerance", "first_radius")),
+            *((name, int) for name in ("max_steps", "max_evaluations")),
+            *((name, float, size) for name in ("start", "low", "high")),
+        ]
+    )
+
+
+@lru_cache(64)
+def outcome_type(size: int) -> np.dtype:
+    """Return the record of how one descent ended, with the fields of its last `QuadraticModel`.
+
+    `target` and `reduction` belong to Newton's step from there. It `is_regular` if it converged
+    where the sums determine every parameter, with digits to spare. Then, over the entries that
+    `is_free`, the mean objective's Hessian has the inverse `inverse_root.T @ inverse_root`.
+    """
+    return np.dtype(
+        [
+            *((name, int) for name in ("ending", "steps", "evaluations", "count")),
+            *((name, float) for name in ("total", "dispersion", "magnitude", "noise")),
+            *((name, float) for name in ("inflation", "decrement", "reduction")),
+            *((name, float, size) for name in ("theta", "target", "sensitivity")),
+            *((name, float, (size, size)) for name in ("hessian", "inverse_root")),
+            *((name, bool, size) for name in ("is_free", "is_unused", "is_diverging")),
+            *((name, bool) for name in ("is_exact", "is_regular")),
+        ],
+        align=True,
+    )
+
+
+class Batch:
+    """Room for `capacity` jobs. `log` has the last call's steps, as `Monitor.extend` takes them."""
+
+    def __init__(self, evaluator: Evaluator, traits: Traits, size: int, capacity: int) -> None:
+        self.solver = TrustRegion(evaluator, traits, size)
+        self.jobs = np.zeros(capacity, job_type(size))
+        self.outcomes = np.zeros(capacity, outcome_type(size))
+        self.l1 = np.zeros(size)  # Of the mean objective.
+        self.log = np.zeros((LOG_ROWS, 5 + 2 * size))
+        columns = [
+            (name, float) for name in ("step", "epoch", "loss", "gradient_norm", "step_norm")
+        ]
+        vectors = [(name, float, size) for name in ("theta", "gradient")]
+        self.entries = self.log.view([*columns, *vectors])[:, 0]
+        self.logged = np.zeros(1, int)
+        self.ending = Ending.CONVERGED
+
+    def run(self, first: int, stop: int, iterations: int) -> int:
+        """Work on jobs `first` to `stop` for so many iterations, and return the first unfinished.
+
+        Called again from that one, it goes on where it paused.
+        """
+        solver, job = self.solver, first
+        self.logged[0] = 0
+        for _ in range(iterations):
+            steps = solver.steps
+            if self.ending != Ending.RUNNING:
+                steps = -1
+                self._start(job)
+            else:
+                self.ending = solver.iterate()
+            if solver.steps > steps and self.logged[0] < LOG_ROWS:
+                self._log_step()
+            if self.ending == Ending.RUNNING and self._is_spent(job):
+                solver.solve_newton()
+                self.ending = Ending.STEP_LIMIT
+            if self.ending != Ending.RUNNING:
+                self._store_outcome(job)
+                job += 1
+                if job == stop:
+                    return job
+        if self.ending == Ending.RUNNING:
+            self._store_progress(job)
+        return job
+
+    def _start(self, number: int) -> None:
+        job, solver = self.jobs[number], self.solver
+        count = solver.evaluator.select(number, job["low"] == job["high"])
+        solver.subproblem.constrain(job["low"], job["high"], count * self.l1)
+        solver.tolerance = job["tolerance"]
+        self.ending = solver.start(job["start"], job["first_radius"])
+
+    def _is_spent(self, number: int) -> bool:
+        job, solver = self.jobs[number], self.solver
+        return solver.steps >= job["max_steps"] or solver.evaluations >= job["max_evaluations"]
+
+    def _log_step(self) -> None:
+        if self.ending == Ending.NOT_FINITE:
+            return
+        entry, solver = self.entries[self.logged[0]], self.solver
+        model = solver.evaluator.model
+        entry["step"], entry["loss"] = solver.steps, model.total / model.count
+        entry["epoch"] = solver.evaluations if solver.steps > 0 else 0
+        entry["theta"][:], entry["gradient"][:] = model.theta, model.gradient / model.count
+        entry["gradient_norm"] = norm(entry["gradient"])
+        entry["step_norm"] = norm(solver.step) if solver.steps > 0 else 0.0
+        self.logged[0] += 1
+
+    def _store_progress(self, number: int) -> None:
+        outcome, solver = self.outcomes[number], self.solver
+        model = solver.evaluator.model
+        outcome["ending"], outcome["count"] = self.ending, model.count
+        outcome["steps"], outcome["evaluations"] = solver.steps, solver.evaluations
+        outcome["theta"][:], outcome["total"] = model.theta, model.total
+        outcome["dispersion"], outcome["noise"] = model.dispersion, model.noise
+        outcome["is_exact"], outcome["is_regular"] = solver.evaluator.is_exact, False
+
+    def _store_outcome(self, number: int) -> None:
+        self._store_progress(number)
+        outcome, solver, subproblem = self.outcomes[number], self.solver, self.solver.subproblem
+        model = solver.evaluator.model
+        if self.ending == Ending.NOT_FINITE:
+            outcome["theta"][:], outcome["total"] = self.jobs[number]["start"], np.inf
+            outcome["dispersion"], outcome["noise"] = 0.0, 0.0
+            return
+        outcome["magnitude"], outcome["inflation"] = model.magnitude, model.inflation
+        outcome["decrement"], outcome["reduction"] = solver.decrement, solver.newton_reduction
+        outcome["target"][:], outcome["sensitivity"][:] = subproblem.target, model.sensitivity
+        outcome["hessian"][:] = model.hessian
+        outcome["inverse_root"][:] = model.inverse_root * (np.sqrt(model.count) / model.scale)
+        outcome["is_free"][:], outcome["is_unused"][:] = subproblem.free, model.is_unused
+        outcome["is_diverging"][:] = solver.is_diverging
+        is_weak = has_no_effect(model.theta, model.sensitivity, model.dispersion)
+        outcome["is_regular"] = (
+            self.ending == Ending.CONVERGED
+            and model.shift == 0
+            and model.inflation * PRECISE_EIGENVALUE < 1
+            and not (is_weak & (subproblem.low < subproblem.high)).any()
+        )
+
+
+def has_no_effect(theta: np.ndarray, sensitivity: np.ndarray, dispersion: float) -> np.ndarray:
+    """Return the entries that hardly touch the predictions, as those of a peak beyond the data."""
+    is_faint = (abs(theta) * sensitivity < 1e-8 * np.sqrt(dispersion)) & (theta != 0)
+    return is_faint | (sensitivity < MIN_SENSITIVITY)

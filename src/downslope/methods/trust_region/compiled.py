@@ -1,0 +1,184 @@
+"""Runs a batch of descents in machine code: the compiled iteration calls the compiled sums."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+import numpy as np
+
+from downslope.graph.nodes import ZERO, Node
+from downslope.graph.programs import Columns, Fold
+from downslope.graph.routines import run_kernel
+from downslope.methods.trust_region.batch import Batch
+from downslope.methods.trust_region.iteration import Traits
+from downslope.methods.trust_region.quadratic import QuadraticModel
+from downslope.methods.trust_region.sums import (
+    L1,
+    L2,
+    Sums,
+    exact_sums,
+    gauss_newton_sums,
+    penalised,
+)
+from downslope.problem.objective import MEAN_WEIGHT, Objective, RowGraph
+from downslope.problem.work import outline
+lazy from downslope.native.drivers import Slot
+lazy from downslope.native.kernels import NativeFold, layouts_of
+lazy from downslope.native.routines import Routine
+
+MAX_SIZE = 64  # Parameters. Beyond this, LAPACK's factorisations outweigh Python's overhead.
+_MAX_BATCH_VALUES = 1 << 14  # Of all the Hessians in a batch, so that it stays in cache.
+
+
+class CompiledEvaluator:
+    """Writes theta into a compiled fold's memory, runs it, and reads the sums. A routine.
+
+    Each job has its own span of rows, and its own values of the first `job_inputs` inputs.
+    """
+
+    def __init__(
+        self, kernel: NativeFold, variables: tuple[Node, ...], is_exact: bool, capacity: int
+    ) -> None:
+        size = sum(node.size for node in variables)
+        self.model, self.is_exact = QuadraticModel(size), is_exact
+        self.code = kernel.compiled.code.address
+        self.arguments, self.arena = kernel.pointers
+        words = kernel.arena[: len(kernel.arena) // 8 * 8]
+        self.memory, self.whole_numbers = words.view(float), words.view(int)
+        self.spare = len(words) // 8 - 1  # Takes the inputs that the sums do not depend on.
+
+        self.theta, self.is_fixed = np.zeros(size), np.zeros(size, bool)
+        self.theta_at = np.concatenate([self.place(kernel, x.detail, x.size) for x in variables])
+        totals, self.gradient_at, hessian, *others = map(kernel.positions, kernel.results)
+        self.hessian_at = np.triu(hessian) + np.triu(hessian, 1).T
+        self.by_entry_at = others[0] if is_exact else self.gradient_at
+        self.totals_at, self.totals = np.resize(totals, 4), np.zeros(4)
+        self.count_at = self.spare if kernel.count is None else int(kernel.positions(kernel.count))
+
+        self.span, self.spans = np.zeros(2, int), np.zeros(2 * capacity, int)
+        kernel.arguments[Slot.LOG], kernel.arguments[Slot.END] = self.span.ctypes.data, 1
+        most = sum(value.size for value in kernel.values.values()) + 1
+        self.job_inputs = np.zeros(1, int)
+        self.inputs_at, self.inputs = np.zeros(most, int), np.zeros(most * capacity)
+
+    def place(self, kernel: NativeFold, name: str, size: int) -> np.ndarray:
+        value = kernel.values.get(name)
+        return np.full(size, self.spare) if value is None else kernel.positions(value).ravel()
+
+    def select(self, job: int, is_fixed: np.ndarray) -> int:
+        self.is_fixed[:] = is_fixed
+        self.span[0], self.span[1] = self.spans[2 * job], self.spans[2 * job + 1]
+        self.whole_numbers[self.count_at] = self.span[1] - self.span[0]
+        for i in range(self.job_inputs[0]):
+            self.memory[self.inputs_at[i]] = self.inputs[job * self.job_inputs[0] + i]
+        return self.span[1] - self.span[0]
+
+    def loss_at(self, theta: np.ndarray) -> float:
+        self.theta[:] = theta
+        self.memory[self.theta_at] = theta
+        run_kernel(self.code, self.arguments, self.arena)
+        total = self.memory[self.totals_at[0]]
+        return total if np.isfinite(total) else np.inf
+
+    def evaluate(self, theta: np.ndarray) -> float:
+        total = self.loss_at(theta)
+        derivatives = self.memory[self.gradient_at] + self.memory[self.hessian_at.diagonal()]
+        return total if (np.isfinite(derivatives) | self.is_fixed).all() else np.inf
+
+    def last_gradient(self) -> np.ndarray:
+        return np.where(self.is_fixed, 0.0, self.memory[self.gradient_at])
+
+    def update_model(self) -> None:
+        model, is_fixed = self.model, self.is_fixed
+        for i in range(4):
+            self.totals[i] = self.memory[self.totals_at[i]]
+        model.theta[:], model.total = self.theta, self.totals[0]
+        model.count = self.span[1] - self.span[0]
+        model.gradient[:] = self.last_gradient()
+        model.hessian[:] = np.where(is_fixed | is_fixed[:, None], 0.0, self.memory[self.hessian_at])
+        model.normalise()
+        by_entry = np.where(is_fixed, 0.0, self.memory[self.by_entry_at])
+        model.measure(self.totals, by_entry, self.is_exact)
+
+
+class Program:
+    """The sums of one objective, with the solvers that have been compiled for them and are idle."""
+
+    def __init__(self, graph: RowGraph, own_penalty: Node | None, is_exact: bool) -> None:
+        sums: Sums[Node] = exact_sums(graph) if is_exact else gauss_newton_sums(graph, False)
+        if own_penalty is not None:
+            sums = penalised(sums, own_penalty, graph.variables)
+        self.variables, self.is_exact = graph.variables, is_exact
+        self.outputs = tuple(node for node in sums if node is not ZERO)
+        self.outline = outline(self.outputs)
+        self.idle: dict[tuple, list[CompiledSolver]] = {}
+
+    def solver(self, objective: Objective, traits: Traits, is_single: bool) -> CompiledSolver:
+        """Return a solver that reads the objective's rows. `release` it afterwards."""
+        rows = objective.rows.columns
+        columns = {name: rows[name] for name in rows if name in self.outline.columns}
+        idle = self.idle.setdefault((traits, is_single, layouts_of(columns)), [])
+        try:
+            solver = idle.pop()
+        except IndexError:
+            with objective.engine.preparing():
+                solver = CompiledSolver(self, columns, traits, is_single, idle)
+        solver.bind(objective, columns)
+        return solver
+
+
+def program_for(objective: Objective, is_exact: bool) -> Program:
+    penalty = objective.penalty
+    own = (penalty.own if penalty.own_slopes else ZERO) if penalty.given else None
+    return _program(objective.graph, own, is_exact)
+
+
+_program = lru_cache(12)(Program)  # Each keeps its machine code alive.
+
+
+class CompiledSolver:
+    """A batch with its machine code. One thread may use it at a time."""
+
+    def __init__(
+        self,
+        program: Program,
+        columns: Columns,
+        traits: Traits,
+        is_single: bool,
+        idle: list[CompiledSolver],
+    ) -> None:
+        size = sum(node.size for node in program.variables)
+        capacity = 1 if is_single else max(_MAX_BATCH_VALUES // size**2, 1)
+        self.kernel, self.idle = NativeFold(Fold(program.outputs), columns), idle
+        self.evaluator = CompiledEvaluator(
+            self.kernel, program.variables, program.is_exact, capacity
+        )
+        self.batch = Batch(self.evaluator, traits, size, capacity)
+        self.run = Routine(self.batch.run, size)
+        names = self.kernel.values.keys() - {node.detail for node in program.variables}
+        self.inputs = {name: self.kernel.values[name] for name in names}
+
+    def bind(self, objective: Objective, columns: Columns) -> None:
+        self.kernel.bind(columns)
+        if self.inputs:
+            penalty = objective.penalty
+            values = {MEAN_WEIGHT.detail: objective.mean_weight, L1: penalty.l1, L2: penalty.l2}
+            values.update(objective.variables)
+            for name, place in self.inputs.items():
+                place[...] = values[name]
+
+    def set_jobs(self, spans: np.ndarray, inputs: Mapping[str, np.ndarray]) -> None:
+        """Give each job its (start, stop) of rows, and its own row of each of these inputs."""
+        evaluator, count = self.evaluator, len(spans)
+        evaluator.spans[: 2 * count] = spans.ravel()
+        names = [name for name in inputs if name in self.inputs]
+        places = [self.kernel.positions(self.inputs[name]).ravel() for name in names]
+        evaluator.job_inputs[0] = width = sum(map(len, places))
+        if names:
+            evaluator.inputs_at[:width] = np.concatenate(places)
+            values = np.hstack([inputs[name].reshape(count, -1) for name in names])
+            evaluator.inputs[: values.size] = values.ravel()
+
+    def release(self) -> None:
+        """Let go of the rows, and wait for the next fit. Not for a solver paused in a descent."""
+        self.kernel.columns = {}
+        self.idle.append(self)

@@ -1,0 +1,132 @@
+"""Solves a sequence of objectives, each from the optimum of the last, that ends in the true one.
+
+The stages have ever more rows (progressive sampling) and ever narrower smoothing and barriers.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from downslope.methods.monitor import Monitor
+from downslope.methods.termination import Ending
+from downslope.methods.trust_region.descent import Options, Outcome, minimise, minimise_with
+from downslope.methods.trust_region.evaluators import evaluator_for
+from downslope.methods.trust_region.relaxations import SHRINKING, Relaxation
+from downslope.methods.trust_region.sampling import (
+    Freezer,
+    is_informative,
+    is_too_slow,
+    subsampled_evaluator,
+)
+from downslope.problem.objective import Objective
+
+_MAX_STAGE_EVALUATIONS = 400
+_NEGLIGIBLE = 1e-7  # Of the loss: what a relaxation may cost, if narrower ones cannot be solved.
+_FINAL = (Ending.NOT_FINITE, Ending.UNBOUNDED, Ending.CALLBACK, Ending.PLATEAU)
+
+
+class Continuation:
+    """The relaxations keep their widths from one sample to the next."""
+
+    def __init__(
+        self, objective: Objective, monitor: Monitor, relaxations: Sequence[Relaxation] = ()
+    ) -> None:
+        self.objective, self.monitor, self.relaxations = objective, monitor, relaxations
+        self.freezer: Freezer | None = None  # Only on samples.
+
+    def over_samples(
+        self, theta: np.ndarray, options: Options, sizes: Sequence[int], subsample_hessian: bool
+    ) -> Outcome:
+        """Solve on random samples of these sizes, and then on all the rows."""
+        objective, monitor = self.objective, self.monitor
+        rng, settled = np.random.default_rng([monitor.run.seed, monitor.steps]), None
+        self.freezer = Freezer(objective)
+        for stage, count in enumerate(sizes):
+            # A sample's optimum lies about √size of its errors from the next one's: near enough.
+            steps = min(max(8, objective.count // (8 * count)), 200) if stage else 200
+            own = options._replace(
+                tolerance=4 * math.sqrt(len(theta)) if stage else 0.3,
+                max_steps=min(steps, monitor.steps_left // 4),
+                max_evaluations=_MAX_STAGE_EVALUATIONS,
+            )
+            outcome, settled = self.over_widths(objective.part(count, rng), theta, own), None
+            if outcome.ending is Ending.CALLBACK:
+                return outcome
+            if outcome.ending in _FINAL or not is_informative(outcome):
+                continue
+            theta, options = outcome.theta, options._replace(first_radius=1.0)
+            is_short = outcome.record["reduction"] <= 0.1 * outcome.dispersion * count
+            if outcome.ending is Ending.CONVERGED and is_short:  # So it can be taken unchecked.
+                theta, settled = outcome.record["target"], outcome
+        self.freezer = None
+        if (
+            subsample_hessian
+            and settled
+            and (evaluator := subsampled_evaluator(objective, settled))
+        ):
+            outcome = minimise_with(evaluator, theta, options, monitor, is_too_slow)
+            if outcome.ending in (Ending.CONVERGED, Ending.CALLBACK):
+                return outcome
+            theta = outcome.theta
+        return self.over_widths(objective, theta, options)
+
+    def over_widths(self, objective: Objective, theta: np.ndarray, options: Options) -> Outcome:
+        """Shrink the widths until the relaxed objective is all but the true one at its optimum."""
+        if not self.relaxations:
+            return self._descend(objective, theta, options)
+        rough = options._replace(
+            tolerance=max(options.tolerance / 30, 1e-3),
+            max_evaluations=min(options.max_evaluations, _MAX_STAGE_EVALUATIONS * 4),
+        )
+        can_be_exact = all(each.is_reached for each in self.relaxations)
+        previous, sound = None, None
+        while True:
+            relaxed = objective
+            for each in self.relaxations:
+                relaxed = each.relaxed(relaxed)
+            is_last = all(each.is_at_floor for each in self.relaxations)
+            outcome = self._descend(relaxed, theta, options if is_last and can_be_exact else rough)
+            if outcome.ending in _FINAL or (is_last and can_be_exact):
+                return outcome
+            theta, loss = outcome.theta, objective.value(outcome.theta)
+            # Relaxing changes the loss by about as much as it costs in the true objective.
+            cost = abs(outcome.loss - loss)
+            if outcome.ending is not Ending.CONVERGED and sound:  # Rounding error has won.
+                return sound
+            if outcome.ending is Ending.CONVERGED and cost <= _NEGLIGIBLE * abs(loss):
+                sound = outcome
+            is_near = cost <= self._allowed_cost(objective) * abs(loss)
+            if is_last or (is_near and (self.freezer or not can_be_exact)):
+                return outcome
+            if not self.monitor.steps_left or objective.visits[0] >= options.max_visits:
+                outcome.ending = Ending.STEP_LIMIT
+                return outcome
+            for each in self.relaxations:
+                each.shrink(theta, objective.count)
+            theta, previous = _extrapolated(objective, theta, previous, loss), theta
+
+    def _descend(self, objective: Objective, theta: np.ndarray, options: Options) -> Outcome:
+        if self.freezer is None:
+            return minimise(objective, theta, options, self.monitor)
+        evaluator = evaluator_for(objective)
+        evaluator.freeze = self.freezer
+        return minimise_with(evaluator, theta, options, self.monitor)
+
+    def _allowed_cost(self, objective: Objective) -> float:
+        """Return a share of the loss: a sample's own noise, or far less than a standard error."""
+        if self.freezer:
+            return objective.parameters.size / objective.count
+        return min(1e-8, 1e-3 / objective.count) if objective.count > 10_000 else 1e-11
+
+
+def _extrapolated(
+    objective: Objective, theta: np.ndarray, previous: np.ndarray | None, loss: float
+) -> np.ndarray:
+    """Return the next stage's start. While the same rows lie within the widths, the optimum is
+    linear in them."""
+    if previous is None:
+        return theta
+    guess, layout = theta + (theta - previous) / SHRINKING, objective.parameters
+    guess = np.clip(np.where(guess * theta > 0, guess, 0), layout.low, layout.high)
+    return guess if objective.value(guess) < loss else theta

@@ -1,0 +1,274 @@
+"""Runs the trust-region iteration from one start or from many, in machine code where it can."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from downslope.graph.caching import graph_cache
+from downslope.methods.history import EPOCH, STEP
+from downslope.methods.monitor import Monitor
+from downslope.methods.termination import Ending
+from downslope.methods.trust_region.batch import LOG_ROWS, Batch, outcome_type
+from downslope.methods.trust_region.compiled import MAX_SIZE, Program, program_for
+from downslope.methods.trust_region.evaluators import (
+    ExactEvaluator,
+    SubsampledEvaluator,
+    evaluator_for,
+    is_extreme,
+)
+from downslope.methods.trust_region.iteration import Traits
+from downslope.methods.trust_region.quadratic import PRECISE_EIGENVALUE
+from downslope.methods.trust_region.whitening import PLAIN_RESOLUTION, square_root
+from downslope.problem.engines import can_compile
+from downslope.problem.objective import Objective, RowGraph
+from downslope.problem.structure import structure_of
+from downslope.problem.work import outline
+
+_MAX_NATIVE_WORK = 1 << 23  # Operations in one evaluation. More would repay threads.
+_WORK_PER_CALL = 1 << 26  # Some hundredths of a second, after which Python sees Ctrl-C.
+_OPAQUE_PRECISION = 1e-6  # As of float32, or of an ODE solver.
+_ENDINGS = tuple(Ending)
+
+
+class Options(NamedTuple):
+    """What one descent is to do."""
+
+    tolerance: float  # For the Newton decrement, in standard errors.
+    max_evaluations: int
+    max_steps: int = sys.maxsize
+    max_visits: float = np.inf  # The whole fit's budget: where `Objective.visits` must stop.
+    first_radius: float = 0.1  # Of the start's own length. A longer step often leaves its valley.
+    exact: bool = False  # The exact Hessian, in place of the Gauss-Newton matrix.
+    native: bool = True  # Whether machine code may steer the steps too.
+
+
+class Outcome:
+    """How one descent ended. `record` has the fields of `batch.outcome_type`."""
+
+    __slots__ = ("ending", "evaluator", "objective", "record", "theta", "total")
+
+    def __init__(
+        self, record: np.void, objective: Objective, evaluator: ExactEvaluator | None = None
+    ) -> None:
+        self.record, self.objective, self.evaluator = record, objective, evaluator
+        self.ending = _ENDINGS[record["ending"]]
+        self.theta: np.ndarray = record["theta"]
+        self.total: float = record["total"]
+
+    @property
+    def loss(self) -> float:
+        return float(self.total) / self.objective.count
+
+    @property
+    def dispersion(self) -> float:
+        return self.record["dispersion"]
+
+    @property
+    def has_own_hessian(self) -> bool:
+        """Whether its Hessian was summed over its own rows, and not over a sample of them."""
+        return not isinstance(self.evaluator, SubsampledEvaluator)
+
+    def root(self) -> tuple[np.ndarray, float]:
+        """Return a square root of the total's Hessian, and the resolution of its spectrum."""
+        if self.evaluator:
+            return self.evaluator.root()
+        return square_root(self.record["hessian"], self.record["sensitivity"]), PLAIN_RESOLUTION
+
+
+def minimise(
+    objective: Objective, theta: np.ndarray, options: Options, monitor: Monitor | None = None
+) -> Outcome:
+    """Descend from `theta`. Machine code hands over to Python where its sums have lost digits."""
+    program = _program(objective, options)
+    if program is not None:
+        solver = program.solver(objective, _traits(objective, program.is_exact), is_single=True)
+        solver.evaluator.spans[1] = objective.count
+        iterations = min(_WORK_PER_CALL // _work(program, objective.count, len(theta)), LOG_ROWS)
+        outcome = _run(solver.batch, solver.run, objective, theta, options, monitor, iterations)
+        if outcome.record["ending"] != Ending.RUNNING:
+            solver.release()
+        if outcome.record["is_regular"] or program.is_exact or not _needs_whitening(outcome):
+            return outcome
+        theta = outcome.theta
+    return minimise_with(evaluator_for(objective, options.exact), theta, options, monitor)
+
+
+def minimise_with(
+    evaluator: ExactEvaluator,
+    theta: np.ndarray,
+    options: Options,
+    monitor: Monitor | None = None,
+    is_too_slow: Callable[[float, float], bool] | None = None,
+) -> Outcome:
+    """Descend in Python. It stalls if two decrements in a row show that it `is_too_slow`."""
+    objective = evaluator.objective
+    batch = Batch(evaluator, _traits(objective, evaluator.is_exact), len(theta), 1)
+    solver = batch.solver
+
+    def run(first: int, stop: int, iterations: int) -> int:
+        finished = batch.run(first, stop, iterations)
+        if (
+            is_too_slow
+            and not finished
+            and is_too_slow(solver.previous_decrement, solver.decrement)
+        ):
+            batch.outcomes["ending"], finished = Ending.STALLED, stop
+        return finished
+
+    with np.errstate(all="ignore"):
+        return _run(batch, run, objective, theta, options, monitor, 1, evaluator)
+
+
+def _run(
+    batch: Batch,
+    run: Callable[[int, int, int], int],
+    objective: Objective,
+    theta: np.ndarray,
+    options: Options,
+    monitor: Monitor | None,
+    iterations: int,
+    evaluator: ExactEvaluator | None = None,
+) -> Outcome:
+    """Run one job, and pause every so many iterations to tell the monitor of its steps."""
+    layout, count, visits = objective.parameters, objective.count, objective.visits
+    tolerance, evaluations, steps, max_visits, radius, _, _ = options
+    first_visit, first_step = visits[0], 0
+    if max_visits < first_visit + evaluations * count:
+        evaluations = int(max_visits - first_visit) // count
+    if monitor:
+        steps, first_step = min(steps, monitor.steps_left), monitor.steps
+        iterations = 1 if monitor.is_watched else iterations
+    batch.jobs[0] = tolerance, radius, steps, evaluations, theta, layout.low, layout.high
+    _set_penalty(batch, objective)
+    finished, interruption = 0, Ending.RUNNING
+    while not (finished or interruption):
+        finished = run(0, 1, iterations)
+        if evaluator is None:
+            visits[0] = first_visit + count * int(batch.outcomes[0]["evaluations"])
+        if monitor:
+            log, all_rows = batch.log[: batch.logged[0]].copy(), monitor.objective.count
+            if first_visit or count != all_rows:
+                log[:, STEP] += first_step
+                log[:, EPOCH] = (
+                    (first_visit + count * log[:, EPOCH]) / all_rows * (log[:, STEP] > 0)
+                )
+            interruption = monitor.extend(log, count == all_rows)
+    outcome = Outcome(batch.outcomes[:1].copy()[0], objective, evaluator)
+    if interruption is Ending.CALLBACK or not finished:
+        outcome.ending, outcome.record["is_regular"] = interruption, False
+    return outcome
+
+
+def minimise_many(
+    objective: Objective,
+    starts: np.ndarray,
+    options: Options,
+    low: np.ndarray | None = None,
+    high: np.ndarray | None = None,
+    spans: np.ndarray | None = None,
+    inputs: Mapping[str, np.ndarray] | None = None,
+) -> np.ndarray:
+    """Descend from each row of `starts`, on plain sums, and return an array of `outcome_type`.
+
+    Several threads may call it at once. Its outcomes do not depend on how the jobs are grouped.
+
+    Args:
+        low, high: Bounds in place of the objective's: one row for all, or one for each start.
+            Where they are equal the entry is fixed, and must start at that value.
+        spans: For each start, the (start, stop) of its rows. By default all of them.
+        inputs: For each start, its own values of some of `Objective.variables` or of the mean
+            weight, by name, with the starts on the first axis.
+    """
+    layout, inputs, (count, size) = objective.parameters, inputs or {}, starts.shape
+    low = np.broadcast_to(layout.low if low is None else low, starts.shape)
+    high = np.broadcast_to(layout.high if high is None else high, starts.shape)
+    spans = np.broadcast_to([0, objective.count], (count, 2)) if spans is None else spans
+    outcomes = np.zeros(count, outcome_type(size))
+    longest = int((spans[:, 1] - spans[:, 0]).max(initial=1))
+    program = _program(objective, options, longest)
+    solver = program and program.solver(objective, _traits(objective, program.is_exact), False)
+    first = 0
+    run: Callable[[int, int, int], int]
+    while first < count:
+        if solver and program:
+            batch, run = solver.batch, solver.run
+            block = slice(first, min(first + len(batch.jobs), count))
+            solver.set_jobs(spans[block], {name: each[block] for name, each in inputs.items()})
+            iterations = _WORK_PER_CALL // _work(program, longest, size)
+        else:
+            block, iterations = slice(first, first + 1), sys.maxsize
+            own = _job(objective, spans[first], {name: x[first] for name, x in inputs.items()})
+            evaluator = evaluator_for(own, options.exact, whiten=False)
+            batch = Batch(evaluator, _traits(own, evaluator.is_exact), size, 1)
+            run = batch.run
+        jobs, done = batch.jobs[: block.stop - first], 0
+        for name in ("tolerance", "first_radius", "max_steps", "max_evaluations"):
+            jobs[name] = getattr(options, name)
+        jobs["start"], jobs["low"], jobs["high"] = starts[block], low[block], high[block]
+        _set_penalty(batch, objective)
+        with np.errstate(all="ignore"):
+            while done < len(jobs):
+                done = run(done, len(jobs), iterations)
+        # As bytes, since NumPy copies records field by field.
+        outcomes[block].view(np.uint8)[:], first = batch.outcomes[:done].view(np.uint8), block.stop
+    if solver:
+        solver.release()
+        objective.visits[0] += int(outcomes["evaluations"] @ (spans[:, 1] - spans[:, 0]))
+    return outcomes
+
+
+def _job(objective: Objective, span: np.ndarray, inputs: Mapping[str, np.ndarray]) -> Objective:
+    is_whole = span[1] - span[0] == objective.count
+    spans = objective.spans if is_whole else np.array([span])
+    return replace(objective, spans=spans, variables={**objective.variables, **inputs})
+
+
+def _set_penalty(batch: Batch, objective: Objective) -> None:
+    penalty = objective.penalty
+    if penalty.given:
+        batch.l1[:] = penalty.l1
+        batch.solver.is_penalised[:] = (penalty.l1 + penalty.l2 > 0) | bool(penalty.own_slopes)
+
+
+def _program(objective: Objective, options: Options, rows: int = 0) -> Program | None:
+    """Return the program that solves for so many of the objective's rows, if machine code can."""
+    size, engine = objective.parameters.size, objective.engine
+    is_at_hand = objective.spans is None and objective.rows.is_local
+    if not (options.native and engine.native and size <= MAX_SIZE and is_at_hand and can_compile()):
+        return None
+    if objective.calls_python:
+        return None
+    program = program_for(objective, options.exact or objective.graph.loss.target == "none")
+    is_small = _work(program, rows or objective.count, size) <= _MAX_NATIVE_WORK
+    return program if is_small and not program.outline.calls_python else None
+
+
+def _work(program: Program, rows: int, size: int) -> int:
+    """Return roughly the operations in one iteration."""
+    return int(rows * program.outline.work(size)) + size**3 + 1000
+
+
+def _traits(objective: Objective, is_exact: bool) -> Traits:
+    return _graph_traits(objective.graph, is_exact, bool(objective.penalty.own_slopes))
+
+
+@graph_cache
+def _graph_traits(graph: RowGraph, is_exact: bool, has_own_penalty: bool) -> Traits:
+    structure = structure_of(graph)
+    is_linear = structure.is_linear and not is_exact
+    is_quadratic = is_linear and graph.loss.is_quadratic and not has_own_penalty
+    is_classifier = "classes" in graph.loss.target
+    traits = Traits(is_linear, is_quadratic, structure.has_nonsmooth_model, is_classifier)
+    is_opaque = outline((graph.unweighted,)).calls_python
+    return traits._replace(precision=_OPAQUE_PRECISION) if is_opaque else traits
+
+
+def _needs_whitening(outcome: Outcome) -> bool:
+    if outcome.ending in (Ending.CALLBACK, Ending.PLATEAU, Ending.UNBOUNDED):
+        return False
+    is_finite = outcome.ending is not Ending.NOT_FINITE
+    is_ill_conditioned = is_finite and outcome.record["inflation"] * PRECISE_EIGENVALUE >= 1
+    return is_ill_conditioned or bool(is_extreme(outcome.theta).any())

@@ -1,0 +1,116 @@
+"""Finds out what is wrong with a descent that did not end at a regular minimum."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from downslope.data.rows import Rows
+from downslope.methods.termination import Ending
+from downslope.methods.trust_region.batch import has_no_effect
+from downslope.methods.trust_region.descent import Options, Outcome, minimise, minimise_many
+from downslope.methods.trust_region.whitening import Spectrum
+from downslope.problem.objective import Objective
+from downslope.problem.structure import structure_of
+from downslope.problem.untraced import trial_points
+
+_FAR_FROM_ZERO = 1e3  # A column's mean, in its standard deviations.
+_PROFILE = Options(1e-4, 200, first_radius=1.0)
+
+
+def undetermined(outcome: Outcome) -> np.ndarray:
+    """Return the entries that the data do not determine here, though they might elsewhere."""
+    record, layout = outcome.record, outcome.objective.parameters
+    movable = layout.low < layout.high
+    found = record["is_unused"].copy()
+    if structure_of(outcome.objective.graph).has_target:
+        found |= has_no_effect(outcome.theta, record["sensitivity"], outcome.dispersion)
+    used = movable & ~record["is_unused"]
+    if used.any():
+        spectrum, resolution = _spectrum(outcome, used)
+        found[used] |= spectrum.undetermined(max(resolution, 1e-10))
+    return found & movable
+
+
+def _spectrum(outcome: Outcome, entries: np.ndarray) -> tuple[Spectrum, float]:
+    (root, resolution), sensitivity = outcome.root(), outcome.record["sensitivity"]
+    return Spectrum(root[:, entries], (sensitivity + (sensitivity == 0))[entries]), resolution
+
+
+def has_no_slope(outcome: Outcome) -> bool:
+    """Return whether no parameter has any effect here, though the loss differs elsewhere."""
+    objective = outcome.objective
+    if (
+        not outcome.record["is_unused"].all()
+        or not outcome.total
+        or objective.parameters.is_bounded
+    ):
+        return False
+    return any(objective.value(theta) != outcome.loss for theta in trial_points(objective.model))
+
+
+def is_model_noise(outcome: Outcome) -> bool:
+    """Return whether an opaque model stalled so near a minimum that its own noise explains it."""
+    record = outcome.record
+    is_near = record["decrement"] < 1 + len(outcome.theta) ** 0.5
+    is_slight = record["reduction"] <= 1e-6 * record["magnitude"]
+    return outcome.objective.calls_python and (is_near or is_slight)
+
+
+def diverging(outcome: Outcome, options: Options) -> np.ndarray | None:
+    """Return the entries that follow a valley to infinity, or None if there is no such valley.
+
+    Along one, the profile of the loss keeps falling as an entry grows. Among parameters that are
+    merely redundant it is level, and around a minimum it rises both ways.
+    """
+    objective, theta, record = outcome.objective, outcome.theta, outcome.record
+    layout = objective.parameters
+    used = (layout.low < layout.high) & ~record["is_unused"]
+    if not used.any():
+        return None
+    weakest = np.zeros(len(theta))
+    weakest[used] = abs(_spectrum(outcome, used)[0].right[:, -1])
+    is_open = np.isinf(np.where(theta > 0, layout.high, layout.low)) & (theta != 0)
+    margin = 100 * record["noise"]
+    for entry in np.argsort(-weakest * is_open)[: min(3, is_open.sum())]:
+        if objective.visits[0] >= options.max_visits:
+            break
+        ahead = _profiled(objective, theta, entry, 2.0)
+        if ahead["total"] <= outcome.total + margin:
+            behind = _profiled(objective, theta, entry, 1 / 16)
+            if behind["ending"] == Ending.CONVERGED and behind["total"] > outcome.total + margin:
+                return abs(ahead["theta"]) > 1.2 * abs(theta)
+    return None
+
+
+def _profiled(objective: Objective, theta: np.ndarray, entry: int, factor: float) -> np.void:
+    """Return the outcome of minimising over the other entries, with this one scaled and held."""
+    layout, is_held = objective.parameters, np.arange(len(theta)) == entry
+    start = np.clip(np.where(is_held, factor * theta, theta), layout.low, layout.high)
+    low, high = (np.where(is_held, start, each) for each in (layout.low, layout.high))
+    return minimise_many(objective, start[None], _PROFILE, low, high)[0]
+
+
+def column_to_shift(outcome: Outcome) -> tuple[str, float] | None:
+    """Return a column and its mean, if a linear model has directions that only its offset hides."""
+    objective = outcome.objective
+    sample = objective.sample(2048)
+    for name in sample.model.shapes.keys() - sample.model.levels.keys():
+        column = sample.rows.columns[name]
+        if not isinstance(column, np.ndarray) or not np.ptp(column, axis=0).all():
+            continue
+        mean = column.mean(0)
+        offset = np.where(abs(mean) > _FAR_FROM_ZERO * column.std(0), mean, 0)
+        if offset.any():
+            columns = {**sample.rows.columns, name: column - offset.astype(column.dtype)}
+            shifted = sample.on(Rows(columns, sample.count))
+            if _rank(shifted, outcome.theta) > _rank(sample, outcome.theta):
+                return name, offset.flat[abs(offset).argmax()]
+    return None
+
+
+def _rank(objective: Objective, theta: np.ndarray) -> int:
+    outcome = minimise(replace(objective, visits=[0]), theta, Options(0.0, 1, native=False))
+    if outcome.ending is Ending.NOT_FINITE:
+        return 0
+    spectrum, resolution = _spectrum(outcome, np.ones(len(theta), bool))
+    return int(spectrum.resolved(resolution).sum())

@@ -1,0 +1,126 @@
+"""What to try next when a descent ends anywhere but at a regular minimum."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from downslope.graph.nodes import ZERO
+from downslope.methods.monitor import Monitor
+from downslope.methods.plan import Attempt, Plan
+from downslope.methods.starts.multistart import search
+from downslope.methods.termination import Ending
+from downslope.methods.trust_region import diagnosis
+from downslope.methods.trust_region.continuation import Continuation
+from downslope.methods.trust_region.descent import Options, Outcome, minimise
+from downslope.methods.trust_region.relaxations import (
+    Barrier,
+    Relaxation,
+    SmoothedLoss,
+    SmoothedPenalty,
+)
+from downslope.problem.objective import Objective
+
+_SHORT_OF_A_MINIMUM = tuple(x for x in Attempt if x is not Attempt.FINITE_START)
+NEXT_ATTEMPTS: dict[Ending, tuple[Attempt, ...]] = {
+    Ending.STALLED: _SHORT_OF_A_MINIMUM,
+    Ending.STEP_LIMIT: _SHORT_OF_A_MINIMUM,
+    Ending.NOT_FINITE: (Attempt.ALL_ROWS, Attempt.RESTART, Attempt.FINITE_START),
+    # The gradient also vanishes at saddles, on plateaus, and far out in the wrong valley.
+    Ending.SADDLE: (Attempt.RESTART,),
+    Ending.UNBOUNDED: (Attempt.RESTART,),
+    Ending.CONVERGED: (Attempt.RESTART,),  # Only of the entries that are undetermined.
+}
+_MAX_RESTARTS = 3
+_SIZING = Options(1.0, 20)  # Without a penalty, to see how large the parameters might be.
+
+
+class Attempts:
+    """The descents of one fit. They share its monitor and its budget."""
+
+    def __init__(
+        self, objective: Objective, monitor: Monitor, plan: Plan, start: np.ndarray
+    ) -> None:
+        self.objective, self.monitor, self.plan, self.start = objective, monitor, plan, start
+        self.options = Options(
+            plan.tolerance,
+            plan.max_evaluations,
+            max_visits=objective.visits[0] + plan.max_passes * objective.count,
+            native=not plan.samples,
+        )
+        self.restarts = 0  # That led to a better outcome.
+
+    def descend(self, theta: np.ndarray, by_samples: bool = True) -> Outcome:
+        """Make the planned descent from a start."""
+        objective, plan = self.objective, self.plan
+        if not (plan.samples or plan.smooth_loss or plan.smooth_penalty):
+            return self._judged(minimise(objective, theta, self.options, self.monitor))
+        relaxations: list[Relaxation] = [SmoothedLoss(objective, theta)] if plan.smooth_loss else []
+        if plan.smooth_penalty:
+            free = replace(objective, penalty=objective.penalty.with_own(ZERO))
+            free = relaxations[0].relaxed(free) if relaxations else free
+            relaxations.append(SmoothedPenalty(objective, minimise(free, theta, _SIZING).theta))
+        sizes = plan.samples if by_samples else ()
+        stages = Continuation(objective, self.monitor, relaxations)
+        return self._judged(stages.over_samples(theta, self.options, sizes, plan.subsample_hessian))
+
+    def recover(self, outcome: Outcome) -> Outcome:
+        """Make the attempts that the table and the plan allow, and return the best outcome."""
+        tried: set[Attempt] = set()
+        while self.monitor.steps_left and self.objective.visits[0] < self.options.max_visits:
+            allowed = (x for x in NEXT_ATTEMPTS.get(outcome.ending, ()) if x in self.plan.attempts)
+            attempt = next((x for x in allowed if x not in tried), None)
+            if attempt is None or outcome.record["is_regular"]:
+                break
+            tried.add(attempt)
+            other = self._attempt(attempt, outcome)
+            if other and _is_better(other, outcome):
+                outcome = other
+                if attempt in (Attempt.RESTART, Attempt.FINITE_START):
+                    self.restarts += 1
+                    tried = {Attempt.ALL_ROWS} if self.restarts < _MAX_RESTARTS else set(Attempt)
+        return outcome
+
+    def _attempt(self, attempt: Attempt, last: Outcome) -> Outcome | None:
+        objective, monitor, theta = self.objective, self.monitor, last.theta
+        exact = self.options._replace(exact=True, max_evaluations=200)
+        match attempt:
+            case Attempt.BARRIER:
+                stages = Continuation(objective, monitor, [Barrier()])
+                return stages.over_widths(objective, theta, exact)
+            case Attempt.SMOOTHING:
+                stages = Continuation(objective, monitor, [SmoothedLoss(objective, theta)])
+                return stages.over_widths(objective, theta, self.options)
+            case Attempt.EXACT_HESSIAN:
+                return minimise(objective, theta, exact, monitor)
+            case Attempt.ALL_ROWS:
+                return self.descend(self.start, by_samples=False)
+        layout = objective.parameters
+        has_converged = last.ending is Ending.CONVERGED
+        unknown = diagnosis.undetermined(last) if has_converged else layout.low < layout.high
+        rng = np.random.default_rng([monitor.run.seed, monitor.steps])
+        guess = search(objective, theta, unknown, rng, rounds=3) if unknown.any() else None
+        return None if guess is None else self.descend(guess)
+
+    def _judged(self, outcome: Outcome) -> Outcome:
+        """Name the endings that no further attempt would mend."""
+        if outcome.ending in (Ending.STALLED, Ending.STEP_LIMIT):
+            if self.plan.patience and self.monitor.steps and self.monitor.steps_left:
+                outcome.ending = Ending.PLATEAU
+            elif outcome.ending is Ending.STALLED and diagnosis.is_model_noise(outcome):
+                outcome.ending = Ending.NOISE
+        return outcome
+
+
+def _is_better(new: Outcome, old: Outcome) -> bool:
+    """Return whether `new` has the lower loss, or has a verdict at a loss that is nearly as low.
+
+    A loss of the user's may fall without end outside its domain, so there a minimum always wins.
+    """
+    if new.ending is Ending.CALLBACK:
+        return True
+    is_minimum, was_minimum = (x.ending is Ending.CONVERGED for x in (new, old))
+    if is_minimum != was_minimum and not new.objective.graph.loss.is_convex:
+        return is_minimum
+    if not was_minimum and new.ending in (Ending.CONVERGED, Ending.UNBOUNDED):
+        return new.total <= old.total + 0.01 * new.dispersion
+    return new.total < old.total - 1e-6 * old.dispersion - 100 * old.record["noise"]

@@ -1,0 +1,86 @@
+"""What steps on a sample of the rows need, so that they lead towards the optimum of all of them."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from downslope.methods.trust_region.descent import Outcome
+from downslope.methods.trust_region.evaluators import (
+    ExactEvaluator,
+    GaussNewtonEvaluator,
+    SubsampledEvaluator,
+)
+from downslope.problem.objective import Objective
+from downslope.problem.structure import structure_of
+
+_MIN_ROWS_TO_MOVE = 32  # An entry that fewer rows depend on would follow their noise.
+_LINEAR_RANGE = 0.1  # How much its derivatives may change over one standard error.
+_CLEAR_SIGNAL = 20  # Standard errors from zero. If every entry has that, none needs testing.
+_MIN_CURVATURE_KEPT = 0.6  # Over a step. Where the loss falls without end, it is 1/e.
+_MAX_SUBSAMPLED_RATE = 0.3  # The share of the decrement that a subsampled step may leave.
+
+
+class Freezer:
+    """Finds the entries that a sample cannot yet determine. Left free, they would wander off."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective, self.structure = objective, structure_of(objective.graph)
+        self.is_nonlinear = np.repeat(self.structure.dependence.diagonal(), self.structure.sizes)
+
+    def __call__(self, evaluator: ExactEvaluator) -> np.ndarray:
+        model, rows = evaluator.model, evaluator.sums.by_entry
+        frozen = np.zeros(len(model.theta), bool)
+        if evaluator.is_exact:
+            return frozen
+        if rows.ndim:
+            frozen |= rows < _MIN_ROWS_TO_MOVE
+        errors = math.sqrt(model.dispersion) / model.scale
+        if self.is_nonlinear.any() and (abs(model.theta) < _CLEAR_SIGNAL * errors).any():
+            frozen |= self.beyond_linear_range(model.theta, errors)
+        return frozen & ~frozen.all()
+
+    @cached_property
+    def _sample(self) -> Objective:
+        return self.objective.sample(256, native=False)
+
+    def beyond_linear_range(self, theta: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        """Return the entries whose derivatives change much when they move by their errors."""
+        layout, nodes = self.objective.parameters, self.structure.jacobians
+        beyond, values = np.zeros(len(theta), bool), self._sample.by_row(nodes, theta)
+        for each, node, here in zip(layout.moving, nodes, values, strict=True):
+            entries = layout.slices[each.name]
+            if self.is_nonlinear[entries.start]:
+                moved = theta.copy()
+                moved[entries] += errors[entries]
+                (there,) = self._sample.by_row([node], np.clip(moved, layout.low, layout.high))
+                change, size = (np.sum(x**2, axis=(0, 1)) for x in (there - here, here))
+                beyond[entries] = ~(change <= _LINEAR_RANGE**2 * size)
+        return beyond
+
+
+def is_informative(outcome: Outcome) -> bool:
+    """Return False for a sample with so few rare events that it is nearly separable."""
+    graph, evaluator = outcome.objective.graph, outcome.evaluator
+    if evaluator is None or evaluator.is_exact or not graph.loss.is_likelihood:
+        return True
+    return evaluator.sums.totals[2] >= 2 * len(outcome.theta) / graph.prediction.size
+
+
+def subsampled_evaluator(objective: Objective, sample: Outcome) -> SubsampledEvaluator | None:
+    """Return an evaluator with the Hessian at a sample's optimum, if that has stopped changing.
+
+    The sample is part of the rows, so it can understate the decrement only by the root of their
+    ratio. Where it misleads, the steps are too slow, and Hessians of all the rows take over.
+    """
+    evaluator = GaussNewtonEvaluator(sample.objective, whiten=False)
+    if not sample.record["is_regular"] or evaluator.evaluate(sample.record["target"]) == math.inf:
+        return None
+    evaluator.update_model()
+    change = np.linalg.solve(sample.root()[0].T, evaluator.root()[0].T)
+    is_steady = np.linalg.svdvals(change)[-1] ** 2 > _MIN_CURVATURE_KEPT
+    return SubsampledEvaluator(objective, evaluator) if is_steady else None
+
+
+def is_too_slow(previous_decrement: float, decrement: float) -> bool:
+    return not decrement < _MAX_SUBSAMPLED_RATE * previous_decrement

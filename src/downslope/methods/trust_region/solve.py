@@ -1,0 +1,99 @@
+"""One fit by the trust-region method: its start, its attempts, its verdict and its errors."""
+
+import numpy as np
+
+from downslope.methods.finish import finish
+from downslope.methods.information import information_at
+from downslope.methods.monitor import Monitor
+from downslope.methods.plan import Plan
+from downslope.methods.solution import Solution
+from downslope.methods.starts.multistart import known_start
+from downslope.methods.termination import Ending
+from downslope.methods.trust_region import diagnosis
+from downslope.methods.trust_region.descent import Outcome
+from downslope.methods.trust_region.iteration import MANY_ROWS
+from downslope.methods.trust_region.recovery import Attempts
+from downslope.problem.objective import Objective
+from downslope.problem.structure import structure_of
+
+_NAME = "Auto: trust-region Gauss-Newton steps"
+_RESTARTED = (
+    "The descent from the starting values found no clear minimum, so others were searched for."
+)
+
+
+def solve(objective: Objective, monitor: Monitor, plan: Plan) -> Solution:
+    if objective.engine.dtype is not np.float64:  # Sums of products need the digits.
+        objective = objective.on(objective.rows, dtype=np.float64)
+    monitor.method_name = _NAME + " on growing random batches" if plan.samples else _NAME
+    monitor.patience = plan.patience
+    with np.errstate(all="ignore"):
+        attempts = Attempts(objective, monitor, plan, known_start(objective, monitor.run.seed))
+        outcome, details = attempts.descend(attempts.start), {}
+        if not outcome.record["is_regular"] or outcome.ending is not Ending.CONVERGED:
+            outcome = attempts.recover(outcome)
+            details = _diagnose(attempts, outcome)
+        if attempts.restarts:
+            details["notes"] = [_RESTARTED]
+        theta, loss = _last_point(objective, monitor, outcome)
+        if outcome.ending in (Ending.CONVERGED, Ending.NOISE) and monitor.run.errors:
+            details["no_errors"] = why_not = _why_no_errors(objective, outcome)
+            if not why_not:
+                sandwich = monitor.run.sandwich
+                details["information"] = information_at(objective, theta, loss, sandwich, outcome)
+    return finish(monitor, outcome.ending, theta, loss, **details)
+
+
+def _diagnose(attempts: Attempts, outcome: Outcome) -> dict:
+    """Settle the ending of an irregular outcome, and return the details of its message."""
+    objective, plan, ending = attempts.objective, attempts.plan, outcome.ending
+    if ending is Ending.NOT_FINITE:
+        raise objective.not_finite_error(attempts.start)
+    growing = outcome.record["is_diverging"] if ending is Ending.UNBOUNDED else None
+    is_stuck = ending in (Ending.CONVERGED, Ending.STALLED, Ending.STEP_LIMIT)
+    if is_stuck and attempts.monitor.steps_left and not outcome.record["is_regular"]:
+        # The minimum of a smoothed loss may well be a level stretch.
+        if ending is Ending.CONVERGED and not plan.smooth_loss and diagnosis.has_no_slope(outcome):
+            outcome.ending = Ending.NO_EFFECT
+        elif not structure_of(objective.graph).is_linear:
+            if objective.graph.loss.is_convex and not objective.penalty.given:
+                growing = diagnosis.diverging(outcome, attempts.options)
+        elif shift := diagnosis.column_to_shift(outcome):
+            outcome.ending = Ending.ILL_CONDITIONED
+            source = objective.model.definition.sources[shift[0]]
+            return {"column": source.column, "offset": f"{shift[1]:.10g}"}
+    if growing is None:
+        return {}
+    outcome.ending = Ending.UNBOUNDED
+    return {"names": np.array(objective.parameters.entry_names())[growing].tolist()}
+
+
+def _last_point(
+    objective: Objective, monitor: Monitor, outcome: Outcome
+) -> tuple[np.ndarray, float]:
+    """Return the solution and its true loss.
+
+    On many rows the tolerance is loose, and Newton's last step is worth taking without a pass: it
+    is so short, or the objective so nearly quadratic, that the loss which it predicts is exact.
+    """
+    record, theta = outcome.record, outcome.theta
+    if outcome.objective is not objective:
+        return theta, objective.value(theta)
+    is_worth_a_step = outcome.ending is Ending.CONVERGED and objective.count > MANY_ROWS
+    is_predictable = outcome.has_own_hessian and record["reduction"] <= 0.01 * abs(outcome.total)
+    if not (is_worth_a_step and is_predictable):
+        return theta, outcome.loss
+    monitor.steps += min(monitor.steps_left, 1)
+    return record["target"], float(outcome.total - record["reduction"]) / objective.count
+
+
+def _why_no_errors(objective: Objective, outcome: Outcome) -> str:
+    if outcome.objective.penalty is not objective.penalty:
+        return "the penalty has corners"
+    if objective.graph.loss.domain != (-np.inf, np.inf):
+        # Against the boundary the curvature is so large that every step looks negligible.
+        layout, step = objective.parameters, outcome.record["target"] - outcome.theta
+        beyond = np.clip(outcome.theta + 10 * step, layout.low, layout.high)
+        if outcome.objective is not objective or not np.isfinite(objective.value(beyond)):
+            return "the model reaches its limit at some row; a bound would avoid that"
+    return ""

@@ -1,0 +1,89 @@
+"""Compiles a routine once for each method, and runs it on any object of that class.
+
+It is first compiled in a hurry, and again with full effort once it has run for long enough to repay
+that. Both give the same bits. The object code is kept in `__pycache__`, as bytecode is.
+"""
+
+import importlib.util
+import marshal
+import time
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import FunctionType, MethodType
+
+import numpy as np
+
+from downslope.native.jit import Effort, MachineCode, object_code, target
+from downslope.native.routines.values import Word, read_word
+lazy from downslope.native.routines.translation import translate
+
+_SECONDS_BEFORE_OPTIMISING = 0.1
+_PACKAGE = Path(__file__).parents[2]
+
+
+class _Compiled:
+    """The machine code of one method."""
+
+    def __init__(self, function: FunctionType, example: object) -> None:
+        source = Path(function.__code__.co_filename)
+        self.function = function
+        self.path = Path(importlib.util.cache_from_source(source)).with_suffix(
+            f".{function.__qualname__}.code"
+        )
+        files = (path.stat() for path in [source, *sorted(_PACKAGE.rglob("*.py"))])
+        self.version = [target(), *((each.st_mtime_ns, each.st_size) for each in files)]
+        self.codes: list[MachineCode] = []  # Another thread may still be running the earlier one.
+        self.seconds_left = _SECONDS_BEFORE_OPTIMISING
+        with suppress(OSError, zlib.error):
+            version, *saved = marshal.loads(zlib.decompress(self.path.read_bytes()))
+            if version == self.version:
+                self._load(*saved)
+        if not self.codes:
+            self.compile(example, Effort.LEAST)
+
+    def compile(self, example: object, effort: Effort) -> None:
+        text, words = translate(self.function, example)
+        saved = object_code(text, effort), words, effort is Effort.FULL
+        self._load(*saved)
+        with suppress(OSError):  # The checksum tells a file that was written only in part.
+            self.path.parent.mkdir(exist_ok=True)
+            self.path.write_bytes(zlib.compress(marshal.dumps((self.version, *saved)), 1))
+
+    def _load(self, code: bytes, words: list[Word], is_optimised: bool) -> None:
+        self.codes.append(MachineCode(code))
+        self.run, self.words = self.codes[-1].run, words
+        self.seconds_left = np.inf if is_optimised else _SECONDS_BEFORE_OPTIMISING
+
+
+_compiled: dict[FunctionType, _Compiled] = {}
+
+
+class Routine:
+    """A method as machine code. It takes whole numbers and returns one.
+
+    Objects of one class must be alike but for `size` and for the lengths of the arrays that are
+    only indexed. One thread may use a routine at a time.
+    """
+
+    def __init__(self, method: Callable[..., int], size: int) -> None:
+        assert isinstance(method, MethodType)
+        function, self.owner = method.__func__, method.__self__
+        assert isinstance(function, FunctionType)
+        if function not in _compiled:
+            _compiled[function] = _Compiled(function, self.owner)
+        self.compiled, count = _compiled[function], function.__code__.co_argcount - 1
+        words = (read_word(self.owner, word) for word in self.compiled.words)
+        self.table = np.array([*[0] * count, size, *words])
+        self.arguments, self.address = self.table[:count], self.table.ctypes.data
+
+    def __call__(self, *arguments: int) -> int:
+        compiled, began = self.compiled, time.perf_counter()
+        self.arguments[:] = arguments
+        compiled.run(self.address, None)
+        compiled.seconds_left -= time.perf_counter() - began
+        if compiled.seconds_left < 0:
+            compiled.seconds_left = np.inf
+            compiled.compile(self.owner, Effort.FULL)
+        return self.table.item(0)
