@@ -29,7 +29,7 @@ def test_fragile_models_need_no_start(model):
 
 
 def test_an_error_at_some_row_is_reported_with_its_line():
-    with pytest.raises(ValueError, match=r"failed at line .* math domain error"):
+    with pytest.raises(ValueError, match=r"failed at line .* expected a positive input"):
         ds.fit(lambda x, a: [a * math.log(v) for v in x], np.arange(999.0)[::-1], np.ones(999))
 
 
