@@ -13,7 +13,7 @@ from downslope.api.fit import Fit
 from downslope.api.problem import Problem
 from downslope.api.study_runs import StepGraphs, StudyRun, StudyRunner
 from downslope.methods.sgd.rules import Descent
-from downslope.methods.sgd.schedules import LearningRate, Schedule
+from downslope.methods.sgd.schedules import LearningRate, RateSchedule
 from downslope.methods.sgd.stops import Plateau
 from downslope.problem.names import unknown
 from downslope.results.comparison import Comparison, Setting, short_names
@@ -149,7 +149,7 @@ def _changed(
 
 def _with_rate(old: LearningRate, rate: float, multiply: bool = False) -> LearningRate:
     """Return a learning rate like `old`, be that a number or a schedule, at another level."""
-    if isinstance(old, Schedule):
+    if isinstance(old, RateSchedule):
         return replace(old, rate=_with_rate(old.rate, rate, multiply))
     if not callable(old):
         return old * rate if multiply else rate

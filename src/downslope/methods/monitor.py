@@ -28,6 +28,7 @@ class Monitor:
         max_steps: The budget, or None for no limit.
         patience: If not zero, so many steps on all rows with little gain are a plateau.
         is_watched: Whether a callback wants to see every step as it is taken.
+        is_reported: Whether there is a callback or a display of progress.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Monitor:
         self.max_steps, self.patience = max_steps, patience
         self.steps = 0
         self.is_watched = run.on_epoch is not None
+        self.is_reported = self.is_watched or run.on_progress is not None
         self._recorder = HistoryRecorder(objective.parameters.size)
         self._epoch, self._gradient_norm = 0.0, math.nan  # Of the latest step.
         self._recent_losses: list[float] = []
@@ -84,7 +86,7 @@ class Monitor:
         before, self.steps = self.steps, int(log.item(-1, STEP))
         self._epoch, self._gradient_norm = log.item(-1, EPOCH), log.item(-1, GRADIENT_NORM)
         self._recorder.extend(log)
-        if not (self.patience or self.is_watched or self.run.on_progress):
+        if not (self.patience or self.is_reported):
             return Ending.RUNNING
         if log.item(0, STEP) == before:
             self._recent_losses.clear()
@@ -146,7 +148,7 @@ class Monitor:
     def _judge(
         self, theta: LazyTheta, loss: float, losses: Iterable[float], on_all_rows: bool
     ) -> Ending:
-        if (self.is_watched or self.run.on_progress) and self.report(
+        if self.is_reported and self.report(
             loss,
             lambda: self.snapshot(_computed(theta)),
             lambda: self.history(_computed(theta), loss),

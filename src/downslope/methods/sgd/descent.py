@@ -162,6 +162,9 @@ class DescentLoop(Looping):
         log.count_rows(start, cursor.position, order, first)
 
     def _report(self, ends_epoch: bool) -> Ending:
+        if not self.monitor.is_reported:
+            return Ending.RUNNING
+
         def snapshot() -> Solution:
             loss = self.objective.value(theta := self.theta)
             return self._finish(Ending.RUNNING, theta, loss, self._history(loss))

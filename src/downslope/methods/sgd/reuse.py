@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Hashable
 from functools import lru_cache
 
-from downslope.methods.sgd.schedules import Schedule
+from downslope.methods.sgd.schedules import RateSchedule
 from downslope.methods.sgd.step import Rule, StepGraph
 from downslope.methods.sgd.stops import Box
 from downslope.problem.objective import Objective
@@ -44,7 +44,7 @@ def _graphs_for(key: Hashable, records: bool) -> list[StepGraph]:
 def _identity(rule: Rule, objective: Objective) -> Hashable | None:
     """Return all that the graph depends on, or None if a user's own code hides that."""
     rate, penalty = rule.learning_rate, objective.penalty
-    is_schedule = isinstance(rate, Schedule) and not any(map(callable, vars(rate).values()))
+    is_schedule = isinstance(rate, RateSchedule) and not any(map(callable, vars(rate).values()))
     if not _is_ours(rule) or (callable(rate) and not (is_schedule and _is_ours(rate))):
         return None
     if objective.parameters.is_bounded or penalty.own_slopes or objective.calls_python:

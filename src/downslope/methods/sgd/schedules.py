@@ -11,7 +11,9 @@ type LearningRate = float | Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
-class Schedule:
+class RateSchedule:
+    """The base of the ready-made schedules, whose numbers must all be positive."""
+
     def __post_init__(self) -> None:
         for each in fields(self):
             value = getattr(self, each.name)
@@ -22,7 +24,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class InversePower(Schedule):
+class InversePower(RateSchedule):
     """rate / (1 + step/scale)^power."""
 
     rate: float
@@ -34,7 +36,7 @@ class InversePower(Schedule):
 
 
 @dataclass(frozen=True)
-class Exponential(Schedule):
+class Exponential(RateSchedule):
     """rate · factor^(step/every): a smooth decay by `factor` in `every` steps."""
 
     rate: float
@@ -46,7 +48,7 @@ class Exponential(Schedule):
 
 
 @dataclass(frozen=True)
-class StepDecay(Schedule):
+class StepDecay(RateSchedule):
     """rate · factor^⌊step/every⌋: a drop by `factor` after each `every` steps."""
 
     rate: float
@@ -58,7 +60,7 @@ class StepDecay(Schedule):
 
 
 @dataclass(frozen=True)
-class Cosine(Schedule):
+class Cosine(RateSchedule):
     """Half a cosine from `rate` down to `final` in `steps` steps (Loshchilov and Hutter, 2017)."""
 
     rate: float
@@ -71,7 +73,7 @@ class Cosine(Schedule):
 
 
 @dataclass(frozen=True)
-class WarmUp(Schedule):
+class WarmUp(RateSchedule):
     """A linear rise over the first `steps` steps to `rate`, a number or another schedule."""
 
     rate: LearningRate
