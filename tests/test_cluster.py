@@ -109,7 +109,7 @@ def test_an_index_that_only_the_last_partition_reaches():
 
 
 def test_batches_too_large_to_gather_stay_on_the_workers(monkeypatch):
-    monkeypatch.setattr("downslope.problem.partitions.MOST_GATHERED_BYTES", 50_000)
+    monkeypatch.setattr("downslope.problem.partitions.MAX_GATHERED_BYTES", 50_000)
     t, y = sorted_decay()
     assert_same_fit(ds.fit(decay, da.from_array(t, (UNEVEN,)), y), ds.fit(decay, t, y))
 
@@ -150,7 +150,7 @@ def made_on_workers(rows):
 
 
 def test_the_client_holds_no_more_for_more_rows(client, monkeypatch):
-    monkeypatch.setattr("downslope.problem.partitions.MOST_GATHERED_BYTES", 1 << 20)
+    monkeypatch.setattr("downslope.problem.partitions.MAX_GATHERED_BYTES", 1 << 20)
     ds.fit(curve(), *made_on_workers(1_000_000))
     tracemalloc.start()
     fit = ds.fit(curve(), *made_on_workers(10_000_000))

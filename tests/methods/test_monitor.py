@@ -59,7 +59,7 @@ def test_one_budget_and_one_history_span_attempts():
     finish(monitor, Ending.STALLED, np.ones(2), 1.0)
     monitor.extend(log_of([1, 2, 3]))
     assert (monitor.steps, monitor.steps_left) == (3, 2)
-    steps = finish(monitor, Ending.PLATEAU, BEST, 0.125).trail
+    steps = finish(monitor, Ending.PLATEAU, BEST, 0.125).history
     assert_array_equal(steps.step, [0, 1, 2, 3])
     assert_array_equal(steps.loss, [9, 8, 1 / 3, 0.125])
     assert_array_equal(steps.gradient_norm, [7, 6, 5, 5])

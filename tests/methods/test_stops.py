@@ -1,4 +1,4 @@
-"""Stop rules, against a plain NumPy loop's step counts; and runs that go on from a bookmark."""
+"""Stop rules, against a plain NumPy loop's step counts; and runs that go on from a resume state."""
 
 from dataclasses import replace
 
@@ -159,6 +159,6 @@ def test_a_bookmark_goes_on_to_the_same_bits(first, sampling, keywords):
     run = Run(seed=3, errors=False)
     whole, part = descend(300, run), descend(first, run)
     if part.status == "budget":
-        part = descend(300 - first, replace(run, seed=0, bookmark=part.bookmark))
+        part = descend(300 - first, replace(run, seed=0, resume_state=part.resume_state))
     assert (part.status, part.steps) == (whole.status, whole.steps)
     assert_array_equal(part.theta, whole.theta)

@@ -104,7 +104,7 @@ def test_a_loaded_fit_is_the_same(model, data, keywords, path):
     for name in ("params", "stderr", "covariance", "loss", "status", "rows", "classes", "levels"):
         np.testing.assert_equal(getattr(loaded, name), getattr(fit, name))
     np.testing.assert_equal(loaded.predict(data), fit.predict(data))
-    if fit.result.solution.trail is not None:
+    if fit.result.solution.history is not None:
         np.testing.assert_equal(vars(loaded.history), vars(fit.history))
     if fit.result.uncertainty.kind:
         np.testing.assert_equal(loaded.interval(data), fit.interval(data))

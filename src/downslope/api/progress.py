@@ -10,7 +10,7 @@ import numpy as np
 lazy from rich import progress as rich_progress
 lazy from rich.console import Console
 
-from downslope.methods.solution import Method, Progress, Trail
+from downslope.methods.solution import FlatHistory, Method, Progress
 from downslope.problem.parameters import Parameters
 from downslope.results.text_tables import aligned
 
@@ -53,7 +53,7 @@ class Bar:
         self._bar.start()
         self._bar.refresh()
 
-    def close(self, trail: Trail | None) -> None:
+    def close(self, history: FlatHistory | None) -> None:
         if self._bar is not None:
             self._bar.stop()
 
@@ -94,32 +94,32 @@ class StepTable:
 
     def show(self, progress: Progress) -> None:
         if time.perf_counter() >= self._due:
-            self._print(progress.trail(), is_final=False)
+            self._print(progress.history(), is_final=False)
             self._due = time.perf_counter() + _REFRESH
 
-    def close(self, trail: Trail | None) -> None:
-        if trail is not None:
-            self._print(trail, is_final=True)
+    def close(self, history: FlatHistory | None) -> None:
+        if history is not None:
+            self._print(history, is_final=True)
 
-    def _print(self, trail: Trail, is_final: bool) -> None:
+    def _print(self, history: FlatHistory, is_final: bool) -> None:
         columns = [
-            ("epoch", trail.epoch),
-            ("step", trail.step),
-            ("loss", trail.loss),
-            ("gradient norm", trail.gradient_norm),
-            ("step length", trail.step_norm),
+            ("epoch", history.epoch),
+            ("step", history.step),
+            ("loss", history.loss),
+            ("gradient norm", history.gradient_norm),
+            ("step length", history.step_norm),
         ]
         if self._parameters.size <= _FEW_PARAMETERS:
             names = self._parameters.entry_names()
-            columns += zip(names, trail.theta.T, strict=True)
-            if trail.gradient is not None:
-                columns += zip([f"d/d {name}" for name in names], trail.gradient.T, strict=True)
-        wanted = trail.step % self._every == 0
+            columns += zip(names, history.theta.T, strict=True)
+            if history.gradient is not None:
+                columns += zip([f"d/d {name}" for name in names], history.gradient.T, strict=True)
+        wanted = history.step % self._every == 0
         wanted[0], wanted[-1] = True, wanted[-1] | is_final
         lines = [[title for title, _ in columns]] if self._shown_step < 0 else []
-        for entry in np.flatnonzero(wanted & (trail.step > self._shown_step)):
-            lines.append([f"{x[entry]:{'d' if x is trail.step else '.6g'}}" for _, x in columns])
-            self._shown_step = trail.step[entry]
+        for entry in np.flatnonzero(wanted & (history.step > self._shown_step)):
+            lines.append([f"{x[entry]:{'d' if x is history.step else '.6g'}}" for _, x in columns])
+            self._shown_step = history.step[entry]
         widths = [max(len(title), _COLUMN_WIDTH) for title, _ in columns]
         for line in aligned(lines, ">  " * len(columns), widths):
             print(line, file=sys.stderr, flush=True)

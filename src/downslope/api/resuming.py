@@ -9,10 +9,11 @@ import numpy as np
 from downslope.api.fit import Fit
 from downslope.api.running import Running
 from downslope.data.threads import reading_with
+from downslope.methods.history import thinned
 from downslope.methods.kmeans.lloyd import Lloyd
 from downslope.methods.kmeans.model import NearestCentre
 from downslope.methods.sgd.rules import Descent
-from downslope.methods.solution import Solution, Trail
+from downslope.methods.solution import FlatHistory, Solution
 from downslope.problem.assemble import Options, assemble
 from downslope.problem.definitions import FormulaModel
 from downslope.problem.objective import Objective
@@ -21,7 +22,7 @@ from downslope.results.result import Result
 
 # Settings of a method that can change while its momenta and averages carry on.
 _FREE = ("learning_rate", "batch_size", "sampling", "epochs", "steps", "stop", "record")
-_MOST_ENTRIES, _MOST_CELLS = 2048, 1 << 20  # Of a thinned history, however often it is resumed.
+_MAX_ENTRIES, _MAX_CELLS = 2048, 1 << 20  # Of a thinned history, however often it is resumed.
 
 
 def resume(
@@ -35,7 +36,10 @@ def resume(
     if not fit.setup:
         raise TypeError("This fit does not know how it was made. Give its params as init instead.")
     setup = dict(fit.setup)
-    if isinstance(fit.result.model.definition, NearestCentre) and not fit.result.solution.bookmark:
+    if (
+        isinstance(fit.result.model.definition, NearestCentre)
+        and not fit.result.solution.resume_state
+    ):
         setup["method"] = Lloyd("init")  # From these centres, and not from new ones.
     setup |= {name: value for name, value in changes.items() if value is not None}
     for name, value in setup.items():
@@ -45,14 +49,16 @@ def resume(
                 f"To resume it, give `{name}` again."
             )
     solution = fit.result.solution
-    bookmark = solution.bookmark if _is_same_rule(setup["method"], fit.setup["method"]) else None
+    resume_state = (
+        solution.resume_state if _is_same_rule(setup["method"], fit.setup["method"]) else None
+    )
     is_unfinished = solution.status == "running" and isinstance(setup["method"], Descent)
-    if bookmark and is_unfinished and budget == (None, None):
-        budget = None, max(bookmark.last_step - bookmark.step, 0)
+    if resume_state and is_unfinished and budget == (None, None):
+        budget = None, max(resume_state.last_step - resume_state.step, 0)
     setup["method"] = _with_budget(setup["method"], *budget)
     with reading_with(watching["threads"]):
         objective = _objective(fit, data, setup)
-    return _Resumed(fit.result, objective, setup, **watching).finish(bookmark)
+    return _Resumed(fit.result, objective, setup, **watching).finish(resume_state)
 
 
 def _is_same_rule(method: Any, earlier: Any) -> bool:
@@ -99,31 +105,34 @@ class _Resumed(Running):
 
     def result(self, solution: Solution) -> Result:
         earlier, result = self.earlier, super().result(solution)
-        if earlier.solution.trail is not None and solution.trail is not None:
+        if earlier.solution.history is not None and solution.history is not None:
             thins = getattr(self.setup["method"], "record", None) is None
-            trail = _joined(earlier.solution.trail, solution.trail, thins)
-            result.solution = replace(solution, trail=trail, steps=int(trail.step[-1]))
+            history = _joined(earlier.solution.history, solution.history, thins)
+            result.solution = replace(solution, history=history, steps=int(history.step[-1]))
         result.passes += earlier.passes
         result.seconds += earlier.seconds
         return result
 
 
-def _joined(first: Trail, second: Trail, thins: bool) -> Trail:
+def _joined(first: FlatHistory, second: FlatHistory, thins: bool) -> FlatHistory:
     """The second starts where the first ends, though it may count its steps from zero."""
     second = replace(
         second,
         step=second.step + (first.step[-1] - second.step[0]),
         epoch=second.epoch + (first.epoch[-1] - second.epoch[0]),
     )
-    count = len(first.step) + len(second.step) - 1
-    room = max(min(_MOST_ENTRIES, _MOST_CELLS // max(first.theta.shape[1], 1)), 2)
-    kept = np.linspace(0, count - 1, min(count, room) if thins else count).round().astype(int)
+    steps = np.concatenate([first.step, second.step[1:]])
+    room = max(min(_MAX_ENTRIES, _MAX_CELLS // max(first.theta.shape[1], 1)), 2)
+    kept, stride = np.ones(len(steps), bool), 1
+    while thins and kept.sum() > room:
+        kept = thinned(steps, stride := 2 * stride)
+        kept[-1] = True
     joined: dict[str, Any] = {}
-    for each in fields(Trail):
+    for each in fields(FlatHistory):
         before, after = getattr(first, each.name), getattr(second, each.name)
         if each.name == "row_counts":
             is_same_data = before is not None and np.shape(before) == np.shape(after)
             joined[each.name] = before + after if is_same_data else after
         elif before is not None and after is not None:
             joined[each.name] = np.concatenate([before, after[1:]])[kept]
-    return Trail(**joined)
+    return FlatHistory(**joined)

@@ -18,7 +18,7 @@ from downslope.data.threads import checked_threads
 from downslope.methods.finish import finish
 from downslope.methods.monitor import Monitor
 from downslope.methods.sgd.step import with_schedule_called
-from downslope.methods.solution import Bookmark, Progress, Run, Solution
+from downslope.methods.solution import Progress, ResumeState, Run, Solution
 from downslope.methods.termination import Ending
 from downslope.problem.blas import one_blas_thread
 from downslope.problem.names import unknown
@@ -28,7 +28,7 @@ from downslope.problem.verification import corrected
 from downslope.results.result import Result
 from downslope.results.summary import headline
 
-_MOST_UNTHREADED = 12  # Parameters. BLAS starts no threads for matrices this small.
+_MAX_UNTHREADED = 12  # Parameters. BLAS starts no threads for matrices this small.
 
 
 class Running:
@@ -55,11 +55,11 @@ class Running:
         self.checkpoints = None if checkpoint is None else Checkpoints(checkpoint)
         self.began = time.perf_counter()
 
-    def finish(self, bookmark: Bookmark | None = None) -> Fit:
-        solution = self._solve(bookmark)
+    def finish(self, resume_state: ResumeState | None = None) -> Fit:
+        solution = self._solve(resume_state)
         while self._corrects_a_trace(solution):
             self.display = display_for(self.progress, self.objective.parameters)
-            solution = self._solve(bookmark)
+            solution = self._solve(resume_state)
         model, rows = self.objective.model, self.objective.rows
         if model.untraced is not None:
             self.objective.model = with_recorded_call(model, rows, solution.theta)
@@ -86,7 +86,7 @@ class Running:
             return True
         return False
 
-    def _solve(self, bookmark: Bookmark | None) -> Solution:
+    def _solve(self, resume_state: ResumeState | None) -> Solution:
         method, errors = self.method, self.setup["errors"]
         if isinstance(self.display, StepTable):
             method = self.display.recording(method)
@@ -95,21 +95,21 @@ class Running:
             sandwich=errors == "sandwich",
             on_progress=self._on_progress if self.display or self.checkpoints else None,
             on_epoch=self._on_epoch if self.callback or self.checkpoints else None,
-            bookmark=bookmark,
+            resume_state=resume_state,
             errors=errors is not None,
         )
         if not self.objective.parameters.size:
             monitor, theta = Monitor(self.objective, run, "none"), np.empty(0)
             return finish(monitor, Ending.ALL_FIXED, theta, self.objective.value(theta))
-        trail = None
+        history = None
         try:
-            is_tiny = self.objective.parameters.size <= _MOST_UNTHREADED
+            is_tiny = self.objective.parameters.size <= _MAX_UNTHREADED
             with nullcontext() if is_tiny else one_blas_thread():
                 solution = method.minimise(self.objective, run)
-            trail = solution.trail
+            history = solution.history
         finally:
             if self.display:
-                self.display.close(trail)
+                self.display.close(history)
         if errors is None:
             solution.no_errors = "none were asked for"
         return solution

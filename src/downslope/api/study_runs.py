@@ -17,7 +17,7 @@ from downslope.methods.sgd.reuse import step_graph
 from downslope.methods.sgd.rules import Descent
 from downslope.methods.sgd.short_runs import DOUBTFUL, RunOutcome, ShortRuns, is_short_run
 from downslope.methods.sgd.step import StepGraph
-from downslope.methods.solution import Progress, Run, Solution, Trail
+from downslope.methods.solution import FlatHistory, Progress, Run, Solution
 from downslope.problem.objective import Objective
 
 _SLOW_SECONDS = 0.002  # Quicker fits are mostly Python, and threads would only queue for its lock.
@@ -147,4 +147,4 @@ class StudyRunner:
 
 
 def _progress(done: float, latest: Solution) -> Progress:
-    return Progress(done, latest.loss, lambda: latest, lambda: cast(Trail, latest.trail))
+    return Progress(done, latest.loss, lambda: latest, lambda: cast(FlatHistory, latest.history))

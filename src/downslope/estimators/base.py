@@ -32,7 +32,7 @@ from downslope.methods.auto import Auto
 from downslope.methods.sgd.local_steps import LocalSteps
 from downslope.methods.sgd.rules import Descent
 from downslope.methods.sgd.stops import Plateau
-from downslope.methods.solution import Bookmark
+from downslope.methods.solution import ResumeState
 from downslope.problem.objective import Objective
 from downslope.problem.partitions import aligned, each_block, in_memory, is_dask
 from downslope.problem.reading import MissingValueError, Reading
@@ -173,9 +173,9 @@ class Estimator(BaseEstimator):
         """A stop rule's rows, in the form that the training rows are fitted in."""
         return X, y
 
-    def _run_one_epoch(self, objective: Objective, bookmark: Bookmark | None) -> Fit:
+    def _run_one_epoch(self, objective: Objective, resume_state: ResumeState | None) -> Fit:
         """Go on with a hand-set method: its momenta and its schedule carry over."""
-        return self._finish(objective, self._one_epoch(), None, bookmark)
+        return self._finish(objective, self._one_epoch(), None, resume_state)
 
     def _one_epoch(self) -> Descent:
         is_local = isinstance(self.method, LocalSteps)

@@ -20,7 +20,7 @@ from downslope.methods.kmeans.coreset import Coreset
 from downslope.methods.kmeans.lloyd import Lloyd
 from downslope.methods.kmeans.model import ARRAY, CENTRES
 from downslope.methods.kmeans.solve import Assignment, few_points_note
-from downslope.methods.solution import Bookmark
+from downslope.methods.solution import ResumeState
 from downslope.problem.engines import Engine
 from downslope.problem.objective import Objective
 from downslope.problem.partitions import is_dask
@@ -103,7 +103,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         self.labels_, self.inertia_ = found.labels, float(fit.loss * total)
         self._weights = found.shares * total
         self._stream: Coreset | None = None
-        self._bookmark: Bookmark | None = None
+        self._resume_state: ResumeState | None = None
         if is_dask(X):  # The labels stay beside the rows, and hold on to none of them.
             self.labels_ = cast(Any, self.predict(given)).persist()
         elif dtype != X.dtype:  # Rounding has moved the centres.
@@ -123,8 +123,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         X = one_entry_each(self._read_rows(X))
         weights = read_weights(sample_weight, X)
         if self._is_hand_set:
-            fit = self._run_one_epoch(_objective(X, centres, weights), self._bookmark)
-            moved, self._bookmark = fit.params[CENTRES], fit.result.solution.bookmark
+            fit = self._run_one_epoch(_objective(X, centres, weights), self._resume_state)
+            moved, self._resume_state = fit.params[CENTRES], fit.result.solution.resume_state
         else:
             stream = self._stream or Coreset.starting_at(centres, self._weights, self._seed())
             self._stream = stream.after(X, weights, _objective)

@@ -25,10 +25,11 @@ from downslope.estimators.blocks import as_labels, lazy_on_dask, looked_up
 from downslope.graph.nodes import column, variable
 from downslope.graph.operations import expit
 from downslope.graph.tracer import Traced
+from downslope.methods.finish import centre_classes
 from downslope.methods.online.chunk import PenalisedLoss
 from downslope.methods.online.solve import OnlineNewton
 from downslope.methods.plan import CHEAP_NONSMOOTH_HESSIAN
-from downslope.methods.solution import Bookmark
+from downslope.methods.solution import ResumeState
 from downslope.problem import losses
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.moments import MAX_VALUES_IN_NUMPY, Moments, constant_columns
@@ -40,7 +41,7 @@ from downslope.problem.structure import structure_of
 # size, and keeps those of separable classes under ten or so.
 _WEAK_ALPHA = 1e-4
 _MANY_COLUMNS = 5000  # Among so many, one that is mostly zeros is rare; among fewer, it takes more.
-_FEWEST_COLUMNS_TO_NARROW = 1 << 21  # On fewer, empty ones cost less than compiling anew does.
+_MIN_COLUMNS_TO_NARROW = 1 << 21  # On fewer, empty ones cost less than compiling anew does.
 _REGRESSION_LOSSES = {
     "squared": lambda _: losses.Squared(),
     "squared_error": lambda _: losses.Squared(),
@@ -92,7 +93,7 @@ class _Linear(Estimator):
     coef_: np.ndarray
     intercept_: Any
     _stream: OnlineNewton | None
-    _bookmark: Bookmark | None
+    _resume_state: ResumeState | None
     _scale: Any  # Of the columns, for the default penalty; a hand-set stream keeps its first.
     _outputs: tuple[int, ...]  # The shape of one row's scores.
 
@@ -115,32 +116,33 @@ class _Linear(Estimator):
     ) -> None:
         goal, is_hand_set = self._goal(loss), self._is_hand_set
         if first:
-            self._stream, self._bookmark, self._scale, self.n_iter_ = None, None, None, 0
+            self._stream, self._resume_state, self._scale, self.n_iter_ = None, None, None, 0
             w, b = np.zeros((X.shape[1], *self._outputs)), np.zeros(self._outputs)
         else:
             w, b = (np.require(each, np.float64, ["C", "W"]) for each in self._parameters())
         if is_hand_set or not partial:
             problem = self._problem(X, y, weights, goal, {"w": w, "b": b})
-            used = None if is_hand_set else UsedColumns(X, fewest=_FEWEST_COLUMNS_TO_NARROW)
+            used = None if is_hand_set else UsedColumns(X, fewest=_MIN_COLUMNS_TO_NARROW)
             if self._fits_outputs_apart(X, problem):
                 w, b = self._output_by_output(X, y, weights, goal)
             elif used and used.kept is not None:
                 w[used.kept], b = self._on_columns(used.kept, used.narrow(X), y, weights, goal)
             else:
                 fit = (
-                    self._run_one_epoch(problem.objective, self._bookmark)
+                    self._run_one_epoch(problem.objective, self._resume_state)
                     if partial
                     else self._run(problem.objective)
                 )
                 w, b = fit.params["w"], np.asarray(fit.params["b"])
-                self.n_iter_, self._bookmark = fit.steps, fit.result.solution.bookmark
+                self.n_iter_, self._resume_state = fit.steps, fit.result.solution.resume_state
             if self.fit_intercept and not is_hand_set:  # The intercept takes their share.
                 constant, values = constant_columns(X, weights, problem.objective.rows)
                 b += values @ w[constant]
                 w[constant] = 0
             if isinstance(loss, losses.Softmax) and not is_hand_set:
-                b -= b.mean()  # Only differences between classes matter; these are the least.
-                w -= 0 if goal.l1 else w.mean(1, keepdims=True)
+                b[...] = centre_classes(b, b.size)  # Only differences between classes matter.
+                if not goal.l1:
+                    w[...] = centre_classes(w.T, b.size).T
         if not is_hand_set:
             state = goal, w.reshape(len(w), -1), b.reshape(-1)
             if partial:

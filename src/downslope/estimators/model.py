@@ -127,7 +127,7 @@ class ModelRegressor(Regressor, Estimator):
         objective = assemble(self._definition(init), X, y, options, earlier)
         if partial and is_hand_set:
             fit = self._run_one_epoch(
-                objective, None if first else self.fit_.result.solution.bookmark
+                objective, None if first else self.fit_.result.solution.resume_state
             )
         else:
             fit = self._fit_chunk(objective) if partial else self._run(objective, "auto")

@@ -28,7 +28,7 @@ from downslope.methods.sgd.local_steps import LocalSteps
 from downslope.methods.sgd.rules import Adam
 from downslope.methods.sgd.schedules import InversePower
 from downslope.methods.sgd.stops import Plateau
-from downslope.methods.solution import Bookmark, Method, Progress, Run, Solution
+from downslope.methods.solution import Method, Progress, ResumeState, Run, Solution
 from downslope.problem.objective import Objective
 from downslope.problem.partitions import NEEDS_LOCAL_STEPS, is_dask
 
@@ -42,17 +42,19 @@ _WEAK_ALPHA, _USUAL_ALPHA = 0.01, 1.0
 
 @dataclass
 class _Logged:
-    """A method that goes on from a bookmark, and notes the loss of each epoch."""
+    """A method that goes on from a resume state, and notes the loss of each epoch."""
 
     method: Method
-    bookmark: Bookmark | None
+    resume_state: ResumeState | None
     losses: list[float] = field(default_factory=list)
 
     def minimise(self, objective: Objective, run: Run) -> Solution:
         def note(progress: Progress) -> None:
             self.losses.append(progress.loss)
 
-        return self.method.minimise(objective, replace(run, on_epoch=note, bookmark=self.bookmark))
+        return self.method.minimise(
+            objective, replace(run, on_epoch=note, resume_state=self.resume_state)
+        )
 
 
 class Perceptron(Estimator):
@@ -72,7 +74,7 @@ class Perceptron(Estimator):
     }
     _layers: Layers
     _inputs: Scaling
-    _bookmark: Bookmark | None
+    _resume_state: ResumeState | None
     n_outputs_: int
     loss_curve_: list[float]
 
@@ -127,7 +129,7 @@ class Perceptron(Estimator):
         network = Network(self.activation)
         sizes = typical_sizes([X.shape[1], *self._hidden_widths(), self.n_outputs_], inputs)
         if first:
-            self.loss_curve_, self.t_, self._rows_seen, self._bookmark = [], 0, 0, None
+            self.loss_curve_, self.t_, self._rows_seen, self._resume_state = [], 0, 0, None
         layers = random_layers(sizes, seed) if first else self._layers
         if [x.shape for x in layers.values()] != [x.shape for x in sizes.values()]:
             raise ValueError("hidden_layer_sizes cannot change while a network goes on learning.")
@@ -148,13 +150,15 @@ class Perceptron(Estimator):
         elif first:
             self.alpha_ = _USUAL_ALPHA if rows > _MAX_ROWS else _WEAK_ALPHA
 
-        logged = _Logged(method, self._bookmark if partial else None)
+        logged = _Logged(method, self._resume_state if partial else None)
         problem = examples.problem(network, layers, self.alpha_ / rows)
         fit = problem.fit(logged, seed=seed, errors=None, progress=False)
         self._inputs, self._rows_seen = inputs, rows
         self._layers = {name: fit.params[name].astype(dtype) for name in layers}
         # After the default method, a stream goes on at the rate of a run that is as far along.
-        self._bookmark = fit.result.solution.bookmark or Bookmark(seed, 0, fit.steps, {}, 1)
+        self._resume_state = fit.result.solution.resume_state or ResumeState(
+            seed, 0, fit.steps, {}, 1
+        )
         self.loss_ = fit.loss / examples.loss_factor
         self.loss_curve_ += [loss / examples.loss_factor for loss in logged.losses]
         self.n_iter_, self.n_layers_ = len(logged.losses), len(layers) // 2 + 1

@@ -9,7 +9,7 @@ import numpy as np
 _EPSILON = float(np.finfo(np.float64).eps)
 DEFAULT_STEP = _EPSILON ** (1 / 3)  # Balances rounding against the error of a central difference.
 _GOOD_ENOUGH = 300  # Times the error that a well-scaled function has.
-_MOST_TRIES = 6
+_MAX_TRIES = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +97,7 @@ def _slope(
     size = _largest(centre)
     best, least_error = np.zeros_like(centre), np.inf
     usual_error = epsilon ** (2 / 3)
-    for _ in range(_MOST_TRIES):
+    for _ in range(_MAX_TRIES):
         step = min(step, max(high - at, at - low) / 2)
         inward = step if high - at > at - low else -step
         fits = low <= at - step and at + step <= high

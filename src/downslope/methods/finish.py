@@ -12,7 +12,7 @@ from downslope.methods.information import (
     information_at,
 )
 from downslope.methods.monitor import Monitor
-from downslope.methods.solution import Information, Solution, Trail
+from downslope.methods.solution import FlatHistory, Information, Solution
 from downslope.methods.termination import Ending
 from downslope.problem.losses import Softmax
 from downslope.problem.objective import Objective
@@ -36,7 +36,7 @@ def finish(
     no_errors: str = "",
     notes: Sequence[str] = (),
     first_order: bool = False,
-    history: Trail | None = None,
+    history: FlatHistory | None = None,
     names: Sequence[str] = (),
     **details: object,
 ) -> Solution:

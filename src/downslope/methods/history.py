@@ -6,7 +6,7 @@ parameters, and then the gradient if the solver records one.
 
 import numpy as np
 
-from downslope.methods.solution import Trail
+from downslope.methods.solution import FlatHistory
 
 STEP, EPOCH, LOSS, GRADIENT_NORM, STEP_NORM, THETA = range(6)
 _MAX_VALUES = 1 << 19  # Of parameters, over all entries.
@@ -66,7 +66,7 @@ class HistoryRecorder:
 
     def ending_at(
         self, step: int, epoch: float, loss: float, theta: np.ndarray, gradient_norm: float
-    ) -> Trail:
+    ) -> FlatHistory:
         """Return the history with this point last, in place of any entry for the same step."""
         end = THETA + self._size
         if step == self._last_step:
@@ -75,7 +75,7 @@ class HistoryRecorder:
         else:
             log = _stacked([*self._blocks, self._row(step, epoch, loss, theta, gradient_norm)])
         columns = log.T
-        return Trail(
+        return FlatHistory(
             columns[STEP].astype(np.int64),
             columns[EPOCH],
             columns[LOSS],

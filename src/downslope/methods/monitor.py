@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from downslope.methods.history import EPOCH, GRADIENT_NORM, LOSS, STEP, THETA, HistoryRecorder
-from downslope.methods.solution import Progress, Run, Solution, Trail
+from downslope.methods.solution import FlatHistory, Progress, Run, Solution
 from downslope.methods.termination import Ending
 from downslope.problem.objective import Objective
 
@@ -111,7 +111,7 @@ class Monitor:
         self,
         loss: float,
         snapshot: Callable[[], Solution],
-        history: Callable[[], Trail],
+        history: Callable[[], FlatHistory],
         *,
         ends_epoch: bool,
         done: float | None = None,
@@ -124,7 +124,7 @@ class Monitor:
             return Ending.CALLBACK
         return Ending.RUNNING
 
-    def history(self, theta: np.ndarray, loss: float) -> Trail:
+    def history(self, theta: np.ndarray, loss: float) -> FlatHistory:
         """Return the steps so far, with this point as the last."""
         return self._recorder.ending_at(self.steps, self._epoch, loss, theta, self._gradient_norm)
 

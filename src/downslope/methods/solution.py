@@ -12,7 +12,7 @@ Status = Literal["converged", "stopped", "budget", "unbounded", "running", "dive
 
 
 @dataclass
-class Trail:
+class FlatHistory:
     """Recorded steps. Entry 0 is the start. The loss and gradient are those of the step's batch."""
 
     step: np.ndarray
@@ -52,7 +52,7 @@ class Information:
 
 
 @dataclass
-class Bookmark:
+class ResumeState:
     """All that a hand-set run needs to go on to the same bits."""
 
     seed: int
@@ -72,10 +72,10 @@ class Solution:
     verdict: str  # Why it ended, in plain words.
     method: str  # What ran.
     steps: int = 0
-    trail: Trail | None = None
+    history: FlatHistory | None = None
     information: Information | None = None
     no_errors: str = ""  # Why there is no information.
-    bookmark: Bookmark | None = None
+    resume_state: ResumeState | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -85,7 +85,7 @@ class Progress(NamedTuple):
     done: float | None  # The share of the budget, if there is one.
     loss: float  # A recent batch's.
     snapshot: Callable[[], Solution]  # Costs a pass over the rows.
-    trail: Callable[[], Trail]
+    history: Callable[[], FlatHistory]
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Run:
     sandwich: bool = False
     on_progress: Callable[[Progress], None] | None = None
     on_epoch: Callable[[Progress], Any] | None = None  # A true result ends the fit.
-    bookmark: Bookmark | None = None
+    resume_state: ResumeState | None = None
     errors: bool = True  # Whether to keep the sums for standard errors.
 
 

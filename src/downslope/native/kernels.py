@@ -13,7 +13,7 @@ from downslope.native.drivers import FoldDriver, LoopDriver, Slot, output_name
 from downslope.native.jit import MachineCode, object_code
 from downslope.native.memory import LINE, ColumnLayout
 
-_MOST_PROGRAMS = 32  # Each holds about a megabyte. One fit needs a dozen at most.
+_MAX_PROGRAMS = 32  # Each holds about a megabyte. One fit needs a dozen at most.
 
 
 class _Compiled:
@@ -30,7 +30,7 @@ class _Compiled:
 
 
 # Nodes are interned with their constants, so equal programs are the same computation.
-@lru_cache(_MOST_PROGRAMS)
+@lru_cache(_MAX_PROGRAMS)
 def _compile(
     program: Fold | Loop, layouts: tuple[tuple[str, ColumnLayout], ...], *variant: bool
 ) -> _Compiled:

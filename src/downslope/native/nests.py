@@ -14,7 +14,7 @@ from downslope.native.plan import Plan, is_literal, lane_stride
 from downslope.native.schedule import ROW, Entry, Statement
 
 _BYTES_AHEAD = 4096  # A long body leaves the processor no room to ask for the next rows itself.
-_MOST_WRITTEN_OUT = 4  # Shorter loops are written out in full.
+_MAX_WRITTEN_OUT = 4  # Shorter loops are written out in full.
 
 
 class Tile(NamedTuple):
@@ -164,7 +164,7 @@ class NestWriter:
 
     def fixed_strips(self, extent: int, block: int, width: int) -> Iterator[list[Place]]:
         end = extent - extent % block
-        written_out = _MOST_WRITTEN_OUT if self.plan.is_light and block == width else 1
+        written_out = _MAX_WRITTEN_OUT if self.plan.is_light and block == width else 1
         if end <= written_out * block:
             for first in range(0, end, block):
                 yield [Place(first + shift) for shift in range(0, block, width)]

@@ -18,7 +18,7 @@ _SUM_ACROSS_LANES = 8.0
 _TYPICAL_EXTENT = 64  # Of rows in a tile, and of entries in a sparse row.
 _LARGEST_UNROLLED_BODY = 12
 _LARGEST_DOUBLED_BODY = 120  # In a longer one, masks are a small part and compiling is not.
-_CHAINS, _MOST_LANES = 4, 32  # More chains gain nothing, and more lanes exceed a usual batch.
+_CHAINS, _MAX_LANES = 4, 32  # More chains gain nothing, and more lanes exceed a usual batch.
 _FIRST_CACHE, _SECOND_CACHE = 40_000, 600_000  # Bytes of them that a tile can count on.
 
 
@@ -126,7 +126,7 @@ class Planner:
 
     def interleaved(self, width: int, extent: int) -> int:
         """A vector of several registers, whose chains of dependencies fill each other's gaps."""
-        return max(width, math.gcd(extent or self.memory.tile, min(_CHAINS * width, _MOST_LANES)))
+        return max(width, math.gcd(extent or self.memory.tile, min(_CHAINS * width, _MAX_LANES)))
 
     def allocate(self, target: Entry, lane: int | None) -> None:
         node = target.node

@@ -9,7 +9,7 @@ from downslope.native.nests import Tile, data_row, sparse_span
 from downslope.native.plan import Plan
 
 _ROWS_AHEAD = 16
-_MOST_LINES = 32  # Of one row: by then the processor has seen where it is going.
+_MAX_LINES = 32  # Of one row: by then the processor has seen where it is going.
 _LARGEST_CACHED_TABLE = 1 << 16  # Entries.
 
 
@@ -50,7 +50,7 @@ class Prefetcher:
     def dense(self, node: Node, buffer: Buffer, position: Value) -> None:
         is_one_piece = all(isinstance(x, int) for x in buffer.strides) and buffer.row_stride != 1
         per_line = 8 * LINE // BITS[buffer.element]
-        size = min(math.prod(node.shape) if is_one_piece else 1, _MOST_LINES * per_line)
+        size = min(math.prod(node.shape) if is_one_piece else 1, _MAX_LINES * per_line)
         for offset in sorted({*range(0, size, per_line), size - 1}):
             self.touch(buffer, self.row(position) * buffer.row_stride + offset)
 

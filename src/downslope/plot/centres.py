@@ -57,11 +57,11 @@ def clusters(
         x, y = places[nearest == cluster].T
         style.dots(ax, x, y, **look)
     for position, (label, result) in enumerate(shown):
-        layout, trail = result.model.parameters, result.solution.trail
+        layout, record = result.model.parameters, result.solution.history
         ends = layout.named(result.solution.theta)[name]
         numbers = np.arange(len(ends))
-        if trail is not None:
-            routes = project(layout.named(trail.theta)[name], numbers)
+        if record is not None:
+            routes = project(layout.named(record.theta)[name], numbers)
             thickness = 1 if len(routes) < 100 else 0.3
             dashes = style.line_style(position)["linestyle"]
             ax.plot(*routes.transpose(2, 0, 1), color="black", lw=thickness, linestyle=dashes)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from downslope.methods.solution import Trail
+from downslope.methods.solution import FlatHistory
 from downslope.plot import style
 from downslope.plot.style import Axes
 from downslope.plot.subjects import (
@@ -14,9 +14,9 @@ from downslope.plot.subjects import (
     Values,
     entries_named,
     entry_names,
+    history_of,
     named_results,
     point_near,
-    trail_of,
 )
 from downslope.problem.names import unknown
 
@@ -53,13 +53,13 @@ def history(
     shown = named_results(fits, labels)
     lines, note = [], ""
     for each in fits:
-        trail = trail_of(each.result)
+        record = history_of(each.result)
         if show == "full_loss":
-            kept, values, note = _full_losses(each, trail)
-            lines.append((_clock(trail, against)[kept], values))
+            kept, values, note = _full_losses(each, record)
+            lines.append((_clock(record, against)[kept], values))
         else:
             first = int(show == "step_norm")  # The start took no step.
-            lines.append((_clock(trail, against)[first:], getattr(trail, show)[first:]))
+            lines.append((_clock(record, against)[first:], getattr(record, show)[first:]))
 
     ax = style.axes_or_new(ax)
     for position, ((name, _), (times, values)) in enumerate(zip(shown, lines, strict=True)):
@@ -79,10 +79,10 @@ def history(
     return _finish(ax, against, _MEASURES[show], note)
 
 
-def _clock(trail: Trail, against: str) -> np.ndarray:
+def _clock(record: FlatHistory, against: str) -> np.ndarray:
     if against not in ("step", "epoch"):
         raise unknown(against, "against", "a measure of time", ["step", "epoch"])
-    return getattr(trail, against)
+    return getattr(record, against)
 
 
 def _finish(ax: Axes, against: str, measure: str, note: str) -> Axes:
@@ -97,18 +97,18 @@ def _local_means(times: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.
     return np.add.reduceat(times, starts) / lengths, np.add.reduceat(values, starts) / lengths
 
 
-def _full_losses(fit: FitLike, trail: Trail) -> tuple[np.ndarray, np.ndarray, str]:
+def _full_losses(fit: FitLike, record: FlatHistory) -> tuple[np.ndarray, np.ndarray, str]:
     """Return some entries, their losses, and a note if those come from a sample."""
     if fit.objective is None:
         raise ValueError('A saved or pickled fit holds no rows, so it can only show="loss".')
-    kept = np.arange(len(trail.step))
+    kept = np.arange(len(record.step))
     if len(kept) > _MAX_EVALUATIONS:
-        first, last = trail.epoch[0], trail.epoch[-1]
+        first, last = record.epoch[0], record.epoch[-1]
         is_few = 5 <= last - first <= _MAX_EVALUATIONS
         marks = np.arange(first, last) if is_few else np.linspace(first, last, _MAX_EVALUATIONS)
-        kept = np.union1d(np.searchsorted(trail.epoch, marks), kept[-1:])
+        kept = np.union1d(np.searchsorted(record.epoch, marks), kept[-1:])
     sample = fit.objective.sample(_MAX_ROWS)
-    losses = np.array([sample.value(theta) for theta in trail.theta[kept]])
+    losses = np.array([sample.value(theta) for theta in record.theta[kept]])
     return kept, losses, style.sample_note(sample.count, fit.objective.count)
 
 
@@ -132,13 +132,13 @@ def parameters(
         chosen = [names] if isinstance(names, str) else list(names)
     ax = style.axes_or_new(ax)
     for position, (label, result) in enumerate(shown):
-        trail = trail_of(result)
+        record = history_of(result)
         for number, (name, entry) in enumerate(entries_named(result.model, chosen).items()):
             look = style.line_style(position) | {"color": style.colour(number)}
             look["label"] = style.entry(f"{name}: {label}" if others else name)
-            values = trail.theta[:, entry]
+            values = record.theta[:, entry]
             ax.plot(
-                _clock(trail, against), np.where(abs(values) < _LARGEST, values, np.nan), **look
+                _clock(record, against), np.where(abs(values) < _LARGEST, values, np.nan), **look
             )
     if truth is not None:
         point = point_near(fit.result, truth)
@@ -151,7 +151,7 @@ def parameters(
 def row_counts(fit: FitLike, *others: FitLike, ax: Axes = None, labels: Labels = None) -> Axes:
     """Show how often each row was drawn. The method must have had `record="all"`."""
     shown = named_results((fit, *others), labels)
-    tallies = [trail_of(result).row_counts for _, result in shown]
+    tallies = [history_of(result).row_counts for _, result in shown]
     if any(counts is None for counts in tallies):
         raise ValueError('Rows are counted only if the method has record="all".')
     ax, note = style.axes_or_new(ax), ""

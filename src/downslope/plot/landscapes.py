@@ -10,7 +10,7 @@ from downslope.plot import style
 from downslope.plot.contours import Contours, add_scale, draw_path, levels_for, shading
 from downslope.plot.loss_grid import LossGrid
 from downslope.plot.style import Axes
-from downslope.plot.subjects import FitLike, Labels, ProblemLike, Values, named_results, trail_of
+from downslope.plot.subjects import FitLike, Labels, ProblemLike, Values, history_of, named_results
 from downslope.plot.windows import Over, Window
 from downslope.problem.objective import Objective
 from downslope.results.result import Result
@@ -161,7 +161,7 @@ def animation(
         raise TypeError("An animation needs at least one fit.")
     if not isinstance(frames, int | np.integer) or frames < 2:
         raise ValueError(f"frames must be a whole number from 2 up, not {frames!r}.")
-    steps = [trail_of(result).step for _, result in scene.shown]
+    steps = [history_of(result).step for _, result in scene.shown]
     routes = [scene.window.path(result) for _, result in scene.shown]
     ax, drawn = scene.draw_plane(ax)
     clock = ax.set_title("", loc="right", fontsize="medium")

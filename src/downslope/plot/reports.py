@@ -61,7 +61,7 @@ def write_report(fit: FitLike, path: str | os.PathLike[str]) -> None:
 
 
 def _fit_pictures(fit: FitLike) -> Iterator[Picture]:
-    model, trail = fit.result.model, fit.result.solution.trail
+    model, record = fit.result.model, fit.result.solution.history
     if fit.objective is not None:
         seen = Observations.of(fit)
         draw = suitable(seen)
@@ -70,14 +70,14 @@ def _fit_pictures(fit: FitLike) -> Iterator[Picture]:
         if draw in (curve, predicted):
             caption = "The residuals. A pattern in them is something that the model misses."
             yield Picture.of(residuals(fit, data=seen, ax=_axes()), caption)
-    if trail is None:
+    if record is None:
         return
     yield Picture.of(history(fit, ax=_axes()), "The loss during the descent.")
     yield Picture.of(parameters(fit, ax=_axes()), "The parameters during the descent.")
     if fit.objective is not None and _has_landscape(model):
         caption = "The loss over two parameters, and the path from the start (the ring)."
         yield Picture.of(landscape(fit, ax=_axes()), caption)
-    if trail.row_counts is not None:
+    if record.row_counts is not None:
         yield Picture.of(row_counts(fit, ax=_axes()), "How often each row was drawn.")
 
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from downslope.methods.solution import Trail
+from downslope.methods.solution import FlatHistory
 from downslope.problem.model import Model
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
@@ -51,10 +51,10 @@ def named_results(fits: Sequence[FitLike], labels: Labels = None) -> list[tuple[
     return list(zip(labels, results, strict=True))
 
 
-def trail_of(result: Result) -> Trail:
-    if result.solution.trail is None:
+def history_of(result: Result) -> FlatHistory:
+    if result.solution.history is None:
         raise ValueError("This fit has no history to draw.")
-    return result.solution.trail
+    return result.solution.history
 
 
 def point_near(result: Result, values: Values) -> np.ndarray:

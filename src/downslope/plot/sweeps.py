@@ -11,7 +11,7 @@ from downslope.plot import style
 from downslope.plot.contours import add_scale, draw_path, levels_for
 from downslope.plot.landscapes import Scene
 from downslope.plot.style import Axes
-from downslope.plot.subjects import StudyLike, trail_of
+from downslope.plot.subjects import StudyLike, history_of
 from downslope.problem.names import unknown
 from downslope.results.comparison import Comparison, shown
 
@@ -144,7 +144,7 @@ def draw_paths(study: StudyLike, make_axes: Callable[..., Axes], keywords: Any) 
     lines = _selection(list(down.items()), _MAX_PANELS[0])
     shape = len(lines), min(max(map(len, down.values())), _MAX_PANELS[1])
     # One run that ended far uphill would shrink all other paths to dots.
-    downhill = [x for x in results if x.solution.loss <= trail_of(x).loss[0]]
+    downhill = [x for x in results if x.solution.loss <= history_of(x).loss[0]]
     scene = Scene(study.objective, [("", x) for x in downhill or results], 2, **keywords)
     contours, window = scene.contours(), scene.window
     levels = levels_for(contours.loss)

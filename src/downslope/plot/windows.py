@@ -123,15 +123,15 @@ def _centre(
 
 
 def _recorded(result: Result) -> np.ndarray:
-    trail = result.solution.trail
-    return result.solution.theta[None] if trail is None else trail.theta
+    record = result.solution.history
+    return result.solution.theta[None] if record is None else record.theta
 
 
 def _bounded_path(result: Result) -> np.ndarray:
     """Return the points that the window should hold, without those of a divergence."""
-    points, trail = _recorded(result), result.solution.trail
-    if trail is not None and result.solution.status == "diverged":
-        is_bounded = trail.loss <= _MAX_GROWTH * abs(trail.loss[0])
+    points, record = _recorded(result), result.solution.history
+    if record is not None and result.solution.status == "diverged":
+        is_bounded = record.loss <= _MAX_GROWTH * abs(record.loss[0])
         # A recorded loss belongs to the point before its step, so the first wild point is kept.
         points = points[: max(np.logical_and.accumulate(is_bounded).sum(), 1)]
         points = points[(abs(points) < _LARGEST).all(1)]

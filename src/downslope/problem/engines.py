@@ -21,7 +21,7 @@ from downslope.problem.work import chunk_rows, outline
 lazy from downslope.native.jit import can_execute
 lazy from downslope.native.kernels import NativeFold, NativeLoop
 
-_LEAST_CHUNKS = 4  # In a batch, for it to be worth threads.
+_MIN_CHUNKS = 4  # In a batch, for it to be worth threads.
 
 
 @cache
@@ -62,7 +62,7 @@ class Engine:
         if (
             batch_size > CUT
             and not loop.sparse
-            and batch_size >= _LEAST_CHUNKS * chunk_rows(roots, rows)
+            and batch_size >= _MIN_CHUNKS * chunk_rows(roots, rows)
         ):
             return NumPyLoop(loop, {}, add_up=_BatchSums(self, roots, rows, ordered))
         with self.preparing():

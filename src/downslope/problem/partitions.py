@@ -23,7 +23,7 @@ NEEDS_LOCAL_STEPS = (
     "Steps in sequence cannot be spread over Dask partitions. For steps on each partition with "
     "averaging between rounds, use method=ds.LocalSteps(ds.Adam(...))."
 )
-MOST_GATHERED_BYTES = 1 << 26
+MAX_GATHERED_BYTES = 1 << 26
 _KEPT_SAMPLE = 4096  # Rows, which serve every smaller sample without another round.
 _UNCHECKED = {"enforce_metadata": False, "transform_divisions": False, "align_dataframes": False}
 _FAN_IN = 16  # Sums are added in a tree, so that no one process receives them all.
@@ -220,7 +220,7 @@ class Partitions(Rows):
             x.dtype.itemsize * (64 if is_sparse(x) else int(np.prod(x.shape[1:])))
             for x in self.columns.values()
         )
-        return MOST_GATHERED_BYTES // row_bytes
+        return MAX_GATHERED_BYTES // row_bytes
 
     def each(self, function: Callable[[Rows], Any]) -> list[Any]:
         call = shared(function)

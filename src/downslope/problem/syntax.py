@@ -14,9 +14,9 @@ import numpy as np
 from downslope.graph.operations import OPERATIONS
 from downslope.problem.names import unknown
 
-MOST_CHARACTERS = 50_000
-MOST_OPERATORS = 1_000
-MOST_BRACKETS = 50  # Inside one another.
+MAX_CHARACTERS = 50_000
+MAX_OPERATORS = 1_000
+MAX_BRACKETS = 50  # Inside one another.
 
 _WORD = re.compile(
     r"""(?P<text>"[^"]*"|'[^']*')|(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"""
@@ -112,8 +112,8 @@ class Formula(NamedTuple):
 
 @lru_cache(maxsize=64)
 def parse(text: str) -> Formula:
-    if len(text) > MOST_CHARACTERS:
-        raise ValueError(f"The formula is longer than the limit of {MOST_CHARACTERS:,} characters.")
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"The formula is longer than the limit of {MAX_CHARACTERS:,} characters.")
     parser = _Parser()
     plain = " ".join(_WORD.sub(parser.stand_in, text).replace("^", "**").split())
     _check_limits(plain)
@@ -137,10 +137,10 @@ def parse(text: str) -> Formula:
 
 def _check_limits(plain: str) -> None:
     depth = np.cumsum([(each in "([{") - (each in ")]}") for each in plain] or [0])
-    if depth.max() > MOST_BRACKETS:
-        raise ValueError(f"The formula nests brackets deeper than the limit of {MOST_BRACKETS}.")
-    if len(re.findall(r"\*\*|[-+*/%@&|<>=!\[.(]", plain)) > MOST_OPERATORS:
-        raise ValueError(f"The formula has more than the limit of {MOST_OPERATORS:,} operations.")
+    if depth.max() > MAX_BRACKETS:
+        raise ValueError(f"The formula nests brackets deeper than the limit of {MAX_BRACKETS}.")
+    if len(re.findall(r"\*\*|[-+*/%@&|<>=!\[.(]", plain)) > MAX_OPERATORS:
+        raise ValueError(f"The formula has more than the limit of {MAX_OPERATORS:,} operations.")
 
 
 class _Parser:

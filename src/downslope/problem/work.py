@@ -9,7 +9,7 @@ from downslope.graph.nodes import ENTRIES, Node, ancestry
 
 # Operations in a chunk. The least takes a millisecond, against microseconds for a call. Large sums
 # need more, to outweigh clearing and adding them; the most still lets Ctrl-C through.
-_LEAST_WORK, _WORK_PER_SUM, _MOST_WORK = 1 << 23, 512, 1 << 30
+_MIN_WORK, _WORK_PER_SUM, _MAX_WORK = 1 << 23, 512, 1 << 30
 _SPARSE_COST = 8  # An operation on a stored entry misses the cache and uses no vectors.
 
 
@@ -44,5 +44,5 @@ def work_per_row(roots: Sequence[Node], rows: Rows) -> float:
 
 
 def chunk_rows(roots: tuple[Node, ...], rows: Rows) -> int:
-    work = min(max(_LEAST_WORK, _WORK_PER_SUM * outline(roots).shared_size), _MOST_WORK)
+    work = min(max(_MIN_WORK, _WORK_PER_SUM * outline(roots).shared_size), _MAX_WORK)
     return max(int(work / work_per_row(roots, rows)) // 256, 1) * 256

@@ -21,7 +21,7 @@ from downslope.problem.partitions import is_dask, lazily
 from downslope.problem.tracing import has_changed, output_node
 from downslope.results.result import Result
 
-_MOST_CELLS_CALLED = 1 << 19  # On more, compiling the model repays its time.
+_MAX_CELLS_CALLED = 1 << 19  # On more, compiling the model repays its time.
 
 
 class Interval(NamedTuple):
@@ -41,7 +41,7 @@ def _by_row(
         return _by_row(model, theta, [data], build_node, threads)[0]
     rows, missing = model.read(data)
     cells = sum(getattr(column, "nnz", column.size) for column in rows.columns.values())
-    is_large = cells > _MOST_CELLS_CALLED
+    is_large = cells > _MAX_CELLS_CALLED
     is_plain = build_node is None and not is_large and not model.levels and not model.unconverted
     if is_plain and not has_changed(model):
         result = np.array(model.output(rows.columns, model.parameters.arguments(theta), rows.count))

@@ -63,16 +63,16 @@ class History:
 
     @classmethod
     def of(cls, result: Result) -> History:
-        trail, layout = result.solution.trail, result.model.parameters
-        assert trail is not None
-        gradient = None if trail.gradient is None else layout.named(trail.gradient, fixed=0.0)
+        history, layout = result.solution.history, result.model.parameters
+        assert history is not None
+        gradient = None if history.gradient is None else layout.named(history.gradient, fixed=0.0)
         return cls(
-            trail.step,
-            trail.epoch,
-            layout.named(trail.theta),
-            trail.loss,
-            trail.gradient_norm,
-            trail.step_norm,
+            history.step,
+            history.epoch,
+            layout.named(history.theta),
+            history.loss,
+            history.gradient_norm,
+            history.step_norm,
             gradient,
-            trail.row_counts,
+            history.row_counts,
         )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from downslope.methods.solution import Bookmark, Information, Solution, Trail
+from downslope.methods.solution import FlatHistory, Information, ResumeState, Solution
 from downslope.results.archive import require
 from downslope.results.schema import SavedHistory, SavedInformation, SavedResumeState, SavedSolution
 
@@ -10,7 +10,7 @@ from downslope.results.schema import SavedHistory, SavedInformation, SavedResume
 def saved_solution(solution: Solution, *, whole_history: bool) -> SavedSolution:
     """Convert a solution for saving. Without `whole_history`, only the last entry is kept."""
     entries = slice(None) if whole_history else slice(-1, None)
-    history, information, state = solution.trail, solution.information, solution.bookmark
+    history, information, state = solution.history, solution.information, solution.resume_state
     return SavedSolution(
         theta=solution.theta,
         loss=solution.loss,
@@ -36,15 +36,15 @@ def read_solution(saved: SavedSolution) -> Solution:
         verdict=saved.verdict,
         method=saved.method,
         steps=saved.steps,
-        trail=None if history is None else _read_history(history, size),
+        history=None if history is None else _read_history(history, size),
         information=None if information is None else _read_information(information, size),
         no_errors=saved.no_errors,
-        bookmark=None if state is None else _read_resume_state(state),
+        resume_state=None if state is None else _read_resume_state(state),
         notes=saved.notes,
     )
 
 
-def _saved_history(history: Trail, entries: slice) -> SavedHistory:
+def _saved_history(history: FlatHistory, entries: slice) -> SavedHistory:
     return SavedHistory(
         step=history.step[entries],
         epoch=history.epoch[entries],
@@ -57,13 +57,13 @@ def _saved_history(history: Trail, entries: slice) -> SavedHistory:
     )
 
 
-def _read_history(saved: SavedHistory, size: int) -> Trail:
+def _read_history(saved: SavedHistory, size: int) -> FlatHistory:
     count = saved.step.size
     series = (saved.step, saved.epoch, saved.loss, saved.gradient_norm, saved.step_norm)
     require(count and all(each.shape == (count,) for each in series), "the history")
     points = (each for each in (saved.theta, saved.gradient) if each is not None)
     require(all(each.shape == (count, size) for each in points), "the history")
-    return Trail(
+    return FlatHistory(
         step=saved.step,
         epoch=saved.epoch,
         loss=saved.loss,
@@ -119,7 +119,7 @@ def _read_information(saved: SavedInformation, size: int) -> Information:
     )
 
 
-def _saved_resume_state(state: Bookmark) -> SavedResumeState:
+def _saved_resume_state(state: ResumeState) -> SavedResumeState:
     return SavedResumeState(
         seed=state.seed,
         position=state.position,
@@ -131,10 +131,10 @@ def _saved_resume_state(state: Bookmark) -> SavedResumeState:
     )
 
 
-def _read_resume_state(saved: SavedResumeState) -> Bookmark:
+def _read_resume_state(saved: SavedResumeState) -> ResumeState:
     counts = (saved.position, saved.step, saved.rows - 1, saved.average_from, saved.last_step)
     require(saved.seed >= 0 and all(0 <= x <= 1 << 62 for x in counts), "the place to resume at")
-    return Bookmark(
+    return ResumeState(
         seed=saved.seed,
         position=saved.position,
         step=saved.step,

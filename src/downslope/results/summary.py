@@ -10,7 +10,7 @@ from downslope.data.categories import listing
 from downslope.results.result import Result
 from downslope.results.uncertainty import KINDS
 
-_MOST_ROWS = 60
+_MAX_ROWS = 60
 _STRONG_CORRELATION = 0.95
 _HEADLINES = {
     "converged": "Converged",
@@ -106,9 +106,9 @@ def _rows(result: Result) -> list[Row]:
     layout, theta, uncertainty = result.model.parameters, result.solution.theta, result.uncertainty
     values, rows = layout.named(theta), list[Row]()
     for name, (place, shape) in layout.places.items():
-        if len(rows) >= _MOST_ROWS:
+        if len(rows) >= _MAX_ROWS:
             return [*rows, Row("…", "", "", "the rest are in params")]
-        if place.stop - place.start > _MOST_ROWS / 2:
+        if place.stop - place.start > _MAX_ROWS / 2:
             extremes = f"from {np.min(values[name]):.4g} to {np.max(values[name]):.4g}"
             rows.append(Row(name, "", "", f"{' × '.join(map(str, shape))} values {extremes}"))
             continue

@@ -14,7 +14,7 @@ from downslope.methods.sgd.recording import LoopLog
 from downslope.methods.sgd.reuse import step_graph
 from downslope.methods.sgd.step import Rule, StepGraph
 from downslope.methods.sgd.stops import GradientNorm, Plateau, PlateauWatch
-from downslope.methods.solution import Bookmark, Run, Solution, Trail
+from downslope.methods.solution import FlatHistory, ResumeState, Run, Solution
 from downslope.methods.starts.multistart import known_start
 from downslope.methods.termination import Ending
 from downslope.problem.objective import Objective
@@ -36,7 +36,7 @@ class HandSetMethod(Rule, Protocol):
 
 
 class DescentLoop(Looping):
-    """One run of a hand-set method, from its start or from `run.bookmark`.
+    """One run of a hand-set method, from its start or from `run.resume_state`.
 
     Variables that the resume state leaves out begin as in a fresh run. `graph` saves building it
     again, for runs that differ only in their rate, batch size or seed.
@@ -47,7 +47,7 @@ class DescentLoop(Looping):
     ) -> None:
         self.method, self.objective = method, objective
         self.monitor = Monitor(objective, run, repr(method))
-        state = run.bookmark
+        state = run.resume_state
         self.seed = state.seed if state else run.seed
         training, self.plateau = objective, None
         for rule in method.stop:
@@ -122,7 +122,7 @@ class DescentLoop(Looping):
         limits = (steps, None if epochs is None else epochs * self.steps_per_epoch)
         return min(FOREVER, *(limit for limit in limits if limit is not None))
 
-    def _go_to(self, state: Bookmark) -> None:
+    def _go_to(self, state: ResumeState) -> None:
         """Resume. With other rows or batches, the run goes on from the start of the next epoch."""
         cursor = self.cursor
         cursor.step, self.average_from = state.step, state.average_from
@@ -174,7 +174,7 @@ class DescentLoop(Looping):
             self.log.latest_loss, snapshot, self._history, ends_epoch=ends_epoch, done=done
         )
 
-    def _history(self, loss: float = np.nan) -> Trail:
+    def _history(self, loss: float = np.nan) -> FlatHistory:
         """Return the recorded steps. `loss` is needed only if no step has measured the start."""
         history = self.log.history(self.start, self.steps_per_epoch)
         if self.method.average is False and np.isnan(history.step_norm[-1]):
@@ -184,7 +184,7 @@ class DescentLoop(Looping):
             history.gradient_norm[0] = np.linalg.norm(self.objective.gradient(self.start))
         return history
 
-    def _best_known(self, history: Trail) -> tuple[np.ndarray, float]:
+    def _best_known(self, history: FlatHistory) -> tuple[np.ndarray, float]:
         """Return the best of a few promising points, and its loss on all rows."""
         # A recorded loss belongs to the point before its step, so the entry before is tried too.
         promising = np.argsort(history.loss)[:2]
@@ -198,7 +198,7 @@ class DescentLoop(Looping):
         return points[least], float(losses[least])
 
     def _finish(
-        self, ending: Ending, theta: np.ndarray, loss: float, history: Trail, **details: Any
+        self, ending: Ending, theta: np.ndarray, loss: float, history: FlatHistory, **details: Any
     ) -> Solution:
         cursor, monitor = self.cursor, self.monitor
         monitor.steps = cursor.step
@@ -207,7 +207,7 @@ class DescentLoop(Looping):
         )
         if ending.status != "diverged":
             values = {x.detail: self.kernel.values[x.detail].copy() for x in self.graph.updates}
-            solution.bookmark = Bookmark(
+            solution.resume_state = ResumeState(
                 seed=self.seed,
                 position=cursor.position,
                 step=cursor.step,

@@ -14,7 +14,7 @@ from downslope.methods.sgd.descent import DescentLoop
 from downslope.methods.sgd.divergence import has_diverged
 from downslope.methods.sgd.reuse import step_graph
 from downslope.methods.sgd.rules import Descent
-from downslope.methods.solution import Bookmark, Run, Solution
+from downslope.methods.solution import ResumeState, Run, Solution
 from downslope.methods.starts.multistart import known_start
 from downslope.methods.termination import Ending
 from downslope.problem.objective import Objective
@@ -57,7 +57,7 @@ class LocalSteps:
         method = copy.copy(self.method)
         method.epochs = 1 if method.epochs is None and method.steps is None else method.epochs
         graph, start = step_graph(method, objective), known_start(objective, run.seed)
-        state = run.bookmark or Bookmark(run.seed, 0, 0, graph.first_values(start), 1)
+        state = run.resume_state or ResumeState(run.seed, 0, 0, graph.first_values(start), 1)
         theta = graph.theta(state.values)
         opening = loss = objective.value(theta)
         if not np.isfinite(opening):
@@ -80,7 +80,7 @@ class LocalSteps:
                 history=history,
                 peak=loss,
             )
-            return replace(result, bookmark=state)
+            return replace(result, resume_state=state)
 
         snapshot = partial(solution, Ending.RUNNING)
         for done in range(1, self.rounds + 1):
@@ -102,12 +102,12 @@ class LocalSteps:
         return solution(Ending.BUDGET)
 
 
-def _round(method: Descent, objective: Objective, state: Bookmark, rows: Rows) -> _WeightedSums:
+def _round(method: Descent, objective: Objective, state: ResumeState, rows: Rows) -> _WeightedSums:
     """Run one round on a partition. Rounds count as epochs, so each has its own order of rows."""
     descent = DescentLoop(
         method,
         objective.on(rows),
-        Run(bookmark=replace(state, position=state.position * (method.epochs or 1))),
+        Run(resume_state=replace(state, position=state.position * (method.epochs or 1))),
     )
     descent.advance()
     values = {

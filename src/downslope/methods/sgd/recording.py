@@ -5,7 +5,7 @@ import numpy as np
 from downslope.graph.programs import Cursor
 from downslope.methods.history import thinned
 from downslope.methods.sgd.step import StepGraph
-from downslope.methods.solution import Trail
+from downslope.methods.solution import FlatHistory
 
 _MAX_BYTES = 1 << 22
 _MAX_ENTRIES = 1024  # More than a picture can show.
@@ -83,7 +83,7 @@ class LoopLog:
             )
             np.add.at(self.row_counts, drawn, 1)
 
-    def history(self, start: np.ndarray, steps_per_epoch: int) -> Trail:
+    def history(self, start: np.ndarray, steps_per_epoch: int) -> FlatHistory:
         """Return the history. Its last entry is the latest step, and NaN if not recorded."""
         cursor, steps = self.cursor, [np.array([self.start_step]), self.steps]
         entries = [self.opening, self.rows[: cursor.recorded]]
@@ -93,7 +93,7 @@ class LoopLog:
         step, log = np.concatenate(steps), np.concatenate(entries)
         theta, gradient = self.graph.in_order(log[:, 3 : 3 + self.size]), log[:, 3 + self.size :]
         theta[0], log[0, 2] = start, 0
-        return Trail(
+        return FlatHistory(
             step,
             step / steps_per_epoch,
             log[:, 0].copy(),

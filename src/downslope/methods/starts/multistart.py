@@ -38,9 +38,9 @@ _ROUNDS = (
     Round(1024, 192, 16, 0.3),
 )
 _LINEAR_STEPS, _FEW_STEPS, _MANY_STEPS = 8, 12, 150
-_FEWEST_TO_CLEAR = 4  # Times the sample: with fewer rows, all of them show little more.
+_MIN_TO_CLEAR = 4  # Times the sample: with fewer rows, all of them show little more.
 _TRIAL_POINTS = 12  # At most of them a narrow or steep model is flat, and shows nothing.
-_MOST_CALLS = 25_000  # Of a function that cannot be traced: some seconds.
+_MAX_CALLS = 25_000  # Of a function that cannot be traced: some seconds.
 
 
 def known_start(objective: Objective, seed: int) -> np.ndarray:
@@ -96,7 +96,7 @@ def search(
         judge = sample.on(sample.rows, native=False)
         found = _lower(judge, found, best_for(tamed_by_neighbours(sample)))
         return _lower(judge, found, best_for(tamed_by_fit(sample, found)))
-    if objective.count >= _FEWEST_TO_CLEAR * sample.count and _may_be_noise(sample, found, unknown):
+    if objective.count >= _MIN_TO_CLEAR * sample.count and _may_be_noise(sample, found, unknown):
         return _lower(objective, found, best_for(clearer(objective, sample)))
     return found
 
@@ -175,7 +175,7 @@ class _Search:
         sample, calls = self.sample, 2 * len(self.theta) + 2
         points = (sample.visits[0] - self.first_visit) / sample.count
         return (
-            sample.calls_python and points * calls ** (2 - self.structure.has_target) > _MOST_CALLS
+            sample.calls_python and points * calls ** (2 - self.structure.has_target) > _MAX_CALLS
         )
 
     def run(self, rounds: int) -> np.ndarray | None:

@@ -7,7 +7,7 @@ from downslope.problem.objective import Objective
 from downslope.problem.reading import TARGET
 
 _NEIGHBOURS = 2  # On each side. A median of five survives two wild rows together.
-_BINS, _MOST_AVERAGED, _MORE_ROWS = 8192, 1 << 21, 16
+_BINS, _MAX_AVERAGED, _MORE_ROWS = 8192, 1 << 21, 16
 _WILD = 7.5  # Median absolute residuals: five standard deviations of normal noise.
 
 
@@ -20,7 +20,7 @@ def clearer(objective: Objective, sample: Objective) -> Objective:
         or objective.graph.loss.target not in ("numbers", "counts")
     ):
         return objective.sample(_MORE_ROWS * sample.count)
-    rows = objective.rows.scattered(min(objective.count, _MOST_AVERAGED) // _BINS * _BINS)
+    rows = objective.rows.scattered(min(objective.count, _MAX_AVERAGED) // _BINS * _BINS)
     bins = np.argsort(rows.columns[order_by].ravel()).reshape(_BINS, -1)
     means = {name: column[bins].mean(1) for name, column in rows.columns.items()}
     if rows.columns[order_by].dtype.kind != "f":  # The graph reads it as whole numbers.
