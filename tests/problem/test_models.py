@@ -147,7 +147,8 @@ def test_models_that_cannot_be_traced(model):
 
 
 def test_the_report_names_the_line_that_prevented_tracing():
-    assert "test_models.py (if k < 0:)" in str(ds.fit(branching, T, Y))
+    fit = ds.fit(lambda t, a, k: a * np.exp(-k * np.require(t)), T, Y)
+    assert "test_models.py (fit = ds.fit(lambda t, a, k:" in str(fit)
 
 
 def test_whole_numbers_stay_whole_only_where_they_index():

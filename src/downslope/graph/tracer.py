@@ -32,7 +32,13 @@ class NumberIndexedError(IndexError):
         self.number, self.index = number, index
 
 
-class _RowCount:
+class StandIn:
+    """The base of every value that stands for the user's arrays and numbers in a trace."""
+
+    __slots__ = ()
+
+
+class _RowCount(StandIn):
     """The number of rows in a traced shape: good for passing to `reshape`, and no more."""
 
     def __index__(self) -> NoReturn:
@@ -79,7 +85,7 @@ class _Buffer:
 _FLOAT, _INT, _BOOL = np.dtype(np.float64), np.dtype(np.int64), np.dtype(np.bool_)
 
 
-class Traced(NDArrayOperatorsMixin):
+class Traced(StandIn, NDArrayOperatorsMixin):
     """A node as NumPy code sees it: with an axis of rows at `row_axis`, if it has one.
 
     Code inside the library leaves `row_axis` out, and so works on one row's values. Integers are
@@ -241,11 +247,14 @@ class Traced(NDArrayOperatorsMixin):
 
     __array__ = _refuse("it converts a traced value to an ordinary array")
     __float__ = __int__ = __index__ = _refuse("it converts a traced value to a Python number")
-    __bool__ = _refuse("it branches on a traced value; np.where can be traced")
+
+    def __bool__(self) -> bool:
+        return RULES["bool"](self)
+
     __setitem__ = _refuse("it assigns into an array; np.where can be traced")
 
 
-class SparseRows:
+class SparseRows(StandIn):
     """A traced sparse matrix. It can only be multiplied by a dense array on its right."""
 
     ndim = 2

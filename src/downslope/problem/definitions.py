@@ -13,7 +13,7 @@ from downslope.data.categories import listing
 from downslope.data.inputs import as_formula_table, as_table
 from downslope.data.tables import Table
 from downslope.graph.nodes import Shape
-from downslope.problem.calls import signature_of
+from downslope.problem.calls import call_model, signature_of
 from downslope.problem.formula_names import check_parameters, columns_in, no_column
 from downslope.problem.levels import ByLevel, with_levels_looked_up
 from downslope.problem.parameters import Parameter
@@ -102,7 +102,7 @@ class FunctionModel:
         values = {**inputs, **params} | {
             x: self.constants[x] for x in self.positional if x in self.constants
         }
-        return function(*[values.pop(name) for name in self.positional], **values)
+        return call_model(function, [values.pop(x) for x in self.positional], values, inputs)
 
 
 class FormulaModel:
