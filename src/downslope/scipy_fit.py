@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,7 +57,8 @@ class _Positional(FunctionModel):
         self.function, self.as_xdata, self.constants = function, as_xdata, {}
         self.description = getattr(function, "__name__", "f")
         self.sources = {"xdata": Source("xdata", "numbers")}
-        self.names = [f"p{position}" for position in range(count)]
+        self.names = _names(count)
+        self.variant = count if as_xdata is _unchanged else None
 
     def parameters(self, levels: Levels, classes: int | None) -> list[Parameter]:
         return [Parameter(name) for name in self.names]
@@ -64,7 +66,16 @@ class _Positional(FunctionModel):
     def call(
         self, function: Callable[..., Any], inputs: Mapping[str, Any], params: Mapping[str, Any]
     ) -> Any:
-        return function(self.as_xdata(inputs["xdata"]), *(params[name] for name in self.names))
+        return function(self.as_xdata(inputs["xdata"]), *map(params.get, self.names))
+
+
+@lru_cache(64)
+def _names(count: int) -> list[str]:
+    return [f"p{position}" for position in range(count)]
+
+
+def _unchanged[T](rows: T) -> T:
+    return rows
 
 
 def curve_fit(
@@ -357,7 +368,7 @@ def _as_rows(
         # A model that needs a series fails on parts of the rows, and so is always given them all.
         return numbers, lambda rows: xdata.copy() if _are_all(rows, numbers) else rows
     if shape[:1] == (count,) and (len(shape) == 1 or shape[-1] != count):
-        return numbers, lambda rows: rows
+        return numbers, _unchanged
     if shape[-1:] == (count,):
         return np.moveaxis(numbers, -1, 0), lambda rows: np.moveaxis(rows, 0, -1)
     if must_be_finite and not is_finite:

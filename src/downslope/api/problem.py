@@ -12,8 +12,9 @@ from downslope.api.running import Running
 from downslope.data.threads import reading_with
 from downslope.methods.auto import Auto
 from downslope.methods.solution import Method
-from downslope.problem.assemble import Options, assemble
+from downslope.problem.assemble import assemble
 from downslope.problem.names import unknown
+from downslope.problem.options import Options
 from downslope.results.recipes import Absent
 
 

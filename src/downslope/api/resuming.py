@@ -14,9 +14,10 @@ from downslope.methods.kmeans.lloyd import Lloyd
 from downslope.methods.kmeans.model import NearestCentre
 from downslope.methods.sgd.rules import Descent
 from downslope.methods.solution import FlatHistory, Solution
-from downslope.problem.assemble import Options, assemble
+from downslope.problem.assemble import assemble
 from downslope.problem.definitions import FormulaModel
 from downslope.problem.objective import Objective
+from downslope.problem.options import Options
 from downslope.results.recipes import absent_from, described
 from downslope.results.result import Result
 

@@ -5,7 +5,6 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -22,7 +21,7 @@ from downslope.methods.solution import Progress, ResumeState, Run, Solution
 from downslope.methods.termination import Ending
 from downslope.problem.blas import one_blas_thread
 from downslope.problem.names import unknown
-from downslope.problem.objective import Objective
+from downslope.problem.objective import Objective, updated
 from downslope.problem.untraced import with_recorded_call
 from downslope.problem.verification import corrected
 from downslope.results.result import Result
@@ -48,8 +47,8 @@ class Running:
             raise TypeError(f"callback must be a function of the fit, not {callback!r}.")
         self.given, self.setup, self.callback = objective, setup, callback
         # A copy of its own, so that fits of one problem can run side by side.
-        engine = replace(objective.engine, threads=checked_threads(threads), compiling=[0.0])
-        self.objective = replace(objective, engine=engine, visits=[0], passes={})
+        engine = updated(objective.engine, threads=checked_threads(threads), compiling=[0.0])
+        self.objective = updated(objective, engine=engine, visits=[0], passes={})
         self.method, self.progress = setup["method"], progress
         self.display = display_for(progress, objective.parameters)
         self.checkpoints = None if checkpoint is None else Checkpoints(checkpoint)
@@ -77,7 +76,7 @@ class Running:
         if solution.status == "diverged":
             return False
         if objective := corrected(
-            self.objective, solution.theta, self.setup.get("gradient", "auto")
+            self.objective, solution.theta, solution.loss, self.setup.get("gradient", "auto")
         ):
             self.given = self.objective = objective
             return True
@@ -110,8 +109,6 @@ class Running:
         finally:
             if self.display:
                 self.display.close(history)
-        if errors is None:
-            solution.no_errors = "none were asked for"
         return solution
 
     def _on_progress(self, progress: Progress) -> None:

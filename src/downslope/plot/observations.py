@@ -13,10 +13,11 @@ from downslope.data.rows import Rows, is_sparse
 from downslope.data.tables import Table
 from downslope.plot.style import sample_note
 from downslope.plot.subjects import FitLike
-from downslope.problem.assemble import Options, assemble
+from downslope.problem.assemble import assemble
 from downslope.problem.definitions import FormulaModel, names_in
 from downslope.problem.model import Model
 from downslope.problem.objective import Objective
+from downslope.problem.options import Options
 from downslope.problem.reading import SIGMA, TARGET, WEIGHTS
 from downslope.results.result import Result
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from downslope.data.rows import Rows
 from downslope.data.tables import Table
 from downslope.graph import build
 from downslope.graph.nodes import Node, Shape
+from downslope.problem import templates
 from downslope.problem.binding import Bound, bind
 from downslope.problem.definitions import (
     Definition,
@@ -21,12 +22,12 @@ from downslope.problem.definitions import (
     names_in,
     table_for,
 )
-from downslope.problem.engines import Engine, can_compile
+from downslope.problem.engines import Engine
 from downslope.problem.intake import Intake, Request, take_in
 from downslope.problem.losses import Loss, OwnLoss, Softmax, as_loss
 from downslope.problem.model import Model
-from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
+from downslope.problem.options import Options
 from downslope.problem.parameters import by_name
 from downslope.problem.partitions import is_dask
 from downslope.problem.penalties import Penalty
@@ -35,49 +36,30 @@ from downslope.problem.row_loss import row_graph
 from downslope.problem.settings import Settings
 from downslope.problem.text import not_numbers
 from downslope.problem.tracing import output_node, shaped
-from downslope.problem.untraced import Differences, first_call, same_values
+from downslope.problem.untraced import first_call, same_values
 
 _CHECKED_ROWS = 200
-
-
-@dataclass(frozen=True)
-class Options:
-    """The keywords of `ds.Problem`."""
-
-    init: Mapping[str, Any] | None = None
-    loss: Any = "squared"
-    penalty: Any = None
-    weights: Any = None
-    sigma: Any = None
-    bounds: Mapping[str, Any] | None = None
-    fixed: Mapping[str, Any] | None = None
-    missing: str = "raise"
-    gradient: Any = "auto"
-    dtype: Any = np.float64
-    engine: str | None = None
-
-    def __post_init__(self) -> None:
-        choices: dict[str, tuple] = {
-            "missing": ("raise", "drop"),
-            "engine": (None, "native", "numpy"),
-        }
-        if not callable(self.gradient) and not isinstance(self.gradient, Differences):
-            choices["gradient"] = ("auto", "finite")
-        for option, known in choices.items():
-            if getattr(self, option) not in known:
-                raise unknown(getattr(self, option), option, "a choice", filter(None, known))
-        if np.dtype(self.dtype).char not in "df":
-            raise ValueError(f"dtype must be float64 or float32, not {np.dtype(self.dtype)}.")
-        if self.engine == "native" and not can_compile():
-            raise ValueError(
-                "engine='native' needs llvmlite, and a process that may map executable memory."
-            )
 
 
 def assemble(
     model: Any, data: Any, y: Any, options: Options, earlier: Model | None = None
 ) -> Objective:
-    """`earlier` is the model of a fit that these rows continue: its levels and classes hold."""
+    """Return the objective. `earlier` is a fit's model whose levels and classes are to hold."""
+    call = templates.Call(model, data, y, options)
+    key = None if earlier else templates.key_of(call)
+    objective = None if key is None else templates.recalled(key, call)
+    if objective is None:
+        objective = _assemble_in_full(model, data, y, options, earlier)
+        if key is not None:
+            templates.remember(key, call, objective)
+    column = y if isinstance(y, str) else None
+    objective.for_other_data = partial(_on_other_data, objective.model, column, options)
+    return objective
+
+
+def _assemble_in_full(
+    model: Any, data: Any, y: Any, options: Options, earlier: Model | None
+) -> Objective:
     loss = as_loss(options.loss)
     settings = Settings(*(by_name(getattr(options, x), x) for x in ("init", "bounds", "fixed")))
     given = {TARGET: y, WEIGHTS: options.weights, SIGMA: options.sigma}
@@ -124,7 +106,6 @@ def assemble(
         dropped=survey.dropped,
         has_rates=survey.has_shares and WEIGHTS in extras,
         traced=traced,
-        for_other_data=partial(_on_other_data, fitted, y if isinstance(y, str) else None, options),
     )
 
 

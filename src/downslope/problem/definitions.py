@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Protocol
@@ -55,6 +55,8 @@ def arguments_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 class FunctionModel:
     by_level: ByLevel = MappingProxyType({})
+    # For a subclass that is made before the call: all that it depends on besides its function.
+    variant: Hashable | None = None
 
     def __init__(
         self, function: Callable[..., Any], columns: Collection[str] | None, named: Collection[str]
@@ -99,6 +101,8 @@ class FunctionModel:
     ) -> Any:
         """Call the model, or another function with its arguments."""
         inputs, params = with_levels_looked_up(self.by_level, inputs, params)
+        if not self.positional:
+            return function(**inputs, **params)
         values = {**inputs, **params} | {
             x: self.constants[x] for x in self.positional if x in self.constants
         }

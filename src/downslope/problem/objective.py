@@ -36,6 +36,9 @@ class RowGraph:
     loss: Loss
     unweighted: Node  # The loss, summed over a row's outputs.
 
+    def __hash__(self) -> int:
+        return id(self.unweighted)
+
     @property
     def is_heavy(self) -> bool:
         return self.unweighted.is_heavy
@@ -53,6 +56,13 @@ def loss_sums(graph: RowGraph, with_gradient: bool) -> tuple[Node, ...]:
     loss = narrow_extrema(graph.weighted(graph.unweighted))
     slopes = gradient(loss, graph.variables, summed=True) if with_gradient else []
     return (build.total(loss), *slopes)
+
+
+def updated[T](original: T, **changes: object) -> T:
+    """Return a shallow copy with some attributes changed: `replace`, at a fifth of its cost."""
+    copy = object.__new__(type(original))
+    copy.__dict__ = original.__dict__ | changes
+    return copy
 
 
 def _no_data(*_: Any) -> Objective:
@@ -116,11 +126,13 @@ class Objective:
         """On a copy of a few rows from all over the data."""
         return self.on(self.rows if self.model.mixes_rows else self.rows.scattered(most), **engine)
 
+    def shared_inputs(self) -> dict[str, Any]:
+        """Return the values of the graph's run-time inputs, other than theta's."""
+        fixed = self.parameters.fixed_inputs()
+        return {MEAN_WEIGHT.detail: self.mean_weight, **fixed, **self.variables}
+
     def inputs(self, theta: np.ndarray) -> dict[str, Any]:
-        values: dict[str, Any] = self.parameters.inputs(theta)
-        values[MEAN_WEIGHT.detail] = self.mean_weight
-        values.update(self.variables)
-        return values
+        return self.parameters.inputs(theta) | self.shared_inputs()
 
     def sums(
         self, outputs: Sequence[Node], out: Sequence[np.ndarray] = ()

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Any, Literal
+from functools import lru_cache
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from downslope.graph.nodes import Node, Shape, variable
+from downslope.graph.nodes import Shape, variable
 from downslope.problem.names import unknown
+
+type Values = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def by_name(values: Any, what: str) -> Mapping[str, Any]:
 class Parameters:
     """The layout of all parameters, with their start and bounds.
 
-    One that is wholly fixed is a constant of the model and no part of `theta`. A fixed entry of a
+    One that is wholly fixed is a run-time input of the model and no part of `theta`. A fixed entry of a
     larger array has equal bounds. An unknown start is NaN.
     """
 
@@ -63,7 +65,6 @@ class Parameters:
         fixed: Mapping[str, Any],
     ) -> None:
         self.declared = tuple(declared)
-        self.bounds, self.fixed = dict(bounds), dict(fixed)
         self.moving = [each for each in declared if each.labels or each.name not in fixed]
         held = [each for each in declared if each not in self.moving]
         self.slices: dict[str, slice] = {}
@@ -76,23 +77,40 @@ class Parameters:
             first, shape = self.slices[each.name].start, each.shape[bool(each.labels) :]
             for label in each.labels or [each.name]:
                 self.places[label] = slice(first, first := first + math.prod(shape)), shape
-
-        values = np.zeros(end)
+        self._are_numbers = all(not each.shape for each in declared) and not held
+        # The graph's inputs: one for each moving parameter, and by name for each wholly fixed one.
+        self.variables = tuple(variable(f"parameter {x.name}", x.shape) for x in self.moving)
+        self.fixed_variables = {x.name: variable(f"fixed {x.name}", x.shape) for x in held}
+        self._unset = np.zeros(end)
         for each in declared:
             if each.role == "own":
-                values[self.slices[each.name]] = np.nan
+                self._unset[self.slices[each.name]] = np.nan
+        self._set_values(init, bounds, fixed)
+
+    def with_values(self, init: Values | None, bounds: Values | None, fixed: Values | None) -> Self:
+        """Return a copy with other values. The same names must be fixed."""
+        changed = object.__new__(type(self))
+        changed.__dict__ = self.__dict__.copy()
+        changed._set_values(init or {}, bounds or {}, fixed or {})
+        return changed
+
+    def _set_values(self, init: Values, bounds: Values, fixed: Values) -> None:
+        self.bounds, self.fixed = dict(bounds), dict(fixed)
+        self._values = values = self._unset.copy()
         self._assign(values, init, "init")
         self._assign(values, fixed, "fixed")
-        self._values = values
         self.start = values[: self.size]
-        self.is_bounded = bool(bounds) or len(fixed) > len(held)
-        self.low, self.high = (each[: self.size] for each in self._limits(init))
+        self.is_bounded = bool(bounds) or len(fixed) > len(self.fixed_variables)
+        if self.is_bounded:
+            self.low, self.high = (each[: self.size] for each in self._limits(init))
+        else:
+            self.low, self.high = uniform(-np.inf, self.size), uniform(np.inf, self.size)
 
     def _assign(self, flat: np.ndarray, values: Mapping[str, Any], what: str) -> None:
         for name, value in values.items():
             place, shape = self.place(name, what)
-            if type(value) is float and math.isfinite(value):
-                flat[place] = value
+            if isinstance(value, float | int) and abs(value) < 1e308:
+                flat[place if shape else place.start] = value
                 continue
             if np.ma.is_masked(value) and what == "init":  # Only some entries have a start.
                 flat[place] = np.where(value.mask.ravel(), flat[place], value.data.ravel())
@@ -107,28 +125,26 @@ class Parameters:
             flat[place] = array.ravel()
 
     def _limits(self, init: Mapping[str, Any]) -> list[np.ndarray]:
-        limits = [uniform(edge, len(self._values)) for edge in (-np.inf, np.inf)]
-        if not self.is_bounded:
-            return limits
         for name, pair in self.bounds.items():
             if not isinstance(pair, Sequence | np.ndarray) or len(pair) != 2:
                 raise TypeError(f"bounds[{name!r}] must be a pair (low, high); None is no limit.")
             self.place(name, "bounds")
-        low, high = limits = [each.copy() for each in limits]
+        low, high = limits = [np.full(len(self._values), edge) for edge in (-np.inf, np.inf)]
         for side, limit in enumerate(limits):
             given = {
                 name: pair[side] for name, pair in self.bounds.items() if pair[side] is not None
             }
             self._assign(limit, given, "bounds")
-        for name in self.bounds:
+        is_crossed, is_outside = low > high, (self._values < low) | (self._values > high)
+        for name in self.bounds if (is_crossed | is_outside).any() else ():
             place = self.places[name][0]
-            if (low[place] > high[place]).any():
+            if is_crossed[place].any():
                 raise ValueError(f"The lower bound of {name!r} is above its upper bound.")
-            inside = np.clip(self._values[place], low[place], high[place])
-            is_outside = (self._values[place] < inside) | (self._values[place] > inside)
-            if (name in init or name in self.fixed) and is_outside.any():
+            if (name in init or name in self.fixed) and is_outside[place].any():
                 raise ValueError(f"The value given for {name!r} is outside its bounds.")
-            self._values[place] = np.where(low[place] == high[place], low[place], inside)
+        self._values[:] = np.where(
+            low == high, low, np.minimum(np.maximum(self._values, low), high)
+        )
         for limit in limits:
             self._assign(limit, self.fixed, "fixed")
         return limits
@@ -138,33 +154,34 @@ class Parameters:
             raise unknown(name, what, "a parameter of the model", self.places)
         return self.places[name]
 
-    @cached_property
-    def variables(self) -> tuple[Node, ...]:
-        """The graph's input for each moving parameter."""
-        return tuple(variable(f"parameter {each.name}", each.shape) for each in self.moving)
-
     def inputs(self, theta: np.ndarray) -> dict[str, np.ndarray]:
-        """The values of `variables`."""
-        return {
-            name: theta[place].reshape(shape) if shape else theta[place.start]
-            for name, place, shape in self._variable_places
-        }
-
-    @cached_property
-    def _variable_places(self) -> list[tuple[str, slice, Shape]]:
+        """Return the values of `variables`, and then those of `fixed_variables`."""
         pairs = zip(self.moving, self.variables, strict=True)
-        return [(node.detail, self.slices[each.name], each.shape) for each, node in pairs]
+        moving = {node.detail: self._part(theta, each.name, each.shape) for each, node in pairs}
+        return moving | self.fixed_inputs()
+
+    def fixed_inputs(self) -> dict[str, np.ndarray]:
+        nodes = self.fixed_variables.items()
+        return {node.detail: self._part(self._values, name, node.shape) for name, node in nodes}
 
     def arguments(self, theta: np.ndarray) -> dict[str, Any]:
-        """What the model is called with."""
+        """Return what the model is called with."""
+        if self._are_numbers:
+            return dict(zip(self.slices, theta, strict=True))
         values = np.concatenate([theta, self._values[self.size :]])
-        return {x.name: values[self.slices[x.name]].reshape(x.shape)[()] for x in self.declared}
+        return {x.name: self._part(values, x.name, x.shape) for x in self.declared}
+
+    def _part(self, values: np.ndarray, name: str, shape: Shape) -> np.ndarray:
+        place = self.slices[name]
+        return values[place].reshape(shape) if shape else values[place.start]
 
     def named(self, theta: np.ndarray, fixed: float | None = None) -> dict[str, Any]:
         """Floats and arrays by the users' names. Fixed ones have their value, or else `fixed`.
 
         Several points, one in each row of `theta`, give arrays with the points first.
         """
+        if self._are_numbers and theta.ndim == 1:
+            return dict(zip(self.places, theta.tolist(), strict=True))
         lead = theta.shape[:-1]
         values = np.empty((*lead, len(self._values)))
         values[..., : self.size] = theta

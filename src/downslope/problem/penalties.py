@@ -145,8 +145,9 @@ class Penalty:
         )
 
     def evaluate(self, nodes: Sequence[Node], theta: np.ndarray) -> list[np.ndarray]:
-        values = self.parameters.inputs(theta).values()
-        known = dict(zip(self.parameters.variables, values, strict=True))
+        layout = self.parameters
+        inputs = (*layout.variables, *layout.fixed_variables.values())
+        known = dict(zip(inputs, layout.inputs(theta).values(), strict=True))
         return evaluate_variables(nodes, known | self.inputs)
 
     def value(self, theta: np.ndarray) -> float:

@@ -1,6 +1,6 @@
 """What a fit keeps of a user's function, whose globals and closure may change afterwards."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from types import NoneType
 from typing import Any, Literal
@@ -21,6 +21,7 @@ class Trace:
     node: Node
     kinds: Mapping[str, InputKind]
     sample: Rows | None = None  # To check it on again at a solution. Never pickled.
+    fingerprint: Hashable | None = None  # The function's, when it was traced. Never pickled.
 
     def __reduce__(self) -> tuple[Callable[..., Trace], tuple[Any, ...]]:
         # Inputs first, so that a deep graph does not make pickle recurse deeply.

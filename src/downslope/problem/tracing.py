@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -27,6 +27,7 @@ from downslope.graph.tracer import (
 )
 from downslope.problem.agreement import same_but_for_rounding
 from downslope.problem.calls import why_untraced
+from downslope.problem.fingerprints import fingerprint
 from downslope.problem.model import Model
 from downslope.problem.reading import require
 from downslope.problem.snapshots import InputKind, RecordedCall, Trace
@@ -76,7 +77,27 @@ def _input_node(model: Model, name: str, kind: InputKind) -> Node:
 
 
 def trace(model: Model, kinds: Mapping[str, InputKind]) -> Node:
-    """The model's graph. Raises whatever the function does, if it cannot be traced."""
+    """Return the model's graph. Raises whatever the function does, if it cannot be traced.
+
+    Fixed parameters are run-time inputs, so that other values need no other machine code, unless
+    the function needs them as numbers, as for the length of a loop.
+    """
+    layout = model.parameters
+    if not layout.fixed_variables:
+        return _trace(model, kinds, {})
+    with suppress(Exception):
+        node = _trace(model, kinds, {x: Traced(v) for x, v in layout.fixed_variables.items()})
+        if not _indexes_with(node, layout.fixed_variables.values()):
+            return node
+    return _trace(model, kinds, layout.arguments(layout.start))
+
+
+def _indexes_with(root: Node, sources: Iterable[Node]) -> bool:
+    """Return whether an index depends on these nodes. Its range could then not be checked."""
+    return any(x.type == "index" for x in dependents(ancestry([root]), sources))
+
+
+def _trace(model: Model, kinds: Mapping[str, InputKind], fixed: Mapping[str, Any]) -> Node:
     inputs: dict[str, Any] = {}
     for name, kind in kinds.items():
         node = _input_node(model, name, kind)
@@ -88,8 +109,7 @@ def trace(model: Model, kinds: Mapping[str, InputKind]) -> Node:
         else:
             inputs[name] = (TracedWhole if kind == "large" else Traced)(node, 0)
     layout = model.parameters
-    params = layout.arguments(layout.start) if layout.fixed else {}
-    params |= {
+    params = dict(fixed) | {
         x.name: Traced(node) for x, node in zip(layout.moving, layout.variables, strict=True)
     }
     result = lift(model.definition(inputs, params))
@@ -122,7 +142,11 @@ def prediction_node(model: Model, rows: Rows, gradient: Any) -> Node:
             model.indexed_by = _indexed_by(node, model)
         function = getattr(model.definition, "function", None)
         code = getattr(function, "__code__", type(function))
-        kept = None if function is None else Trace(node, kinds, checked_rows(rows))
+        kept = (
+            None
+            if function is None
+            else Trace(node, kinds, checked_rows(rows), fingerprint(function))
+        )
         if _verified.get(node, [None])[0] is code:
             model.unconverted = _verified[node][1]
         else:
@@ -151,7 +175,9 @@ def take_snapshot(model: Model) -> None:
 def has_changed(model: Model) -> bool:
     """Whether the user's function is no longer the one that was fitted."""
     match model.snapshot:
-        case Trace(node, kinds):
+        case Trace(node, kinds, _, kept):
+            if kept and kept == fingerprint(getattr(model.definition, "function", None)):
+                return False
             try:
                 return trace(model, kinds) is not node
             except Exception:
@@ -224,6 +250,10 @@ def _index_nodes(root: Node) -> list[Node]:
 
 
 _indices: WeakKeyDictionary[Node, list[Node]] = WeakKeyDictionary()
+
+
+def has_indices(root: Node) -> bool:
+    return bool(_index_nodes(root))
 
 
 def _index_columns(root: Node) -> frozenset[str]:

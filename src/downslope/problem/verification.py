@@ -7,24 +7,30 @@ from typing import Any
 import numpy as np
 
 from downslope.data.rows import Rows
+from downslope.graph.nodes import ONE
 from downslope.problem.agreement import require_repeatable
 from downslope.problem.calls import SmallFunction
 from downslope.problem.losses import is_own_loss, row_loss
 from downslope.problem.objective import Objective
 from downslope.problem.partitions import Partitions
+from downslope.problem.reading import TARGET
 from downslope.problem.row_loss import row_graph
 from downslope.problem.snapshots import Trace
 from downslope.problem.tracing import DISAGREES, agrees, checked_rows, has_changed, values_by_row
 from downslope.problem.untraced import opaque_node
 
+_MAX_CALLED_ROWS = 4000
 
-def corrected(objective: Objective, theta: np.ndarray, gradient: Any = "auto") -> Objective | None:
+
+def corrected(
+    objective: Objective, theta: np.ndarray, loss: float, gradient: Any = "auto"
+) -> Objective | None:
     """An objective that calls a function whose graph is wrong at `theta`, if there is one.
 
     A function that has changed since it was traced says nothing about its graph, which stands.
     """
     return (
-        _with_model_called(objective, theta, gradient)
+        _with_model_called(objective, theta, loss, gradient)
         or _with_loss_called(objective, theta)
         or _with_penalty_called(objective, theta)
     )
@@ -38,9 +44,29 @@ def _sample(objective: Objective) -> Rows:
     return objective.rows if model.mixes_rows else checked_rows(objective.rows)
 
 
-def _with_model_called(objective: Objective, theta: np.ndarray, gradient: Any) -> Objective | None:
+def _has_the_same_loss(objective: Objective, theta: np.ndarray, loss: float) -> bool:
+    """Return whether the function gives the solver's loss: on few rows, the quickest check."""
+    model, graph, columns = objective.model, objective.graph, objective.rows.columns
+    is_plain = graph.loss.of_residual and graph.weight is ONE and not objective.penalty.given
+    if not (is_plain and objective.count <= _MAX_CALLED_ROWS and objective.rows.is_local):
+        return False
+    try:
+        output = model.call(columns, model.parameters.arguments(theta))
+    except Exception:
+        return False
+    y = columns[TARGET]
+    if output.shape != y.shape or not np.vdot(output, output) < 1e300:
+        return False
+    return abs(np.add.reduce(graph.loss(output, y), None) / objective.count - loss) <= 1e-11 * loss
+
+
+def _with_model_called(
+    objective: Objective, theta: np.ndarray, loss: float, gradient: Any
+) -> Objective | None:
     model, rows = objective.model, objective.rows
     if not isinstance(model.snapshot, Trace):
+        return None
+    if _has_the_same_loss(objective, theta, loss):
         return None
     if agrees(model, model.snapshot.node, _sample(objective), theta) or has_changed(model):
         return None

@@ -44,6 +44,7 @@ def shared_start(objective: Objective, seed: int) -> np.ndarray:
         model=replace(objective.model, parameters=shared),
         graph=replace(graph, variables=shared.variables, prediction=prediction, unweighted=loss),
         penalty=Penalty(None, shared),
+        variables=objective.shared_inputs(),
         traced=None,
     )
     for entries, value in zip(unknown.values(), known_start(tied, seed), strict=True):

@@ -59,7 +59,7 @@ def with_poor_groups_refitted(
         return theta
 
     def tables(flat: np.ndarray) -> list[np.ndarray]:
-        arrays = zip(graph.variables, layout.inputs(flat).values(), strict=True)
+        arrays = zip(graph.variables, layout.inputs(flat).values(), strict=False)
         return [np.moveaxis(array, axis, 0) for node, array in arrays if picks(graph)[node]]
 
     def losses(point: np.ndarray) -> np.ndarray:

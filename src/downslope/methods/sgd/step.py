@@ -16,7 +16,7 @@ from downslope.graph.tracer import Traced, lift
 from downslope.methods.sgd.schedules import LearningRate
 from downslope.methods.sgd.stops import Box, StopRule
 from downslope.problem.calls import SmallFunction
-from downslope.problem.objective import MEAN_WEIGHT, Objective, loss_sums
+from downslope.problem.objective import Objective, loss_sums
 
 RATE, AVERAGE_FROM = variable("learning rate"), variable("average from")
 _MAX_SMALL = 16  # So many parameters share a vector register or two, and have gradients logged.
@@ -118,7 +118,7 @@ class StepGraph:
 
     def _numbers(self, objective: Objective) -> dict[str, Any]:
         """Return the run-time inputs, which let other rows or another alpha use the same code."""
-        numbers, penalty = {MEAN_WEIGHT.detail: objective.mean_weight}, objective.penalty
+        numbers, penalty = objective.shared_inputs(), objective.penalty
         for block in self.blocks:
             for kind, by_entry in (("L1", penalty.l1), ("L2", penalty.l2)):
                 if np.any(strength := block.setting(by_entry)):

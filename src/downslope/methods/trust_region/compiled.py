@@ -14,12 +14,13 @@ from downslope.methods.trust_region.quadratic import QuadraticModel
 from downslope.methods.trust_region.sums import (
     L1,
     L2,
+    PENALTY_OF_FIXED,
     Sums,
     exact_sums,
     gauss_newton_sums,
     penalised,
 )
-from downslope.problem.objective import MEAN_WEIGHT, Objective, RowGraph
+from downslope.problem.objective import Objective, RowGraph
 from downslope.problem.work import outline
 lazy from downslope.native.drivers import Slot
 lazy from downslope.native.kernels import NativeFold, layouts_of
@@ -161,8 +162,8 @@ class CompiledSolver:
         self.kernel.bind(columns)
         if self.inputs:
             penalty = objective.penalty
-            values = {MEAN_WEIGHT.detail: objective.mean_weight, L1: penalty.l1, L2: penalty.l2}
-            values.update(objective.variables)
+            values = {L1: penalty.l1, L2: penalty.l2, PENALTY_OF_FIXED: penalty.constant}
+            values |= objective.shared_inputs()
             for name, place in self.inputs.items():
                 place[...] = values[name]
 

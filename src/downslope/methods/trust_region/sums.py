@@ -20,7 +20,8 @@ from downslope.problem.objective import RowGraph
 from downslope.problem.structure import structure_of
 from downslope.problem.work import outline
 
-BASIS, UNITS, L1, L2 = "basis", "units of parameters", "l1 weights", "l2 weights"
+BASIS, UNITS = "basis", "units of parameters"
+L1, L2, PENALTY_OF_FIXED = "l1 weights", "l2 weights", "penalty of fixed parameters"
 # Where a loss is straight or concave, a step uses this share of the curvature of the parabola
 # that has the same slope and value: enough to scale the step, too little to slow the last ones.
 _FLOOR = 0.01
@@ -222,7 +223,7 @@ def penalised(sums: Sums[Node], own: Node, variables: tuple[Node, ...]) -> Sums[
     smooth = (Traced(own) + (l2 * theta**2).sum() / 2).node
     first = build.flattened(gradient(smooth, variables))
     second = build.flattened(gradient(first, variables, constant(np.eye(first.size))), 1)
-    value = count * (Traced(smooth) + (l1 * abs(theta)).sum())
+    value = count * (Traced(smooth) + (l1 * abs(theta)).sum() + Traced(variable(PENALTY_OF_FIXED)))
     is_loss = np.arange(sums.totals.size) == 0
     return sums._replace(
         totals=(Traced(sums.totals) + np.where(is_loss, value, 0)).node,

@@ -1,0 +1,117 @@
+"""Small fits beside SciPy's `curve_fit`: repeated calls with new data, errors included."""
+
+import itertools
+import math
+
+import numpy as np
+import scipy.optimize
+
+import downslope as ds
+from benchmarks.harness import Row, race, timed
+
+# Each formula, the true values of its parameters, and how far off the start is.
+CURVES = {
+    "saturation": ("a*x/(k + x)", {"a": 3, "k": 1}, 0.3),
+    "power law": ("a*x**b", {"a": 0.3, "b": 1.4}, 0.2),
+    "decay": ("a*exp(-k*x) + c", {"a": 2.5, "k": 0.6, "c": 0.5}, 0.2),
+    "Gompertz": ("a*exp(-b*exp(-c*x))", {"a": 3, "b": 5, "c": 0.6}, 0.2),
+    "Hill": ("c + a/(1 + (k/x)**h)", {"a": 3, "k": 4, "h": 2.5, "c": 0.5}, 0.1),
+    "peak": ("a*exp(-0.5*((x - m)/s)**2) + c", {"a": 3, "m": 5, "s": 1, "c": 0.5}, 0.1),
+    "ringing": ("a*exp(-k*x)*cos(w*x + p) + c", {"a": 3, "k": 0.3, "w": 2, "p": 0.5, "c": 1}, 0.05),
+    "edge and line": (
+        "a*tanh((x - m)/w) + b*x + c",
+        {"a": 2, "m": 4, "w": 0.7, "b": 0.1, "c": 1},
+        0.1,
+    ),
+    "two Lorentzians": (
+        "a/(1 + ((x - m)/s)**2) + b/(1 + ((x - n)/t)**2) + d*x + c",
+        {"a": 3, "m": 3, "s": 0.5, "b": 2, "n": 7, "t": 0.8, "d": 0.1, "c": 1},
+        0.05,
+    ),
+    "three peaks": (
+        "a*exp(-((x - m)/s)**2) + b*exp(-((x - n)/t)**2) + d*exp(-((x - o)/u)**2) + c",
+        {"a": 3, "m": 2, "s": 0.8, "b": 2, "n": 5, "t": 0.9, "d": 2.5, "o": 8, "u": 0.7, "c": 1},
+        0.04,
+    ),
+}
+DATA_SETS = 20
+
+
+def as_function(formula, names):
+    functions = {name: getattr(np, name) for name in ("exp", "cos", "tanh")}
+    return eval(f"lambda x, {', '.join(names)}: {formula}", functions)
+
+
+def contests(name, count):
+    formula, truth, off = CURVES[name]
+    model, rng = as_function(formula, truth), np.random.default_rng(count)
+    init = {each: value * (1 + off * (-1) ** i) for i, (each, value) in enumerate(truth.items())}
+    p0, x = list(init.values()), np.linspace(0.1, 10, count)
+    ys = list(model(x, **truth) + rng.normal(0, 0.05, (DATA_SETS, count)))
+    text = f"y ~ {formula}"
+
+    def with_errors(fit):
+        return fit.params.values(), fit.stderr
+
+    def on_each(fit):
+        return lambda: [fit(y)[0] for y in ys]
+
+    def loss(found):
+        return sum(np.mean((model(x, *p) - y) ** 2) for p, y in zip(found, ys, strict=True))
+
+    interfaces = {
+        "curve_fit": lambda y: ds.curve_fit(model, x, y, p0),
+        "function": lambda y: with_errors(ds.fit(model, x, y, init=init)),
+        "formula": lambda y: with_errors(ds.fit(text, {"x": x, "y": y}, init=init)),
+    }
+    peer = {"curve_fit": on_each(lambda y: scipy.optimize.curve_fit(model, x, y, p0))}
+    for interface, fit in interfaces.items():
+        row = race(name, on_each(fit), peer, loss, 1e-9, seconds=0.1)
+        yield (
+            interface,
+            Row(name, row.ours / DATA_SETS, row.peer, row.theirs / DATA_SETS, row.as_good),
+        )
+
+
+def geometric_mean(values):
+    return math.exp(np.mean(np.log(list(values))))
+
+
+def rows():
+    for count, aim in ((20, 2), (100, 2), (1000, 4)):
+        found = sorted((x for name in CURVES for x in contests(name, count)), key=lambda x: x[0])
+        for interface, pairs in itertools.groupby(found, lambda x: x[0]):
+            own = [row for _, row in pairs]
+            ours, theirs = (
+                geometric_mean(getattr(x, side) for x in own) for side in ("ours", "theirs")
+            )
+            job = f"{count:,} rows, by {interface}"
+            as_good = all(x.as_good for x in own)
+            yield Row(f"{job}: mean of ten curves", ours, "curve_fit", theirs, as_good, target=aim)
+            worst = min(own, key=lambda x: x.ratio)
+            worst.job, worst.target = f"{job}: the worst ({worst.job})", 1
+            yield worst
+
+    formula, truth, _ = CURVES["decay"]
+    model, x, values = as_function(formula, truth), np.linspace(0, 10, 100), itertools.count()
+    y = model(x, **truth) + np.random.default_rng(0).normal(0, 0.05, len(x))
+    ours = timed(
+        lambda: (
+            ds.fit(
+                model, x, y, init={"a": 2, "k": 1}, fixed={"c": 0.5 + 1e-9 * next(values)}
+            ).stderr
+        ),
+        0.1,
+    )
+    theirs = timed(
+        lambda: scipy.optimize.curve_fit(lambda x, a, k: model(x, a, k, 0.5), x, y, [2, 1]), 0.1
+    )
+    yield Row(
+        "100 rows, a new fixed value each time",
+        ours.best,
+        "curve_fit",
+        theirs.best,
+        True,
+        ours.first,
+        1,
+    )

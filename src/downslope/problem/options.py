@@ -1,0 +1,47 @@
+"""The keywords of `ds.Problem`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from downslope.problem.engines import can_compile
+from downslope.problem.names import unknown
+from downslope.problem.untraced import Differences
+
+
+@dataclass
+class Options:
+    """As the user gave them. Only the choices among fixed names are checked here."""
+
+    init: Mapping[str, Any] | None = None
+    loss: Any = "squared"
+    penalty: Any = None
+    weights: Any = None
+    sigma: Any = None
+    bounds: Mapping[str, Any] | None = None
+    fixed: Mapping[str, Any] | None = None
+    missing: str = "raise"
+    gradient: Any = "auto"
+    dtype: Any = np.float64
+    engine: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.missing not in ("raise", "drop"):
+            raise unknown(self.missing, "missing", "a choice", ("raise", "drop"))
+        if self.engine not in (None, "native", "numpy"):
+            raise unknown(self.engine, "engine", "a choice", ("native", "numpy"))
+        gradient = self.gradient
+        if not (
+            callable(gradient)
+            or isinstance(gradient, Differences)
+            or gradient in ("auto", "finite")
+        ):
+            raise unknown(gradient, "gradient", "a choice", ("auto", "finite"))
+        if self.dtype is not np.float64 and np.dtype(self.dtype).char not in "df":
+            raise ValueError(f"dtype must be float64 or float32, not {np.dtype(self.dtype)}.")
+        if self.engine == "native" and not can_compile():
+            raise ValueError(
+                "engine='native' needs llvmlite, and a process that may map executable memory."
+            )

@@ -1,0 +1,258 @@
+"""Makes the objective for a repeated call from that of the last one like it.
+
+Nearly all the work of assembling an objective follows from the model, the columns' names and types,
+and which parameters are given values. A template keeps that. It accepts only calls that leave
+nothing to decide: clean columns of numbers, and settings that are numbers. Every other call, and so
+every mistake in one, is assembled in full.
+"""
+
+import math
+from collections.abc import Hashable, Mapping
+from types import FunctionType
+from typing import NamedTuple
+
+import numpy as np
+
+from downslope.data.rows import Rows
+from downslope.graph.nodes import ancestry
+from downslope.problem.definitions import Definition, FormulaModel, FunctionModel
+from downslope.problem.engines import Engine
+from downslope.problem.fingerprints import fingerprint
+from downslope.problem.losses import Loss, is_own_loss
+from downslope.problem.objective import Objective, updated
+from downslope.problem.options import Options
+from downslope.problem.penalties import Penalty
+from downslope.problem.reading import SIGMA, TARGET, WEIGHTS, row_weight
+from downslope.problem.snapshots import Trace
+from downslope.problem.tracing import has_changed, has_indices
+from downslope.problem.whole_numbers import FLOAT32_LIMIT, exceeds
+
+_MAX_TEMPLATES = 64
+_MAX_ROWS = 100_000  # Beyond this, assembling in full is a small part of a fit.
+_NUMBERS = (float, int, np.float64, np.int64)
+_FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)
+
+
+class Call(NamedTuple):
+    """The arguments of `ds.Problem`."""
+
+    model: object
+    data: object
+    y: object
+    options: Options
+
+
+class _Column(NamedTuple):
+    """Where a column of the rows comes from: the table's column of this name, or an argument."""
+
+    key: str
+    name: str | None
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+
+class Template(NamedTuple):
+    objective: Objective  # Without rows, and without the user's function.
+    columns: list[_Column]
+
+    def filled(self, call: Call) -> Objective | None:
+        """Return the objective for a call with this template's key, if its values are plain."""
+        objective, options = self.objective, call.options
+        rows = self._rows(call)
+        if rows is None:
+            return None
+        old = objective.model
+        parameters = old.parameters.with_values(options.init, options.bounds, options.fixed)
+        model = updated(
+            old, definition=_definition(old.definition, call.model), parameters=parameters
+        )
+        if isinstance(old.snapshot, Trace) and not old.snapshot.fingerprint and has_changed(model):
+            return None
+        filled = updated(objective, model=model, rows=rows, count=rows.count, counted=rows.count)
+        filled.visits, filled.passes = [0], {}
+        if options.penalty is not None:
+            filled.penalty = Penalty(options.penalty, parameters)
+        if options.weights is None and options.sigma is None:
+            return filled
+        return filled if _weigh(filled) else None
+
+    def _rows(self, call: Call) -> Rows | None:
+        _, data, y, options = call
+        given = {TARGET: y, WEIGHTS: options.weights, SIGMA: options.sigma}
+        columns, count = {}, 0
+        for key, name, dtype, shape in self.columns:
+            values = _as_array(given.get(key, data) if name is None else data[name])  # type: ignore[index]
+            if values is None or values.dtype is not dtype or not values.ndim:
+                return None
+            count = count or len(values)
+            if (
+                values.shape != (count, *shape)
+                or not 0 < count <= _MAX_ROWS
+                or not _is_clean(values)
+            ):
+                return None
+            columns[key] = values
+        is_negative = self.objective.graph.loss.target == "counts" and columns[TARGET].min() < 0
+        return None if is_negative else Rows(columns, count)
+
+
+_templates: dict[Hashable, Template] = {}
+
+
+def key_of(call: Call) -> Hashable | None:
+    """Return all that a template depends on, or None for a call that can have none."""
+    model, data, y, options = call
+    model_key, table_key = _model_key(model), _table_key(data)
+    init, fixed = _shapes(options.init), _shapes(options.fixed)
+    is_plain_loss = type(options.loss) is str or isinstance(options.loss, Loss)
+    bounds = options.bounds
+    if None in (model_key, table_key, init, fixed) or not is_plain_loss:
+        return None
+    if options.gradient != "auto" or (bounds is not None and not _are_plain_bounds(bounds)):
+        return None
+    roles = [x if x is None or type(x) is str else ... for x in (y, options.weights, options.sigma)]
+    choices = options.loss, options.dtype, options.engine, tuple(bounds or ())
+    return model_key, table_key, init, fixed, *roles, *choices
+
+
+def recalled(key: Hashable, call: Call) -> Objective | None:
+    template = _templates.get(key)
+    return None if template is None else template.filled(call)
+
+
+def remember(key: Hashable, call: Call, objective: Objective) -> None:
+    """Keep a template of an objective, if nothing in it depends on the values of its rows."""
+    model, graph = objective.model, objective.graph
+    has_labels = model.levels or model.classes or model.indexed_by or model.units or model.notes
+    is_plain = not (has_labels or model.untraced or objective.variables or objective.has_rates)
+    if not is_plain or graph.is_heavy or is_own_loss(graph.loss) or has_indices(graph.prediction):
+        return
+    if not set(ancestry([graph.prediction])).issuperset(model.parameters.fixed_variables.values()):
+        return  # Their values are constants of the graph.
+    names = _column_names(call, model.definition)
+    if names is None or objective.rows.columns.keys() != names.keys():
+        return
+    snapshot = model.snapshot
+    if isinstance(snapshot, Trace):
+        if not set(snapshot.kinds.values()) <= {"float", "index"}:
+            return
+        snapshot = Trace(snapshot.node, snapshot.kinds, None, snapshot.fingerprint)
+    definition = model.definition
+    if isinstance(definition, FunctionModel):
+        definition = updated(definition, function=None)
+    light = objective.without_rows()
+    light.model = updated(model, definition=definition, snapshot=snapshot)
+    light.penalty = Penalty(None, model.parameters)
+    light.engine = Engine(objective.engine.native, model.dtype)
+    found = objective.rows.columns
+    columns = [_Column(x, name, found[x].dtype, found[x].shape[1:]) for x, name in names.items()]
+    template = Template(light, columns)
+    if all(x.dtype in (_FLOAT64, _INT64) for x in columns) and template._rows(call):
+        for oldest in list(_templates)[: max(len(_templates) + 1 - _MAX_TEMPLATES, 0)]:
+            _templates.pop(oldest, None)
+        _templates[key] = template
+
+
+def _model_key(model: object) -> Hashable | None:
+    """A function with no fingerprint is known by its code, and is traced again on every call."""
+    if isinstance(model, str):
+        return model
+    if isinstance(model, FunctionModel):
+        inner = None if model.variant is None else _model_key(model.function)
+        return None if inner is None else (inner, model.variant)
+    if not isinstance(model, FunctionType):
+        return None
+    has_defaults = model.__defaults__ or model.__kwdefaults__
+    return fingerprint(model) or (None if has_defaults or model.__dict__ else model.__code__)
+
+
+def _definition(kept: Definition, model: object) -> Definition:
+    if isinstance(model, FunctionModel):
+        return model
+    if isinstance(kept, FunctionModel) and isinstance(model, FunctionType):
+        return updated(kept, function=model, description=model.__name__)
+    return kept
+
+
+def _table_key(data: object) -> Hashable | None:
+    if type(data) is dict:
+        return "dict", *data
+    if _is_pandas(data, "DataFrame"):
+        return "frame", tuple(data.index.names), *data.columns.tolist()  # type: ignore[attr-defined]
+    return "array" if type(data) in (np.ndarray, list) or _is_pandas(data, "Series") else None
+
+
+def _is_pandas(value: object, kind: str) -> bool:
+    return type(value).__name__ == kind and type(value).__module__.startswith("pandas")
+
+
+def _shapes(values: Mapping[str, object] | None) -> Hashable | None:
+    """Return the names in `init` or `fixed`, with their arrays' shapes; None if any is labelled."""
+    if values is None:
+        return ()
+    if type(values) is not dict:
+        return None
+    found: list[Hashable] = [*values]
+    for name, value in values.items():
+        if type(value) is np.ndarray:
+            found.append((name, value.shape))
+        elif type(value) not in _NUMBERS:
+            return None
+    return tuple(found)
+
+
+def _are_plain_bounds(bounds: Mapping[str, object]) -> bool:
+    return type(bounds) is dict and all(
+        type(pair) is tuple and all(x is None or type(x) in _NUMBERS for x in pair)
+        for pair in bounds.values()
+    )
+
+
+def _column_names(call: Call, definition: Definition) -> dict[str, str | None] | None:
+    """Return, for each column of the rows, its name in the table; None for an argument."""
+    _, data, y, options = call
+    is_table = _table_key(data) != "array"
+    names = {x: source.column if is_table else None for x, source in definition.sources.items()}
+    given = {TARGET: y, WEIGHTS: options.weights, SIGMA: options.sigma}
+    if isinstance(definition, FormulaModel):
+        target = definition.formula.target
+        if not is_table or (target and not target.bare_name):
+            return None
+        if target and target.bare_name:
+            given[TARGET] = definition.target_columns[target.bare_name]
+    names |= {key: x if isinstance(x, str) else None for key, x in given.items() if x is not None}
+    return names if all(x is None or x in data for x in names.values()) else None  # type: ignore[operator]
+
+
+def _as_array(values: object) -> np.ndarray | None:
+    if type(values) is np.ndarray:
+        return values
+    if type(values) is list and all(type(each) in _NUMBERS for each in values):
+        return np.array(values)
+    if _is_pandas(values, "Series") and type(array := values.values) is np.ndarray:  # type: ignore[attr-defined]
+        return array
+    return None
+
+
+def _is_clean(values: np.ndarray) -> bool:
+    """Return whether an array has no missing or infinite values, and none that need exact sums."""
+    if not values.flags.aligned:
+        return False
+    if values.dtype is _FLOAT64:
+        return np.vdot(values, values) < math.inf
+    return not exceeds(values, FLOAT32_LIMIT)
+
+
+def _weigh(objective: Objective) -> bool:
+    """Set what follows from the weights and error bars, or return False unless all are positive."""
+    columns, count = objective.rows.columns, objective.count
+    given = {key: 1.0 * columns[key] for key in (WEIGHTS, SIGMA) if key in columns}
+    if objective.graph.loss.is_likelihood or not all(x.min() > 1e-100 for x in given.values()):
+        return False
+    total = float(row_weight(given).sum())
+    objective.mean_weight = total / count
+    if SIGMA in given:
+        objective.precision = (
+            total * count / float(given[WEIGHTS].sum() if WEIGHTS in given else count)
+        )
+    return 0 < total < math.inf

@@ -1,0 +1,140 @@
+"""A repeated call reuses what it can, and notices all that has changed."""
+
+import pickle
+import types
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.optimize
+from curves import decay, errors, noisy_decay, values
+from numpy.testing import assert_allclose
+
+import downslope as ds
+from downslope.native.jit import MachineCode
+from downslope.problem import assemble, templates
+from downslope.problem.fingerprints import fingerprint
+
+START = {"a": 2, "k": 1, "c": 0}
+X = np.linspace(1, 2, 30)
+SCALE = 1.0
+
+
+def forbid(monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, lambda *_: pytest.fail(f"{name} was called again."))
+
+
+CALLS = {
+    "function": lambda t, y: ds.fit(decay, t, y, init=START),
+    "lists": lambda t, y: ds.fit(decay, t.tolist(), y.tolist(), init=START),
+    "whole numbers": lambda t, y: ds.fit(decay, t.astype(int), y, init=START),
+    "formula": lambda t, y: ds.fit("y ~ a*exp(-k*t) + c", {"t": t, "y": y}),
+    "frame": lambda t, y: ds.fit(decay, pd.DataFrame({"t": t, "y": y}), "y", init=START),
+    "weighted": lambda t, y: ds.fit(decay, t, y, init=START, weights=1 + t, sigma=0.1 + t / 50),
+    "bounded": lambda t, y: ds.fit(decay, t, y, init=START, bounds={"k": (0, 1 + t[0] / 50)}),
+    "penalised": lambda t, y: ds.fit(decay, t, y, init=START, penalty=ds.L2(t[0], on="c")),
+    "fixed": lambda t, y: ds.fit(decay, t, y, fixed={"c": y[0] / 10}),
+    "counts": lambda t, y: ds.fit(decay, t, np.rint(50 * y), loss="poisson"),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_repeated_call_gives_the_bits_of_a_first_one(name, monkeypatch):
+    data = noisy_decay(80, seed=1)
+    monkeypatch.setattr(templates, "_templates", {})
+    first = CALLS[name](*data)
+    templates._templates.clear()
+    CALLS[name](*noisy_decay(50, seed=2))
+    forbid(monkeypatch, assemble, "_assemble_in_full")
+    again = CALLS[name](*data)
+    assert repr((again.params, again.stderr, again.loss, again.chi_square, again.rows)) == repr(
+        (first.params, first.stderr, first.loss, first.chi_square, first.rows)
+    )
+    assert pickle.loads(pickle.dumps(again)).params == first.params
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y": np.where(X > 1.5, np.nan, X)}, "missing"),
+        ({"y": X[1:]}, "rows"),
+        ({"data": X * np.inf}, "infinite"),
+        ({"data": X[:0], "y": X[:0], "sigma": X[:0]}, "no rows"),
+        ({"sigma": -X}, "positive"),
+        ({"init": {"a": np.nan}}, "not finite"),
+        ({"bounds": {"a": (2, 3)}}, "outside"),
+    ],
+)
+def test_a_repeated_call_is_still_checked(change, message):
+    good = {"data": X, "y": X, "sigma": X, "init": {"a": 1}, "bounds": {"a": (0, 3)}}
+
+    def model(x, a):
+        return a * x
+
+    ds.fit(model, **good)
+    with pytest.raises(ValueError, match=message):
+        ds.fit(model, **good | change)
+
+
+def test_a_changed_value_is_noticed_wherever_the_function_finds_it(monkeypatch):
+    box, array, items = types.SimpleNamespace(scale=1.0), np.ones(1), [1.0]
+
+    def helper(x):
+        return x * SCALE
+
+    for scale in (1.0, 2.0, 2.0 + 1e-9):
+        box.scale = array[0] = items[0] = scale
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        for model in (
+            lambda x, a: a * x * SCALE,
+            lambda x, a: a * helper(x),
+            lambda x, a: a * x * scale,  # noqa: B023
+            lambda x, a, s=scale: a * x * s,
+            lambda x, a: a * x * box.scale,
+            lambda x, a: a * x * array[0],
+            lambda x, a: a * x * items[0],
+        ):
+            fit = ds.fit(model, X, 6 * X + np.cos(99 * X) / 10)
+            expected = X @ (6 * X + np.cos(99 * X) / 10) / (X @ X) / scale
+            assert fit.params["a"] == pytest.approx(expected, rel=1e-12)
+            assert ds.curve_fit(model, X, 6 * X, [1])[0] == pytest.approx(6 / scale, rel=1e-12)
+
+
+def test_only_what_cannot_change_unseen_has_a_fingerprint():
+    def imports(x):
+        import os
+
+        return x * len(os.environ)
+
+    spline = scipy.interpolate.CubicSpline(X, X)
+    assert fingerprint(decay) == fingerprint(decay) is not None
+    for function in (imports, lambda x: spline(x), lambda x: eval("x"), np.frompyfunc(abs, 1, 1)):
+        assert fingerprint(lambda x: function(x)) is None  # noqa: B023
+
+
+@pytest.mark.parametrize("method", [None, ds.Adam(0.02, epochs=300)], ids=["Auto", "Adam"])
+def test_a_new_fixed_value_needs_no_compiling(method, monkeypatch):
+    t, y = noisy_decay()
+    options = {"init": {"a": 2, "k": 1}, "method": method}
+    ds.fit(decay, t, y, fixed={"c": 0.4}, **options)
+    forbid(monkeypatch, MachineCode, "__init__")
+    fit = ds.fit(decay, t, y, fixed={"c": 0.55}, **options)
+    expected, covariance = scipy.optimize.curve_fit(lambda t, a, k: decay(t, a, k, 0.55), t, y)
+    assert_allclose(values(fit)[:2], expected, rtol=0.03 if method else 1e-5)
+    assert_allclose(fit.predict(t), decay(t, *values(fit)))
+    if method is None:
+        assert_allclose(errors(fit)[:2], covariance.diagonal() ** 0.5, rtol=1e-4)
+
+
+def test_a_fixed_value_may_count_the_terms_of_a_loop():
+    def series(x, a, n):
+        return a * sum(x**power for power in range(int(n)))
+
+    for n in (2, 3):
+        assert ds.fit(series, X, series(X, 5, n), fixed={"n": n}).params["a"] == pytest.approx(5)
+
+
+def test_the_penalty_on_a_fixed_parameter_counts_in_the_loss():
+    problem = ds.Problem(decay, *noisy_decay(), fixed={"c": 0.5}, penalty=ds.L2(0.1, on=["a", "c"]))
+    fit = problem.fit()
+    assert fit.loss == pytest.approx(problem.loss(fit.params), rel=1e-12)
