@@ -14,7 +14,6 @@ from downslope.methods.information import (
 from downslope.methods.monitor import Monitor
 from downslope.methods.solution import FlatHistory, Information, Solution
 from downslope.methods.termination import Ending
-from downslope.problem.losses import Softmax
 from downslope.problem.objective import Objective
 from downslope.problem.structure import structure_of
 
@@ -99,7 +98,7 @@ def centred_classes(objective: Objective) -> int:
     formula's linear model is reported with coefficients that sum to zero over the classes.
     """
     graph, layout, penalty = objective.graph, objective.parameters, objective.penalty
-    if not isinstance(graph.loss, Softmax):
+    if graph.loss.target != "classes":
         return 0
     is_constrained = layout.is_bounded or layout.fixed or penalty.has_l1 or penalty.own_slopes
     is_from_formula = all(each.role != "own" for each in layout.declared)

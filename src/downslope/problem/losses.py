@@ -22,6 +22,8 @@ class Loss:
     of_residual: ClassVar[bool] = False  # It depends on prediction − y alone.
     is_quadratic: ClassVar[bool] = False  # In the prediction.
     is_convex: ClassVar[bool] = True  # Known to be so in the prediction, and to have a lower bound.
+    # The change in a prediction that matters, where the loss fixes it and the target does not.
+    prediction_scale: ClassVar[float | None] = None
     # The predictions at which it is defined. Where that is limited, they are on the scale of y.
     domain: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
 
@@ -36,7 +38,7 @@ class Loss:
     def curvature(self, prediction: Any, y: Any) -> Any:
         """A stand-in for the second derivative in the prediction. None takes that itself."""
 
-    def probability(self, prediction: np.ndarray) -> np.ndarray:
+    def probability(self, prediction: Any) -> Any:
         raise TypeError(f"The {self.name} loss gives no probabilities.")
 
     def __str__(self) -> str:
@@ -114,6 +116,7 @@ class EpsilonInsensitive(Loss):
 
 class Hinge(Loss):
     name, target = "hinge", "two classes"
+    prediction_scale = 1.0
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         return np.maximum(1 - (2 * y - 1) * prediction, 0)
@@ -137,6 +140,7 @@ class Poisson(Loss):
 
 class LogPoisson(Loss):
     name, target, is_likelihood = "log_poisson", "counts", True
+    prediction_scale = 1.0
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         return np.exp(prediction) - y * prediction
@@ -144,6 +148,7 @@ class LogPoisson(Loss):
 
 class Bernoulli(Loss):
     name, target, is_likelihood = "bernoulli", "two classes", True
+    prediction_scale = 0.25
     domain = (0, 1)
 
     def __call__(self, prediction: Any, y: Any) -> Any:
@@ -159,6 +164,7 @@ class Bernoulli(Loss):
 
 class Logit(Loss):
     name, target, is_likelihood = "logit", "two classes", True
+    prediction_scale = 1.0
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         # By the margin of the likelier label, so that tiny losses and slopes keep their digits.
@@ -171,6 +177,7 @@ class Logit(Loss):
 
 class Softmax(Loss):
     name, target, is_likelihood = "softmax", "classes", True
+    prediction_scale = 1.0
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         scores = prediction - prediction.max(1, keepdims=True)

@@ -8,7 +8,6 @@ from downslope.methods.lbfgs import sums
 from downslope.methods.lbfgs.coordinates import Coordinates
 from downslope.methods.lbfgs.iteration import CurvaturePair, Evaluation
 from downslope.methods.lbfgs.preconditioner import Preconditioner
-from downslope.problem.losses import Softmax, Squared
 from downslope.problem.objective import Objective, loss_sums
 
 _EPSILON = np.finfo(float).eps
@@ -63,7 +62,7 @@ class CentredObjective(Coordinates):
 
     def refresh(self, point: Evaluation, steps: int, pairs: deque[CurvaturePair]) -> None:
         theta, loss = self.theta_of(point.position), self.objective.graph.loss
-        if not isinstance(loss, Squared):
+        if not loss.is_quadratic:
             totals, *columns = sums.column_means(self.objective, theta, True, **self.variables)
             means, squares = (each[self.places] for each in columns)
             weight, before = means[self.intercept].sum(0), self.preconditioner.inverse
@@ -87,7 +86,7 @@ class CentredObjective(Coordinates):
 
     def _ignores_common_shifts(self) -> bool:
         """Return whether only differences between classes matter, so that other steps are idle."""
-        if not isinstance(self.objective.graph.loss, Softmax) or self.is_constrained:
+        if self.objective.graph.loss.target != "classes" or self.is_constrained:
             return False
         gradient, is_even = self.start.gradient, (self.l2 == self.l2[:, :1]).all()
         is_plain = is_even and gradient.shape[1] > 1 and not self.objective.penalty.own_slopes
@@ -103,7 +102,7 @@ class CentredObjective(Coordinates):
         if loss.is_likelihood:
             self.saturated = diagonal < _SATURATED * self.variances
             diagonal = np.maximum(diagonal, _MIN_CURVATURE * self.variances)
-        elif not isinstance(loss, Squared):
+        elif not loss.is_quadratic:
             secant = squared_gradient / (2 * mean_loss) if mean_loss else 0
             weight = curvature = max(curvature, secant)
             diagonal += _SHARED_CURVATURE * curvature * self.variances

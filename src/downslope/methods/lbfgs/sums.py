@@ -14,7 +14,6 @@ from downslope.graph.gradient import gradient
 from downslope.graph.nodes import Node, ancestry, column, dependents, variable
 from downslope.graph.rewrite import rebuild, substitute
 from downslope.graph.tracer import Traced, lift
-from downslope.problem.losses import Softmax
 from downslope.problem.objective import Objective, RowGraph
 from downslope.problem.structure import is_step
 
@@ -69,7 +68,7 @@ def loss_derivatives(graph: RowGraph) -> tuple[Traced, Traced]:
     """Return the first and second derivatives of a row's loss in each output."""
     prediction, loss = Traced(graph.prediction), graph.loss
     first = Traced(gradient(graph.unweighted, [graph.prediction])[0])
-    if isinstance(loss, Softmax):
+    if loss.target == "classes":
         chance = loss.probability(prediction)
         curvature = chance * (1 - chance)
     else:

@@ -85,9 +85,8 @@ class ChunkProblem:
     ) -> None:
         self.past, self.touched, self.criterion, self.origin = past, touched, criterion, origin
         self.X, self.transposed, self.weights = X, X.T, weights
-        self.y = (y if criterion.loss.target == "classes" else y.reshape(len(y), -1).T).astype(
-            float
-        )
+        is_label = criterion.loss.target == "classes"
+        self.y = (y if is_label else y.reshape(len(y), -1).T).astype(float)
         self.is_piecewise = not criterion.loss.is_likelihood and not isinstance(
             criterion.loss, Squared
         )
@@ -209,7 +208,7 @@ class ChunkProblem:
         variance = self.hessian.variances()[:, None]
         unit = variance if is_standardised else np.ones_like(variance)
         self.l1, self.l2 = past.weight * l1 * np.sqrt(unit), past.weight * l2 * unit
-        if not (isinstance(loss, Squared) and isinstance(self.hessian, FullHessian)):
+        if not (loss.is_quadratic and isinstance(self.hessian, FullHessian)):
             # An expansion at an overfitted point would mislead for long. So a column is held
             # back by the weight of a row in which it occurs, or of several if the rows are long.
             filled = np.maximum(past.filled[self.touched, None], 1)

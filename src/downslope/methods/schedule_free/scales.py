@@ -13,7 +13,6 @@ from downslope.graph.gradient import gradient
 from downslope.graph.nodes import Node, column
 from downslope.graph.tracer import Traced
 from downslope.methods.schedule_free.tables import picks
-from downslope.problem.losses import Bernoulli, LogPoisson
 from downslope.problem.objective import Objective, RowGraph
 from downslope.problem.reading import TARGET
 from downslope.problem.structure import structure_of
@@ -104,9 +103,8 @@ class ScaleEstimator:
 
     def typical_error(self, theta: np.ndarray) -> float:
         """Return the size of the predictions' errors. Scores and probabilities have a fixed one."""
-        loss = self.graph.loss
-        if loss.target in ("classes", "two classes") or isinstance(loss, LogPoisson):
-            return 0.25 if isinstance(loss, Bernoulli) else 1.0
+        if scale := self.graph.loss.prediction_scale:
+            return scale
         outputs = self._outputs_at(theta)
         errors = outputs - (self.target if len(self.target) == len(outputs) else outputs.mean())
         errors = errors[np.isfinite(errors)]
