@@ -22,7 +22,7 @@ from downslope.methods.online.quadratic import (
     Selection,
 )
 from downslope.methods.smoothing import WIDTHS, smoothed
-from downslope.problem.losses import Loss, Squared
+from downslope.problem.losses import Loss
 from downslope.problem.objective import RowGraph
 from downslope.problem.structure import structure_of
 
@@ -87,9 +87,7 @@ class ChunkProblem:
         self.X, self.transposed, self.weights = X, X.T, weights
         is_label = criterion.loss.target == "classes"
         self.y = (y if is_label else y.reshape(len(y), -1).T).astype(float)
-        self.is_piecewise = not criterion.loss.is_likelihood and not isinstance(
-            criterion.loss, Squared
-        )
+        self.is_piecewise = not criterion.loss.is_likelihood and not criterion.loss.is_quadratic
         self.is_constrained, self.width = criterion.l1 > 0, 0.0
         if isinstance(past.hessian, DiagonalHessian) and "classes" in criterion.loss.target:
             self._follow_jump()
