@@ -45,6 +45,7 @@ _ROBUST = {
     "cauchy": _RobustLoss(np.log1p, lambda z: (1 / (1 + z), -1 / (1 + z) ** 2)),
     "arctan": _RobustLoss(np.arctan, lambda z: (1 / (1 + z**2), -2 * z / (1 + z**2) ** 2)),
 }
+_NO_BOUNDS = (-np.inf, np.inf)
 _AMPLE_STEPS = 500  # A larger `maxfev` is a plea for patience, which the default already has.
 
 
@@ -86,7 +87,7 @@ def curve_fit(
     sigma: Any = None,
     absolute_sigma: bool = False,
     check_finite: bool | None = None,
-    bounds: Any = (-np.inf, np.inf),
+    bounds: Any = _NO_BOUNDS,
     method: str | None = None,
     jac: Any = None,
     *,
@@ -99,10 +100,12 @@ def curve_fit(
     Without `p0`, starting values are searched for. `method` and the tolerances are accepted and
     have no effect. With `full_output`, `infodict`, `mesg` and `ier` follow.
     """
-    count = _parameter_count(f) if p0 is None else np.size(p0)
+    _refuse_units(p0)
+    start = None if p0 is None else np.array(p0, ndmin=1).ravel().tolist()
+    count = _parameter_count(f) if start is None else len(start)
     limits = _limits(bounds, count)
     _check_choices(method, nan_policy, bool(limits))
-    xdata, ydata, sigma = _as_numbers(xdata, ydata, sigma, [p0, bounds])
+    xdata, ydata, sigma = _as_numbers(xdata, ydata, sigma)
     if not ydata.size:
         raise ValueError("`ydata` must not be empty!")
     omits = nan_policy == "omit" and not check_finite
@@ -137,7 +140,9 @@ def curve_fit(
         options = {
             "loss": lambda prediction, y: robust.value(_scaled_residuals(prediction, y) ** 2)
         }
-    elif np.isinf(error_bars).any():  # The usual way to have SciPy ignore some points.
+    elif (
+        sigma is not None and np.isinf(error_bars).any()
+    ):  # The usual way to have SciPy ignore some points.
         is_used = ~np.isinf(error_bars)
         options = {"sigma": np.where(is_used, error_bars, 1), "weights": is_used}
     options |= {"bounds": limits, "gradient": gradient, "missing": "drop" if omits else "raise"}
@@ -145,8 +150,12 @@ def curve_fit(
     is_checked = nan_policy is None if check_finite is None else check_finite
     rows, as_xdata = _as_rows(xdata, ydata.size, is_checked and isinstance(xdata, np.ndarray))
     model = _Positional(f, count, as_xdata)
-    init = None if p0 is None else dict(zip(model.names, np.ravel(p0).tolist(), strict=True))
-    if init and any(not low <= init[name] <= high for name, (low, high) in limits.items()):
+    init = None if start is None else dict(zip(model.names, start, strict=True))
+    if (
+        init
+        and limits
+        and any(not low <= init[name] <= high for name, (low, high) in limits.items())
+    ):
         raise ValueError("Initial guess is outside of provided bounds")
 
     def residuals(params: np.ndarray) -> np.ndarray:
@@ -156,9 +165,9 @@ def curve_fit(
     try:
         fit = _solve(model, rows, target, {"init": init, **options}, budget, callback)
     except TypeError, ValueError:
-        start = np.clip(1.0, *_edges(limits, count)) if p0 is None else np.ravel(p0)
+        point = np.clip(1.0, *_edges(limits, count)) if p0 is None else np.ravel(p0)
         with np.errstate(all="ignore"):
-            f(xdata, *start)  # If the model is what failed, its own exception is the one to raise.
+            f(xdata, *point)  # If the model is what failed, its own exception is the one to raise.
         raise
 
     popt = fit.result.solution.theta.copy()
@@ -186,7 +195,9 @@ def _solve(
     callback: Callable[[Fit], None] | None,
 ) -> Fit:
     try:
-        return Problem(model, rows, target, **options).fit(Auto(steps=budget), callback=callback)
+        return Problem(model, rows, target, **options).fit(
+            Auto(steps=budget) if budget else None, callback=callback
+        )
     except MissingValueError as error:
         advice = 'To leave such rows out, use nan_policy="omit"'
         raise MissingValueError(error.place, advice) from None
@@ -220,14 +231,15 @@ def _callback(
     return after_step
 
 
-def _as_numbers(
-    xdata: Any, ydata: Any, sigma: Any, settings: list[Any]
-) -> tuple[Any, np.ndarray, np.ndarray | None]:
-    """As in SciPy, `xdata` that is no array or list goes to the model as it is."""
-    for each in settings:
-        if any(map(unit_of, each if isinstance(each, list | tuple) else [each])):
+def _refuse_units(setting: object) -> None:
+    for each in setting if isinstance(setting, (list, tuple)) else [setting]:
+        if type(each) is not float and unit_of(each):
             raise ValueError("Give `p0` and `bounds` as plain numbers, in the units of the data.")
-    if isinstance(without_unit(xdata), list | tuple | np.ndarray):
+
+
+def _as_numbers(xdata: Any, ydata: Any, sigma: Any) -> tuple[Any, np.ndarray, np.ndarray | None]:
+    """As in SciPy, `xdata` that is no array or list goes to the model as it is."""
+    if type(xdata) is np.ndarray or isinstance(without_unit(xdata), list | tuple | np.ndarray):
         xdata = _floats(xdata, "xdata")
     if sigma is not None:
         unit, is_covariance = unit_of(ydata), np.ndim(sigma) == 2 and np.size(sigma) > 1
@@ -267,6 +279,9 @@ def _parameter_count(f: Callable[..., Any]) -> int:
 
 
 def _limits(bounds: Any, count: int) -> dict[str, tuple[float, float]]:
+    if bounds is _NO_BOUNDS:
+        return {}
+    _refuse_units(bounds)
     low, high = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
     if np.isscalar(low) and np.isscalar(high) and (low, high) == (-np.inf, np.inf):
         return {}
@@ -299,6 +314,8 @@ def _check_choices(method: str | None, nan_policy: str | None, is_bounded: bool)
 
 
 def _step_budget(keywords: Mapping[str, Any]) -> int | None:
+    if not keywords:
+        return None
     if "args" in keywords:
         raise ValueError("'args' is not a supported keyword argument.")
     for name in keywords.keys() - _IGNORED - _KEYWORDS:
@@ -360,6 +377,8 @@ def _as_rows(
     xdata: Any, count: int, must_be_finite: bool
 ) -> tuple[np.ndarray, Callable[[Any], Any]]:
     """`xdata` with its rows first, and the way back."""
+    if must_be_finite and xdata.shape == (count,):  # The fit itself will check that.
+        return xdata, _unchanged
     numbers = _values(xdata)
     is_finite = all(looks_finite(x) or np.isfinite(x).all() for x in _arrays(numbers))
     by_rows = isinstance(numbers, np.ndarray) and (is_finite or must_be_finite)
@@ -390,14 +409,16 @@ def _covariance(fit: Fit, absolute_sigma: bool) -> np.ndarray | None:
     """As in SciPy, a bound that holds a parameter leaves its variance as it is."""
     result = fit.result
     information = result.solution.information
-    if information is not None and information.held.any():
+    if information is not None and information.root is not None and information.held.any():
         released = replace(
             information, held=result.model.parameters.low == result.model.parameters.high
         )
         result = replace(result, solution=replace(result.solution, information=released))
     uncertainty = result.uncertainty
-    covariance = uncertainty.factor @ uncertainty.factor.T
-    is_known = not uncertainty.why_none and not uncertainty.undetermined.any()
+    covariance = uncertainty.factor.dot(uncertainty.factor.T)
+    is_known = uncertainty.is_regular or not (
+        uncertainty.why_none or uncertainty.undetermined.any()
+    )
     if not absolute_sigma and uncertainty.chi_square is not None:
         spare = result.rows - uncertainty.rank  # SciPy counts the points that it ignores too.
         is_known &= spare > 0

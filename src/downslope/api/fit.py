@@ -54,10 +54,10 @@ class Fit:
         """Infinite where the data cannot determine a parameter; NaN on a bound or away from an
         optimum; zero for a fixed one.
         """
-        layout = self.result.model.parameters
-        return layout.named(
-            np.where(layout.low == layout.high, 0, self.result.uncertainty.errors), fixed=0.0
-        )
+        layout, errors = self.result.model.parameters, self.result.uncertainty.errors
+        if layout.is_bounded:
+            errors = np.where(layout.low == layout.high, 0, errors)
+        return layout.named(errors, fixed=0.0)
 
     @cached_property
     def covariance(self) -> np.ndarray | None:

@@ -17,6 +17,10 @@ from downslope.problem.names import unknown
 from downslope.problem.options import Options
 from downslope.results.recipes import Absent
 
+_AUTO = Auto()
+_ABSENT = {name: Absent(f"the array {name}") for name in ("y", "weights", "sigma")}
+_KEYWORDS = frozenset(Options.__dataclass_fields__)
+
 
 class Problem:
     """What to fit: the weighted mean of the rows' losses, plus the penalty.
@@ -63,18 +67,12 @@ class Problem:
             "engine": engine,
         }
         self.options = Options(
-            init=init,
-            weights=weights,
-            sigma=sigma,
-            bounds=bounds,
-            fixed=fixed,
-            dtype=dtype,
-            **self._setup,
+            init, loss, penalty, weights, sigma, bounds, fixed, missing, gradient, dtype, engine
         )
         self.objective = assemble(model, data, y, self.options)
         for name, value in (("y", y), ("weights", weights), ("sigma", sigma)):
-            holds_rows = not (value is None or np.isscalar(value))
-            self._setup[name] = Absent(f"the array {name}") if holds_rows else value
+            holds_rows = value is not None and (type(value) is np.ndarray or not np.isscalar(value))
+            self._setup[name] = _ABSENT[name] if holds_rows else value
 
     def loss(self, params: Mapping[str, Any]) -> float:
         """The objective on all rows."""
@@ -109,7 +107,7 @@ class Problem:
             checkpoint: A file in which the fit is saved as it goes, for `load` and `resume`.
             errors: "sandwich" asks for robust standard errors, and None for none at all.
         """
-        method = Auto() if method is None else method
+        method = _AUTO if method is None else method
         setup = self._setup | {"method": method, "seed": seed, "errors": errors}
         return Running(self.objective, setup, threads, progress, callback, checkpoint).finish()
 
@@ -129,11 +127,14 @@ def fit(
     **options: Any,
 ) -> Fit:
     """Short for `Problem(model, data, y, ...).fit(...)`, with the keywords of both."""
-    for name in options.keys() - Options.__dataclass_fields__.keys():
+    for name in options.keys() - _KEYWORDS:
         known = [*Options.__dataclass_fields__, *(fit.__kwdefaults__ or ())]
         raise TypeError(*unknown(name, "The call", "a keyword", known).args)
-    with reading_with(threads):
+    if threads is None:
         problem = Problem(model, data, y, **options)
+    else:
+        with reading_with(threads):
+            problem = Problem(model, data, y, **options)
     return problem.fit(
         method,
         seed=seed,

@@ -23,7 +23,7 @@ _FEW_PARAMETERS = 4  # With their gradients, more would not fit on a line.
 def display_for(progress: bool | int | None, parameters: Parameters) -> Bar | StepTable | None:
     if progress is None:
         progress = _in_notebook() or bool(getattr(sys.stderr, "isatty", bool)())
-    if isinstance(progress, bool | np.bool_):
+    if isinstance(progress, (bool, np.bool_)):
         return Bar() if progress else None
     if not isinstance(progress, int | np.integer) or progress < 1:
         raise ValueError(

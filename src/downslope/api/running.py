@@ -4,7 +4,6 @@ import os
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -102,9 +101,11 @@ class Running:
             return finish(monitor, Ending.ALL_FIXED, theta, self.objective.value(theta))
         history = None
         try:
-            is_tiny = self.objective.parameters.size <= _MAX_UNTHREADED
-            with nullcontext() if is_tiny else one_blas_thread():
+            if self.objective.parameters.size <= _MAX_UNTHREADED:
                 solution = method.minimise(self.objective, run)
+            else:
+                with one_blas_thread():
+                    solution = method.minimise(self.objective, run)
             history = solution.history
         finally:
             if self.display:
@@ -146,7 +147,7 @@ def _check(method: Any, seed: Any, errors: Any) -> None:
         raise TypeError(
             f"method must be ds.Auto(), ds.SGD(rate), ds.Adam() or their like, not {method!r}."
         )
-    if not isinstance(seed, int | np.integer) or seed < 0:
+    if not isinstance(seed, (int, np.integer)) or seed < 0:
         raise ValueError(f"seed must be a whole number from 0 up, not {seed!r}.")
     if errors not in ("auto", "sandwich", None):
         raise unknown(errors, "errors", "a kind of errors", ["auto", "sandwich"])

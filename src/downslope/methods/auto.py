@@ -45,7 +45,7 @@ class Auto:
 
     def plan(self, objective: Objective, errors: bool = True) -> Plan:
         penalty = objective.penalty
-        profile = _profile(
+        return _plan(
             objective.graph,
             objective.count,
             objective.graph.loss.target == "none" and is_k_means(objective),
@@ -54,8 +54,8 @@ class Auto:
             not objective.model.mixes_rows,
             objective.rows.is_local,
             errors,
+            self.tolerance,
         )
-        return plan_for(profile, self.tolerance)
 
     def minimise(self, objective: Objective, run: Run) -> Solution:
         plan, monitor = (
@@ -79,7 +79,7 @@ class Auto:
 
 
 @graph_cache
-def _profile(
+def _plan(
     graph: RowGraph,
     rows: int,
     is_clustering: bool,
@@ -88,13 +88,14 @@ def _profile(
     can_sample: bool,
     is_local: bool,
     wants_errors: bool,
-) -> Profile:
+    tolerance: float | None,
+) -> Plan:
     structure, loss = structure_of(graph), graph.loss
     if is_clustering:
-        return Profile(rows, sum(structure.sizes), is_k_means=True)
+        return plan_for(Profile(rows, sum(structure.sizes), is_k_means=True), tolerance)
     core = linear_core(graph)
     is_small = sum(structure.sizes) <= MAX_PARAMETERS
-    return Profile(
+    profile = Profile(
         rows,
         sum(structure.sizes),
         graph.prediction.size,
@@ -116,3 +117,4 @@ def _profile(
         has_costly_passes=not is_local,
         wants_errors=wants_errors,
     )
+    return plan_for(profile, tolerance)

@@ -33,7 +33,7 @@ def _curvature_at(objective: Objective, theta: np.ndarray) -> Outcome:
 
 def _has_curvature(outcome: Outcome, objective: Objective) -> bool:
     """Return whether an outcome's Hessian is the one that errors are defined by."""
-    is_usual = outcome.record["is_exact"] == (objective.graph.loss.target == "none")
+    is_usual = bool(outcome.record["is_exact"]) == (objective.graph.loss.target == "none")
     return outcome.objective is objective and is_usual and outcome.has_own_hessian
 
 
@@ -56,15 +56,16 @@ def _information(
     objective: Objective, theta: np.ndarray, loss: float, sandwich: bool, near: Outcome
 ) -> Information:
     layout, penalty, record = objective.parameters, objective.penalty, near.record
-    held, is_all_free = record["is_unused"], True  # None is unused, if it is regular.
+    unused = record["is_unused"]
+    held, is_all_free = unused, True  # None is unused, if it is regular.
     if layout.is_bounded or penalty.has_l1:
         held = (theta <= layout.low) | (theta >= layout.high) | ((theta == 0) & (penalty.l1 > 0))
         is_all_free = record["is_free"].all() and not held.any()
-    elif not record["is_regular"]:
+    elif not near.is_regular:
         held = np.zeros(len(theta), bool)
     data_loss = loss - penalty.value(theta)
-    information = Information(None, 0.0, held, record["is_unused"], "likelihood", data_loss)
-    if record["is_regular"] and is_all_free:
+    information = Information(None, 0.0, held, unused, "likelihood", data_loss)
+    if near.is_regular and is_all_free:
         information.inverse_root = record["inverse_root"].T
     else:
         root, information.resolution = near.root()

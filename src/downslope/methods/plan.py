@@ -1,7 +1,6 @@
 """The default method's plan for a fit: a pure function of the problem's traits and the options."""
 
 from enum import StrEnum
-from functools import lru_cache
 from typing import NamedTuple
 
 from downslope.methods.information import MAX_PARAMETERS
@@ -85,7 +84,6 @@ class Plan(NamedTuple):
         return "\n".join(f"{name.replace('_', ' ')}: {shown(x)}" for name, x in fields if x)
 
 
-@lru_cache(256)
 def plan_for(problem: Profile, tolerance: float | None = None) -> Plan:
     """Return the plan. The user's `tolerance` binds its solvers, and chooses none."""
     samples = _samples(problem)

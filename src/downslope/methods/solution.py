@@ -88,7 +88,7 @@ class Progress(NamedTuple):
     history: Callable[[], FlatHistory]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Run:
     """What a method is told besides the objective."""
 

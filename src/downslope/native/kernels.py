@@ -14,6 +14,7 @@ from downslope.native.jit import MachineCode, object_code
 from downslope.native.memory import LINE, ColumnLayout
 
 _MAX_PROGRAMS = 32  # Each holds about a megabyte. One fit needs a dozen at most.
+_FIXED_SLOTS = len(Slot)
 
 
 class _Compiled:
@@ -40,7 +41,7 @@ def _compile(
 
 
 def layouts_of(columns: Columns) -> tuple[tuple[str, ColumnLayout], ...]:
-    return tuple((name, ColumnLayout.of(array)) for name, array in columns.items())
+    return tuple([(name, ColumnLayout.of(array)) for name, array in columns.items()])
 
 
 class _Instance:
@@ -61,7 +62,8 @@ class _Instance:
     def bind(self, columns: Columns) -> None:
         """Point the code at other columns, which must have the layouts of the first."""
         self.columns = columns  # Keeps alive what the arguments point to.
-        self.arguments[len(Slot) :] = [read(columns) for read in self.compiled.arguments]
+        for slot, read in enumerate(self.compiled.arguments, _FIXED_SLOTS):
+            self.arguments[slot] = read(columns)
 
 
 class NativeFold(_Instance):

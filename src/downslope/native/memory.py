@@ -1,8 +1,10 @@
 """Where each array lives while generated code runs, and how its entries are addressed."""
 
+import ctypes
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,11 +34,22 @@ class ColumnLayout(NamedTuple):
     def of(cls, array: Any) -> ColumnLayout:
         if not isinstance(array, np.ndarray):
             return cls(array.dtype, (), (array.indices.dtype, array.indptr.dtype))
-        strides = [stride // array.itemsize for stride in array.strides]
-        packed = [math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]
         if array.flags.c_contiguous:
-            return cls(array.dtype, tuple(packed))
-        return cls(array.dtype, tuple(1 if stride == 1 else None for stride in strides))
+            return _packed_layout(array.dtype, array.shape[1:])
+        return cls(array.dtype, tuple(1 if x == array.itemsize else None for x in array.strides))
+
+
+@lru_cache(256)
+def _packed_layout(dtype: np.dtype, row_shape: Shape) -> ColumnLayout:
+    strides = (math.prod(row_shape[axis:]) for axis in range(len(row_shape) + 1))
+    return ColumnLayout(dtype, tuple(strides))
+
+
+def address_of(array: np.ndarray) -> int:
+    try:  # A third of the time that asking NumPy takes.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except TypeError, ValueError:  # It is read-only, empty or not contiguous.
+        return array.ctypes.data
 
 
 @dataclass(eq=False)
@@ -127,7 +140,7 @@ class Memory:
             )
 
         rows, *rest = map(stride, range(len(layout.strides)))
-        pointer = self.argument(lambda all: all[name].ctypes.data, "ptr")
+        pointer = self.argument(lambda all: address_of(all[name]), "ptr")
         signed = layout.dtype.kind == "i"
         return Buffer(
             pointer, element_of(layout.dtype), tuple(rest), rows, is_data=True, signed=signed

@@ -43,9 +43,9 @@ class Model:
     indexed_by: dict[str, str] = field(default_factory=dict)  # Parameter -> the column in its [].
     snapshot: Trace | RecordedCall | None = field(default=None, repr=False)  # Never saved.
 
+    @np.errstate(all="ignore")
     def call(self, columns: Mapping[str, Any], params: Mapping[str, Any]) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            result = np.asarray(self.apply(self.definition, columns, params))
+        result = np.asarray(self.apply(self.definition, columns, params))
         if result.dtype.kind not in "fiub":
             what = "complex numbers" if result.dtype.kind == "c" else f"{result.dtype} values"
             raise TypeError(f"The model must return real numbers, but returned {what}.")

@@ -109,7 +109,7 @@ class Parameters:
     def _assign(self, flat: np.ndarray, values: Mapping[str, Any], what: str) -> None:
         for name, value in values.items():
             place, shape = self.place(name, what)
-            if isinstance(value, float | int) and abs(value) < 1e308:
+            if isinstance(value, (float, int)) and abs(value) < 1e308:
                 flat[place if shape else place.start] = value
                 continue
             if np.ma.is_masked(value) and what == "init":  # Only some entries have a start.

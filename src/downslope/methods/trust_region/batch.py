@@ -1,5 +1,6 @@
 """Runs the iteration for one job after another, and keeps the outcomes. A routine."""
 
+import struct
 from functools import lru_cache
 
 import numpy as np
@@ -10,6 +11,7 @@ from downslope.methods.trust_region.quadratic import PRECISE_EIGENVALUE
 from downslope.methods.trust_region.subproblem import norm
 
 LOG_ROWS = 64
+_LIMITS = struct.Struct("ddqq")
 MIN_SENSITIVITY = 1e-140  # The square of less has lost digits to underflow.
 
 
@@ -63,6 +65,27 @@ class Batch:
         self.entries = self.log.view([*columns, *vectors])[:, 0]
         self.logged = np.zeros(1, int)
         self.ending = Ending.CONVERGED
+        # NumPy moves records field by field, in the time that a small fit takes.
+        self._job_bytes, self._outcome_bytes = (
+            self.jobs.view(np.uint8),
+            self.outcomes[:1].view(np.uint8),
+        )
+        self.first_outcome = self.outcomes[0]
+        self._vectors = [self.jobs[name][0] for name in ("start", "low", "high")]
+
+    def set_first_job(
+        self,
+        limits: tuple[float, float, int, int],
+        start: np.ndarray,
+        low: np.ndarray,
+        high: np.ndarray,
+    ) -> None:
+        """Set the fields of `job_type`, in their order."""
+        _LIMITS.pack_into(self._job_bytes.data, 0, *limits)
+        self._vectors[0][:], self._vectors[1][:], self._vectors[2][:] = start, low, high
+
+    def copy_first_outcome(self) -> np.void:
+        return np.frombuffer(self._outcome_bytes.copy(), self.outcomes.dtype)[0]
 
     def run(self, first: int, stop: int, iterations: int) -> int:
         """Work on jobs `first` to `stop` for so many iterations, and return the first unfinished.

@@ -9,7 +9,7 @@ from downslope.graph.nodes import ZERO, Node
 from downslope.graph.programs import Columns, Fold
 from downslope.graph.routines import run_kernel
 from downslope.methods.trust_region.batch import Batch
-from downslope.methods.trust_region.iteration import Traits
+from downslope.methods.trust_region.iteration import traits_of
 from downslope.methods.trust_region.quadratic import QuadraticModel
 from downslope.methods.trust_region.sums import (
     L1,
@@ -110,27 +110,38 @@ class Program:
             sums = penalised(sums, own_penalty, graph.variables)
         self.variables, self.is_exact = graph.variables, is_exact
         self.outputs = tuple(node for node in sums if node is not ZERO)
-        self.outline = outline(self.outputs)
+        self.outline, self.size = outline(self.outputs), sum(x.size for x in graph.variables)
+        self.traits = traits_of(graph, is_exact, own_penalty not in (None, ZERO))
+        self.row_work = int(self.outline.work(self.size))
         self.idle: dict[tuple, list[CompiledSolver]] = {}
 
-    def solver(self, objective: Objective, traits: Traits, is_single: bool) -> CompiledSolver:
+    def work(self, rows: int) -> int:
+        """Return roughly the operations in one iteration."""
+        return rows * self.row_work + self.size**3 + 1000
+
+    def solver(self, objective: Objective, is_single: bool) -> CompiledSolver:
         """Return a solver that reads the objective's rows. `release` it afterwards."""
         rows = objective.rows.columns
         columns = {name: rows[name] for name in rows if name in self.outline.columns}
-        idle = self.idle.setdefault((traits, is_single, layouts_of(columns)), [])
+        idle = self.idle.setdefault((is_single, layouts_of(columns)), [])
         try:
             solver = idle.pop()
         except IndexError:
             with objective.engine.preparing():
-                solver = CompiledSolver(self, columns, traits, is_single, idle)
+                solver = CompiledSolver(self, columns, is_single, idle)
         solver.bind(objective, columns)
         return solver
 
 
-def program_for(objective: Objective, is_exact: bool) -> Program:
-    penalty = objective.penalty
-    own = (penalty.own if penalty.own_slopes else ZERO) if penalty.given else None
-    return _program(objective.graph, own, is_exact)
+def program_for(objective: Objective, is_exact: bool) -> Program | None:
+    """Return the objective's program, or None if it calls back to Python."""
+    graph, penalty = objective.graph, objective.penalty
+    own = penalty.own if penalty.given else None
+    if (graph.is_heavy or penalty.own.is_heavy) and outline(
+        (graph.unweighted, penalty.own)
+    ).calls_python:
+        return None
+    return _program(graph, own, is_exact)
 
 
 _program = lru_cache(12)(Program)  # Each keeps its machine code alive.
@@ -143,17 +154,16 @@ class CompiledSolver:
         self,
         program: Program,
         columns: Columns,
-        traits: Traits,
         is_single: bool,
         idle: list[CompiledSolver],
     ) -> None:
-        size = sum(node.size for node in program.variables)
+        size = program.size
         capacity = 1 if is_single else max(_MAX_BATCH_VALUES // size**2, 1)
         self.kernel, self.idle = NativeFold(Fold(program.outputs), columns), idle
         self.evaluator = CompiledEvaluator(
             self.kernel, program.variables, program.is_exact, capacity
         )
-        self.batch = Batch(self.evaluator, traits, size, capacity)
+        self.batch = Batch(self.evaluator, program.traits, size, capacity)
         self.run = Routine(self.batch.run, size)
         names = self.kernel.values.keys() - {node.detail for node in program.variables}
         self.inputs = {name: self.kernel.values[name] for name in names}

@@ -100,7 +100,7 @@ class Continuation:
             if is_last or (is_near and (self.freezer or not can_be_exact)):
                 return outcome
             if not self.monitor.steps_left or objective.visits[0] >= options.max_visits:
-                outcome.ending = Ending.STEP_LIMIT
+                outcome.ending, outcome.is_regular = Ending.STEP_LIMIT, False
                 return outcome
             for each in self.relaxations:
                 each.shrink(theta, objective.count)

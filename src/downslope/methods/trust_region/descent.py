@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from downslope.graph.caching import graph_cache
 from downslope.methods.history import EPOCH, STEP
 from downslope.methods.monitor import Monitor
 from downslope.methods.termination import Ending
@@ -19,17 +18,14 @@ from downslope.methods.trust_region.evaluators import (
     evaluator_for,
     is_extreme,
 )
-from downslope.methods.trust_region.iteration import Traits
+from downslope.methods.trust_region.iteration import Traits, traits_of
 from downslope.methods.trust_region.quadratic import PRECISE_EIGENVALUE
 from downslope.methods.trust_region.whitening import PLAIN_RESOLUTION, square_root
 from downslope.problem.engines import can_compile
-from downslope.problem.objective import Objective, RowGraph
-from downslope.problem.structure import structure_of
-from downslope.problem.work import outline
+from downslope.problem.objective import Objective
 
 _MAX_NATIVE_WORK = 1 << 23  # Operations in one evaluation. More would repay threads.
 _WORK_PER_CALL = 1 << 26  # Some hundredths of a second, after which Python sees Ctrl-C.
-_OPAQUE_PRECISION = 1e-6  # As of float32, or of an ODE solver.
 _ENDINGS = tuple(Ending)
 
 
@@ -48,19 +44,19 @@ class Options(NamedTuple):
 class Outcome:
     """How one descent ended. `record` has the fields of `batch.outcome_type`."""
 
-    __slots__ = ("ending", "evaluator", "objective", "record", "theta", "total")
+    __slots__ = ("ending", "evaluator", "is_regular", "objective", "record", "theta", "total")
 
     def __init__(
         self, record: np.void, objective: Objective, evaluator: ExactEvaluator | None = None
     ) -> None:
         self.record, self.objective, self.evaluator = record, objective, evaluator
-        self.ending = _ENDINGS[record["ending"]]
+        self.ending, self.is_regular = _ENDINGS[record["ending"]], bool(record["is_regular"])
         self.theta: np.ndarray = record["theta"]
-        self.total: float = record["total"]
+        self.total = float(record["total"])
 
     @property
     def loss(self) -> float:
-        return float(self.total) / self.objective.count
+        return self.total / self.objective.count
 
     @property
     def dispersion(self) -> float:
@@ -84,13 +80,13 @@ def minimise(
     """Descend from `theta`. Machine code hands over to Python where its sums have lost digits."""
     program = _program(objective, options)
     if program is not None:
-        solver = program.solver(objective, _traits(objective, program.is_exact), is_single=True)
+        solver = program.solver(objective, is_single=True)
         solver.evaluator.spans[1] = objective.count
-        iterations = min(_WORK_PER_CALL // _work(program, objective.count, len(theta)), LOG_ROWS)
+        iterations = min(_WORK_PER_CALL // program.work(objective.count), LOG_ROWS)
         outcome = _run(solver.batch, solver.run, objective, theta, options, monitor, iterations)
-        if outcome.record["ending"] != Ending.RUNNING:
+        if outcome.is_regular or outcome.record["ending"] != Ending.RUNNING:
             solver.release()
-        if outcome.record["is_regular"] or program.is_exact or not _needs_whitening(outcome):
+        if outcome.is_regular or program.is_exact or not _needs_whitening(outcome):
             return outcome
         theta = outcome.theta
     return minimise_with(evaluator_for(objective, options.exact), theta, options, monitor)
@@ -141,24 +137,24 @@ def _run(
     if monitor:
         steps, first_step = min(steps, monitor.steps_left), monitor.steps
         iterations = 1 if monitor.is_watched else iterations
-    batch.jobs[0] = tolerance, radius, steps, evaluations, theta, layout.low, layout.high
+    batch.set_first_job((tolerance, radius, steps, evaluations), theta, layout.low, layout.high)
     _set_penalty(batch, objective)
     finished, interruption = 0, Ending.RUNNING
     while not (finished or interruption):
         finished = run(0, 1, iterations)
         if evaluator is None:
-            visits[0] = first_visit + count * int(batch.outcomes[0]["evaluations"])
+            visits[0] = first_visit + count * int(batch.first_outcome["evaluations"])
         if monitor:
-            log, all_rows = batch.log[: batch.logged[0]].copy(), monitor.objective.count
+            log, all_rows = batch.log[: batch.logged.item()].copy(), monitor.objective.count
             if first_visit or count != all_rows:
                 log[:, STEP] += first_step
                 log[:, EPOCH] = (
                     (first_visit + count * log[:, EPOCH]) / all_rows * (log[:, STEP] > 0)
                 )
             interruption = monitor.extend(log, count == all_rows)
-    outcome = Outcome(batch.outcomes[:1].copy()[0], objective, evaluator)
+    outcome = Outcome(batch.copy_first_outcome(), objective, evaluator)
     if interruption is Ending.CALLBACK or not finished:
-        outcome.ending, outcome.record["is_regular"] = interruption, False
+        outcome.ending, outcome.is_regular = interruption, False
     return outcome
 
 
@@ -189,7 +185,7 @@ def minimise_many(
     outcomes = np.zeros(count, outcome_type(size))
     longest = int((spans[:, 1] - spans[:, 0]).max(initial=1))
     program = _program(objective, options, longest)
-    solver = program and program.solver(objective, _traits(objective, program.is_exact), False)
+    solver = program and program.solver(objective, is_single=False)
     first = 0
     run: Callable[[int, int, int], int]
     while first < count:
@@ -197,7 +193,7 @@ def minimise_many(
             batch, run = solver.batch, solver.run
             block = slice(first, min(first + len(batch.jobs), count))
             solver.set_jobs(spans[block], {name: each[block] for name, each in inputs.items()})
-            iterations = _WORK_PER_CALL // _work(program, longest, size)
+            iterations = _WORK_PER_CALL // program.work(longest)
         else:
             block, iterations = slice(first, first + 1), sys.maxsize
             own = _job(objective, spans[first], {name: x[first] for name, x in inputs.items()})
@@ -239,31 +235,13 @@ def _program(objective: Objective, options: Options, rows: int = 0) -> Program |
     is_at_hand = objective.spans is None and objective.rows.is_local
     if not (options.native and engine.native and size <= MAX_SIZE and is_at_hand and can_compile()):
         return None
-    if objective.calls_python:
-        return None
     program = program_for(objective, options.exact or objective.graph.loss.target == "none")
-    is_small = _work(program, rows or objective.count, size) <= _MAX_NATIVE_WORK
-    return program if is_small and not program.outline.calls_python else None
-
-
-def _work(program: Program, rows: int, size: int) -> int:
-    """Return roughly the operations in one iteration."""
-    return int(rows * program.outline.work(size)) + size**3 + 1000
+    is_small = program and program.work(rows or objective.count) <= _MAX_NATIVE_WORK
+    return program if is_small else None
 
 
 def _traits(objective: Objective, is_exact: bool) -> Traits:
-    return _graph_traits(objective.graph, is_exact, bool(objective.penalty.own_slopes))
-
-
-@graph_cache
-def _graph_traits(graph: RowGraph, is_exact: bool, has_own_penalty: bool) -> Traits:
-    structure = structure_of(graph)
-    is_linear = structure.is_linear and not is_exact
-    is_quadratic = is_linear and graph.loss.is_quadratic and not has_own_penalty
-    is_classifier = "classes" in graph.loss.target
-    traits = Traits(is_linear, is_quadratic, structure.has_nonsmooth_model, is_classifier)
-    is_opaque = outline((graph.unweighted,)).calls_python
-    return traits._replace(precision=_OPAQUE_PRECISION) if is_opaque else traits
+    return traits_of(objective.graph, is_exact, bool(objective.penalty.own_slopes))
 
 
 def _needs_whitening(outcome: Outcome) -> bool:

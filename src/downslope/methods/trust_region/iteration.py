@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from downslope.graph.caching import graph_cache
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.quadratic import (
     EPSILON,
@@ -12,9 +13,13 @@ from downslope.methods.trust_region.quadratic import (
     QuadraticModel,
 )
 from downslope.methods.trust_region.subproblem import Subproblem, norm
+from downslope.problem.objective import RowGraph
+from downslope.problem.structure import structure_of
+from downslope.problem.work import outline
 
 ACCEPTABLE_DECREMENT = 0.01  # Standard errors: the tolerance once no step can be told to help.
 _ROUNDING = 2 * EPSILON**2  # Of the magnitude: a reduction that rounding theta would undo.
+_OPAQUE_PRECISION = 1e-6  # As of float32, or of an ODE solver.
 _COLLAPSE = 0.6  # On an exponential tail, a Newton step leaves 1/e of the curvature.
 MANY_ROWS = 10_000  # From here on, a pass costs more than the digits that it adds are worth.
 
@@ -51,6 +56,17 @@ class Traits(NamedTuple):
     is_nonsmooth: bool = False
     is_classifier: bool = False
     precision: float = 1e3 * EPSILON  # The most that predictions may be off, relatively.
+
+
+@graph_cache
+def traits_of(graph: RowGraph, is_exact: bool, has_own_penalty: bool) -> Traits:
+    structure = structure_of(graph)
+    is_linear = structure.is_linear and not is_exact
+    is_quadratic = is_linear and graph.loss.is_quadratic and not has_own_penalty
+    is_classifier = "classes" in graph.loss.target
+    traits = Traits(is_linear, is_quadratic, structure.has_nonsmooth_model, is_classifier)
+    is_opaque = outline((graph.unweighted,)).calls_python
+    return traits._replace(precision=_OPAQUE_PRECISION) if is_opaque else traits
 
 
 class TrustRegion:

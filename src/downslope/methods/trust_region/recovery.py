@@ -69,7 +69,7 @@ class Attempts:
         while self.monitor.steps_left and self.objective.visits[0] < self.options.max_visits:
             allowed = (x for x in NEXT_ATTEMPTS.get(outcome.ending, ()) if x in self.plan.attempts)
             attempt = next((x for x in allowed if x not in tried), None)
-            if attempt is None or outcome.record["is_regular"]:
+            if attempt is None or outcome.is_regular:
                 break
             tried.add(attempt)
             other = self._attempt(attempt, outcome)

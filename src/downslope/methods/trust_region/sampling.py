@@ -74,7 +74,7 @@ def subsampled_evaluator(objective: Objective, sample: Outcome) -> SubsampledEva
     ratio. Where it misleads, the steps are too slow, and Hessians of all the rows take over.
     """
     evaluator = GaussNewtonEvaluator(sample.objective, whiten=False)
-    if not sample.record["is_regular"] or evaluator.evaluate(sample.record["target"]) == math.inf:
+    if not sample.is_regular or evaluator.evaluate(sample.record["target"]) == math.inf:
         return None
     evaluator.update_model()
     change = np.linalg.solve(sample.root()[0].T, evaluator.root()[0].T)

@@ -22,25 +22,25 @@ _RESTARTED = (
 )
 
 
+@np.errstate(all="ignore")
 def solve(objective: Objective, monitor: Monitor, plan: Plan) -> Solution:
     if objective.engine.dtype is not np.float64:  # Sums of products need the digits.
         objective = objective.on(objective.rows, dtype=np.float64)
     monitor.method_name = _NAME + " on growing random batches" if plan.samples else _NAME
     monitor.patience = plan.patience
-    with np.errstate(all="ignore"):
-        attempts = Attempts(objective, monitor, plan, known_start(objective, monitor.run.seed))
-        outcome, details = attempts.descend(attempts.start), {}
-        if not outcome.record["is_regular"] or outcome.ending is not Ending.CONVERGED:
-            outcome = attempts.recover(outcome)
-            details = _diagnose(attempts, outcome)
-        if attempts.restarts:
-            details["notes"] = [_RESTARTED]
-        theta, loss = _last_point(objective, monitor, outcome)
-        if outcome.ending in (Ending.CONVERGED, Ending.NOISE) and monitor.run.errors:
-            details["no_errors"] = why_not = _why_no_errors(objective, outcome)
-            if not why_not:
-                sandwich = monitor.run.sandwich
-                details["information"] = information_at(objective, theta, loss, sandwich, outcome)
+    attempts = Attempts(objective, monitor, plan, known_start(objective, monitor.run.seed))
+    outcome, details = attempts.descend(attempts.start), {}
+    if not outcome.is_regular:
+        outcome = attempts.recover(outcome)
+        details = _diagnose(attempts, outcome)
+    if attempts.restarts:
+        details["notes"] = [_RESTARTED]
+    theta, loss = _last_point(objective, monitor, outcome)
+    if outcome.ending in (Ending.CONVERGED, Ending.NOISE) and monitor.run.errors:
+        details["no_errors"] = why_not = _why_no_errors(objective, outcome)
+        if not why_not:
+            sandwich = monitor.run.sandwich
+            details["information"] = information_at(objective, theta, loss, sandwich, outcome)
     return finish(monitor, outcome.ending, theta, loss, **details)
 
 
@@ -51,7 +51,7 @@ def _diagnose(attempts: Attempts, outcome: Outcome) -> dict:
         raise objective.not_finite_error(attempts.start)
     growing = outcome.record["is_diverging"] if ending is Ending.UNBOUNDED else None
     is_stuck = ending in (Ending.CONVERGED, Ending.STALLED, Ending.STEP_LIMIT)
-    if is_stuck and attempts.monitor.steps_left and not outcome.record["is_regular"]:
+    if is_stuck and attempts.monitor.steps_left and not outcome.is_regular:
         # The minimum of a smoothed loss may well be a level stretch.
         if ending is Ending.CONVERGED and not plan.smooth_loss and diagnosis.has_no_slope(outcome):
             outcome.ending = Ending.NO_EFFECT
@@ -80,8 +80,9 @@ def _last_point(
     if outcome.objective is not objective:
         return theta, objective.value(theta)
     is_worth_a_step = outcome.ending is Ending.CONVERGED and objective.count > MANY_ROWS
-    is_predictable = outcome.has_own_hessian and record["reduction"] <= 0.01 * abs(outcome.total)
-    if not (is_worth_a_step and is_predictable):
+    if not (is_worth_a_step and outcome.has_own_hessian) or record["reduction"] > 0.01 * abs(
+        outcome.total
+    ):
         return theta, outcome.loss
     monitor.steps += min(monitor.steps_left, 1)
     return record["target"], float(outcome.total - record["reduction"]) / objective.count

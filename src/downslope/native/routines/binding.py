@@ -6,6 +6,7 @@ that. Both give the same bits. The object code is kept in `__pycache__`, as byte
 
 import importlib.util
 import marshal
+import struct
 import time
 import zlib
 from collections.abc import Callable
@@ -76,14 +77,15 @@ class Routine:
         self.compiled, count = _compiled[function], function.__code__.co_argcount - 1
         words = (read_word(self.owner, word) for word in self.compiled.words)
         self.table = np.array([*[0] * count, size, *words])
-        self.arguments, self.address = self.table[:count], self.table.ctypes.data
+        self.pack, self.address = struct.Struct(f"{count}q").pack_into, self.table.ctypes.data
+        self.memory = memoryview(self.table)
 
     def __call__(self, *arguments: int) -> int:
         compiled, began = self.compiled, time.perf_counter()
-        self.arguments[:] = arguments
+        self.pack(self.memory, 0, *arguments)
         compiled.run(self.address, None)
         compiled.seconds_left -= time.perf_counter() - began
         if compiled.seconds_left < 0:
             compiled.seconds_left = np.inf
             compiled.compile(self.owner, Effort.FULL)
-        return self.table.item(0)
+        return self.memory[0]
