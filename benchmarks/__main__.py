@@ -11,7 +11,17 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks import page
 from benchmarks.harness import run_topic
 
-TOPICS = ["curves", "descent", "linear", "clusters", "networks", "studies", "command", "scale"]
+TOPICS = [
+    "small",
+    "curves",
+    "descent",
+    "linear",
+    "clusters",
+    "networks",
+    "studies",
+    "command",
+    "scale",
+]
 
 
 if __name__ == "__main__":

@@ -51,12 +51,13 @@ def contests(name, count):
     text = f"y ~ {formula}"
 
     def with_errors(fit):
-        return fit.params.values(), fit.stderr
+        return fit.params, fit.stderr
 
     def on_each(fit):
         return lambda: [fit(y)[0] for y in ys]
 
     def loss(found):
+        found = [[p[each] for each in truth] if isinstance(p, dict) else p for p in found]
         return sum(np.mean((model(x, *p) - y) ** 2) for p, y in zip(found, ys, strict=True))
 
     interfaces = {
@@ -66,6 +67,7 @@ def contests(name, count):
     }
     peer = {"curve_fit": on_each(lambda y: scipy.optimize.curve_fit(model, x, y, p0))}
     for interface, fit in interfaces.items():
+        timed(on_each(fit), 0.02)  # The solver itself is compiled once, by the first of all.
         row = race(name, on_each(fit), peer, loss, 1e-9, seconds=0.1)
         yield (
             interface,

@@ -1,7 +1,7 @@
 """`curve_fit`, with SciPy's signature, return values and exceptions."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
+from downslope.api import repeated
 from downslope.api.fit import Fit, FitError
 from downslope.api.problem import Problem
 from downslope.data.columns import as_column
@@ -20,6 +21,7 @@ from downslope.methods.auto import Auto
 from downslope.problem.definitions import FunctionModel, Levels, Source, arguments_of
 from downslope.problem.parameters import Parameter
 from downslope.problem.reading import TARGET, WEIGHTS, MissingValueError
+from downslope.problem.templates import Call, model_key
 
 # They tune SciPy's solvers, and the default method needs no tuning.
 _IGNORED = {"ftol", "xtol", "gtol", "epsfcn", "factor", "diag", "x_scale", "diff_step", "verbose"}
@@ -46,6 +48,7 @@ _ROBUST = {
     "arctan": _RobustLoss(np.arctan, lambda z: (1 / (1 + z**2), -2 * z / (1 + z**2) ** 2)),
 }
 _NO_BOUNDS = (-np.inf, np.inf)
+_PLAIN_NUMBERS = frozenset((float, int, np.float64))
 _AMPLE_STEPS = 500  # A larger `maxfev` is a plea for patience, which the default already has.
 
 
@@ -100,6 +103,15 @@ def curve_fit(
     Without `p0`, starting values are searched for. `method` and the tolerances are accepted and
     have no effect. With `full_output`, `infodict`, `mesg` and `ier` follow.
     """
+    key = None
+    is_default = (
+        sigma is check_finite is method is jac is nan_policy is None and bounds is _NO_BOUNDS
+    )
+    if is_default and not (absolute_sigma or full_output or kwargs) and _is_plain_start(p0):
+        key = "curve_fit", model_key(f), len(p0)
+        shortcut = repeated.shortcuts.get(key)
+        if shortcut and (found := shortcut.minimise(f, _from_whole(xdata), _from_whole(ydata), p0)):
+            return found.record["theta"].copy(), found.factor.dot(found.factor.T)
     _refuse_units(p0)
     start = None if p0 is None else np.array(p0, ndmin=1).ravel().tolist()
     count = _parameter_count(f) if start is None else len(start)
@@ -163,7 +175,7 @@ def curve_fit(
 
     callback = _callback(kwargs["callback"], residuals) if kwargs.get("callback") else None
     try:
-        fit = _solve(model, rows, target, {"init": init, **options}, budget, callback)
+        fit = _solve(model, rows, target, {"init": init, **options}, budget, callback, key)
     except TypeError, ValueError:
         point = np.clip(1.0, *_edges(limits, count)) if p0 is None else np.ravel(p0)
         with np.errstate(all="ignore"):
@@ -193,16 +205,30 @@ def _solve(
     options: Mapping[str, Any],
     budget: int | None,
     callback: Callable[[Fit], None] | None,
+    shortcut_key: Hashable | None,
 ) -> Fit:
     try:
-        return Problem(model, rows, target, **options).fit(
-            Auto(steps=budget) if budget else None, callback=callback
-        )
+        problem = Problem(model, rows, target, **options)
+        fit = problem.fit(Auto(steps=budget) if budget else None, callback=callback)
     except MissingValueError as error:
         advice = 'To leave such rows out, use nan_policy="omit"'
         raise MissingValueError(error.place, advice) from None
     except FitError as error:
         raise FitError(f"Optimal parameters not found: {error}", error.fit) from None
+    if shortcut_key and rows.ndim == 1:
+        repeated.remember(shortcut_key, Call(model, rows, target, problem.options), fit)
+    return fit
+
+
+def _from_whole(values: object) -> object:
+    is_whole = type(values) is np.ndarray and values.dtype.kind == "i"
+    return np.asarray(values, float) if is_whole else values
+
+
+def _is_plain_start(p0: object) -> bool:
+    if type(p0) is np.ndarray:
+        return p0.ndim == 1
+    return isinstance(p0, (list, tuple)) and _PLAIN_NUMBERS.issuperset(map(type, p0))
 
 
 def _callback(

@@ -138,3 +138,41 @@ def test_the_penalty_on_a_fixed_parameter_counts_in_the_loss():
     problem = ds.Problem(decay, *noisy_decay(), fixed={"c": 0.5}, penalty=ds.L2(0.1, on=["a", "c"]))
     fit = problem.fit()
     assert fit.loss == pytest.approx(problem.loss(fit.params), rel=1e-12)
+
+
+def test_a_repeated_fit_builds_the_rest_only_when_asked_and_builds_the_same(monkeypatch, tmp_path):
+    t, y = noisy_decay(60, seed=3)
+    usual, start = ds.Problem(decay, t, y, init=START).fit(), dict(START)
+    ds.fit(decay, *noisy_decay(), init=START)
+    with monkeypatch.context() as patch:
+        forbid(patch, ds.Problem, "__init__")
+        quick = ds.fit(decay, t, y, init=start)
+    start["a"] = 99
+    assert "result" not in vars(quick)
+    assert (quick.params, quick.stderr, quick.loss) == (usual.params, usual.stderr, usual.loss)
+    assert (quick.steps, quick.passes, quick.rows) == (usual.steps, usual.passes, usual.rows)
+    assert np.array_equal(quick.history.params["a"], usual.history.params["a"])
+    assert np.array_equal(quick.interval(t), usual.interval(t))
+    assert quick.resume(t, y).params == pytest.approx(usual.params)
+    quick.save(tmp_path / "quick.fit")
+    assert ds.load(tmp_path / "quick.fit", decay).stderr == usual.stderr
+    assert not hasattr(quick, "nothing")
+
+
+def test_a_repeated_curve_fit_gives_the_bits_of_the_usual_one(monkeypatch):
+    t, y = noisy_decay(60, seed=4)
+    usual = ds.curve_fit(decay, t, y, [2, 1, 0], full_output=True)[:2]
+    ds.curve_fit(decay, *noisy_decay(), [2, 1, 0])
+    forbid(monkeypatch, ds.Problem, "__init__")
+    for ours, theirs in zip(ds.curve_fit(decay, t, y, np.array([2, 1, 0])), usual, strict=True):
+        assert np.array_equal(ours, theirs)
+
+
+def test_an_irregular_repeat_is_fitted_in_the_usual_way():
+    t, y = noisy_decay()
+    ds.fit(decay, t, y, init=START)
+    assert np.isinf(errors(ds.fit(decay, 0 * t, y, init=START))).all()
+    with pytest.raises(ValueError, match="missing"):
+        ds.fit(decay, t, y * np.nan, init=START)
+    with pytest.raises(TypeError, match="must be a number"):
+        ds.fit(decay, t, y, init=START | {"a": "one"})

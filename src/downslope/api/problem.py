@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
+from downslope.api import repeated
 from downslope.api.fit import Fit
 from downslope.api.running import Running
 from downslope.data.threads import reading_with
@@ -15,6 +16,7 @@ from downslope.methods.solution import Method
 from downslope.problem.assemble import assemble
 from downslope.problem.names import unknown
 from downslope.problem.options import Options
+from downslope.problem.templates import Call, model_key, table_key
 from downslope.results.recipes import Absent
 
 _AUTO = Auto()
@@ -127,6 +129,15 @@ def fit(
     **options: Any,
 ) -> Fit:
     """Short for `Problem(model, data, y, ...).fit(...)`, with the keywords of both."""
+    key = None
+    is_default = (
+        method is threads is progress is callback is checkpoint is None and errors == "auto"
+    )
+    if is_default and seed == 0 and len(options) == 1 and type(init := options.get("init")) is dict:
+        key = model_key(model), table_key(data), y if type(y) is str else y is None, *init
+        shortcut = repeated.shortcuts.get(key)
+        if shortcut and (found := shortcut.fit(model, data, y, init)):
+            return found
     for name in options.keys() - _KEYWORDS:
         known = [*Options.__dataclass_fields__, *(fit.__kwdefaults__ or ())]
         raise TypeError(*unknown(name, "The call", "a keyword", known).args)
@@ -135,7 +146,7 @@ def fit(
     else:
         with reading_with(threads):
             problem = Problem(model, data, y, **options)
-    return problem.fit(
+    found = problem.fit(
         method,
         seed=seed,
         threads=threads,
@@ -144,3 +155,6 @@ def fit(
         checkpoint=checkpoint,
         errors=errors,
     )
+    if key:
+        repeated.remember(key, Call(model, data, y, problem.options), found)
+    return found

@@ -53,7 +53,7 @@ def by_name(values: Any, what: str) -> Mapping[str, Any]:
 class Parameters:
     """The layout of all parameters, with their start and bounds.
 
-    One that is wholly fixed is a run-time input of the model and no part of `theta`. A fixed entry of a
+    One that is wholly fixed is a run-time input, and no part of `theta`. A fixed entry of a
     larger array has equal bounds. An unknown start is NaN.
     """
 

@@ -21,6 +21,7 @@ from downslope.problem.fingerprints import fingerprint
 from downslope.problem.losses import Loss, is_own_loss
 from downslope.problem.objective import Objective, updated
 from downslope.problem.options import Options
+from downslope.problem.parameters import Values
 from downslope.problem.penalties import Penalty
 from downslope.problem.reading import SIGMA, TARGET, WEIGHTS, row_weight
 from downslope.problem.snapshots import Trace
@@ -57,28 +58,42 @@ class Template(NamedTuple):
 
     def filled(self, call: Call) -> Objective | None:
         """Return the objective for a call with this template's key, if its values are plain."""
-        objective, options = self.objective, call.options
-        rows = self._rows(call)
+        model, data, y, options = call
+        rows = self.rows(data, y, options.weights, options.sigma)
         if rows is None:
             return None
-        old = objective.model
-        parameters = old.parameters.with_values(options.init, options.bounds, options.fixed)
-        model = updated(
-            old, definition=_definition(old.definition, call.model), parameters=parameters
-        )
-        if isinstance(old.snapshot, Trace) and not old.snapshot.fingerprint and has_changed(model):
+        filled = self.objective_on(rows, model, options.init, options.bounds, options.fixed)
+        snapshot = filled.model.snapshot
+        if isinstance(snapshot, Trace) and not snapshot.fingerprint and has_changed(filled.model):
             return None
-        filled = updated(objective, model=model, rows=rows, count=rows.count, counted=rows.count)
-        filled.visits, filled.passes = [0], {}
         if options.penalty is not None:
-            filled.penalty = Penalty(options.penalty, parameters)
+            filled.penalty = Penalty(options.penalty, filled.parameters)
         if options.weights is None and options.sigma is None:
             return filled
         return filled if _weigh(filled) else None
 
-    def _rows(self, call: Call) -> Rows | None:
-        _, data, y, options = call
-        given = {TARGET: y, WEIGHTS: options.weights, SIGMA: options.sigma}
+    def objective_on(
+        self,
+        rows: Rows,
+        model: object,
+        init: Values | None,
+        bounds: Values | None = None,
+        fixed: Values | None = None,
+    ) -> Objective:
+        """Return the objective with these rows and values, but with no weights or penalty yet."""
+        kept = self.objective.model
+        parameters = kept.parameters.with_values(init, bounds, fixed)
+        own = updated(kept, definition=_definition(kept.definition, model), parameters=parameters)
+        count = rows.count
+        return updated(
+            self.objective, model=own, rows=rows, count=count, counted=count, visits=[0], passes={}
+        )
+
+    def rows(
+        self, data: object, y: object, weights: object = None, sigma: object = None
+    ) -> Rows | None:
+        """Return a call's rows, if they are clean and of the template's types."""
+        given = {TARGET: y, WEIGHTS: weights, SIGMA: sigma}
         columns, count = {}, 0
         for key, name, dtype, shape in self.columns:
             values = _as_array(given.get(key, data) if name is None else data[name])  # type: ignore[index]
@@ -102,17 +117,17 @@ _templates: dict[Hashable, Template] = {}
 def key_of(call: Call) -> Hashable | None:
     """Return all that a template depends on, or None for a call that can have none."""
     model, data, y, options = call
-    model_key, table_key = _model_key(model), _table_key(data)
+    of_model, of_table = model_key(model), table_key(data)
     init, fixed = _shapes(options.init), _shapes(options.fixed)
     is_plain_loss = type(options.loss) is str or isinstance(options.loss, Loss)
     bounds = options.bounds
-    if None in (model_key, table_key, init, fixed) or not is_plain_loss:
+    if None in (of_model, of_table, init, fixed) or not is_plain_loss:
         return None
     if options.gradient != "auto" or (bounds is not None and not _are_plain_bounds(bounds)):
         return None
     roles = [x if x is None or type(x) is str else ... for x in (y, options.weights, options.sigma)]
     choices = options.loss, options.dtype, options.engine, tuple(bounds or ())
-    return model_key, table_key, init, fixed, *roles, *choices
+    return of_model, of_table, init, fixed, *roles, *choices
 
 
 def recalled(key: Hashable, call: Call) -> Objective | None:
@@ -147,18 +162,28 @@ def remember(key: Hashable, call: Call, objective: Objective) -> None:
     found = objective.rows.columns
     columns = [_Column(x, name, found[x].dtype, found[x].shape[1:]) for x, name in names.items()]
     template = Template(light, columns)
-    if all(x.dtype in (_FLOAT64, _INT64) for x in columns) and template._rows(call):
-        for oldest in list(_templates)[: max(len(_templates) + 1 - _MAX_TEMPLATES, 0)]:
-            _templates.pop(oldest, None)
-        _templates[key] = template
+    is_supported = all(x.dtype in (_FLOAT64, _INT64) for x in columns)
+    if is_supported and template.rows(call.data, call.y, call.options.weights, call.options.sigma):
+        bounded_insert(_templates, key, template)
 
 
-def _model_key(model: object) -> Hashable | None:
-    """A function with no fingerprint is known by its code, and is traced again on every call."""
+def template_for(call: Call) -> Template | None:
+    return _templates.get(key_of(call))
+
+
+def bounded_insert[T](cache: dict[Hashable, T], key: Hashable, value: T) -> None:
+    """Add an entry to a cache, and drop its oldest if it is full."""
+    for oldest in list(cache)[: max(len(cache) + 1 - _MAX_TEMPLATES, 0)]:
+        cache.pop(oldest, None)
+    cache[key] = value
+
+
+def model_key(model: object) -> Hashable | None:
+    """Return a model's part of a key. A function with no fingerprint is known by its code alone."""
     if isinstance(model, str):
         return model
     if isinstance(model, FunctionModel):
-        inner = None if model.variant is None else _model_key(model.function)
+        inner = None if model.variant is None else model_key(model.function)
         return None if inner is None else (inner, model.variant)
     if not isinstance(model, FunctionType):
         return None
@@ -174,12 +199,14 @@ def _definition(kept: Definition, model: object) -> Definition:
     return kept
 
 
-def _table_key(data: object) -> Hashable | None:
+def table_key(data: object) -> Hashable | None:
+    if type(data) is np.ndarray:
+        return "array"
     if type(data) is dict:
         return "dict", *data
     if _is_pandas(data, "DataFrame"):
         return "frame", tuple(data.index.names), *data.columns.tolist()  # type: ignore[attr-defined]
-    return "array" if type(data) in (np.ndarray, list) or _is_pandas(data, "Series") else None
+    return "array" if type(data) is list or _is_pandas(data, "Series") else None
 
 
 def _is_pandas(value: object, kind: str) -> bool:
@@ -211,7 +238,7 @@ def _are_plain_bounds(bounds: Mapping[str, object]) -> bool:
 def _column_names(call: Call, definition: Definition) -> dict[str, str | None] | None:
     """Return, for each column of the rows, its name in the table; None for an argument."""
     _, data, y, options = call
-    is_table = _table_key(data) != "array"
+    is_table = table_key(data) != "array"
     names = {x: source.column if is_table else None for x, source in definition.sources.items()}
     given = {TARGET: y, WEIGHTS: options.weights, SIGMA: options.sigma}
     if isinstance(definition, FormulaModel):

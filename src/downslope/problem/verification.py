@@ -1,5 +1,6 @@
 """Checks at a solution that the graphs which were fitted give what the user's functions do."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from downslope.graph.nodes import ONE
 from downslope.problem.agreement import require_repeatable
 from downslope.problem.calls import SmallFunction
 from downslope.problem.losses import is_own_loss, row_loss
+from downslope.problem.model import Model
 from downslope.problem.objective import Objective
 from downslope.problem.partitions import Partitions
 from downslope.problem.reading import TARGET
@@ -19,7 +21,7 @@ from downslope.problem.snapshots import Trace
 from downslope.problem.tracing import DISAGREES, agrees, checked_rows, has_changed, values_by_row
 from downslope.problem.untraced import opaque_node
 
-_MAX_CALLED_ROWS = 4000
+MAX_CALLED_ROWS = 4000
 
 
 def corrected(
@@ -44,20 +46,27 @@ def _sample(objective: Objective) -> Rows:
     return objective.rows if model.mixes_rows else checked_rows(objective.rows)
 
 
-def _has_the_same_loss(objective: Objective, theta: np.ndarray, loss: float) -> bool:
-    """Return whether the function gives the solver's loss: on few rows, the quickest check."""
-    model, graph, columns = objective.model, objective.graph, objective.rows.columns
-    is_plain = graph.loss.of_residual and graph.weight is ONE and not objective.penalty.given
-    if not (is_plain and objective.count <= _MAX_CALLED_ROWS and objective.rows.is_local):
-        return False
+def has_mean_loss(call: Callable[[], np.ndarray], model: Model, rows: Rows, loss: float) -> bool:
+    """Return whether a call of the function gives the solver's loss: the quickest of checks."""
+    y = rows.columns[TARGET]
     try:
-        output = model.call(columns, model.parameters.arguments(theta))
+        losses = model.loss(call(), y)
+        return (
+            losses.shape == y.shape
+            and abs(np.add.reduce(losses, None) / rows.count - loss) <= 1e-11 * loss
+        )
     except Exception:
         return False
-    y = columns[TARGET]
-    if output.shape != y.shape or not np.vdot(output, output) < 1e300:
+
+
+def _has_the_same_loss(objective: Objective, theta: np.ndarray, loss: float) -> bool:
+    model, graph, rows = objective.model, objective.graph, objective.rows
+    is_plain = graph.loss.of_residual and graph.weight is ONE and not objective.penalty.given
+    if not (is_plain and rows.count <= MAX_CALLED_ROWS and rows.is_local):
         return False
-    return abs(np.add.reduce(graph.loss(output, y), None) / objective.count - loss) <= 1e-11 * loss
+    with np.errstate(all="ignore"):
+        call = partial(model.call, rows.columns, model.parameters.arguments(theta))
+        return has_mean_loss(call, model, rows, loss)
 
 
 def _with_model_called(

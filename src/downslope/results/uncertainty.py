@@ -62,7 +62,7 @@ class Uncertainty:
             self.undetermined, self.factor = ~self.held, np.zeros_like(inverse)
             return
         if information.kind == "residuals":
-            self.factor = inverse * math.sqrt(2 * max(self.residual_variance, 0) / self.counted)
+            self.factor = scaled_by_residuals(inverse, information.data_loss, spare)
         elif information.kind == "likelihood":
             self.factor = inverse / math.sqrt(self.counted)
         elif precision is not None and information.kind == "error bars":
@@ -111,6 +111,13 @@ class Uncertainty:
         blanks = self._blanks()
         with np.errstate(all="ignore"):
             return self.factor @ self.factor.T + blanks + blanks[:, None]
+
+
+def scaled_by_residuals(
+    inverse_root: np.ndarray, loss: float, degrees_of_freedom: int
+) -> np.ndarray:
+    """Return the factor of least squares' covariance, s²·(JᵀJ)⁻¹, from the mean loss's Hessian."""
+    return inverse_root * math.sqrt(2 * max(loss, 0) / degrees_of_freedom)
 
 
 @lru_cache(64)

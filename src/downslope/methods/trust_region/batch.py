@@ -1,6 +1,7 @@
 """Runs the iteration for one job after another, and keeps the outcomes. A routine."""
 
 import struct
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -67,9 +68,11 @@ class Batch:
         self.ending = Ending.CONVERGED
         # NumPy moves records field by field, in the time that a small fit takes.
         self._job_bytes, self._outcome_bytes = (
-            self.jobs.view(np.uint8),
+            self.jobs.view(np.uint8).data,
             self.outcomes[:1].view(np.uint8),
         )
+        self._whole_job = struct.Struct(f"{_LIMITS.format}{3 * size}d")
+        self._no_bounds = [-np.inf] * size + [np.inf] * size
         self.first_outcome = self.outcomes[0]
         self._vectors = [self.jobs[name][0] for name in ("start", "low", "high")]
 
@@ -81,17 +84,32 @@ class Batch:
         high: np.ndarray,
     ) -> None:
         """Set the fields of `job_type`, in their order."""
-        _LIMITS.pack_into(self._job_bytes.data, 0, *limits)
+        _LIMITS.pack_into(self._job_bytes, 0, *limits)
         self._vectors[0][:], self._vectors[1][:], self._vectors[2][:] = start, low, high
+
+    def set_unbounded_job(
+        self, limits: tuple[float, float, int, int], start: Sequence[float]
+    ) -> bool:
+        """Set the first job, or return False if the start is not all numbers."""
+        try:
+            self._whole_job.pack_into(self._job_bytes, 0, *limits, *start, *self._no_bounds)
+        except struct.error:
+            return False
+        return True
+
+    def copy_log(self) -> np.ndarray:
+        return self.log[: self.logged.item()].copy()
 
     def copy_first_outcome(self) -> np.void:
         return np.frombuffer(self._outcome_bytes.copy(), self.outcomes.dtype)[0]
 
-    def run(self, first: int, stop: int, iterations: int) -> int:
+    def run(self, first: int, stop: int, iterations: int, resume: int) -> int:
         """Work on jobs `first` to `stop` for so many iterations, and return the first unfinished.
 
-        Called again from that one, it goes on where it paused.
+        With `resume`, it goes on with that one where the last call paused.
         """
+        if not resume:
+            self.ending = Ending.CONVERGED
         solver, job = self.solver, first
         self.logged[0] = 0
         for _ in range(iterations):

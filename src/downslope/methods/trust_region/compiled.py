@@ -1,5 +1,6 @@
 """Runs a batch of descents in machine code: the compiled iteration calls the compiled sums."""
 
+import time
 from collections.abc import Mapping
 from functools import lru_cache
 
@@ -119,17 +120,27 @@ class Program:
         """Return roughly the operations in one iteration."""
         return rows * self.row_work + self.size**3 + 1000
 
-    def solver(self, objective: Objective, is_single: bool) -> CompiledSolver:
-        """Return a solver that reads the objective's rows. `release` it afterwards."""
-        rows = objective.rows.columns
+    def solver(self, rows: Columns, is_single: bool) -> CompiledSolver:
+        """Return a solver that reads these columns. `release` it afterwards."""
         columns = {name: rows[name] for name in rows if name in self.outline.columns}
         idle = self.idle.setdefault((is_single, layouts_of(columns)), [])
         try:
             solver = idle.pop()
         except IndexError:
-            with objective.engine.preparing():
-                solver = CompiledSolver(self, columns, is_single, idle)
-        solver.bind(objective, columns)
+            return CompiledSolver(self, columns, is_single, idle)
+        solver.kernel.bind(columns)
+        return solver
+
+    def solver_for(self, objective: Objective, is_single: bool) -> CompiledSolver:
+        """Return a solver with the objective's rows and run-time inputs."""
+        began = time.perf_counter()
+        solver, penalty = self.solver(objective.rows.columns, is_single), objective.penalty
+        objective.engine.compiling[0] += time.perf_counter() - began
+        if solver.inputs:
+            values = {L1: penalty.l1, L2: penalty.l2, PENALTY_OF_FIXED: penalty.constant}
+            values |= objective.shared_inputs()
+            for name, place in solver.inputs.items():
+                place[...] = values[name]
         return solver
 
 
@@ -168,15 +179,6 @@ class CompiledSolver:
         names = self.kernel.values.keys() - {node.detail for node in program.variables}
         self.inputs = {name: self.kernel.values[name] for name in names}
 
-    def bind(self, objective: Objective, columns: Columns) -> None:
-        self.kernel.bind(columns)
-        if self.inputs:
-            penalty = objective.penalty
-            values = {L1: penalty.l1, L2: penalty.l2, PENALTY_OF_FIXED: penalty.constant}
-            values |= objective.shared_inputs()
-            for name, place in self.inputs.items():
-                place[...] = values[name]
-
     def set_jobs(self, spans: np.ndarray, inputs: Mapping[str, np.ndarray]) -> None:
         """Give each job its (start, stop) of rows, and its own row of each of these inputs."""
         evaluator, count = self.evaluator, len(spans)
@@ -190,6 +192,6 @@ class CompiledSolver:
             evaluator.inputs[: values.size] = values.ravel()
 
     def release(self) -> None:
-        """Let go of the rows, and wait for the next fit. Not for a solver paused in a descent."""
+        """Let go of the rows, and wait for the next fit."""
         self.kernel.columns = {}
         self.idle.append(self)

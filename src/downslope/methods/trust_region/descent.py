@@ -1,12 +1,13 @@
 """Runs the trust-region iteration from one start or from many, in machine code where it can."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from downslope.data.rows import Rows
 from downslope.methods.history import EPOCH, STEP
 from downslope.methods.monitor import Monitor
 from downslope.methods.termination import Ending
@@ -39,6 +40,11 @@ class Options(NamedTuple):
     first_radius: float = 0.1  # Of the start's own length. A longer step often leaves its valley.
     exact: bool = False  # The exact Hessian, in place of the Gauss-Newton matrix.
     native: bool = True  # Whether machine code may steer the steps too.
+
+    @property
+    def limits(self) -> tuple[float, float, int, int]:
+        """The first fields of a job."""
+        return self.tolerance, self.first_radius, self.max_steps, self.max_evaluations
 
 
 class Outcome:
@@ -78,18 +84,34 @@ def minimise(
     objective: Objective, theta: np.ndarray, options: Options, monitor: Monitor | None = None
 ) -> Outcome:
     """Descend from `theta`. Machine code hands over to Python where its sums have lost digits."""
-    program = _program(objective, options)
+    program = program_of(objective, options)
     if program is not None:
-        solver = program.solver(objective, is_single=True)
+        solver = program.solver_for(objective, is_single=True)
         solver.evaluator.spans[1] = objective.count
         iterations = min(_WORK_PER_CALL // program.work(objective.count), LOG_ROWS)
         outcome = _run(solver.batch, solver.run, objective, theta, options, monitor, iterations)
-        if outcome.is_regular or outcome.record["ending"] != Ending.RUNNING:
-            solver.release()
+        solver.release()
         if outcome.is_regular or program.is_exact or not _needs_whitening(outcome):
             return outcome
         theta = outcome.theta
     return minimise_with(evaluator_for(objective, options.exact), theta, options, monitor)
+
+
+def minimise_at_once(
+    program: Program, rows: Rows, start: Sequence[float], options: Options
+) -> tuple[np.void, np.ndarray] | None:
+    """Return the outcome and log of an unbounded descent, if one call takes it to a regular end.
+
+    The program must have no inputs but the rows and theta.
+    """
+    solver = program.solver(rows.columns, is_single=True)
+    batch = solver.batch
+    solver.evaluator.spans[1] = rows.count
+    has_ended = batch.set_unbounded_job(options.limits, start) and solver.run(0, 1, LOG_ROWS, 0)
+    is_regular = has_ended and batch.first_outcome["is_regular"]
+    found = (batch.copy_first_outcome(), batch.copy_log()) if is_regular else None
+    solver.release()
+    return found
 
 
 def minimise_with(
@@ -104,8 +126,8 @@ def minimise_with(
     batch = Batch(evaluator, _traits(objective, evaluator.is_exact), len(theta), 1)
     solver = batch.solver
 
-    def run(first: int, stop: int, iterations: int) -> int:
-        finished = batch.run(first, stop, iterations)
+    def run(first: int, stop: int, iterations: int, resume: int) -> int:
+        finished = batch.run(first, stop, iterations, resume)
         if (
             is_too_slow
             and not finished
@@ -120,7 +142,7 @@ def minimise_with(
 
 def _run(
     batch: Batch,
-    run: Callable[[int, int, int], int],
+    run: Callable[[int, int, int, int], int],
     objective: Objective,
     theta: np.ndarray,
     options: Options,
@@ -139,13 +161,13 @@ def _run(
         iterations = 1 if monitor.is_watched else iterations
     batch.set_first_job((tolerance, radius, steps, evaluations), theta, layout.low, layout.high)
     _set_penalty(batch, objective)
-    finished, interruption = 0, Ending.RUNNING
+    finished, resume, interruption = 0, False, Ending.RUNNING
     while not (finished or interruption):
-        finished = run(0, 1, iterations)
+        finished, resume = run(0, 1, iterations, resume), True
         if evaluator is None:
             visits[0] = first_visit + count * int(batch.first_outcome["evaluations"])
         if monitor:
-            log, all_rows = batch.log[: batch.logged.item()].copy(), monitor.objective.count
+            log, all_rows = batch.copy_log(), monitor.objective.count
             if first_visit or count != all_rows:
                 log[:, STEP] += first_step
                 log[:, EPOCH] = (
@@ -184,10 +206,10 @@ def minimise_many(
     spans = np.broadcast_to([0, objective.count], (count, 2)) if spans is None else spans
     outcomes = np.zeros(count, outcome_type(size))
     longest = int((spans[:, 1] - spans[:, 0]).max(initial=1))
-    program = _program(objective, options, longest)
-    solver = program and program.solver(objective, is_single=False)
+    program = program_of(objective, options, longest)
+    solver = program and program.solver_for(objective, is_single=False)
     first = 0
-    run: Callable[[int, int, int], int]
+    run: Callable[[int, int, int, int], int]
     while first < count:
         if solver and program:
             batch, run = solver.batch, solver.run
@@ -200,14 +222,15 @@ def minimise_many(
             evaluator = evaluator_for(own, options.exact, whiten=False)
             batch = Batch(evaluator, _traits(own, evaluator.is_exact), size, 1)
             run = batch.run
-        jobs, done = batch.jobs[: block.stop - first], 0
+        jobs = batch.jobs[: block.stop - first]
         for name in ("tolerance", "first_radius", "max_steps", "max_evaluations"):
             jobs[name] = getattr(options, name)
         jobs["start"], jobs["low"], jobs["high"] = starts[block], low[block], high[block]
         _set_penalty(batch, objective)
         with np.errstate(all="ignore"):
+            done = run(0, len(jobs), iterations, False)
             while done < len(jobs):
-                done = run(done, len(jobs), iterations)
+                done = run(done, len(jobs), iterations, True)
         # As bytes, since NumPy copies records field by field.
         outcomes[block].view(np.uint8)[:], first = batch.outcomes[:done].view(np.uint8), block.stop
     if solver:
@@ -229,7 +252,7 @@ def _set_penalty(batch: Batch, objective: Objective) -> None:
         batch.solver.is_penalised[:] = (penalty.l1 + penalty.l2 > 0) | bool(penalty.own_slopes)
 
 
-def _program(objective: Objective, options: Options, rows: int = 0) -> Program | None:
+def program_of(objective: Objective, options: Options, rows: int = 0) -> Program | None:
     """Return the program that solves for so many of the objective's rows, if machine code can."""
     size, engine = objective.parameters.size, objective.engine
     is_at_hand = objective.spans is None and objective.rows.is_local

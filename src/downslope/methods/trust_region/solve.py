@@ -1,5 +1,7 @@
 """One fit by the trust-region method: its start, its attempts, its verdict and its errors."""
 
+from typing import Any
+
 import numpy as np
 
 from downslope.methods.finish import finish
@@ -16,7 +18,7 @@ from downslope.methods.trust_region.recovery import Attempts
 from downslope.problem.objective import Objective
 from downslope.problem.structure import structure_of
 
-_NAME = "Auto: trust-region Gauss-Newton steps"
+NAME = "Auto: trust-region Gauss-Newton steps"
 _RESTARTED = (
     "The descent from the starting values found no clear minimum, so others were searched for."
 )
@@ -26,7 +28,7 @@ _RESTARTED = (
 def solve(objective: Objective, monitor: Monitor, plan: Plan) -> Solution:
     if objective.engine.dtype is not np.float64:  # Sums of products need the digits.
         objective = objective.on(objective.rows, dtype=np.float64)
-    monitor.method_name = _NAME + " on growing random batches" if plan.samples else _NAME
+    monitor.method_name = NAME + " on growing random batches" if plan.samples else NAME
     monitor.patience = plan.patience
     attempts = Attempts(objective, monitor, plan, known_start(objective, monitor.run.seed))
     outcome, details = attempts.descend(attempts.start), {}
@@ -35,6 +37,11 @@ def solve(objective: Objective, monitor: Monitor, plan: Plan) -> Solution:
         details = _diagnose(attempts, outcome)
     if attempts.restarts:
         details["notes"] = [_RESTARTED]
+    return conclude(objective, monitor, outcome, **details)
+
+
+def conclude(objective: Objective, monitor: Monitor, outcome: Outcome, **details: Any) -> Solution:
+    """Return the solution that an outcome gives, with its errors. `details` are for `finish`."""
     theta, loss = _last_point(objective, monitor, outcome)
     if outcome.ending in (Ending.CONVERGED, Ending.NOISE) and monitor.run.errors:
         details["no_errors"] = why_not = _why_no_errors(objective, outcome)

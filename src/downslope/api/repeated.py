@@ -1,0 +1,141 @@
+"""Repeats the commonest small fit with as little Python as it can: least squares from a start.
+
+Such a descent takes a few microseconds, and the layers around it twenty times that. So a call that
+is like an earlier one goes straight to the machine code. If that ends at a regular minimum which
+the function confirms, the parameters and their errors are known, and the rest of the fit is built
+only when it is asked for. In every other case the call is made in the usual way.
+"""
+
+import math
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from downslope.api.fit import Fit
+from downslope.api.running import Running
+from downslope.data.rows import Rows
+from downslope.methods.auto import Auto
+from downslope.methods.monitor import Monitor
+from downslope.methods.plan import Solver
+from downslope.methods.solution import Run
+from downslope.methods.trust_region.compiled import Program
+from downslope.methods.trust_region.descent import Options, Outcome, minimise_at_once, program_of
+from downslope.methods.trust_region.solve import NAME, conclude
+from downslope.problem.definitions import FunctionModel
+from downslope.problem.templates import Call, Template, bounded_insert, template_for
+from downslope.problem.verification import MAX_CALLED_ROWS, has_mean_loss
+from downslope.results.uncertainty import scaled_by_residuals
+
+
+class Minimum(NamedTuple):
+    rows: Rows
+    record: np.void  # Of `batch.outcome_type`.
+    log: np.ndarray
+    loss: float
+    factor: np.ndarray  # The covariance is factor @ factor.T.
+
+
+class Shortcut:
+    """What the calls with one key have in common."""
+
+    def __init__(self, template: Template, program: Program, options: Options, setup: dict) -> None:
+        self.template, self.program, self.options, self.setup = template, program, options, setup
+        self.model = template.objective.model
+        self.names = list(self.model.parameters.places)
+
+    def minimise(
+        self, function: object, data: object, y: object, start: Sequence[float]
+    ) -> Minimum | None:
+        """Return the minimum, or None if anything about the call or its descent is irregular."""
+        rows = self.template.rows(data, y)
+        if rows is None or not len(start) < rows.count <= MAX_CALLED_ROWS:
+            return None
+        found = minimise_at_once(self.program, rows, start, self.options)
+        if found is None:
+            return None
+        record, log = found
+        loss = float(record["total"]) / rows.count
+        if self.model.snapshot and not self._confirms(function, rows, record["theta"], loss):
+            return None
+        factor = scaled_by_residuals(record["inverse_root"].T, loss, rows.count - len(start))
+        return Minimum(rows, record, log, loss, factor)
+
+    @np.errstate(all="ignore")
+    def _confirms(self, function: object, rows: Rows, theta: np.ndarray, loss: float) -> bool:
+        definition, inputs = self.model.definition, self.model.inputs(rows.columns)
+        assert isinstance(definition, FunctionModel)
+        assert callable(function)
+        params = self.model.parameters.arguments(theta)
+        return has_mean_loss(
+            lambda: definition.call(function, inputs, params), self.model, rows, loss
+        )
+
+    def fit(self, function: object, data: object, y: object, init: dict[str, float]) -> Fit | None:
+        began = time.perf_counter()
+        found = self.minimise(function, data, y, [*map(init.get, self.names)])  # type: ignore[list-item]
+        if found is None:
+            return None
+        fit, init, seconds = object.__new__(_DeferredFit), init.copy(), time.perf_counter() - began
+        errors = np.hypot.reduce(found.factor, axis=1, initial=0.0)
+        vars(fit).update(
+            params=dict(zip(self.names, found.record["theta"].tolist())),  # noqa: B905
+            stderr=dict(zip(self.names, errors.tolist())),  # noqa: B905
+            loss=found.loss,
+            status="converged",
+            complete=lambda: self._whole_fit(function, init, found, seconds),
+        )
+        return fit
+
+    def _whole_fit(self, function: object, init: dict, found: Minimum, seconds: float) -> Fit:
+        objective = self.template.objective_on(found.rows, function, init)
+        running = Running(objective, dict(self.setup), progress=False)
+        own = running.objective
+        own.visits[0] = own.count * int(found.record["evaluations"])
+        monitor = Monitor(own, Run(), NAME)
+        monitor.extend(found.log)
+        result = running.result(conclude(own, monitor, Outcome(found.record, own)))
+        result.seconds = seconds
+        return Fit(result, objective, running.setup)
+
+
+class _DeferredFit(Fit):
+    """A fit that has its parameters and errors, and gets its other attributes on first use."""
+
+    complete: Callable[[], Fit]
+
+    def __getattr__(self, name: str) -> object:
+        if complete := vars(self).get("complete"):
+            vars(self).update(vars(complete()))
+            vars(self).pop("complete", None)
+        return object.__getattribute__(self, name)
+
+    def __reduce__(self) -> tuple:
+        return object.__new__, (Fit,), self.__getstate__()
+
+
+shortcuts: dict[Hashable, Shortcut] = {}
+
+
+def remember(key: Hashable, call: Call, fit: Fit) -> None:
+    """Let later calls with this key take the shortcut, if this call's fit shows that they can."""
+    template, objective = template_for(call), fit.objective
+    if template is None or objective is None:
+        return
+    if key in shortcuts and shortcuts[key].template is template:
+        return
+    layout, plan, snapshot = objective.parameters, Auto().plan(objective), objective.model.snapshot
+    options = Options(plan.tolerance, plan.max_evaluations)
+    program = program_of(objective, options)
+    has_one_start = layout.size == len(layout.places) and not math.isnan(layout.start.sum())
+    is_known_unchanged = snapshot is None or getattr(snapshot, "fingerprint", None)
+    is_direct = plan.solvers[0] is Solver.TRUST_REGION and objective.count <= MAX_CALLED_ROWS
+    if (
+        program
+        and is_direct
+        and has_one_start
+        and is_known_unchanged
+        and not objective.model.output_shape
+    ):
+        bounded_insert(shortcuts, key, Shortcut(template, program, options, dict(fit.setup)))
