@@ -62,7 +62,7 @@ def _scores(result: Result, data: Any) -> np.ndarray:
     output = prediction.predict(result, data)
     if result.model.loss.target == "classes":
         return output
-    margin = output.ravel() - (0.5 if result.model.loss.name == "bernoulli" else 0)
+    margin = output.ravel() - result.model.loss.class_boundary
     return np.column_stack([-margin, margin])
 
 

@@ -8,7 +8,6 @@ from downslope.plot import style
 from downslope.plot.observations import Observations
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike, Labels, Values, overlays
-from downslope.problem.losses import LogPoisson
 from downslope.results import prediction
 from downslope.results.result import Result
 
@@ -33,7 +32,7 @@ def _groups(seen: Observations) -> list[tuple[Any, np.ndarray]]:
 def _on_scale_of_y(result: Result, output: np.ndarray) -> np.ndarray:
     """Put predictions on the scale of y, with a column for each output."""
     with np.errstate(over="ignore"):
-        values = np.exp(output) if isinstance(result.model.loss, LogPoisson) else output
+        values = result.model.loss.mean(output) if result.model.loss.target == "counts" else output
     return values.reshape(len(values), -1)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+import scipy
 
 from downslope.graph.operations import expit
 from downslope.problem.calls import signature_of
@@ -26,9 +27,39 @@ class Loss:
     prediction_scale: ClassVar[float | None] = None
     # The predictions at which it is defined. Where that is limited, they are on the scale of y.
     domain: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
+    # Whether y's variance is `variance(mean)` times a factor that the residuals must estimate.
+    has_dispersion: ClassVar[bool] = False
+    predicts_mean: ClassVar[bool] = True  # The prediction is on the scale of y, with no link.
+    class_boundary: ClassVar[float] = 0.0  # The prediction that divides two classes.
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         raise NotImplementedError
+
+    def mean(self, prediction: Any) -> Any:
+        """Return the prediction on the scale of y: the inverse of the link function."""
+        return prediction
+
+    def variance(self, mean: Any) -> Any:
+        """Return y's variance at a dispersion and weight of 1, or None if the loss implies none."""
+
+    def deviance(self, prediction: Any, y: Any) -> Any:
+        """Return the unit deviance, or None if the loss is not that of a distribution."""
+
+    def log_density(self, prediction: Any, y: Any, precision: Any) -> Any:
+        """Return y's log-likelihood with all its constants, or None if the loss has none.
+
+        `precision` is the row's weight over the dispersion: 1/sigma², trials, or an exposure.
+        """
+
+    @property
+    def quantile(self) -> float | None:
+        """The quantile of y that the loss fits, if it fits one."""
+        return None
+
+    @property
+    def score_variance(self) -> float | None:
+        """The variance of the loss's derivative at the truth, if that is known beforehand."""
+        return None
 
     @property
     def smoothing_width(self) -> float:
@@ -46,10 +77,19 @@ class Loss:
 
 
 class Squared(Loss):
-    name, of_residual, is_quadratic = "squared", True, True
+    name, of_residual, is_quadratic, has_dispersion = "squared", True, True, True
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         return (prediction - y) ** 2
+
+    def variance(self, mean: Any) -> Any:
+        return 1.0
+
+    def deviance(self, prediction: Any, y: Any) -> Any:
+        return self(prediction, y)
+
+    def log_density(self, prediction: Any, y: Any, precision: Any) -> Any:
+        return (np.log(precision / (2 * np.pi)) - precision * self(prediction, y)) / 2
 
 
 @dataclass(frozen=True)
@@ -76,7 +116,7 @@ def huber(residual: Any, delta: Any) -> Any:
 
 
 class Absolute(Loss):
-    name, of_residual = "absolute", True
+    name, of_residual, quantile, score_variance = "absolute", True, 0.5, 1.0
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         return abs(y - prediction)
@@ -95,6 +135,14 @@ class Quantile(Loss):
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         return abs(y - prediction) / 2 + (self.q - 0.5) * (y - prediction)
+
+    @property
+    def quantile(self) -> float:
+        return self.q
+
+    @property
+    def score_variance(self) -> float:
+        return self.q * (1 - self.q)
 
 
 @dataclass(frozen=True)
@@ -127,8 +175,44 @@ def _times_log(count: Any, chance: Any) -> Any:
     return np.where((count == 0) & (chance >= 0), 0, count * np.log(chance))
 
 
-class Poisson(Loss):
-    name, target, is_likelihood = "poisson", "counts", True
+class _Counts(Loss):
+    """The Poisson distribution, whatever the link."""
+
+    target, is_likelihood = "counts", True
+
+    def variance(self, mean: Any) -> Any:
+        return mean
+
+    def deviance(self, prediction: Any, y: Any) -> Any:
+        return 2 * (self(prediction, y) - y + _times_log(y, y))
+
+    def log_density(self, prediction: Any, y: Any, precision: Any) -> Any:
+        count = precision * y
+        constant = _times_log(count, precision) - scipy.special.gammaln(count + 1)
+        return constant - precision * self(prediction, y)
+
+
+class _Proportions(Loss):
+    """The binomial distribution, whatever the link."""
+
+    target, is_likelihood = "two classes", True
+
+    def mean(self, prediction: Any) -> Any:
+        return self.probability(prediction)
+
+    def variance(self, mean: Any) -> Any:
+        return mean * (1 - mean)
+
+    def deviance(self, prediction: Any, y: Any) -> Any:
+        return 2 * (self(prediction, y) + _times_log(y, y) + _times_log(1 - y, 1 - y))
+
+    def log_density(self, prediction: Any, y: Any, precision: Any) -> Any:
+        whole, one, other = (scipy.special.gammaln(precision * x + 1) for x in (1, y, 1 - y))
+        return whole - one - other - precision * self(prediction, y)
+
+
+class Poisson(_Counts):
+    name = "poisson"
     domain = (0, np.inf)
 
     def __call__(self, prediction: Any, y: Any) -> Any:
@@ -138,16 +222,19 @@ class Poisson(Loss):
         return np.where(prediction > 0, 1 / prediction, 0)  # Fisher's information.
 
 
-class LogPoisson(Loss):
-    name, target, is_likelihood = "log_poisson", "counts", True
+class LogPoisson(_Counts):
+    name, predicts_mean = "log_poisson", False
     prediction_scale = 1.0
+
+    def mean(self, prediction: Any) -> Any:
+        return np.exp(prediction)
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         return np.exp(prediction) - y * prediction
 
 
-class Bernoulli(Loss):
-    name, target, is_likelihood = "bernoulli", "two classes", True
+class Bernoulli(_Proportions):
+    name, class_boundary = "bernoulli", 0.5
     prediction_scale = 0.25
     domain = (0, 1)
 
@@ -162,8 +249,8 @@ class Bernoulli(Loss):
         return prediction
 
 
-class Logit(Loss):
-    name, target, is_likelihood = "logit", "two classes", True
+class Logit(_Proportions):
+    name, predicts_mean = "logit", False
     prediction_scale = 1.0
 
     def __call__(self, prediction: Any, y: Any) -> Any:
@@ -183,6 +270,12 @@ class Softmax(Loss):
         scores = prediction - prediction.max(1, keepdims=True)
         is_label = y[:, None] == np.arange(prediction.shape[1])
         return np.log(np.exp(scores).sum(1)) - np.where(is_label, scores, 0).sum(1)
+
+    def deviance(self, prediction: Any, y: Any) -> Any:
+        return 2 * self(prediction, y)
+
+    def log_density(self, prediction: Any, y: Any, precision: Any) -> Any:
+        return -precision * self(prediction, y)
 
     def probability(self, prediction: Any) -> Any:
         odds = np.exp(prediction - prediction.max(-1, keepdims=True))

@@ -4,6 +4,7 @@ import math
 from functools import cached_property, lru_cache
 
 import numpy as np
+import scipy
 
 from downslope.methods.finish import centre_classes
 from downslope.methods.solution import Information, Solution
@@ -48,6 +49,12 @@ class Uncertainty:
     @property
     def degrees_of_freedom(self) -> int:
         return self.counted * self.outputs - self.rank
+
+    @cached_property
+    def entry_dof(self) -> np.ndarray:
+        """For each entry, the degrees of freedom of its interval's t. Infinite for the normal."""
+        by_residuals = self.kind == "residuals" and self.degrees_of_freedom > 0
+        return uniform(self.degrees_of_freedom if by_residuals else np.inf, len(self.scale))
 
     def _finish(self, information: Information, precision: float | None) -> None:
         inverse, directions = information.inverse_root, None
@@ -111,6 +118,11 @@ class Uncertainty:
         blanks = self._blanks()
         with np.errstate(all="ignore"):
             return self.factor @ self.factor.T + blanks + blanks[:, None]
+
+
+def critical_value(level: float, dof: np.ndarray | float) -> np.ndarray:
+    """Return how many standard errors a two-sided interval reaches to each side."""
+    return scipy.special.stdtrit(dof, (1 + level) / 2)
 
 
 def scaled_by_residuals(
