@@ -15,7 +15,7 @@ from downslope.methods.kmeans.model import NearestCentre
 from downslope.methods.sgd.rules import Descent
 from downslope.methods.solution import FlatHistory, Solution
 from downslope.problem.assemble import assemble
-from downslope.problem.definitions import FormulaModel
+from downslope.problem.formula_model import FormulaModel
 from downslope.problem.objective import Objective
 from downslope.problem.options import Options
 from downslope.results.recipes import absent_from, described

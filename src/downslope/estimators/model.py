@@ -18,7 +18,7 @@ from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.lbfgs.sums import column_means
 from downslope.methods.solution import Solution
 from downslope.problem.assemble import assemble
-from downslope.problem.definitions import FormulaModel, names_in
+from downslope.problem.formula_model import FormulaModel, names_in
 from downslope.problem.losses import Hinge, LogPoisson, Softmax
 from downslope.problem.moments import MAX_VALUES_IN_NUMPY
 from downslope.problem.objective import Objective

@@ -14,7 +14,7 @@ from downslope.data.tables import Table
 from downslope.plot.style import sample_note
 from downslope.plot.subjects import FitLike
 from downslope.problem.assemble import assemble
-from downslope.problem.definitions import FormulaModel, names_in
+from downslope.problem.formula_model import FormulaModel, names_in
 from downslope.problem.model import Model
 from downslope.problem.objective import Objective
 from downslope.problem.options import Options

@@ -14,15 +14,9 @@ from downslope.graph import build
 from downslope.graph.nodes import Node, Shape
 from downslope.problem import templates
 from downslope.problem.binding import Bound, bind
-from downslope.problem.definitions import (
-    Definition,
-    FormulaModel,
-    FunctionModel,
-    is_definition,
-    names_in,
-    table_for,
-)
+from downslope.problem.definitions import Definition, FunctionModel, is_definition
 from downslope.problem.engines import Engine
+from downslope.problem.formula_model import FormulaModel, names_in, table_for
 from downslope.problem.intake import Intake, Request, take_in
 from downslope.problem.losses import Loss, OwnLoss, Softmax, as_loss
 from downslope.problem.model import Model

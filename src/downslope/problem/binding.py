@@ -9,7 +9,8 @@ from downslope.data.categories import listing
 from downslope.data.rows import Rows
 from downslope.graph.nodes import Node
 from downslope.graph.tracer import NumberIndexedError
-from downslope.problem.definitions import Definition, FormulaModel, FunctionModel
+from downslope.problem.definitions import Definition, FunctionModel
+from downslope.problem.formula_model import FormulaModel
 from downslope.problem.groups import Indexes, as_levels, find_indexes
 from downslope.problem.intake import Intake
 from downslope.problem.losses import Loss, Softmax

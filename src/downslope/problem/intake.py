@@ -15,7 +15,8 @@ from downslope.data.columns import Categories, as_categories
 from downslope.data.rows import Rows, is_sparse, row_slices
 from downslope.data.tables import MemoryTable, Table
 from downslope.problem import partitions
-from downslope.problem.definitions import Definition, FormulaModel, column_named, table_for
+from downslope.problem.definitions import Definition, column_named
+from downslope.problem.formula_model import FormulaModel, table_for
 from downslope.problem.losses import Loss
 from downslope.problem.partitions import Partitions
 from downslope.problem.reading import SIGMA, TARGET, WEIGHTS, Reading, read_for_fit, row_weight

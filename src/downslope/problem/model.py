@@ -10,7 +10,8 @@ import numpy as np
 from downslope.data.rows import Rows, is_sparse
 from downslope.graph.nodes import Shape
 from downslope.problem.calls import users_line
-from downslope.problem.definitions import Definition, column_named, table_for
+from downslope.problem.definitions import Definition, column_named
+from downslope.problem.formula_model import table_for
 from downslope.problem.losses import Loss
 from downslope.problem.parameters import Parameters
 from downslope.problem.reading import Reading

@@ -13,7 +13,8 @@ from downslope.data.rows import Rows, as_csr, is_sparse, looks_finite, row_slice
 from downslope.data.scratch import allocate
 from downslope.data.tables import Table
 from downslope.data.units import Unit, in_unit, unit_of
-from downslope.problem.definitions import Definition, FormulaModel, Source, column_named
+from downslope.problem.definitions import Definition, Source, column_named
+from downslope.problem.formula_model import FormulaModel
 from downslope.problem.losses import Loss
 from downslope.problem.text import TextArray
 

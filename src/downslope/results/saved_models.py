@@ -10,7 +10,8 @@ from downslope.data.rows import Rows
 from downslope.data.tables import MemoryTable
 from downslope.methods.kmeans.model import NearestCentre
 from downslope.problem.agreement import same_values
-from downslope.problem.definitions import Definition, FormulaModel, FunctionModel, Source
+from downslope.problem.definitions import Definition, FunctionModel, Source
+from downslope.problem.formula_model import FormulaModel
 from downslope.problem.losses import as_loss
 from downslope.problem.model import Model
 from downslope.problem.parameters import Parameter, Parameters
