@@ -133,6 +133,7 @@ def remember(key: Hashable, call: Call, fit: Fit) -> None:
     is_direct = plan.solvers[0] is Solver.TRUST_REGION and objective.count <= MAX_CALLED_ROWS
     if (
         program
+        and not program.outline.calls_python
         and is_direct
         and has_one_start
         and is_known_unchanged

@@ -16,6 +16,7 @@ from downslope.graph.nodes import (
     constant,
     dependents,
 )
+from downslope.graph.opaque import ColumnFunction
 from downslope.graph.operations import OPERATIONS
 from downslope.graph.tracer import Traced, lift
 
@@ -85,6 +86,9 @@ class _Sweep:
 
     def pull_back(self, node: Node, cotangent: Node) -> Iterator[tuple[Node, Node]]:
         """Each varying input of a node, with its share of the node's cotangent."""
+        if isinstance(node.detail, ColumnFunction):
+            yield from self.through_columns(node, cotangent)
+            return
         for position, source in enumerate(node.inputs):
             if source in self.varying:
                 share = getattr(self, f"through_{node.kind}")(node, position, cotangent)
@@ -156,10 +160,32 @@ class _Sweep:
         return build.apply("where", build.apply("equal", positions, winner), spread, ZERO)
 
     def through_opaque(self, node: Node, position: int, cotangent: Node) -> Node:
-        source, start = node.inputs[position], len(self.lead)
-        slopes = build.opaque(
-            node.detail.derivative(position), node.inputs, node.shape + source.shape
-        )
-        spread = build.reshape(cotangent, cotangent.shape + (1,) * len(source.shape))
+        share = self.contracted(cotangent, node.detail.slopes(node, position))
+        return build.reshape(share, self.lead + node.inputs[position].shape)
+
+    def through_columns(self, node: Node, cotangent: Node) -> Iterator[tuple[Node, Node]]:
+        """Go straight to the sources, by forward derivatives, since other rows have a part."""
+        reached = set(ancestry([node], lambda each: each not in self.leaves))
+        sources = [source for source in self.sources if source in reached]
+        if any(source.per_row for source in sources):
+            raise ValueError("The model combines rows, so it has no slope in one row's input.")
+        for group in [sources] if node.detail.shares_work else [[x] for x in sources]:
+            varying = dependents(self.order, group)
+            tangents = [_tangent(x, group) if x in varying else None for x in node.inputs]
+            shares, end = Traced(self.contracted(cotangent, node.detail.tangent(node, tangents))), 0
+            for source in group:
+                share = shares[..., end : (end := end + source.size)].node
+                yield source, build.reshape(share, self.lead + source.shape)
+
+    def contracted(self, cotangent: Node, slopes: Node) -> Node:
+        """Return the product of a cotangent and slopes of shape `(k, *shape)`, as `(*lead, k)`."""
+        start = len(self.lead)
+        spread = build.reshape(cotangent, (*self.lead, 1, *slopes.shape[1:]))
         products = build.apply("where", spread, build.apply("multiply", spread, slopes), ZERO)
-        return build.reduce(products, "sum", range(start, start + len(node.shape)))
+        return build.reduce(products, "sum", range(start + 1, len(products.shape)))
+
+
+def _tangent(node: Node, sources: Sequence[Node]) -> Node:
+    """Return the derivatives in each entry of the sources, which come on the first axis."""
+    rank = len(node.shape)
+    return build.transpose(build.flattened(jacobian(node, sources), rank), [rank, *range(rank)])

@@ -1,131 +1,134 @@
-"""Functions that cannot be traced: called as they are, and differentiated by differences."""
+"""What opaque nodes call: functions of arrays that have their rows first.
 
+A function's derivatives are another opaque node, its *jet*, of shape `(1 + k, *shape)`: the value
+and then the derivatives in k directions.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from typing import ClassVar
 
 import numpy as np
 
-_EPSILON = float(np.finfo(np.float64).eps)
-DEFAULT_STEP = _EPSILON ** (1 / 3)  # Balances rounding against the error of a central difference.
-_GOOD_ENOUGH = 300  # Times the error that a well-scaled function has.
-_MAX_TRIES = 6
+from downslope.graph import build
+from downslope.graph.differences import EPSILON, ForwardDifferences, by_entries, by_rows
+from downslope.graph.nodes import Coordinate, Node, ancestry
+from downslope.graph.rewrite import substitute
+
+type Function = Callable[..., np.ndarray]
+
+
+class ColumnFunction(ABC):
+    """A function of whole columns, with an exact forward derivative. Equal ones compare equal."""
+
+    shares_work: ClassVar[bool] = False  # Whether one node should have all the derivatives.
+
+    @property
+    def mixes_rows(self) -> bool:
+        return True
+
+    @abstractmethod
+    def function(self, *args: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def tangent(self, node: Node, tangents: Sequence[Node | None]) -> Node:
+        """Return the node's derivatives in k directions, given those of the inputs that vary.
+
+        Each has the shape `(k, *shape)`.
+        """
 
 
 @dataclass(frozen=True, eq=False)
 class Opaque:
-    """What an opaque node calls: a function of arrays, with rows first where there are rows."""
+    """A function that is called as it is, and differentiated by differences.
 
-    function: Callable[..., np.ndarray]
-    per_row: Sequence[bool]
-    step: float | None = None  # Relative. None adapts it to the function.
-    bounds: Mapping[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
-    exact: Mapping[int, Callable[..., np.ndarray]] = field(default_factory=dict)
-    _derivatives: dict[int, Opaque] = field(default_factory=dict, init=False)
-
-    def derivative(self, position: int) -> Opaque:
-        """The derivative by one argument, whose axes come last in the result."""
-
-        def differenced(*args: Any) -> np.ndarray:
-            at = np.array(args[position], np.float64)
-
-            def moved(entry: tuple[Any, ...], to: Any) -> np.ndarray:
-                changed = at.copy()
-                changed[entry] = to
-                return self.function(*args[:position], changed, *args[position + 1 :])
-
-            slopes = self._by_rows if self.per_row[position] else self._by_entries
-            return slopes(moved, at, position)
-
-        function = self.exact.get(position, differenced)
-        return self._derivatives.setdefault(position, replace(self, function=function, exact={}))
-
-    def _by_rows(self, moved: Callable, at: np.ndarray, _: int) -> np.ndarray:
-        """Rows are independent, so one pair of calls moves them all."""
-        columns = []
-        for entry in np.ndindex(at.shape[1:]):
-            here = at[:, *entry]
-            step = (self.step or DEFAULT_STEP) * (np.abs(here) + 1e-3 * np.abs(here).mean())
-            step[step == 0] = DEFAULT_STEP
-            above, below = (moved((..., *entry), here + shift) for shift in (step, -step))
-            columns.append(((above - below).T / (2 * step)).T)
-        return _joined(columns, at.shape[1:])
-
-    def _by_entries(self, moved: Callable, at: np.ndarray, position: int) -> np.ndarray:
-        low, high = (
-            np.broadcast_to(x, at.shape) for x in self.bounds.get(position, (-np.inf, np.inf))
-        )
-        centre = moved((...,), at)
-        # Values that float32 holds exactly were most likely computed in it, as JAX's are.
-        some = centre.ravel()[:: centre.size // 64 + 1]
-        is_single = some.any() and (some.astype(np.float32) == some).all()
-        columns = [
-            _slope(
-                lambda to, entry=entry: moved(entry, to),
-                centre,
-                float(at[entry]),
-                float(low[entry]),
-                float(high[entry]),
-                self.step,
-                float(np.finfo(np.float32).eps) if is_single else _EPSILON,
-            )
-            for entry in np.ndindex(at.shape)
-        ]
-        return _joined(columns, at.shape)
-
-
-def _joined(columns: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-    return np.moveaxis(np.array(columns), 0, -1).reshape(columns[0].shape + shape)
-
-
-def _slope(
-    function: Callable[..., np.ndarray],
-    centre: np.ndarray,
-    at: float,
-    low: float,
-    high: float,
-    relative_step: float | None,
-    epsilon: float,
-) -> np.ndarray:
-    """The slope in one number.
-
-    The step starts relative to that number, which suits neither a value that happens to be near
-    zero nor one with a large offset: so it grows while rounding dominates, and shrinks while
-    curvature does.
+    Attributes:
+        step: A relative step. None adapts the steps to the function.
+        bounds: For some arguments, by position, the limits that no step may cross.
+        exact: For some arguments, a function that gives the derivatives, with their axes last.
+        noise: The relative error of the function's values, if it is known to exceed rounding.
+        base: The function of which this is a jet.
+        for_descent: Makes a cheaper function, which may remember its steps from call to call.
     """
-    step = (relative_step or epsilon ** (1 / 3)) * (abs(at) or 1.0)
-    size = _largest(centre)
-    best, least_error = np.zeros_like(centre), np.inf
-    usual_error = epsilon ** (2 / 3)
-    for _ in range(_MAX_TRIES):
-        step = min(step, max(high - at, at - low) / 2)
-        inward = step if high - at > at - low else -step
-        fits = low <= at - step and at + step <= high
-        near, far = (at + step, at - step) if fits else (at + inward, at + 2 * inward)
-        if near == at:
-            break
-        first, second = ((function(to) - centre) * (1 / (to - at)) for to in (near, far))
-        bend = first - second
-        slope = first + bend * ((near - at) / (far - near))
-        steepest = _largest(slope)
-        if relative_step:
-            return slope
-        if steepest == 0 and _largest(first) == 0:
-            step *= epsilon**-0.4
-            least_error = min(least_error, 1.0)  # A wild slope from afar is no better than none.
-            continue
-        rounding = epsilon * size / steepest / step if steepest else 0.0
-        curving = min(_largest(bend) / steepest, 1e3) ** 2 if steepest else 1e6
-        curving = 1e6 if np.isnan(curving) else curving
-        if rounding + curving >= least_error:
-            break
-        best, least_error = slope, rounding + curving
-        if least_error < _GOOD_ENOUGH * usual_error:
-            break
-        shrinking = max((usual_error / curving) ** 0.5, 1e-4) if curving else 1.0
-        step *= rounding / usual_error if rounding > 0.01 * curving else shrinking
-    return best
+
+    function: Function
+    per_row: Sequence[bool]
+    step: float | None = None
+    bounds: Mapping[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    exact: Mapping[int, Function] = field(default_factory=dict)
+    noise: float = EPSILON
+    mixes_rows: bool = False
+    base: Opaque | None = None
+    for_descent: Callable[[], Function] | None = None
+    _jets: dict[tuple[int, int], Opaque] = field(default_factory=dict, init=False)
+
+    def slopes(self, node: Node, position: int) -> Node:
+        """Return the node's derivatives in each entry of one input, of shape `(k, *shape)`."""
+        key = position, int(node.per_row)
+        jet = self._jets.get(key) or self._jets.setdefault(key, self._jet(*key))
+        shape = (1 + node.inputs[position].size, *node.shape)
+        return after_first(build.opaque(jet, node.inputs, shape))
+
+    def _jet(self, position: int, axis: int) -> Opaque:
+        """`axis` is where the jet's own axis goes: after the rows, if there are any."""
+        low, high = self.bounds.get(position, (-np.inf, np.inf))
+
+        def call(method: Function, *args: np.ndarray) -> np.ndarray:
+            def moved(to: np.ndarray) -> np.ndarray:
+                return self.function(*args[:position], to, *args[position + 1 :])
+
+            return method(moved, np.array(args[position], np.float64)).swapaxes(0, axis)
+
+        def given(*args: np.ndarray) -> np.ndarray:
+            value = np.array(self.function(*args))[..., None]
+            slopes = self.exact[position](*args).reshape(*value.shape[:-1], -1)
+            return np.moveaxis(np.concatenate([value, slopes], -1), -1, axis)
+
+        def forward() -> Function:
+            return partial(call, ForwardDifferences(low, high, self.noise))
+
+        jet = partial(Opaque, per_row=self.per_row, bounds=self.bounds, base=self)
+        jet = partial(jet, step=self.step, mixes_rows=self.mixes_rows)
+        if position in self.exact:
+            return jet(given)
+        if self.per_row[position]:
+            return jet(partial(call, partial(by_rows, step=self.step)))
+        is_precise = not self.step and self.noise == EPSILON
+        central = partial(by_entries, low=low, high=high, step=self.step, noise=self.noise)
+        return jet(partial(call, central), for_descent=forward if is_precise else None)
 
 
-def _largest(values: np.ndarray) -> float:
-    return max(float(values.max()), -float(values.min()))
+def _along_first(node: Node, first: Coordinate, lead: tuple[int, ...]) -> Node:
+    rest = node.shape[1:]
+    mapping = (first, *(build.along(len(lead) + axis) for axis in range(len(rest))))
+    return build.view(node, mapping, lead + rest)
+
+
+def after_first(jet: Node) -> Node:
+    """Return `jet[1:]`."""
+    return _along_first(jet, Coordinate(1, ((0, 1),)), (jet.shape[0] - 1,))
+
+
+def jet_of(value: Node, tangent: Node) -> Node:
+    return build.concatenate([build.reshape(value, (1, *value.shape)), tangent], 0)
+
+
+def _is_jet_of(jet: Node, node: Node) -> bool:
+    """Return whether `jet[0]` is the node. A jet's inputs are the node's, or their jets."""
+    return getattr(jet.detail, "base", None) == node.detail and all(
+        wide is x or wide.inputs[:1] == (build.reshape(x, (1, *x.shape)),)
+        for wide, x in zip(jet.inputs, node.inputs, strict=True)
+    )
+
+
+def with_values_from_jets(roots: Sequence[Node]) -> list[Node]:
+    """Return the same roots, in which no function is called for a value that a jet has too."""
+    calls = [node for node in ancestry(roots) if node.kind == "opaque"]
+    for node in calls:
+        for jet in calls:
+            if _is_jet_of(jet, node):
+                value = _along_first(jet, Coordinate(), ())
+                return with_values_from_jets(substitute(roots, {node: value}))
+    return list(roots)

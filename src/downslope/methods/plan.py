@@ -15,6 +15,7 @@ _MAX_COLUMNS, _MAX_SUBSAMPLED_COLUMNS = 80, 400
 _GROWTH = 8  # Of samples. Faster growth often costs a third pass over all the rows.
 _MIN_SAMPLE, _SAMPLE_PER_PARAMETER, _HESSIAN_SAMPLE_PER_PARAMETER = 512, 16, 100
 _MAX_WORK, _MAX_OPAQUE_CALLS = 2e9, 20_000  # In a whole fit that keeps failing: some seconds.
+_OPAQUE_TOLERANCE = 1e-5  # Differences and ODE solvers have no more digits than this needs.
 
 
 class Solver(StrEnum):
@@ -103,12 +104,13 @@ def plan_for(problem: Profile, tolerance: float | None = None) -> Plan:
     }
     # NIST's hardest start takes over a thousand steps.
     evaluations = 3000 if problem.rows <= 10_000 else 400 if problem.rows <= 200_000 else 120
+    least = _OPAQUE_TOLERANCE if problem.is_opaque else 0.0
     return Plan(
         solvers,
         max(500, 2 * size, size**2 // 300)
         if is_raced and not problem.is_piecewise_linear
         else None,
-        tolerance or default_tolerance(problem.rows),
+        tolerance or max(default_tolerance(problem.rows), least),
         samples,
         subsample and not is_relaxed,
         smooth_loss,

@@ -65,6 +65,9 @@ class _Instance:
         for slot, read in enumerate(self.compiled.arguments, _FIXED_SLOTS):
             self.arguments[slot] = read(columns)
 
+    def unbind(self) -> None:
+        self.columns = {}
+
 
 class NativeFold(_Instance):
     def __init__(self, fold: Fold, columns: Columns, out: Sequence[np.ndarray] = ()) -> None:
@@ -88,6 +91,11 @@ class NativeFold(_Instance):
             self.arguments[Slot.ORDER] = order.ctypes.data
         self.compiled.code.run(*self.pointers)
         return [result.copy() for result in self.results]
+
+    def entry_point(self, span: np.ndarray) -> int:
+        """Return the address by which a routine runs the fold, on the rows in `span`."""
+        self.arguments[Slot.LOG], self.arguments[Slot.END] = span.ctypes.data, 1
+        return self.compiled.code.address
 
     def positions(self, array: np.ndarray) -> np.ndarray:
         """Return where a variable's or a result's entries lie, in words from the arena's start."""

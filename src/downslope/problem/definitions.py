@@ -97,7 +97,7 @@ class FunctionModel:
         """Call the model, or another function with its arguments."""
         inputs, params = with_levels_looked_up(self.by_level, inputs, params)
         if not self.positional:
-            return function(**inputs, **params)
+            return call_model(function, (), {**inputs, **params}, inputs)
         values = {**inputs, **params} | {
             x: self.constants[x] for x in self.positional if x in self.constants
         }

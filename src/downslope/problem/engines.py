@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from downslope.data.rows import Rows
+from downslope.data.rows import Rows, is_sparse
 from downslope.data.threads import available_threads, in_order
 from downslope.graph.nodes import Node, ancestry
 from downslope.graph.numpy_engine import NumPyFold, NumPyLoop, span_rows
@@ -20,6 +20,7 @@ from downslope.problem.partitions import Partitions
 from downslope.problem.work import chunk_rows, outline
 lazy from downslope.native.jit import can_execute
 lazy from downslope.native.kernels import NativeFold, NativeLoop
+lazy from downslope.native.staging import StagedFold
 
 _MIN_CHUNKS = 4  # In a batch, for it to be worth threads.
 
@@ -48,10 +49,15 @@ class Engine:
 
     def fold_kernel(self, fold: Fold, rows: Rows, out: Sequence[np.ndarray]) -> FoldKernel:
         columns = _used(fold.outputs, rows)
-        if not self.compiles(fold.outputs):
-            return NumPyFold(fold, columns, out, self.whole)
-        with self.preparing():
-            return NativeFold(fold, columns, out)
+        if self.compiles(fold.outputs):
+            with self.preparing():
+                return NativeFold(fold, columns, out)
+        is_plain = not (out or fold.ordered) and fold.dtype is np.float64
+        is_dense = columns and not any(map(is_sparse, columns.values()))
+        if self.native and is_plain and is_dense and can_compile():
+            with self.preparing():
+                return StagedFold(fold, columns, self.whole)
+        return NumPyFold(fold, columns, out, self.whole)
 
     def loop_kernel(self, loop: Loop, rows: Rows, ordered: bool, batch_size: int) -> LoopKernel:
         if isinstance(rows, Partitions):

@@ -1,5 +1,6 @@
 """A model as a fit remembers it: its definition, and what its inputs and output look like."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -105,7 +106,7 @@ class Model:
     ) -> np.ndarray:
         """`call`, in the shape that the loss takes."""
         result, shape = self.call(columns, params), (count, *self.output_shape)
-        if result.size == np.prod(shape):
+        if result.size == math.prod(shape):
             return result.reshape(shape)
         return np.broadcast_to(result, shape)  # It ignores the rows, as `y ~ c` does.
 

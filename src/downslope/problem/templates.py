@@ -26,6 +26,7 @@ from downslope.problem.penalties import Penalty
 from downslope.problem.reading import SIGMA, TARGET, WEIGHTS, row_weight
 from downslope.problem.snapshots import Trace
 from downslope.problem.tracing import has_changed, has_indices
+from downslope.problem.untraced import is_call_of
 from downslope.problem.whole_numbers import FLOAT32_LIMIT, exceeds
 
 _MAX_TEMPLATES = 64
@@ -65,6 +66,8 @@ class Template(NamedTuple):
         filled = self.objective_on(rows, model, options.init, options.bounds, options.fixed)
         snapshot = filled.model.snapshot
         if isinstance(snapshot, Trace) and not snapshot.fingerprint and has_changed(filled.model):
+            return None
+        if filled.model.untraced and not is_call_of(filled.graph.prediction, filled.model, rows):
             return None
         if options.penalty is not None:
             filled.penalty = Penalty(options.penalty, filled.parameters)
@@ -139,10 +142,13 @@ def remember(key: Hashable, call: Call, objective: Objective) -> None:
     """Keep a template of an objective, if nothing in it depends on the values of its rows."""
     model, graph = objective.model, objective.graph
     has_labels = model.levels or model.classes or model.indexed_by or model.units or model.notes
-    is_plain = not (has_labels or model.untraced or objective.variables or objective.has_rates)
-    if not is_plain or graph.is_heavy or is_own_loss(graph.loss) or has_indices(graph.prediction):
+    is_plain = not (has_labels or objective.variables or objective.has_rates)
+    if not is_plain or is_own_loss(graph.loss) or has_indices(graph.prediction):
         return
-    if not set(ancestry([graph.prediction])).issuperset(model.parameters.fixed_variables.values()):
+    if graph.is_heavy and not objective.calls_python:  # It would keep a large constant alive.
+        return
+    fixed = model.parameters.fixed_variables.values()
+    if not model.untraced and not set(ancestry([graph.prediction])).issuperset(fixed):
         return  # Their values are constants of the graph.
     names = _column_names(call, model.definition)
     if names is None or objective.rows.columns.keys() != names.keys():
@@ -158,7 +164,7 @@ def remember(key: Hashable, call: Call, objective: Objective) -> None:
     light = objective.without_rows()
     light.model = updated(model, definition=definition, snapshot=snapshot)
     light.penalty = Penalty(None, model.parameters)
-    light.engine = Engine(objective.engine.native, model.dtype)
+    light.engine = Engine(objective.engine.native, model.dtype, model.mixes_rows)
     found = objective.rows.columns
     columns = [_Column(x, name, found[x].dtype, found[x].shape[1:]) for x, name in names.items()]
     template = Template(light, columns)

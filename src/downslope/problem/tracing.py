@@ -28,7 +28,9 @@ from downslope.graph.tracer import (
 from downslope.problem.agreement import same_but_for_rounding
 from downslope.problem.calls import why_untraced
 from downslope.problem.fingerprints import fingerprint
+from downslope.problem.mixing import HAS_ALL_ROWS, mixes_rows
 from downslope.problem.model import Model
+from downslope.problem.ode.checking import agrees_with_scipy, solutions_in
 from downslope.problem.reading import require
 from downslope.problem.snapshots import InputKind, RecordedCall, Trace
 from downslope.problem.text import TextError, TracedText
@@ -44,10 +46,11 @@ _MIN_CHECKED_ROWS, _MAX_CHECKED_ROWS, _MAX_CHECKED_CELLS = 16, 128, 1 << 16
 DISAGREES = "its traced values differ from those that it returns"
 
 
-def checked_rows(rows: Rows) -> Rows:
+def checked_rows(rows: Rows, whole: bool = False) -> Rows:
     """A copy of the rows on which graphs are compared with functions: fewer, if they are wide."""
     width = sum(math.prod(column.shape[1:]) for column in rows.columns.values())
     count = min(max(_MAX_CHECKED_CELLS // max(width, 1), _MIN_CHECKED_ROWS), _MAX_CHECKED_ROWS)
+    count = rows.count if whole and rows.is_local else count
     if type(rows) is Rows and rows.count > count:
         positions = scattered_positions(rows.count, count)
         positions[[0, -1]] = 0, rows.count - 1  # The edge of a model's domain is often at an end.
@@ -112,9 +115,12 @@ def _trace(model: Model, kinds: Mapping[str, InputKind], fixed: Mapping[str, Any
     params = dict(fixed) | {
         x.name: Traced(node) for x, node in zip(layout.moving, layout.variables, strict=True)
     }
-    result = lift(model.definition(inputs, params))
+    with HAS_ALL_ROWS.set(True):  # type: ignore[attr-defined]
+        result = lift(model.definition(inputs, params))
     if isinstance(result, TracedText):
         raise TextError(f"The model returns the column {result.name!r}, which holds categories.")
+    if result.row_axis is None and result.node.per_row:
+        raise MixesRowsError("it combines different rows")
     if result.row_axis is None:
         has_rows_first = not model.shapes or result.node.size == 1  # One value for all rows.
     else:
@@ -142,16 +148,14 @@ def prediction_node(model: Model, rows: Rows, gradient: Any) -> Node:
             model.indexed_by = _indexed_by(node, model)
         function = getattr(model.definition, "function", None)
         code = getattr(function, "__code__", type(function))
-        kept = (
-            None
-            if function is None
-            else Trace(node, kinds, checked_rows(rows), fingerprint(function))
-        )
+        model.mixes_rows = node.is_heavy and mixes_rows(node)
+        checked = checked_rows(rows, model.mixes_rows) if function or model.mixes_rows else None
+        kept = None if function is None else Trace(node, kinds, checked, fingerprint(function))
         if _verified.get(node, [None])[0] is code:
             model.unconverted = _verified[node][1]
         else:
             model.unconverted = _index_columns(node)
-            sample = (kept and kept.sample) or rows.scattered(_MIN_CHECKED_ROWS)
+            sample = checked or rows.scattered(_MIN_CHECKED_ROWS)
             trials = itertools.islice(trial_points(model), 2)
             if all(agrees(model, node, sample, theta) for theta in trials):
                 _verified[node] = code, model.unconverted
@@ -305,11 +309,17 @@ def values_by_row(model: Model, node: Node, rows: Rows, theta: np.ndarray) -> np
 
 def agrees(model: Model, node: Node, sample: Rows, theta: np.ndarray) -> bool:
     """Whether a graph gives what the model's function returns, on some rows at `theta`."""
-    traced = values_by_row(model, node, sample, theta)
+    has_ode = node.is_heavy and solutions_in(node)
     try:
+        traced = values_by_row(model, node, sample, theta)
+        if has_ode and np.isnan(traced).all():  # It blew up, and SciPy's values mean nothing.
+            return True
         direct = model.call(sample.columns, model.parameters.arguments(theta))
         fits = direct.size == traced.size
         direct = direct.reshape(traced.shape) if fits else np.broadcast_to(direct, traced.shape)
+        if has_ode:
+            values = partial(values_by_row, model, rows=sample, theta=theta)
+            return agrees_with_scipy(node, values, traced, direct)
     except Exception:
         return False
     if same_but_for_rounding(traced, direct):

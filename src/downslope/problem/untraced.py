@@ -1,10 +1,10 @@
 """Models that are called as they are: what they return, and whether they mix rows."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from downslope.graph import build
 from downslope.graph.nodes import Node, Shape, column
 from downslope.graph.opaque import Opaque
 from downslope.problem.agreement import largest_finite, require_repeatable, same_values
-from downslope.problem.definitions import FunctionModel
+from downslope.problem.definitions import Definition, FunctionModel
 from downslope.problem.model import Model
 from downslope.problem.snapshots import RecordedCall
 
@@ -103,42 +103,34 @@ def _output_shape(model: Model, rows: Rows) -> Shape:
 
 
 def _mixes_rows(model: Model, rows: Rows) -> bool:
-    """Whether some rows alone get other predictions than they do among the rest."""
-    sample = rows.scattered(_GUARD_ROWS)
-    everyone = np.arange(sample.count)
-    subsets = [
-        everyone[everyone % 3 > 0],
-        everyone[::3],
-        everyone[-1:],
-        everyone[sample.count // 2 :][:1],
-    ]
+    """Return whether some rows alone get other predictions than they do among the rest.
+
+    It stops at the first point where most predictions differ. It also checks that calls repeat.
+    """
+    sample = rows if model.mixes_rows else rows.scattered(_GUARD_ROWS)
+    everyone, (start, *others) = np.arange(sample.count), trial_points(model)
+    subsets = [everyone[everyone % 3 > 0], everyone[sample.count // 2 :][:1]]
     seen_to_vary = False
-    for theta in trial_points(model):
-        params = model.parameters.arguments(theta)
+    for theta in (*others[:1], start, *others[1:]):
+        output = partial(model.output, params=model.parameters.arguments(theta))
         try:
-            together = model.output(sample.columns, params, sample.count)
+            together = np.array(output(sample.columns, count=sample.count))
         except Exception:  # Not every point is valid for every model.
             continue
-        seen_to_vary |= len(np.unique(together[np.isfinite(together)])) > 1
+        require_repeatable(partial(output, sample.columns, count=sample.count), "The model")
+        if model.mixes_rows:
+            return True
         for subset in filter(len, subsets):
             try:
-                alone = model.output(sample.take(subset).columns, params, len(subset))
+                alone = output(sample.take(subset).columns, count=len(subset))
             except Exception:
                 return True
             if not same_values(alone, together[subset], 1e-11, 1e-11 * largest_finite(together)):
                 return True
+        seen_to_vary |= len(np.unique(together[np.isfinite(together)])) > 1
+        if len(np.unique(together)) > sample.count / 2 and np.isfinite(together).all():
+            break
     return not seen_to_vary and model.untraced is not None
-
-
-def _check_repeatable(model: Model, rows: Rows) -> None:
-    sample = rows if model.mixes_rows else rows.scattered(_GUARD_ROWS)
-    for theta in trial_points(model):
-        call = partial(_call_at, model, sample.columns, theta)
-        try:
-            call()
-        except Exception:  # Not every point is valid for every model.
-            continue
-        require_repeatable(call, "The model")
 
 
 def _call_at(model: Model, columns: Mapping[str, Any], theta: np.ndarray) -> np.ndarray:
@@ -166,7 +158,6 @@ def repeats(model: Model, call: RecordedCall) -> bool:
 def opaque_node(model: Model, rows: Rows, gradient: Any, shape: Shape | None = None) -> Node:
     """Also notes on the model the `shape` of its output, if unknown, and whether it mixes rows."""
     model.output_shape = shape = _output_shape(model, rows) if shape is None else shape
-    _check_repeatable(model, rows)
     if math.prod(shape) > 1 and shape[0] == min(rows.count, _GUARD_ROWS):
         few = rows.scattered(shape[0] - 1)
         if not model.mixes_rows and first_call(model, few)[1].shape[1] == few.count:
@@ -174,39 +165,88 @@ def opaque_node(model: Model, rows: Rows, gradient: Any, shape: Shape | None = N
                 "The model pairs every row with every other: is one input a column vector and "
                 "another flat?"
             )
-    model.mixes_rows = model.mixes_rows or _mixes_rows(model, rows)
+    model.mixes_rows = _mixes_rows(model, rows) or model.mixes_rows
     return calling_node(model, rows, gradient, _OUT_OF_RANGE)
 
 
-def calling_node(model: Model, rows: Rows, gradient: Any, as_nan: tuple = ()) -> Node:
-    """`as_nan` are the errors that only rule out the point at which they were raised."""
-    layout, shape = model.parameters, model.output_shape
-    names = list(model.shapes) or list(rows.columns)[:1]
-    dtypes = {name: rows.columns[name].dtype for name in names}
+class _Call:
+    """A model as a function of its columns and of theta. Equal ones give the same values.
 
-    def split(args: tuple[Any, ...]) -> tuple[dict[str, Any], dict[str, Any], int]:
-        columns = {
-            name: x.astype(dtypes[name]) if dtypes[name].kind in "bu" else x
-            for name, x in zip(names, args, strict=False)
-        }
-        return columns, layout.arguments(args[-1]), args[0].shape[0]
+    `as_nan` are the errors that only rule out the point at which they were raised.
+    """
 
-    def predict(*args: Any) -> np.ndarray:
+    def __init__(self, model: Model, rows: Rows, gradient: Any, as_nan: tuple) -> None:
+        self.model, self.gradient, self.as_nan = replace(model, snapshot=None), gradient, as_nan
+        names = list(model.shapes) or list(rows.columns)[:1]
+        self.inputs = [input_node(name, rows.columns[name]) for name in names]
+        self.dtypes = {name: rows.columns[name].dtype for name in names}
+        self.converted = [name for name in names if self.dtypes[name].kind in "bu"]
+        layout, definition = model.parameters, model.definition
+        values = layout.low, layout.high, *layout.fixed_inputs().values()
+        self.key = (
+            _identity(definition),
+            id(gradient) if callable(gradient) else gradient,
+            (*self.dtypes.items(), *self.inputs, *model.levels.items()),
+            (model.unconverted, model.untraced, model.mixes_rows, model.output_shape, as_nan),
+            (layout.declared, layout.variables, *(np.asarray(x).tobytes() for x in values)),
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Call) and self.key == other.key
+
+    def split(self, args: tuple[Any, ...]) -> tuple[dict[str, Any], dict[str, Any], int]:
+        columns = dict(zip(self.dtypes, args, strict=False))
+        for name in self.converted:
+            columns[name] = columns[name].astype(self.dtypes[name])
+        return columns, self.model.parameters.arguments(args[-1]), args[0].shape[0]
+
+    def predict(self, *args: Any) -> np.ndarray:
         try:
-            return model.output(*split(args))
-        except as_nan:
-            return np.full((args[0].shape[0], *shape), np.nan)
+            return self.model.output(*self.split(args))
+        except self.as_nan:
+            return np.full((args[0].shape[0], *self.model.output_shape), np.nan)
 
-    exact = {len(names): lambda *args: _own_jacobian(model, shape, gradient, *split(args))}
-    call = Opaque(
-        predict,
-        [True] * len(names) + [False],
-        getattr(gradient, "step", None),
-        {len(names): (layout.low, layout.high)},
-        exact if callable(gradient) else {},
+    def jacobian(self, *args: Any) -> np.ndarray:
+        model = self.model
+        return _own_jacobian(model, model.output_shape, self.gradient, *self.split(args))
+
+
+def _identity(definition: Definition) -> Hashable:
+    """Return a value that is equal for definitions which call one function in one way."""
+    if not isinstance(definition, FunctionModel):
+        return id(definition)
+    if type(definition) is not FunctionModel and definition.variant is None:
+        return id(definition)
+    names = *definition.sources, *definition.names, *definition.constants, *definition.by_level.items()
+    return id(definition.function), definition.variant, names
+
+
+@lru_cache(12)  # So that another fit of the function finds all that was derived from its graph.
+def _node_of(call: _Call) -> Node:
+    model, position = call.model, len(call.inputs)
+    layout = model.parameters
+    opaque = Opaque(
+        call.predict,
+        [True] * position + [False],
+        getattr(call.gradient, "step", None),
+        {position: (layout.low, layout.high)},
+        {position: call.jacobian} if callable(call.gradient) else {},
+        mixes_rows=model.mixes_rows,
     )
-    inputs = [input_node(name, rows.columns[name]) for name in names]
-    return build.opaque(call, [*inputs, build.flattened(layout.variables)], shape)
+    inputs = [*call.inputs, build.flattened(layout.variables)]
+    return build.opaque(opaque, inputs, model.output_shape)
+
+
+def calling_node(model: Model, rows: Rows, gradient: Any, as_nan: tuple = ()) -> Node:
+    return _node_of(_Call(model, rows, gradient, as_nan))
+
+
+def is_call_of(node: Node, model: Model, rows: Rows) -> bool:
+    """Return whether `opaque_node` gave this node for the same function, bounds and fixed values."""
+    return node is calling_node(model, rows, "auto", _OUT_OF_RANGE)
 
 
 def _own_jacobian(

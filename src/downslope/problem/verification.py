@@ -14,6 +14,7 @@ from downslope.problem.calls import SmallFunction
 from downslope.problem.losses import is_own_loss, row_loss
 from downslope.problem.model import Model
 from downslope.problem.objective import Objective
+from downslope.problem.ode.checking import checked_near, solutions_in
 from downslope.problem.partitions import Partitions
 from downslope.problem.reading import TARGET
 from downslope.problem.row_loss import row_graph
@@ -75,9 +76,15 @@ def _with_model_called(
     model, rows = objective.model, objective.rows
     if not isinstance(model.snapshot, Trace):
         return None
-    if _has_the_same_loss(objective, theta, loss):
+    node = model.snapshot.node
+    if node.is_heavy and solutions_in(node):  # One call of SciPy's solver outlasts the whole fit.
+        if checked_near(node, theta, lambda: agrees(model, node, _sample(objective), theta)):
+            return None
+    elif _has_the_same_loss(objective, theta, loss):
         return None
-    if agrees(model, model.snapshot.node, _sample(objective), theta) or has_changed(model):
+    elif agrees(model, node, _sample(objective), theta):
+        return None
+    if has_changed(model):
         return None
     called = replace(model, untraced=DISAGREES, snapshot=None)
     prediction = opaque_node(called, rows, gradient, model.output_shape)

@@ -1,11 +1,12 @@
 """Runs a batch of descents in machine code: the compiled iteration calls the compiled sums."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 
 import numpy as np
 
+from downslope.data.rows import is_sparse
 from downslope.graph.nodes import ZERO, Node
 from downslope.graph.programs import Columns, Fold
 from downslope.graph.routines import run_kernel
@@ -23,9 +24,9 @@ from downslope.methods.trust_region.sums import (
 )
 from downslope.problem.objective import Objective, RowGraph
 from downslope.problem.work import outline
-lazy from downslope.native.drivers import Slot
 lazy from downslope.native.kernels import NativeFold, layouts_of
 lazy from downslope.native.routines import Routine
+lazy from downslope.native.staging import StagedFold
 
 MAX_SIZE = 64  # Parameters. Beyond this, LAPACK's factorisations outweigh Python's overhead.
 _MAX_BATCH_VALUES = 1 << 14  # Of all the Hessians in a batch, so that it stays in cache.
@@ -42,7 +43,6 @@ class CompiledEvaluator:
     ) -> None:
         size = sum(node.size for node in variables)
         self.model, self.is_exact = QuadraticModel(size), is_exact
-        self.code = kernel.compiled.code.address
         self.arguments, self.arena = kernel.pointers
         words = kernel.arena[: len(kernel.arena) // 8 * 8]
         self.memory, self.whole_numbers = words.view(float), words.view(int)
@@ -57,7 +57,7 @@ class CompiledEvaluator:
         self.count_at = self.spare if kernel.count is None else int(kernel.positions(kernel.count))
 
         self.span, self.spans = np.zeros(2, int), np.zeros(2 * capacity, int)
-        kernel.arguments[Slot.LOG], kernel.arguments[Slot.END] = self.span.ctypes.data, 1
+        self.code = kernel.entry_point(self.span)
         most = sum(value.size for value in kernel.values.values()) + 1
         self.job_inputs = np.zeros(1, int)
         self.inputs_at, self.inputs = np.zeros(most, int), np.zeros(most * capacity)
@@ -145,13 +145,13 @@ class Program:
 
 
 def program_for(objective: Objective, is_exact: bool) -> Program | None:
-    """Return the objective's program, or None if it calls back to Python."""
+    """Return the objective's program, or None if it calls back to Python on sparse rows."""
     graph, penalty = objective.graph, objective.penalty
     own = penalty.own if penalty.given else None
-    if (graph.is_heavy or penalty.own.is_heavy) and outline(
-        (graph.unweighted, penalty.own)
-    ).calls_python:
-        return None
+    is_heavy = graph.is_heavy or penalty.own.is_heavy
+    if is_heavy and outline((graph.unweighted, penalty.own)).calls_python:
+        if any(map(is_sparse, objective.rows.columns.values())):
+            return None
     return _program(graph, own, is_exact)
 
 
@@ -170,13 +170,18 @@ class CompiledSolver:
     ) -> None:
         size = program.size
         capacity = 1 if is_single else max(_MAX_BATCH_VALUES // size**2, 1)
-        self.kernel, self.idle = NativeFold(Fold(program.outputs), columns), idle
+        kind = StagedFold if program.outline.calls_python else NativeFold
+        self.kernel, self.idle = kind(Fold(program.outputs), columns), idle
         self.evaluator = CompiledEvaluator(
             self.kernel, program.variables, program.is_exact, capacity
         )
         self.batch = Batch(self.evaluator, program.traits, size, capacity)
-        self.run = Routine(self.batch.run, size)
+        self.run: Callable[..., int] = Routine(self.batch.run, size)
         names = self.kernel.values.keys() - {node.detail for node in program.variables}
+        if program.outline.calls_python:
+            assert isinstance(self.kernel, StagedFold)
+            self.kernel.bind(columns)
+            self.run, names = self.kernel.guarded(self.run), names - self.kernel.plan.results
         self.inputs = {name: self.kernel.values[name] for name in names}
 
     def set_jobs(self, spans: np.ndarray, inputs: Mapping[str, np.ndarray]) -> None:
@@ -193,5 +198,5 @@ class CompiledSolver:
 
     def release(self) -> None:
         """Let go of the rows, and wait for the next fit."""
-        self.kernel.columns = {}
+        self.kernel.unbind()
         self.idle.append(self)

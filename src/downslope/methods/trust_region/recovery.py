@@ -1,6 +1,7 @@
 """What to try next when a descent ends anywhere but at a regular minimum."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from downslope.methods.termination import Ending
 from downslope.methods.trust_region import diagnosis
 from downslope.methods.trust_region.continuation import Continuation
 from downslope.methods.trust_region.descent import Options, Outcome, minimise
+from downslope.methods.trust_region.noise import descend_through_noise, differenced_call
 from downslope.methods.trust_region.relaxations import (
     Barrier,
     Relaxation,
@@ -52,8 +54,21 @@ class Attempts:
     def descend(self, theta: np.ndarray, by_samples: bool = True) -> Outcome:
         """Make the planned descent from a start."""
         objective, plan = self.objective, self.plan
-        if not (plan.samples or plan.smooth_loss or plan.smooth_penalty):
-            return self._judged(minimise(objective, theta, self.options, self.monitor))
+        is_staged = bool(plan.samples or plan.smooth_loss or plan.smooth_penalty)
+        descend = partial(self._by_stages, by_samples) if is_staged else self._at_once
+        if objective.graph.is_heavy and differenced_call(objective.graph):
+            outcome = descend_through_noise(objective, theta, self.options, descend, not is_staged)
+        else:
+            outcome = descend(objective, theta, self.options)
+        return self._judged(outcome)
+
+    def _at_once(self, objective: Objective, theta: np.ndarray, options: Options) -> Outcome:
+        return minimise(objective, theta, options, self.monitor)
+
+    def _by_stages(
+        self, by_samples: bool, objective: Objective, theta: np.ndarray, options: Options
+    ) -> Outcome:
+        plan = self.plan
         relaxations: list[Relaxation] = [SmoothedLoss(objective, theta)] if plan.smooth_loss else []
         if plan.smooth_penalty:
             free = replace(objective, penalty=objective.penalty.with_own(ZERO))
@@ -61,7 +76,7 @@ class Attempts:
             relaxations.append(SmoothedPenalty(objective, minimise(free, theta, _SIZING).theta))
         sizes = plan.samples if by_samples else ()
         stages = Continuation(objective, self.monitor, relaxations)
-        return self._judged(stages.over_samples(theta, self.options, sizes, plan.subsample_hessian))
+        return stages.over_samples(theta, options, sizes, plan.subsample_hessian)
 
     def recover(self, outcome: Outcome) -> Outcome:
         """Make the attempts that the table and the plan allow, and return the best outcome."""

@@ -1,0 +1,173 @@
+"""Finite differences. Each method returns a function's value and then its slopes, stacked."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+EPSILON = float(np.finfo(np.float64).eps)
+DEFAULT_STEP = EPSILON ** (1 / 3)  # Balances rounding against the error of a central difference.
+_SINGLE_EPSILON = float(np.finfo(np.float32).eps)
+_GOOD_ENOUGH = 300  # Times the error that a well-scaled function has.
+_MAX_TRIES = 6
+
+type Function = Callable[[np.ndarray], np.ndarray]
+type Limit = np.ndarray | float
+
+
+def by_rows(function: Function, at: np.ndarray, step: float | None) -> np.ndarray:
+    """Differentiate in an argument that has rows. They are independent, so all move at once."""
+    columns = [np.array(function(at))]
+    for entry in np.ndindex(at.shape[1:]):
+        here, place = at[:, *entry], (..., *entry)
+        shift = (step or DEFAULT_STEP) * (np.abs(here) + 1e-3 * np.abs(here).mean())
+        shift[shift == 0] = DEFAULT_STEP
+        above = np.array(function(_changed(at, place, here + shift)))
+        columns.append(((above - function(_changed(at, place, here - shift))).T / (2 * shift)).T)
+    return np.array(columns)
+
+
+def by_entries(
+    function: Function, at: np.ndarray, low: Limit, high: Limit, step: float | None, noise: float
+) -> np.ndarray:
+    """Differentiate by central differences, or by one-sided ones of the same order at a bound."""
+    jet = _started_jet(function, at)
+    noise = max(noise, _precision(jet[0]))
+    for number, line in enumerate(_lines(function, at, low, high), 1):
+        jet[number] = _central(line, jet[0], step, noise).slope
+    return jet
+
+
+class ForwardDifferences:
+    """Differentiates with one call for each entry, at the points of one descent.
+
+    At the first point, central differences measure the distance over which each slope changes.
+    With the function's noise, that gives the forward step whose two errors are equal.
+    """
+
+    def __init__(self, low: Limit, high: Limit, noise: float) -> None:
+        self.low, self.high, self.noise = low, high, noise
+        self.steps = np.zeros(0)  # Zero where none is known.
+
+    def __call__(self, function: Function, at: np.ndarray) -> np.ndarray:
+        jet = _started_jet(function, at)
+        size = _largest(jet[0])
+        if not math.isfinite(size) and not np.isfinite(jet[0]).any():
+            jet[1:] = np.nan
+            return jet
+        if not self.steps.size:
+            self.steps, self.noise = np.zeros(at.size), max(self.noise, _precision(jet[0]))
+            self.low, self.high = (np.broadcast_to(x, at.shape) for x in (self.low, self.high))
+        flat, steps = at.ravel(), self.steps
+        targets = np.where(flat + steps <= np.ravel(self.high), flat + steps, flat - steps)
+        taken = np.where(targets >= np.ravel(self.low), targets - flat, 0)
+        for entry, target in enumerate(targets):
+            point = flat.copy()
+            point[entry] = target
+            jet[1 + entry] = function(point.reshape(at.shape)) if taken[entry] else jet[0]
+        changes = jet[1:].reshape(at.size, -1)
+        changes -= jet[0].ravel()
+        # A step is chosen anew once the change that it makes keeps too few of the digits.
+        is_clear = _largest_in_rows(changes) > self.noise**0.65 * size
+        changes /= taken[:, None]
+        if not is_clear.all():
+            for entry, line in enumerate(_lines(function, at, self.low, self.high)):
+                if not is_clear[entry]:
+                    jet[1 + entry], steps[entry] = _central(line, jet[0], None, self.noise)
+        return jet
+
+
+class _Line(NamedTuple):
+    """A function of one entry of an argument."""
+
+    function: Callable[[float], np.ndarray]
+    at: float
+    low: float
+    high: float
+
+
+class _Estimate(NamedTuple):
+    slope: np.ndarray
+    forward_step: float
+
+
+def _started_jet(function: Function, at: np.ndarray) -> np.ndarray:
+    value = function(at)
+    jet = np.empty((1 + at.size, *value.shape))
+    jet[0] = value
+    return jet
+
+
+def _changed(at: np.ndarray, place: tuple, to: Limit) -> np.ndarray:
+    changed = at.copy()
+    changed[place] = to
+    return changed
+
+
+def _lines(function: Function, at: np.ndarray, low: Limit, high: Limit) -> list[_Line]:
+    def along(entry: tuple[int, ...]) -> Callable[[float], np.ndarray]:
+        return lambda to: function(_changed(at, entry, to))
+
+    columns = (np.add(x, np.zeros(at.shape)).ravel().tolist() for x in (at, low, high))
+    return list(map(_Line, map(along, np.ndindex(at.shape)), *columns))
+
+
+def _precision(values: np.ndarray) -> float:
+    """Values that float32 holds exactly were most likely computed in it, as JAX's are."""
+    some = values.ravel()[:: values.size // 64 + 1]
+    return _SINGLE_EPSILON if some.any() and (some.astype(np.float32) == some).all() else EPSILON
+
+
+def _central(
+    line: _Line, centre: np.ndarray, relative_step: float | None, noise: float
+) -> _Estimate:
+    """Return the slope along a line.
+
+    The step starts relative to the entry, which suits neither a value that happens to be near
+    zero nor one with a large offset: so it grows while noise dominates, and shrinks while
+    curvature does.
+    """
+    function, at, low, high = line
+    step = (relative_step or noise ** (1 / 3)) * (abs(at) or 1.0)
+    size = _largest(centre)
+    best, least_error = _Estimate(np.zeros(()), 0.0), np.inf
+    usual_error = noise ** (2 / 3)
+    for _ in range(_MAX_TRIES):
+        step = min(step, max(high - at, at - low) / 2)
+        inward = step if high - at > at - low else -step
+        fits = low <= at - step and at + step <= high
+        near, far = (at + step, at - step) if fits else (at + inward, at + 2 * inward)
+        if near == at:
+            break
+        first, second = ((function(to) - centre) * (1 / (to - at)) for to in (near, far))
+        bend = first - second
+        slope = first + bend * ((near - at) / (far - near))
+        if relative_step:
+            return _Estimate(slope, 0.0)
+        steepest = _largest(slope)
+        if steepest == 0 and _largest(first) == 0:
+            step *= noise**-0.4
+            least_error = min(least_error, 1.0)  # A wild slope from afar is no better than none.
+            continue
+        rounding = noise * size / steepest / step if steepest else 0.0
+        curving = min(_largest(bend) / steepest, 1e3) ** 2 if steepest else 1e6
+        curving = 1e6 if math.isnan(curving) else curving
+        if rounding + curving >= least_error:
+            break
+        # A share s of this step errs forwards by rounding/s + s·√curving.
+        share = min(math.sqrt(rounding / math.sqrt(curving)), 1.0) if curving else 1.0
+        best, least_error = _Estimate(slope, share * step if share > 0 else 0.0), rounding + curving
+        if least_error < _GOOD_ENOUGH * usual_error:
+            break
+        shrinking = max((usual_error / curving) ** 0.5, 1e-4) if curving else 1.0
+        step *= rounding / usual_error if rounding > 0.01 * curving else shrinking
+    return best
+
+
+def _largest(values: np.ndarray) -> float:
+    return max(float(values.max()), -float(values.min()))
+
+
+def _largest_in_rows(values: np.ndarray) -> np.ndarray:
+    return np.maximum(values.max(1), -values.min(1))

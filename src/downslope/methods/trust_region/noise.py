@@ -1,0 +1,138 @@
+"""Descents on a model whose values carry noise of their own, as those of an adaptive solver do."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+from weakref import WeakSet
+
+import numpy as np
+
+from downslope.graph import build
+from downslope.graph.caching import graph_cache
+from downslope.graph.nodes import Node, ancestry
+from downslope.graph.opaque import Opaque
+from downslope.graph.rewrite import substitute
+from downslope.methods.termination import Ending
+from downslope.methods.trust_region.descent import Options, Outcome
+from downslope.methods.trust_region.iteration import ACCEPTABLE_DECREMENT
+from downslope.problem.objective import Objective, RowGraph
+
+type Descend = Callable[[Objective, np.ndarray, Options], Outcome]
+
+_EVALUATIONS = 14  # A descent that needs more may be lost in noise.
+_MAX_ROUNDS = 8
+_PROBE_POINTS, _PROBE_ROWS = 6, 2048
+# Relative noise: the first leaves the usual steps good enough, and the second is that of float32.
+_ROUNDING, _FULL_PRECISION = 1e-12, 1e-6
+_MAX_PROBE_STEP = 1e-3  # Relative to a parameter.
+_smooth: WeakSet[Opaque] = WeakSet()  # Those that had no noise at a minimum.
+
+
+class Noise(NamedTuple):
+    relative: float  # To the model's values.
+    shift: float  # How far it can move the minimum, in standard errors.
+
+
+@graph_cache
+def differenced_call(graph: RowGraph) -> Node | None:
+    """Return the node that calls the model, if the steps of its differences are ours to choose."""
+    calls = (x for x in ancestry([graph.prediction]) if isinstance(x.detail, Opaque))
+    return next((x for x in calls if not (x.detail.step or x.detail.exact)), None)
+
+
+def descend_through_noise(
+    objective: Objective, theta: np.ndarray, options: Options, descend: Descend, can_pause: bool
+) -> Outcome:
+    """Descend, measure the model's noise, and go on with difference steps that outreach it."""
+    call = differenced_call(objective.graph)
+    assert call is not None
+    first = options._replace(max_evaluations=_EVALUATIONS) if can_pause else options
+    outcome = descend(objective, theta, first)
+    is_tight = outcome.is_regular and outcome.record["decrement"] <= options.tolerance
+    was_paused = can_pause and outcome.ending is Ending.STEP_LIMIT
+    is_at_rest = outcome.ending in (Ending.CONVERGED, Ending.STALLED)
+    if (is_tight and call.detail in _smooth) or not (was_paused or is_at_rest):
+        return outcome
+    options, noise = options._replace(first_radius=1.0), _noise_at(outcome)
+    if noise.relative > _ROUNDING:
+        return _with_longer_steps(objective, outcome, noise, options, descend)
+    if was_paused:
+        return descend_through_noise(objective, outcome.theta, options, descend, can_pause=False)
+    if is_tight:
+        _smooth.add(call.detail)
+    return outcome
+
+
+def _with_longer_steps(
+    objective: Objective, outcome: Outcome, noise: Noise, options: Options, descend: Descend
+) -> Outcome:
+    """Descend until only the noise is left. If that matters to the answer, end in NOISE."""
+    for _ in range(_MAX_ROUNDS):
+        graph = _with_noise(objective.graph, math.ceil(math.log10(noise.relative)))
+        noisy = replace(objective, graph=graph, passes={})
+        # The loss cannot judge a step that is shorter than about the root of the shift.
+        reach = min(math.sqrt(noise.shift), 0.3 if _matters(noise) else ACCEPTABLE_DECREMENT)
+        own = options._replace(tolerance=max(options.tolerance, reach), max_evaluations=_EVALUATIONS)
+        again = descend(noisy, outcome.theta, own)
+        if again.ending is Ending.NOT_FINITE:
+            return outcome
+        gain, outcome = outcome.total - again.total, again
+        outcome.objective = objective if again.objective is noisy else again.objective
+        if not gain > 10 * outcome.dispersion:
+            break
+        noise = max(_noise_at(outcome), Noise(noise.relative / 100, 0.0))
+        if outcome.ending is Ending.CONVERGED and outcome.record["decrement"] <= ACCEPTABLE_DECREMENT:
+            break
+    is_near = outcome.record["decrement"] < 1 + len(outcome.theta) ** 0.5
+    if outcome.ending in (Ending.CONVERGED, Ending.STALLED, Ending.STEP_LIMIT) and is_near:
+        is_checked = outcome.record["decrement"] <= ACCEPTABLE_DECREMENT
+        if _matters(noise) or not (is_checked or outcome.ending is Ending.CONVERGED):
+            outcome.ending, outcome.is_regular = Ending.NOISE, False
+        elif outcome.ending is Ending.STEP_LIMIT:
+            outcome.ending = Ending.CONVERGED
+    return outcome
+
+
+def _matters(noise: Noise) -> bool:
+    return noise.relative > _FULL_PRECISION and noise.shift > ACCEPTABLE_DECREMENT
+
+
+@graph_cache
+def _with_noise(graph: RowGraph, exponent: int) -> RowGraph:
+    call = differenced_call(graph)
+    assert call is not None
+    noisy = build.opaque(replace(call.detail, noise=10.0**exponent), call.inputs, call.shape)
+    prediction, unweighted = substitute([graph.prediction, graph.unweighted], {call: noisy})
+    return replace(graph, prediction=prediction, unweighted=unweighted)
+
+
+def _noise_at(outcome: Outcome) -> Noise:
+    """Measure the noise along a line of about a standard error's length.
+
+    Differences of rising order fall away for a smooth function, and level off at its noise (Moré
+    and Wild, 2011). Medians over the rows pass over the few that meet a corner.
+    """
+    objective, theta, size = outcome.objective, outcome.theta, len(outcome.theta)
+    layout, call = objective.parameters, differenced_call(objective.graph)
+    assert call is not None
+    errors = math.sqrt(outcome.dispersion) / outcome.record["sensitivity"]
+    step = np.fmin(errors / 4, _MAX_PROBE_STEP * abs(theta)) * (1 + np.cos(np.arange(size) ** 2) / 3)
+    step = np.maximum(step, 1e-9 * abs(theta)) * np.where(np.arange(size) % 3 == 1, -1, 1)
+    ends = theta + _PROBE_POINTS * step
+    step[(ends < layout.low) | (ends > layout.high)] = 0
+    sample = objective.sample(_PROBE_ROWS, native=False)
+    values = np.array([sample.by_row([call], theta + i * step)[0] for i in range(_PROBE_POINTS)])
+    values = values.reshape(_PROBE_POINTS, -1)
+    values = values[:, np.isfinite(values).all(0) & (np.ptp(values, axis=0) > 0)]
+    if not values.size:
+        return Noise(0.0, 0.0)
+    lower, noise = (
+        1.5 * np.median(abs(np.diff(values, order, axis=0))) / math.comb(2 * order, order) ** 0.5
+        for order in (_PROBE_POINTS - 3, _PROBE_POINTS - 1)
+    )
+    if noise < lower / 10:
+        return Noise(0.0, 0.0)
+    # Rows share a solver's errors, so their effects add up, as those of a parameter do.
+    scatter = math.sqrt(outcome.dispersion / objective.count)
+    return Noise(noise / abs(values).max(), noise / scatter if scatter else math.inf)

@@ -1,0 +1,124 @@
+"""The solution of a system of differential equations, as a node with exact derivatives."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal, override
+
+import numpy as np
+import scipy
+
+from downslope.graph import build
+from downslope.graph.nodes import ZERO, Node
+from downslope.graph.opaque import ColumnFunction, Opaque, after_first, jet_of
+from downslope.graph.tracer import Traced
+from downslope.problem.ode.integration import TOLERANCE, Accuracy, integrate, kernel_for
+from downslope.problem.ode.systems import System, switches_with, with_sensitivities
+
+type Interface = Literal["odeint", "t_eval", "dense_output"]
+
+
+@dataclass(frozen=True)
+class Solution(ColumnFunction):
+    """A function of the times, the span, the initial state and the system's constants.
+
+    Attributes:
+        interface: Says which times SciPy accepts. For `odeint`, they give the span too.
+        options: The keywords of the user's call that bear on SciPy's result.
+        has_rows: Whether the times are a column. If not, their axis comes just before the state's.
+        base: The solution to which this one adds sensitivities.
+    """
+
+    system: System
+    accuracy: Accuracy
+    interface: Interface
+    options: tuple[tuple[str, object], ...]
+    has_rows: bool
+    base: Solution | None = None
+
+    shares_work = True
+
+    @property
+    @override
+    def mixes_rows(self) -> bool:
+        return self.has_rows
+
+    @override
+    def function(self, *args: np.ndarray) -> np.ndarray:
+        times, span, state, constants = args
+        times = times.astype(np.float64, copy=False)
+        start, end = (times.item(0), times.item(-1)) if self.interface == "odeint" else span
+        order = self._order(times, start, end)
+        taken = times if order is None else times[order]
+        states = integrate(self.system, start, taken, state, constants, self.accuracy)
+        if order is not None:
+            states[order] = states.copy()
+        states = states.reshape(len(times), *state.shape)
+        return states if self.has_rows else np.moveaxis(states, 0, -2)
+
+    def _order(self, times: np.ndarray, start: float, end: float) -> np.ndarray | None:
+        """Return the order in which the times are reached, or None if it is their own."""
+        ahead = times if end >= start else -times
+        follows = np.greater if self.interface == "t_eval" else np.greater_equal
+        is_sorted = np.count_nonzero(follows(ahead[1:], ahead[:-1])) == len(times) - 1
+        if not is_sorted and self.interface != "dense_output":
+            raise ValueError(f"The times given to {self.interface} must be numbers, in order.")
+        order = None if is_sorted else np.argsort(ahead)
+        for time in (times[0], times[-1]) if order is None else times[order[[0, -1]]]:
+            if not min(start, end) <= time <= max(start, end):
+                raise ValueError(f"The time {time:g} is outside t_span, {start:g} to {end:g}.")
+        return order
+
+    @override
+    def tangent(self, node: Node, tangents: Sequence[Node | None]) -> Node:
+        times, span, *vectors = node.inputs
+        if tangents[0] or tangents[1]:
+            raise ValueError("The solution of an ODE cannot be differentiated in its times.")
+        system, count = self.system, next(filter(None, tangents)).shape[0]
+        # Where the moment of a jump moves, sensitivities would miss its effect.
+        if switches_with(system, system.state) or switches_with(system, system.constants):
+            return self._differenced_tangent(node, tangents, count)
+        jets = [
+            jet_of(x, tangent or build.broadcast(ZERO, (count, *x.shape)))
+            for x, tangent in zip(vectors, tangents[2:], strict=True)
+        ]
+        wider = replace(self, system=with_sensitivities(system, count), base=self)
+        return after_first(build.opaque(wider, [times, span, *jets], (1 + count, *node.shape)))
+
+    def _differenced_tangent(self, node: Node, tangents: Sequence[Node | None], count: int) -> Node:
+        terms = [
+            Traced(tangent) @ Traced(_differenced(self).slopes(node, position)).reshape(-1, node.size)
+            for position, tangent in enumerate(tangents)
+            if tangent
+        ]
+        return build.reshape(build.add_all([x.node for x in terms]), (count, *node.shape))
+
+    def by_scipy(self, *args: np.ndarray) -> np.ndarray:
+        """Return what the user's own call of SciPy gives, if the right side was traced rightly."""
+        times, span, state, constants = args
+        kernel, options = kernel_for(self.system, self.system.slope), dict(self.options)
+        kernel.constants[:] = constants
+
+        def slope(time: float, state: np.ndarray) -> np.ndarray:
+            kernel.time[0], kernel.state[:] = time, state
+            kernel.run()
+            return kernel.result.copy()
+
+        with warnings.catch_warnings(action="ignore"):
+            if self.interface == "odeint":
+                return scipy.integrate.odeint(slope, state, times, tfirst=True, **options)
+            found = scipy.integrate.solve_ivp(slope, span, state, dense_output=True, **options)
+        return found.sol(times).T
+
+    @property
+    def scipy_noise(self) -> float:
+        """How far, relatively, a change in the last digits of the slope can move SciPy's result."""
+        is_explicit = dict(self.options).get("method") in ("RK23", "RK45", "DOP853")
+        return 1e-6 + self.accuracy.relative * (1 if is_explicit else 30)
+
+
+@lru_cache(12)
+def _differenced(solution: Solution) -> Opaque:
+    per_row = [solution.has_rows, False, False, False]
+    return Opaque(solution.function, per_row, noise=10 * TOLERANCE)
