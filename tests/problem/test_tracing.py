@@ -261,7 +261,7 @@ def test_a_changed_model_of_sparse_rows():
         fit.predict(np.eye(3))
 
 
-@pytest.mark.parametrize("opaque", [np.asarray, np.cumsum])
+@pytest.mark.parametrize("opaque", [np.require, lambda x: np.require(x).cumsum()])
 def test_an_opaque_model_that_has_changed_is_an_error(opaque):
     fits = [ds.fit(lambda x, a: a * opaque(x) / T, X, 5 * opaque(X)) for T in (1, 2)]  # noqa: B023
     assert_allclose(fits[1].predict([1.0]), 5)

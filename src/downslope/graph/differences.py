@@ -110,7 +110,7 @@ def _lines(function: Function, at: np.ndarray, low: Limit, high: Limit) -> list[
         return lambda to: function(_changed(at, entry, to))
 
     columns = (np.add(x, np.zeros(at.shape)).ravel().tolist() for x in (at, low, high))
-    return list(map(_Line, map(along, np.ndindex(at.shape)), *columns))
+    return list(map(_Line, map(along, np.ndindex(at.shape)), *columns, strict=True))
 
 
 def _precision(values: np.ndarray) -> float:

@@ -20,7 +20,7 @@ from downslope.graph.rebinding import replaces
 from downslope.graph.tracer import RULES, MixesRowsError, StandIn, Traced, lift
 
 HAS_ALL_ROWS = ContextVar("has all rows", default=False)
-"""Whether what is being traced can be given all the rows at once: a model can, and a loss cannot."""
+"""Whether the traced function can be given all the rows at once. A model can; a loss cannot."""
 
 
 def require_all_rows() -> None:
@@ -88,7 +88,9 @@ def _along_rows(
 def _is_across_rows(array: Any, axis: Any) -> bool:
     if not isinstance(array, Traced) or array.row_axis is None:
         return False
-    return array.ndim == 1 if axis is None else axis in (array.row_axis, array.row_axis - array.ndim)
+    return (
+        array.ndim == 1 if axis is None else axis in (array.row_axis, array.row_axis - array.ndim)
+    )
 
 
 def _running_sum(values: np.ndarray) -> np.ndarray:

@@ -220,7 +220,12 @@ def _identity(definition: Definition) -> Hashable:
         return id(definition)
     if type(definition) is not FunctionModel and definition.variant is None:
         return id(definition)
-    names = *definition.sources, *definition.names, *definition.constants, *definition.by_level.items()
+    names = (
+        *definition.sources,
+        *definition.names,
+        *definition.constants,
+        *definition.by_level.items(),
+    )
     return id(definition.function), definition.variant, names
 
 
@@ -245,7 +250,7 @@ def calling_node(model: Model, rows: Rows, gradient: Any, as_nan: tuple = ()) ->
 
 
 def is_call_of(node: Node, model: Model, rows: Rows) -> bool:
-    """Return whether `opaque_node` gave this node for the same function, bounds and fixed values."""
+    """Return whether `opaque_node` gave the node for this function, bounds and fixed values."""
     return node is calling_node(model, rows, "auto", _OUT_OF_RANGE)
 
 

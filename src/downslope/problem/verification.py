@@ -80,9 +80,7 @@ def _with_model_called(
     if node.is_heavy and solutions_in(node):  # One call of SciPy's solver outlasts the whole fit.
         if checked_near(node, theta, lambda: agrees(model, node, _sample(objective), theta)):
             return None
-    elif _has_the_same_loss(objective, theta, loss):
-        return None
-    elif agrees(model, node, _sample(objective), theta):
+    elif _has_the_same_loss(objective, theta, loss) or agrees(model, node, _sample(objective), theta):
         return None
     if has_changed(model):
         return None

@@ -149,9 +149,9 @@ def program_for(objective: Objective, is_exact: bool) -> Program | None:
     graph, penalty = objective.graph, objective.penalty
     own = penalty.own if penalty.given else None
     is_heavy = graph.is_heavy or penalty.own.is_heavy
-    if is_heavy and outline((graph.unweighted, penalty.own)).calls_python:
-        if any(map(is_sparse, objective.rows.columns.values())):
-            return None
+    calls_python = is_heavy and outline((graph.unweighted, penalty.own)).calls_python
+    if calls_python and any(map(is_sparse, objective.rows.columns.values())):
+        return None
     return _program(graph, own, is_exact)
 
 

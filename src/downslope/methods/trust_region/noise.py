@@ -73,7 +73,9 @@ def _with_longer_steps(
         noisy = replace(objective, graph=graph, passes={})
         # The loss cannot judge a step that is shorter than about the root of the shift.
         reach = min(math.sqrt(noise.shift), 0.3 if _matters(noise) else ACCEPTABLE_DECREMENT)
-        own = options._replace(tolerance=max(options.tolerance, reach), max_evaluations=_EVALUATIONS)
+        own = options._replace(
+            tolerance=max(options.tolerance, reach), max_evaluations=_EVALUATIONS
+        )
         again = descend(noisy, outcome.theta, own)
         if again.ending is Ending.NOT_FINITE:
             return outcome
@@ -82,7 +84,10 @@ def _with_longer_steps(
         if not gain > 10 * outcome.dispersion:
             break
         noise = max(_noise_at(outcome), Noise(noise.relative / 100, 0.0))
-        if outcome.ending is Ending.CONVERGED and outcome.record["decrement"] <= ACCEPTABLE_DECREMENT:
+        if (
+            outcome.ending is Ending.CONVERGED
+            and outcome.record["decrement"] <= ACCEPTABLE_DECREMENT
+        ):
             break
     is_near = outcome.record["decrement"] < 1 + len(outcome.theta) ** 0.5
     if outcome.ending in (Ending.CONVERGED, Ending.STALLED, Ending.STEP_LIMIT) and is_near:
@@ -117,7 +122,9 @@ def _noise_at(outcome: Outcome) -> Noise:
     layout, call = objective.parameters, differenced_call(objective.graph)
     assert call is not None
     errors = math.sqrt(outcome.dispersion) / outcome.record["sensitivity"]
-    step = np.fmin(errors / 4, _MAX_PROBE_STEP * abs(theta)) * (1 + np.cos(np.arange(size) ** 2) / 3)
+    step = np.fmin(errors / 4, _MAX_PROBE_STEP * abs(theta)) * (
+        1 + np.cos(np.arange(size) ** 2) / 3
+    )
     step = np.maximum(step, 1e-9 * abs(theta)) * np.where(np.arange(size) % 3 == 1, -1, 1)
     ends = theta + _PROBE_POINTS * step
     step[(ends < layout.low) | (ends > layout.high)] = 0

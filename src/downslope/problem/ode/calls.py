@@ -77,7 +77,9 @@ class _Problem:
             require_all_rows()
         solution = Solution(self.system, self.accuracy, interface, self.options, has_rows)
         inputs = [node, self.span, self.initial, self.constants]
-        return Traced(build.opaque(solution, inputs, node.shape + self.initial.shape), times.row_axis)
+        return Traced(
+            build.opaque(solution, inputs, node.shape + self.initial.shape), times.row_axis
+        )
 
 
 def _accuracy(relative: Any, absolute: Any, max_step: float) -> Accuracy:
@@ -101,7 +103,9 @@ def odeint(
     if not isinstance(args, tuple):
         raise UntraceableError("the args that it gives odeint are not a tuple")
     flags = ("full_output", "printmessg")
-    kept = _kept({x: each for x, each in options.items() if x not in flags or each}, _ODEINT_OPTIONS)
+    kept = _kept(
+        {x: each for x, each in options.items() if x not in flags or each}, _ODEINT_OPTIONS
+    )
     tolerances = (kept.get(name, _ODEINT_TOLERANCE) for name in ("rtol", "atol"))
     accuracy = _accuracy(*tolerances, kept.get("hmax", 0))  # type: ignore[call-arg]
     return _Problem(slope, y0, ZERO, accuracy, kept).at(t, "odeint")

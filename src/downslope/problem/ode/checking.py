@@ -44,10 +44,9 @@ def agrees_with_scipy(
 def checked_near(root: Node, theta: np.ndarray, check: Callable[[], bool]) -> bool:
     """Return `check()`, unless it has passed where each parameter was within a factor of two."""
     passed = _checked.get(root, [])
-    for other in passed:
-        if other.shape == theta.shape:
-            if (abs(theta - other) <= np.minimum(abs(theta), abs(other))).all():
-                return True
+    for other in (x for x in passed if x.shape == theta.shape):
+        if (abs(theta - other) <= np.minimum(abs(theta), abs(other))).all():
+            return True
     if not check():
         return False
     _checked[root] = [theta.copy(), *passed][:_MAX_REMEMBERED]

@@ -4,9 +4,9 @@ See DOP853 in Hairer, Nørsett and Wanner, Solving Ordinary Differential Equatio
 """
 
 import numpy as np
+lazy from scipy.integrate import DOP853
 
 from downslope.problem.ode.stepping import Path, Progress, vectors
-lazy from scipy.integrate import DOP853
 
 _STAGES, _ALL_STAGES = 12, 16  # Then comes the slope at the step's end, and three for dense output.
 _ERROR_5, _ERROR_3, _DENSE = 16, 17, 18  # Further rows of the table of weights.

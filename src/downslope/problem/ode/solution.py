@@ -88,7 +88,8 @@ class Solution(ColumnFunction):
 
     def _differenced_tangent(self, node: Node, tangents: Sequence[Node | None], count: int) -> Node:
         terms = [
-            Traced(tangent) @ Traced(_differenced(self).slopes(node, position)).reshape(-1, node.size)
+            Traced(tangent)
+            @ Traced(_differenced(self).slopes(node, position)).reshape(-1, node.size)
             for position, tangent in enumerate(tangents)
             if tangent
         ]
