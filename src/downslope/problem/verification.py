@@ -77,12 +77,15 @@ def _with_model_called(
     if not isinstance(model.snapshot, Trace):
         return None
     node = model.snapshot.node
+
+    def check() -> bool:
+        return agrees(model, node, _sample(objective), theta)
+
     if node.is_heavy and solutions_in(node):  # One call of SciPy's solver outlasts the whole fit.
-        if checked_near(node, theta, lambda: agrees(model, node, _sample(objective), theta)):
-            return None
-    elif _has_the_same_loss(objective, theta, loss) or agrees(model, node, _sample(objective), theta):
-        return None
-    if has_changed(model):
+        is_right = checked_near(node, theta, check)
+    else:
+        is_right = _has_the_same_loss(objective, theta, loss) or check()
+    if is_right or has_changed(model):
         return None
     called = replace(model, untraced=DISAGREES, snapshot=None)
     prediction = opaque_node(called, rows, gradient, model.output_shape)
