@@ -113,8 +113,10 @@ class Attempts:
         has_converged = last.ending is Ending.CONVERGED
         unknown = diagnosis.undetermined(last) if has_converged else layout.low < layout.high
         rng = np.random.default_rng([monitor.run.seed, monitor.steps])
-        guess = search(objective, theta, unknown, rng, rounds=3) if unknown.any() else None
-        return None if guess is None else self.descend(guess)
+        if not unknown.any():
+            return None
+        found = search(objective, theta, unknown, rng, self.options.max_visits)
+        return None if found is None else self.descend(found.theta)
 
     def _judged(self, outcome: Outcome) -> Outcome:
         """Name the endings that no further attempt would mend."""
