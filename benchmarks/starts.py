@@ -63,54 +63,247 @@ ORDINARY = {
     "decay": F(lambda x, a, k, c: a * exp(-k * x) + c, [A, (1, 15), BASE], "yry"),
     "rise": F(lambda x, a, t: a * (1 - exp(-x / t)), [A, (0.05, 0.6)], "yx"),
     "growth": F(lambda x, a, k: a * exp(k * x), [(0.05, 0.2), (1, 4)], "yr"),
-    "two decays": F(lambda x, a, k, b, r: a * exp(-k * x) + b * exp(-r * x), [A, (10, 30), A, (0.5, 3)], "yryr", rows=MANY, noise=(0.002, 0.03)),
-    "Gaussian": F(lambda x, h, m, s, c: gauss(x, h, m, s) + c, [A, MIDDLE, WIDTH, BASE], "ymxy", offset=True),
-    "dip on a slope": F(lambda x, h, m, s, b, c: c + b * x - gauss(x, h, m, s), [A, MIDDLE, WIDTH, (-1, 1), (3, 5)], "ymxsy"),
-    "Lorentzian": F(lambda x, h, m, s, c: h / (1 + ((x - m) / s) ** 2) + c, [A, MIDDLE, WIDTH, BASE], "ymxy", offset=True),
-    "pseudo-Voigt": F(lambda x, h, m, s, f, c: h * (f / (1 + ((x - m) / s) ** 2) + (1 - f) * exp(-log(2) * ((x - m) / s) ** 2)) + c, [A, MIDDLE, WIDTH, MIDDLE, BASE], "ymx1y", rows=MANY, offset=True),
-    "logistic": F(lambda x, a, k, m, c: a / (1 + exp(-k * (x - m))) + c, [A, (8, 40), MIDDLE, BASE], "yrmy", offset=True),
-    "erf edge": F(lambda x, a, m, s, c: a * special.erf((x - m) / s) + c, [A, MIDDLE, WIDTH, (2, 4)], "ymxy", offset=True),
+    "two decays": F(
+        lambda x, a, k, b, r: a * exp(-k * x) + b * exp(-r * x),
+        [A, (10, 30), A, (0.5, 3)],
+        "yryr",
+        rows=MANY,
+        noise=(0.002, 0.03),
+    ),
+    "Gaussian": F(
+        lambda x, h, m, s, c: gauss(x, h, m, s) + c, [A, MIDDLE, WIDTH, BASE], "ymxy", offset=True
+    ),
+    "dip on a slope": F(
+        lambda x, h, m, s, b, c: c + b * x - gauss(x, h, m, s),
+        [A, MIDDLE, WIDTH, (-1, 1), (3, 5)],
+        "ymxsy",
+    ),
+    "Lorentzian": F(
+        lambda x, h, m, s, c: h / (1 + ((x - m) / s) ** 2) + c,
+        [A, MIDDLE, WIDTH, BASE],
+        "ymxy",
+        offset=True,
+    ),
+    "pseudo-Voigt": F(
+        lambda x, h, m, s, f, c: (
+            h * (f / (1 + ((x - m) / s) ** 2) + (1 - f) * exp(-log(2) * ((x - m) / s) ** 2)) + c
+        ),
+        [A, MIDDLE, WIDTH, MIDDLE, BASE],
+        "ymx1y",
+        rows=MANY,
+        offset=True,
+    ),
+    "logistic": F(
+        lambda x, a, k, m, c: a / (1 + exp(-k * (x - m))) + c,
+        [A, (8, 40), MIDDLE, BASE],
+        "yrmy",
+        offset=True,
+    ),
+    "erf edge": F(
+        lambda x, a, m, s, c: a * special.erf((x - m) / s) + c,
+        [A, MIDDLE, WIDTH, (2, 4)],
+        "ymxy",
+        offset=True,
+    ),
     "Gompertz": F(lambda x, a, b, k: a * exp(-b * exp(-k * x)), [A, (2, 10), (4, 12)], "y1r"),
-    "Hill": F(lambda x, low, high, e, h: low + (high - low) / (1 + (e / x) ** h), [BASE, (2, 3), (0.01, 0.1), (0.7, 3)], "yyx1", LOG, (12, 100)),
-    "Michaelis-Menten": F(lambda x, v, k: v * x / (k + x), [A, (0.02, 0.5)], "yx", ("even", "log"), (8, 60)),
+    "Hill": F(
+        lambda x, low, high, e, h: low + (high - low) / (1 + (e / x) ** h),
+        [BASE, (2, 3), (0.01, 0.1), (0.7, 3)],
+        "yyx1",
+        LOG,
+        (12, 100),
+    ),
+    "Michaelis-Menten": F(
+        lambda x, v, k: v * x / (k + x), [A, (0.02, 0.5)], "yx", ("even", "log"), (8, 60)
+    ),
     "power law": F(lambda x, a, b, c: a * x**b + c, [A, (0.3, 3), BASE], "p1y"),
-    "stretched exponential": F(lambda x, a, t, b: a * exp(-((x / t) ** b)), [A, (0.1, 0.5), (0.5, 2)], "yx1"),
+    "stretched exponential": F(
+        lambda x, a, t, b: a * exp(-((x / t) ** b)), [A, (0.1, 0.5), (0.5, 2)], "yx1"
+    ),
     "sine": F(sine, [A, (6, 60), PHASE, (2, 4)], "yr1y", rows=(60, 400), offset=True),
-    "period": F(lambda x, a, b, T, c: a * sin(2 * pi * x / T) + b * cos(2 * pi * x / T) + c, [A, SIGNED, (0.08, 0.8), (3, 5)], "yyxy", rows=(60, 400)),
-    "ringing": F(lambda x, a, k, f, p, c: a * exp(-k * x) * cos(2 * pi * f * x + p) + c, [A, (1, 5), (2, 15), PHASE, (2, 4)], "yrr1y", rows=MANY),
-    "absorption": F(lambda x, a, ka, ke: a * ka / (ka - ke) * (exp(-ke * x) - exp(-ka * x)), [A, (10, 40), (1, 4)], "yrr"),
-    "broken stick": F(lambda x, a, b, c, m: a + b * x + c * np.maximum(x - m, 0), [A, (-0.4, 1), (2, 5), MIDDLE], "yssm"),
+    "period": F(
+        lambda x, a, b, T, c: a * sin(2 * pi * x / T) + b * cos(2 * pi * x / T) + c,
+        [A, SIGNED, (0.08, 0.8), (3, 5)],
+        "yyxy",
+        rows=(60, 400),
+    ),
+    "ringing": F(
+        lambda x, a, k, f, p, c: a * exp(-k * x) * cos(2 * pi * f * x + p) + c,
+        [A, (1, 5), (2, 15), PHASE, (2, 4)],
+        "yrr1y",
+        rows=MANY,
+    ),
+    "absorption": F(
+        lambda x, a, ka, ke: a * ka / (ka - ke) * (exp(-ke * x) - exp(-ka * x)),
+        [A, (10, 40), (1, 4)],
+        "yrr",
+    ),
+    "broken stick": F(
+        lambda x, a, b, c, m: a + b * x + c * np.maximum(x - m, 0),
+        [A, (-0.4, 1), (2, 5), MIDDLE],
+        "yssm",
+    ),
     "step": F(lambda x, a, b, m: np.where(x < m, a, b), [BASE, (2, 3), MIDDLE], "yym", offset=True),
-    "log-normal peak": F(lambda x, a, m, s: a * exp(-0.5 * (log(x / m) / s) ** 2), [A, (0.01, 0.3), (0.3, 1)], "yx1", LOG),
-    "peak on a decay": F(lambda x, a, k, h, m, s: a * exp(-k * x) + gauss(x, h, m, s), [A, (1, 5), A, MIDDLE, (0.02, 0.08)], "yrymx", rows=MANY),
-    "two peaks": F(two_peaks, [A, (0.15, 0.4), (0.02, 0.07), A, (0.6, 0.85), (0.02, 0.07), BASE], "ymxymxy", rows=MANY, offset=True),
+    "log-normal peak": F(
+        lambda x, a, m, s: a * exp(-0.5 * (log(x / m) / s) ** 2),
+        [A, (0.01, 0.3), (0.3, 1)],
+        "yx1",
+        LOG,
+    ),
+    "peak on a decay": F(
+        lambda x, a, k, h, m, s: a * exp(-k * x) + gauss(x, h, m, s),
+        [A, (1, 5), A, MIDDLE, (0.02, 0.08)],
+        "yrymx",
+        rows=MANY,
+    ),
+    "two peaks": F(
+        two_peaks,
+        [A, (0.15, 0.4), (0.02, 0.07), A, (0.6, 0.85), (0.02, 0.07), BASE],
+        "ymxymxy",
+        rows=MANY,
+        offset=True,
+    ),
     "logarithm": F(lambda x, a, k, c: a * log(1 + k * x) + c, [A, (3, 50), BASE], "yry"),
-}  # fmt: skip
+}
 SQUARED, NARROW = ("squared",), (0.01, 0.04)
 HARD = {
-    "shoulder": F(two_peaks, [(2, 4), (0.48, 0.52), (0.04, 0.06), (0.5, 1.5), (0.55, 0.6), (0.02, 0.035), BASE], "ymxymxy", rows=(300, 500), noise=(0.002, 0.01), losses=SQUARED),
-    "three peaks": F(three_peaks, [(0.3, 3), (0.1, 0.3), NARROW, (0.3, 3), (0.4, 0.6), NARROW, (0.3, 3), (0.7, 0.9), NARROW, BASE], "ymxymxymxy", rows=(200, 600), noise=(0.003, 0.03), losses=SQUARED, offset=True),
-    "two peaks, counts": F(two_peaks, [(0.3, 3), (0.15, 0.45), NARROW, (0.3, 3), (0.55, 0.85), NARROW, (0.001, 0.1)], "ymxymxy", rows=MANY, losses=("poisson",)),
-    "fast sine, random times": F(sine, [A, (400, 1300), PHASE, SIGNED], "yr1y", ("random",), (100, 100), (0.1, 0.15), SQUARED),
-    "two sines": F(lambda x, a, w, p, b, v, q, c: sine(x, a, w, p, c) + b * sin(v * x + q), [A, (10, 100), PHASE, (0.2, 1), (110, 250), PHASE, SIGNED], "yr1yr1y", rows=(150, 500), losses=SQUARED),
-    "chirp": F(lambda x, a, w, b, p: a * sin(w * x + b * x**2 + p), [A, (10, 80), (20, 150), PHASE], "yrq1", rows=(300, 600), losses=SQUARED),
-    "sawtooth": F(lambda x, a, T, c: a * (x % T) + c, [(5, 20), (0.05, 0.3), BASE], "sxy", rows=MANY, losses=SQUARED),
-    "narrow peak": F(lambda x, h, m, s, c: gauss(x, h, m, s) + c, [A, MIDDLE, (5e-5, 3e-4), BASE], "ymxy", rows=(1e5, 2e5), noise=(0.05, 0.2), losses=SQUARED),
-    "wild outliers": F(lambda x, h, m, s, c: gauss(x, h, m, s) + c, [A, MIDDLE, WIDTH, BASE], "ymxy", losses=("wild",), offset=True),
-    "sine, wild outliers": F(sine, [A, (10, 100), PHASE, SIGNED], "yr1y", rows=MANY, losses=("wild",)),
-}  # fmt: skip
+    "shoulder": F(
+        two_peaks,
+        [(2, 4), (0.48, 0.52), (0.04, 0.06), (0.5, 1.5), (0.55, 0.6), (0.02, 0.035), BASE],
+        "ymxymxy",
+        rows=(300, 500),
+        noise=(0.002, 0.01),
+        losses=SQUARED,
+    ),
+    "three peaks": F(
+        three_peaks,
+        [
+            (0.3, 3),
+            (0.1, 0.3),
+            NARROW,
+            (0.3, 3),
+            (0.4, 0.6),
+            NARROW,
+            (0.3, 3),
+            (0.7, 0.9),
+            NARROW,
+            BASE,
+        ],
+        "ymxymxymxy",
+        rows=(200, 600),
+        noise=(0.003, 0.03),
+        losses=SQUARED,
+        offset=True,
+    ),
+    "two peaks, counts": F(
+        two_peaks,
+        [(0.3, 3), (0.15, 0.45), NARROW, (0.3, 3), (0.55, 0.85), NARROW, (0.001, 0.1)],
+        "ymxymxy",
+        rows=MANY,
+        losses=("poisson",),
+    ),
+    "fast sine, random times": F(
+        sine, [A, (400, 1300), PHASE, SIGNED], "yr1y", ("random",), (100, 100), (0.1, 0.15), SQUARED
+    ),
+    "two sines": F(
+        lambda x, a, w, p, b, v, q, c: sine(x, a, w, p, c) + b * sin(v * x + q),
+        [A, (10, 100), PHASE, (0.2, 1), (110, 250), PHASE, SIGNED],
+        "yr1yr1y",
+        rows=(150, 500),
+        losses=SQUARED,
+    ),
+    "chirp": F(
+        lambda x, a, w, b, p: a * sin(w * x + b * x**2 + p),
+        [A, (10, 80), (20, 150), PHASE],
+        "yrq1",
+        rows=(300, 600),
+        losses=SQUARED,
+    ),
+    "sawtooth": F(
+        lambda x, a, T, c: a * (x % T) + c,
+        [(5, 20), (0.05, 0.3), BASE],
+        "sxy",
+        rows=MANY,
+        losses=SQUARED,
+    ),
+    "narrow peak": F(
+        lambda x, h, m, s, c: gauss(x, h, m, s) + c,
+        [A, MIDDLE, (5e-5, 3e-4), BASE],
+        "ymxy",
+        rows=(1e5, 2e5),
+        noise=(0.05, 0.2),
+        losses=SQUARED,
+    ),
+    "wild outliers": F(
+        lambda x, h, m, s, c: gauss(x, h, m, s) + c,
+        [A, MIDDLE, WIDTH, BASE],
+        "ymxy",
+        losses=("wild",),
+        offset=True,
+    ),
+    "sine, wild outliers": F(
+        sine, [A, (10, 100), PHASE, SIGNED], "yr1y", rows=MANY, losses=("wild",)
+    ),
+}
 HELD_OUT = {
-    "Richards": F(lambda x, a, k, m, v: a / (1 + v * exp(-k * (x - m))) ** (1 / v), [A, (8, 25), (0.3, 0.6), (0.4, 3)], "yrm1", offset=True),
-    "Fano": F(lambda x, a, q, m, g, c: a * (q + (x - m) / g) ** 2 / (1 + ((x - m) / g) ** 2) + c, [A, (0.5, 3), MIDDLE, (0.02, 0.1), BASE], "y1mxy", rows=MANY, offset=True),
-    "sinc squared": F(lambda x, a, m, w, c: a * np.sinc((x - m) / w) ** 2 + c, [A, MIDDLE, (0.05, 0.2), BASE], "ymxy", rows=MANY),
-    "substrate inhibition": F(lambda x, v, k, i: v * x / (k + x + x**2 / i), [A, (0.005, 0.05), (0.1, 0.6)], "yxx", LOG),
-    "resonance": F(lambda x, a, f, q: a / np.sqrt((1 - (x / f) ** 2) ** 2 + (x / (f * q)) ** 2), [A, (0.3, 0.7), (2, 10)], "yx1", rows=MANY),
-    "gamma variate": F(lambda x, a, t, n: a * (x / t) ** n * exp(-x / t), [A, (0.04, 0.2), (1, 3)], "yx1"),
-    "tailed peak": F(lambda x, a, m, s, t: a * exp((m - x) / t) * special.erfc((m - x) / s + s / (2 * t)), [A, (0.2, 0.5), (0.03, 0.08), (0.05, 0.2)], "ymxx", rows=MANY),
-    "Morse": F(lambda x, d, a, r, c: d * (1 - exp(-a * (x - r))) ** 2 + c, [A, (3, 5), (0.15, 0.25), BASE], "yrmy"),
-    "double logistic": F(lambda x, a, m, s, n, t, c: c + a * (special.expit((x - m) / s) - special.expit((x - n) / t)), [A, (0.2, 0.35), NARROW, (0.6, 0.8), NARROW, BASE], "ymxmxy", rows=MANY, offset=True),
-    "wave packet": F(lambda x, a, m, s, w, c: gauss(x, a, m, s) * cos(w * (x - m)) + c, [A, (0.35, 0.65), (0.08, 0.2), (30, 100), (2, 4)], "ymxry", rows=(200, 600)),
-}  # fmt: skip
+    "Richards": F(
+        lambda x, a, k, m, v: a / (1 + v * exp(-k * (x - m))) ** (1 / v),
+        [A, (8, 25), (0.3, 0.6), (0.4, 3)],
+        "yrm1",
+        offset=True,
+    ),
+    "Fano": F(
+        lambda x, a, q, m, g, c: a * (q + (x - m) / g) ** 2 / (1 + ((x - m) / g) ** 2) + c,
+        [A, (0.5, 3), MIDDLE, (0.02, 0.1), BASE],
+        "y1mxy",
+        rows=MANY,
+        offset=True,
+    ),
+    "sinc squared": F(
+        lambda x, a, m, w, c: a * np.sinc((x - m) / w) ** 2 + c,
+        [A, MIDDLE, (0.05, 0.2), BASE],
+        "ymxy",
+        rows=MANY,
+    ),
+    "substrate inhibition": F(
+        lambda x, v, k, i: v * x / (k + x + x**2 / i), [A, (0.005, 0.05), (0.1, 0.6)], "yxx", LOG
+    ),
+    "resonance": F(
+        lambda x, a, f, q: a / np.sqrt((1 - (x / f) ** 2) ** 2 + (x / (f * q)) ** 2),
+        [A, (0.3, 0.7), (2, 10)],
+        "yx1",
+        rows=MANY,
+    ),
+    "gamma variate": F(
+        lambda x, a, t, n: a * (x / t) ** n * exp(-x / t), [A, (0.04, 0.2), (1, 3)], "yx1"
+    ),
+    "tailed peak": F(
+        lambda x, a, m, s, t: a * exp((m - x) / t) * special.erfc((m - x) / s + s / (2 * t)),
+        [A, (0.2, 0.5), (0.03, 0.08), (0.05, 0.2)],
+        "ymxx",
+        rows=MANY,
+    ),
+    "Morse": F(
+        lambda x, d, a, r, c: d * (1 - exp(-a * (x - r))) ** 2 + c,
+        [A, (3, 5), (0.15, 0.25), BASE],
+        "yrmy",
+    ),
+    "double logistic": F(
+        lambda x, a, m, s, n, t, c: (
+            c + a * (special.expit((x - m) / s) - special.expit((x - n) / t))
+        ),
+        [A, (0.2, 0.35), NARROW, (0.6, 0.8), NARROW, BASE],
+        "ymxmxy",
+        rows=MANY,
+        offset=True,
+    ),
+    "wave packet": F(
+        lambda x, a, m, s, w, c: gauss(x, a, m, s) * cos(w * (x - m)) + c,
+        [A, (0.35, 0.65), (0.08, 0.2), (30, 100), (2, 4)],
+        "ymxry",
+        rows=(200, 600),
+    ),
+}
 SETS = {"ordinary": ORDINARY, "hard": HARD, "held-out": HELD_OUT}
 
 
@@ -131,7 +324,7 @@ def draw(family: Family, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarr
     offset = length * 10 ** rng.uniform(0, 3) if family.offset and rng.random() < 0.5 else 0
     plain = [_between(rng, *each) for each in family.ranges]
     scales = {"y": size, "s": size / length, "x": length, "m": length, "r": 1 / length, "1": 1}
-    scales |= {"q": length**-2, "p": size / length ** plain[1]}
+    scales |= {"q": length**-2, "p": size / length ** plain[1] if "p" in family.units else 0}
     pairs = zip(plain, family.units, strict=True)
     truth = [value * scales[unit] + offset * (unit == "m") for value, unit in pairs]
     x = x * length + offset
@@ -194,7 +387,7 @@ def main() -> None:
             if title in options.names or name in options.names:
                 results = [trial(name, family, seed, options.opaque) for seed in seeds]
                 missed = [seed for seed, (hit, _) in zip(seeds, results, strict=True) if not hit]
-                print(f"  {_line(name, results)}", *(["missed", *missed] if missed else []), flush=True)
+                print(" ", _line(name, results), *(["missed", *missed] if missed else []))
                 everything += results
         if everything:
             print(_line(title, everything))

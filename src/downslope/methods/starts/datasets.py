@@ -156,7 +156,7 @@ class Datasets:
         held: np.ndarray | None = None,
         share: float = 1.0,
     ) -> np.ndarray:
-        """Descend from each start on the first `share` of its fit's rows, with `held` entries fixed."""
+        """Descend from each start on the first `share` of its fit's rows. `held` entries stay."""
         low, high, spans = self.low[fits], self.high[fits], self.spans[fits]
         starts = np.minimum(np.maximum(starts, low), high)
         if held is not None:

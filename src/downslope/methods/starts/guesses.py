@@ -122,7 +122,7 @@ class Guesser:
         return np.minimum(np.maximum(found - fits * width, 0), width - 1)
 
     def _position(self, column: Column, rows: np.ndarray) -> np.ndarray:
-        """Return values near these rows. Some lie beyond the data, as the pole of 1/(x - a) does."""
+        """Return values near these rows, and some beyond the data, like the pole of 1/(x - a)."""
         kind, near, far = self.rng.random((3, *rows.shape))
         inside = column.at(rows) + column.range / self.data.lengths[:, None] * (2 * near - 1)
         beyond = column.range * 10 ** (3 * far - 2.5)

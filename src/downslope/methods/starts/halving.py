@@ -24,7 +24,7 @@ class Round(NamedTuple):
     blind_share: float = 0.15
 
 
-COMPILED_ROUNDS = (Round(48, 10, 3, 0), Round(256, 48, 8), Round(1024, 192, 16))
+COMPILED_ROUNDS = (Round(48, 8, 2, 0), Round(256, 48, 8), Round(1024, 192, 16))
 COMPILED_ROUNDS += (Round(4096, 512, 32),) * 3
 PYTHON_ROUNDS = (Round(48, 3, 2, 0), Round(128, 8, 2), *(Round(384, 16, 3),) * 4)
 _SHORT, _LONG = Options(0.02, 12, first_radius=1.0), Options(0.02, 150, first_radius=1.0)
@@ -33,8 +33,8 @@ _MAX_PYTHON_CALLS = 20_000
 _MAX_BLOCK_VALUES = 1 << 22  # Of all the outcomes that are held at once.
 _SAME = 0.05  # Of the dispersion. Totals that differ by less count as the same minimum.
 _MIN_ROWS_FOR_PATTERN = 20
-# Rounds without a gain after which a search ends: by whether the best fit is in doubt, and by the
-# model's ruggedness.
+# Rounds without a gain after which a search ends: by whether the best fit is in doubt, and by
+# the model's ruggedness.
 _PATIENCE = np.array([[0, 0, 1], [1, 2, 3]])
 
 
@@ -98,7 +98,7 @@ class Multistart:
         """Return the round, cut down to what is left of the budget."""
         data = self.data
         left = (self.max_visits - data.objective.visits[0]) / data.lengths[fits].sum()
-        needed = full.guesses * (3 if data.is_compiled else 0.5) + 12 * full.short + 40 * full.long
+        needed = full.guesses * (2 if data.is_compiled else 0.5) + 12 * full.short + 40 * full.long
         share = min(left / needed, 1)
         if left < 20 or (share < 0.1 and self.finalists):
             return None
@@ -110,7 +110,7 @@ class Multistart:
         guesses = guesses if borrowed is None else np.hstack([borrowed, guesses])
         unknown, (_, count, size) = np.isnan(starts)[:, None], guesses.shape
         guesses = np.where(unknown, guesses, starts[:, None]).reshape(-1, size)
-        thetas, totals = self.project(fits.repeat(count), guesses, unknown.any((0, 1)))
+        thetas, totals = self.project(fits.repeat(count), guesses, unknown.any((0, 1)), rough=True)
         lines = np.arange(len(fits))[:, None]
         thetas = thetas.reshape(-1, count, size)[
             lines, totals.reshape(-1, count).argsort(1)[:, : each.short]

@@ -43,6 +43,9 @@ def find_start(objective: Objective, seed: int) -> Start:
         return Start(theta)
     found = search(objective, theta, unknown, np.random.default_rng(seed))
     if found is None:
+        if objective.calls_python:  # An error of the model's own says more than its NaN does.
+            ones = np.where(unknown, 1.0, theta).clip(layout.low, layout.high)
+            objective.model.checked_call(objective.sample(SAMPLE_ROWS).rows, layout.arguments(ones))
         names = dict.fromkeys(np.array(layout.entry_names())[unknown].tolist())
         raise ValueError(
             f"No starting values were found at which the model and its {objective.model.loss} loss "

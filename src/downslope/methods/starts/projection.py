@@ -1,4 +1,4 @@
-"""Variable projection: completes guesses by solving for the entries in which the model is linear."""
+"""Variable projection: solves, at each guess, for the entries that the model is linear in."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -38,8 +38,13 @@ class Projection:
             objective = data.objective.on(Rows(columns, data.objective.count))
             self.squares = replace(data, objective=replace(objective, graph=_squared(graph)))
 
-    def __call__(self, fits: np.ndarray, guesses: np.ndarray, solved: np.ndarray) -> Points:
-        """Return the guesses for some fits with the linear ones of the `solved` entries solved."""
+    def __call__(
+        self, fits: np.ndarray, guesses: np.ndarray, solved: np.ndarray, rough: bool = False
+    ) -> Points:
+        """Return the guesses for some fits with the linear ones of the `solved` entries solved.
+
+        A `rough` total is predicted from the sums at zero: half the cost, and fewer digits.
+        """
         data, solved = self.data, solved & self.is_linear
         if not solved.any():
             return self.evaluated(fits, guesses)
@@ -47,7 +52,12 @@ class Projection:
             found = _points(data.descend(fits, np.where(solved, 0, guesses), _SOLVE, ~solved))
         elif data.is_compiled:
             starts = np.where(solved, 0, guesses)
-            found = _points(self.squares.descend(fits, starts, _SOLVE, ~solved))
+            outcomes = self.squares.descend(fits, starts, _EVALUATE if rough else _SOLVE, ~solved)
+            found = _points(outcomes)
+            if rough:
+                is_finite = found.totals < np.inf
+                found.thetas[is_finite] = outcomes["target"][is_finite]
+                found.totals[is_finite] -= outcomes["reduction"][is_finite]
         else:
             found = _by_calls(self.squares, fits, guesses, np.broadcast_to(solved, guesses.shape))
         if self.squares is not None and self.squares is not data:

@@ -38,7 +38,7 @@ def residuals_at(data: Datasets, thetas: np.ndarray) -> np.ndarray:
 
 
 def standardised(data: Datasets, values: np.ndarray) -> np.ndarray:
-    """Return the values at a mean square of 1, with zeros for padding and for what is not finite."""
+    """Return the values at a mean square of 1, with zeros for padding and for NaN."""
     values = np.where(data.is_row & np.isfinite(values), values, 0)
     size = np.sqrt(np.vecdot(values, values) / data.lengths)[:, None]
     return values / np.where(size > 0, size, 1)

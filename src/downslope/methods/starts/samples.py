@@ -1,4 +1,4 @@
-"""Data on which starting values are easier to find: with a smooth loss, no outliers or less noise."""
+"""Data on which starting values are easier to find: a smooth loss, no outliers, less noise."""
 
 from dataclasses import replace
 
@@ -81,7 +81,7 @@ def closer_look(objective: Objective, sample: Objective, theta: np.ndarray) -> O
 
 
 def _most_prominent_run(residuals: np.ndarray) -> tuple[int, int]:
-    """Return the start and length of the run, among those of 2, 4, 8... rows, with the largest sum."""
+    """Return the start and length of the run of 2, 4, 8... rows that stands out most."""
     best, width, sums = (0.0, 0, 1), 1, residuals - residuals.mean()
     while len(sums) > 16:
         pairs, width = abs(sums[1:] + sums[:-1]), 2 * width

@@ -66,7 +66,7 @@ def _rounding(project: Projection) -> np.ndarray:
 
 
 def _like_terms(roles: Roles, curved: np.ndarray) -> list[tuple[list[int], list[int]]]:
-    """Return the pairs of terms whose entries have the same roles, with the key to sort by first."""
+    """Return the pairs of terms whose entries have the same roles. The first is the sort key."""
 
     def role(entry: int) -> tuple:
         return not roles.is_position[entry], not roles.is_wave[entry], *-abs(roles.powers[entry])
