@@ -96,7 +96,7 @@ class Guesser:
         rng, terms, best = self.rng, self.roles.terms, best[:, None]
         kind, one = rng.random((2, *fresh.shape[:2], 1))
         in_one_term = terms == (one * (terms.max() + 1)).astype(int)
-        in_subset = rng.random(fresh.shape) * max((terms >= 0).sum(), 3) < 1.5
+        in_subset = rng.random(fresh.shape) * max(int((terms >= 0).sum()), 3) < 1.5
         is_fresh = np.where(kind < 0.55, in_one_term, in_subset & (kind < 0.8))
         # The rest move a little, since a term that stood for two must make room for the new one.
         reach = np.where(self.roles.is_position | self.roles.is_wave, 0.0, abs(best))

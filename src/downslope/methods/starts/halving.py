@@ -24,8 +24,12 @@ class Round(NamedTuple):
     blind_share: float = 0.15
 
 
-COMPILED_ROUNDS = (Round(48, 8, 2, 0), Round(256, 48, 8), Round(1024, 192, 16))
-COMPILED_ROUNDS += (Round(4096, 512, 32),) * 3
+COMPILED_ROUNDS = (
+    Round(48, 8, 2, 0),
+    Round(256, 48, 8),
+    Round(1024, 192, 16),
+    *(Round(4096, 512, 32),) * 3,
+)
 PYTHON_ROUNDS = (Round(48, 3, 2, 0), Round(128, 8, 2), *(Round(384, 16, 3),) * 4)
 _SHORT, _LONG = Options(0.02, 12, first_radius=1.0), Options(0.02, 150, first_radius=1.0)
 _MAX_WORK = 2e10  # Operations in the search for one fit: about a second.
@@ -61,7 +65,7 @@ class Multistart:
         curved = np.isnan(starts).any(0) & ~roles.is_linear
         features = int((curved & (roles.is_position | roles.is_wave)).sum())
         is_cornered = structure_of(data.objective.graph).has_nonsmooth_model
-        self.ruggedness = min(features + is_cornered + (~roles.has_units & curved).any(), 2)
+        self.ruggedness = min(features + is_cornered + bool((~roles.has_units & curved).any()), 2)
 
     def _budget(self) -> float:
         """Return the rows that the search may visit."""
@@ -102,7 +106,8 @@ class Multistart:
         share = min(left / needed, 1)
         if left < 20 or (share < 0.1 and self.finalists):
             return None
-        return Round(*(max(int(share * count), 1) for count in full[:3]), full.blind_share)
+        guesses, short, long = (max(int(share * count), 1) for count in full[:3])
+        return Round(guesses, short, long, full.blind_share)
 
     def _round(self, fits: np.ndarray, each: Round, borrowed: np.ndarray | None) -> None:
         data, starts = self.data[fits], self.starts[fits]

@@ -9,6 +9,7 @@ from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.starts.datasets import Datasets
 from downslope.methods.starts.groups import group_index, search_by_group
 from downslope.methods.starts.many import SAMPLE_ROWS, Search
+from downslope.methods.starts.roles import traced_roles
 from downslope.methods.starts.samples import closer_look
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.descent import Options, minimise_many
@@ -16,7 +17,7 @@ from downslope.methods.trust_region.sampling import Freezer
 from downslope.problem.objective import Objective
 from downslope.problem.structure import structure_of
 
-_OPAQUE_SAMPLE_ROWS = 512
+_SMALL_SAMPLE_ROWS = 512
 _MIN_TO_LOOK_CLOSER = 2  # Times the sample: with fewer rows, all of them show little more.
 
 
@@ -86,8 +87,7 @@ def search(
             best = search_by_group(objective, index, start, rng, max_visits)
             if best is not None or len(theta) > MAX_PARAMETERS:
                 return Start(theta if best is None else best)
-        rows = _OPAQUE_SAMPLE_ROWS if objective.calls_python else SAMPLE_ROWS
-        sample = objective.sample(max(rows, 8 * len(theta)))
+        sample = objective.sample(max(_sample_rows(objective), 8 * len(theta)))
         done, found = search_on(sample)
         if found is None or sample.count == objective.count:
             return found
@@ -97,6 +97,14 @@ def search(
             if other and not objective.value(found.theta) <= objective.value(other.theta):
                 found = other
         return Start(found.theta)  # All the rows may well tell a sample's rivals apart.
+
+
+def _sample_rows(objective: Objective) -> int:
+    """Return more rows where they are cheap, and where the model has peaks or waves to resolve."""
+    if objective.calls_python:
+        return _SMALL_SAMPLE_ROWS
+    roles = traced_roles(objective.graph)
+    return SAMPLE_ROWS if roles.positions or roles.is_periodic.any() else _SMALL_SAMPLE_ROWS
 
 
 def _may_be_noise(sample: Objective, theta: np.ndarray, guessed: np.ndarray) -> bool:
