@@ -152,7 +152,8 @@ def _central(
             continue
         rounding = noise * size / steepest / step if steepest else 0.0
         curving = min(_largest(bend) / steepest, 1e3) ** 2 if steepest else 1e6
-        curving = 1e6 if math.isnan(curving) else curving
+        if not math.isfinite(rounding + curving):
+            rounding, curving = 0.0, 1e6
         if rounding + curving >= least_error:
             break
         # A share s of this step errs forwards by rounding/s + s·√curving.

@@ -15,7 +15,8 @@ _MAX_COLUMNS, _MAX_SUBSAMPLED_COLUMNS = 80, 400
 _GROWTH = 8  # Of samples. Faster growth often costs a third pass over all the rows.
 _MIN_SAMPLE, _SAMPLE_PER_PARAMETER, _HESSIAN_SAMPLE_PER_PARAMETER = 512, 16, 100
 _MAX_WORK, _MAX_OPAQUE_CALLS = 2e9, 20_000  # In a whole fit that keeps failing: some seconds.
-_OPAQUE_TOLERANCE = 1e-5  # Differences and ODE solvers have no more digits than this needs.
+_OPAQUE_TOLERANCE = 1e-4  # Each further digit costs a Jacobian, which may not even hold it.
+_MAX_UNSAMPLED_OPAQUE = 100_000  # Rows. Steps on samples are steered by Python.
 
 
 class Solver(StrEnum):
@@ -158,6 +159,8 @@ def _repays_hessians(problem: Profile, can_subsample: bool) -> bool:
 def _samples(problem: Profile) -> tuple[int, ...]:
     """Return the sizes of the samples. Few rows cost less than the steps that samples add."""
     if problem.rows <= 10_000 or not problem.can_sample or problem.has_nonsmooth_penalty:
+        return ()
+    if problem.is_opaque and problem.rows <= _MAX_UNSAMPLED_OPAQUE:
         return ()
     least = max(_MIN_SAMPLE, _SAMPLE_PER_PARAMETER * problem.size / problem.outputs**0.5)
     sizes = (problem.rows // _GROWTH**power for power in range(20, 0, -1))

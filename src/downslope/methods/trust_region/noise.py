@@ -20,12 +20,12 @@ from downslope.problem.objective import Objective, RowGraph
 
 type Descend = Callable[[Objective, np.ndarray, Options], Outcome]
 
-_EVALUATIONS = 14  # A descent that needs more may be lost in noise.
+_EVALUATIONS = 12  # A descent that needs more may be lost in noise.
 _MAX_ROUNDS = 8
 _PROBE_POINTS, _PROBE_ROWS = 6, 2048
 # Relative noise: the first leaves the usual steps good enough, and the second is that of float32.
 _ROUNDING, _FULL_PRECISION = 1e-12, 1e-6
-_MAX_PROBE_STEP = 1e-3  # Relative to a parameter.
+_MAX_PROBE_STEP = 1e-2  # Relative to a parameter.
 _smooth: WeakSet[Opaque] = WeakSet()  # Those that had no noise at a minimum.
 
 
@@ -113,7 +113,7 @@ def _with_noise(graph: RowGraph, exponent: int) -> RowGraph:
 
 
 def _noise_at(outcome: Outcome) -> Noise:
-    """Measure the noise along a line of about a standard error's length.
+    """Measure the noise at points about a standard error apart.
 
     Differences of rising order fall away for a smooth function, and level off at its noise (Moré
     and Wild, 2011). Medians over the rows pass over the few that meet a corner.
@@ -122,7 +122,7 @@ def _noise_at(outcome: Outcome) -> Noise:
     layout, call = objective.parameters, differenced_call(objective.graph)
     assert call is not None
     errors = math.sqrt(outcome.dispersion) / outcome.record["sensitivity"]
-    step = np.fmin(errors / 4, _MAX_PROBE_STEP * abs(theta)) * (
+    step = np.fmin(errors, _MAX_PROBE_STEP * abs(theta)) * (
         1 + np.cos(np.arange(size) ** 2) / 3
     )
     step = np.maximum(step, 1e-9 * abs(theta)) * np.where(np.arange(size) % 3 == 1, -1, 1)

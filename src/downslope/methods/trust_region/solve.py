@@ -80,13 +80,14 @@ def _last_point(
 ) -> tuple[np.ndarray, float]:
     """Return the solution and its true loss.
 
-    On many rows the tolerance is loose, and Newton's last step is worth taking without a pass: it
+    Where passes are costly the tolerance is loose, and Newton's last step is taken without one: it
     is so short, or the objective so nearly quadratic, that the loss which it predicts is exact.
     """
     record, theta = outcome.record, outcome.theta
     if outcome.objective is not objective:
         return theta, objective.value(theta)
-    is_worth_a_step = outcome.ending is Ending.CONVERGED and objective.count > MANY_ROWS
+    is_loose = objective.count > MANY_ROWS or (outcome.is_regular and objective.calls_python)
+    is_worth_a_step = outcome.ending is Ending.CONVERGED and is_loose
     if not (is_worth_a_step and outcome.has_own_hessian) or record["reduction"] > 0.01 * abs(
         outcome.total
     ):

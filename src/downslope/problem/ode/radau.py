@@ -13,6 +13,7 @@ _POWERS = _NODES[:, None] ** np.arange(1, 4)
 _INVERSE_WEIGHTS = (_POWERS / _NODES[:, None]) @ np.linalg.inv(_POWERS / np.arange(1, 4))
 _ERROR_WEIGHTS = np.array([-13 - 7 * 6**0.5, -13 + 7 * 6**0.5, -1]) / 3
 _MAX_ITERATIONS = 8
+_CAUTION = 0.01  # The estimate of the error is of order 3, and overstates it by more than this.
 _ITERATION_TOLERANCE = 0.01  # Of the error allowed.
 
 
@@ -166,7 +167,7 @@ class Radau:
             self.real.solve(updates[0]["value"], self.unused)
             self.pair.solve(updates[1]["value"], updates[2]["value"])
             self._mix(self.basis, updates, residuals)
-            self.scale[:] = 1 / path.allowed_error(self.sum + residuals[2]["value"])
+            self.scale[:] = _CAUTION / path.allowed_error(self.sum + residuals[2]["value"])
             size = 0.0
             for i in range(3):
                 self.stages[i]["value"][:] = self.stages[i]["value"] + residuals[i]["value"]

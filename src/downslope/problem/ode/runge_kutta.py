@@ -10,7 +10,7 @@ from downslope.problem.ode.stepping import Path, Progress, vectors
 
 _STAGES, _ALL_STAGES = 12, 16  # Then comes the slope at the step's end, and three for dense output.
 _ERROR_5, _ERROR_3, _DENSE = 16, 17, 18  # Further rows of the table of weights.
-_STABILITY_LIMIT = 5.0  # Of |h·λ|. The method's region of stability ends at about 6.1.
+_STABILITY_LIMIT = 3.0  # Of |h·λ|. Accurate steps are shorter, and stable ones at most twice that.
 _STIFF_STEPS = 15  # So many steps at that limit show that it, and not the error, sets their length.
 _MAX_STEPS_AHEAD = 500  # An implicit method needs fewer than this.
 
