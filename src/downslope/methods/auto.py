@@ -8,6 +8,7 @@ from downslope.methods.monitor import Monitor
 from downslope.methods.plan import Plan, Profile, Solver, plan_for
 from downslope.methods.smoothing import smoothed
 from downslope.methods.solution import Run, Solution
+from downslope.methods.trust_region.block_sums import block_layout
 from downslope.methods.trust_region.relaxations import penalty_corners
 from downslope.methods.trust_region.solve import solve as solve_by_trust_region
 from downslope.methods.trust_region.sparsity import row_width
@@ -49,6 +50,8 @@ class Auto:
             objective.graph,
             objective.count,
             objective.graph.loss.target == "none" and is_k_means(objective),
+            bool(penalty.given),
+            penalty.has_l1,
             bool(penalty.own_slopes),
             bool(penalty.own_slopes and penalty_corners(objective)),
             not objective.model.mixes_rows,
@@ -83,6 +86,8 @@ def _plan(
     graph: RowGraph,
     rows: int,
     is_clustering: bool,
+    has_penalty: bool,
+    has_l1: bool,
     has_own_penalty: bool,
     has_nonsmooth_penalty: bool,
     can_sample: bool,
@@ -94,12 +99,14 @@ def _plan(
     if is_clustering:
         return plan_for(Profile(rows, sum(structure.sizes), is_k_means=True), tolerance)
     core = linear_core(graph)
-    is_small = sum(structure.sizes) <= MAX_PARAMETERS
+    blocks = None if has_own_penalty else block_layout(graph)
+    is_narrow = blocks or sum(structure.sizes) <= MAX_PARAMETERS
     profile = Profile(
         rows,
         sum(structure.sizes),
         graph.prediction.size,
-        row_width(graph) if is_small else sum(structure.sizes),
+        row_width(graph) if is_narrow else sum(structure.sizes),
+        len(blocks.shared) if blocks else None,
         is_linear=core == graph,
         has_linear_core=core is not None,
         is_convex=core == graph and loss.is_convex and not has_own_penalty,
@@ -107,10 +114,12 @@ def _plan(
         picks_nearest=structure.picks_nearest,
         is_opaque=outline((graph.unweighted,)).calls_python,
         has_target=structure.has_target,
+        has_bounded_loss=loss.is_convex and not has_penalty,
         is_least_squares=loss.is_quadratic,
         is_piecewise_linear=structure.is_piecewise_linear,
         has_smoothing_width=loss.smoothing_width > 0,
         has_nonsmooth_loss=not loss.is_likelihood and bool(smoothed(graph)[1]),
+        has_l1=has_l1,
         has_nonsmooth_penalty=has_nonsmooth_penalty,
         has_domain_boundary=structure.has_domain_boundary,
         can_sample=can_sample,

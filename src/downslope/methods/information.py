@@ -65,7 +65,7 @@ def _information(
         held = np.zeros(len(theta), bool)
     data_loss = loss - penalty.value(theta)
     information = Information(None, 0.0, held, unused, "likelihood", data_loss)
-    if near.is_regular and is_all_free:
+    if near.is_regular and is_all_free and record["inverse_root"].size:
         information.inverse_root = record["inverse_root"].T
     else:
         root, information.resolution = near.root()

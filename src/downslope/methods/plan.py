@@ -29,6 +29,7 @@ class Solver(StrEnum):
 class Attempt(StrEnum):
     """What the trust-region solver can try after a descent that fell short, in that order."""
 
+    FOLLOW_VALLEY = "follow valley"  # By profiling, for a minimum far along it or at infinity.
     BARRIER = "barrier"  # For an optimum on the boundary of the loss's domain.
     SMOOTHING = "smoothing"  # For a loss that has corners between curved pieces.
     EXACT_HESSIAN = "exact Hessian"  # For large residuals, or a Jacobian that vanishes.
@@ -44,6 +45,7 @@ class Profile(NamedTuple):
     size: int  # Parameters.
     outputs: int = 1
     row_width: int = 0  # Parameters that one row depends on.
+    shared: int | None = None  # If its Hessian has a block for each group, the parameters of none.
     is_k_means: bool = False
     is_linear: bool = False
     has_linear_core: bool = False  # Linear but for a link, such as exp.
@@ -52,10 +54,12 @@ class Profile(NamedTuple):
     picks_nearest: bool = False
     is_opaque: bool = False
     has_target: bool = True
+    has_bounded_loss: bool = True  # It has a lower bound, and no penalty holds parameters back.
     is_least_squares: bool = False
     is_piecewise_linear: bool = False
     has_smoothing_width: bool = False  # Huber's loss, which may be all but piecewise linear.
     has_nonsmooth_loss: bool = False
+    has_l1: bool = False
     has_nonsmooth_penalty: bool = False
     has_domain_boundary: bool = False
     can_sample: bool = True  # The model does not mix rows.
@@ -92,15 +96,18 @@ def plan_for(problem: Profile, tolerance: float | None = None) -> Plan:
     subsample = _can_subsample_hessian(problem, max(samples, default=0))
     solvers = _solvers(problem, subsample)
     is_raced = solvers[:2] == (Solver.LBFGS, Solver.TRUST_REGION)
-    size = problem.size
+    size, is_small = problem.size, problem.size <= MAX_PARAMETERS
     smooth_loss = problem.is_piecewise_linear or problem.has_smoothing_width
     is_relaxed = smooth_loss or problem.has_nonsmooth_penalty
     allowed = {
-        Attempt.BARRIER: problem.has_domain_boundary,
+        Attempt.FOLLOW_VALLEY: is_small and problem.has_bounded_loss and not problem.is_linear,
+        Attempt.BARRIER: problem.has_domain_boundary and is_small,
         Attempt.SMOOTHING: problem.has_nonsmooth_loss and not is_relaxed,
-        Attempt.EXACT_HESSIAN: problem.has_target and not is_relaxed and not problem.is_opaque,
+        Attempt.EXACT_HESSIAN: problem.has_target
+        and is_small
+        and not (is_relaxed or problem.is_opaque),
         Attempt.ALL_ROWS: bool(samples),
-        Attempt.RESTART: not problem.is_convex,
+        Attempt.RESTART: not problem.is_convex and is_small,
         Attempt.FINITE_START: problem.is_convex,
     }
     # NIST's hardest start takes over a thousand steps.
@@ -132,6 +139,10 @@ def _solvers(problem: Profile, can_subsample_hessian: bool) -> tuple[Solver, ...
     size = problem.size
     if problem.is_k_means:
         return (Solver.K_MEANS,)
+    # An active set of thousands, or as many rows at corners, is found sooner by L-BFGS.
+    is_combinatorial = problem.is_convex and (problem.has_l1 or problem.is_piecewise_linear)
+    if problem.shared is not None and not is_combinatorial and not problem.has_layers:
+        return (Solver.TRUST_REGION, Solver.LBFGS) if problem.is_convex else (Solver.TRUST_REGION,)
     is_uncertifiable = problem.has_layers or problem.picks_nearest
     if not problem.has_linear_core:
         is_large = size > (_MAX_UNCERTIFIABLE if is_uncertifiable else MAX_PARAMETERS)
@@ -171,7 +182,8 @@ def _can_subsample_hessian(problem: Profile, sample: int) -> bool:
     # Below these widths a Hessian costs less than the further gradients. Least squares needs one.
     is_wide = problem.row_width >= (64 if problem.is_least_squares else 12)
     has_rows = sample >= _HESSIAN_SAMPLE_PER_PARAMETER * problem.size
-    return problem.is_linear and is_wide and has_rows and not problem.has_costly_passes
+    is_dense = problem.shared is None
+    return problem.is_linear and is_wide and is_dense and has_rows and not problem.has_costly_passes
 
 
 def _max_passes(problem: Profile, evaluations: int) -> float:
@@ -180,5 +192,8 @@ def _max_passes(problem: Profile, evaluations: int) -> float:
         return _MAX_OPAQUE_CALLS / (2 * problem.size + 2)
     if problem.is_convex:  # It needs no second start, but smoothing has many stages.
         return 10.0 * evaluations
-    work = problem.rows * problem.row_width**2 + problem.size**3
+    work = (
+        problem.rows * problem.row_width**2
+        + (problem.size if problem.shared is None else problem.shared) ** 3
+    )
     return min(max(_MAX_WORK / work, 400.0), 10.0 * evaluations)

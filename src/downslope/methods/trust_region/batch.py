@@ -29,7 +29,7 @@ def job_type(size: int) -> np.dtype:
 
 
 @lru_cache(64)
-def outcome_type(size: int) -> np.dtype:
+def outcome_type(size: int, is_dense: bool = True) -> np.dtype:
     """Return the record of how one descent ended, with the fields of its last `QuadraticModel`.
 
     `target` and `reduction` belong to Newton's step from there. It `is_regular` if it converged
@@ -42,12 +42,20 @@ def outcome_type(size: int) -> np.dtype:
             *((name, float) for name in ("total", "dispersion", "magnitude", "noise")),
             *((name, float) for name in ("inflation", "decrement", "reduction")),
             *((name, float, size) for name in ("theta", "target", "sensitivity")),
-            *((name, float, (size, size)) for name in ("hessian", "inverse_root")),
+            *(
+                (name, float, (size if is_dense else 0, size))
+                for name in ("hessian", "inverse_root")
+            ),
             *((name, bool, size) for name in ("is_free", "is_unused", "is_diverging")),
             *((name, bool) for name in ("is_exact", "is_regular")),
         ],
         align=True,
     )
+
+
+@lru_cache(64)
+def _no_bounds(size: int) -> tuple[float, ...]:
+    return (-np.inf,) * size + (np.inf,) * size
 
 
 class Batch:
@@ -56,7 +64,7 @@ class Batch:
     def __init__(self, evaluator: Evaluator, traits: Traits, size: int, capacity: int) -> None:
         self.solver = TrustRegion(evaluator, traits, size)
         self.jobs = np.zeros(capacity, job_type(size))
-        self.outcomes = np.zeros(capacity, outcome_type(size))
+        self.outcomes = np.zeros(capacity, outcome_type(size, len(evaluator.model.hessian) > 0))
         self.l1 = np.zeros(size)  # Of the mean objective.
         self.log = np.zeros((LOG_ROWS, 5 + 2 * size))
         columns = [
@@ -72,7 +80,6 @@ class Batch:
             self.outcomes[:1].view(np.uint8),
         )
         self._whole_job = struct.Struct(f"{_LIMITS.format}{3 * size}d")
-        self._no_bounds = [-np.inf] * size + [np.inf] * size
         self.first_outcome = self.outcomes[0]
         self._vectors = [self.jobs[name][0] for name in ("start", "low", "high")]
 
@@ -92,7 +99,7 @@ class Batch:
     ) -> bool:
         """Set the first job, or return False if the start is not all numbers."""
         try:
-            self._whole_job.pack_into(self._job_bytes, 0, *limits, *start, *self._no_bounds)
+            self._whole_job.pack_into(self._job_bytes, 0, *limits, *start, *_no_bounds(len(start)))
         except struct.error:
             return False
         return True

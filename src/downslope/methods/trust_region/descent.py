@@ -14,6 +14,7 @@ from downslope.methods.termination import Ending
 from downslope.methods.trust_region.batch import LOG_ROWS, Batch, outcome_type
 from downslope.methods.trust_region.compiled import MAX_SIZE, Program, program_for
 from downslope.methods.trust_region.evaluators import (
+    BlockEvaluator,
     ExactEvaluator,
     SubsampledEvaluator,
     evaluator_for,
@@ -27,6 +28,7 @@ from downslope.problem.objective import Objective
 
 _MAX_NATIVE_WORK = 1 << 23  # Operations in one evaluation. More would repay threads.
 _WORK_PER_CALL = 1 << 26  # Some hundredths of a second, after which Python sees Ctrl-C.
+_MAX_WHITENED = 200  # Evaluations. They take Python a hundred times as long.
 _ENDINGS = tuple(Ending)
 
 
@@ -91,9 +93,13 @@ def minimise(
         iterations = min(_WORK_PER_CALL // program.work(objective.count), LOG_ROWS)
         outcome = _run(solver.batch, solver.run, objective, theta, options, monitor, iterations)
         solver.release()
-        if outcome.is_regular or program.is_exact or not _needs_whitening(outcome):
+        if outcome.is_regular or program.is_exact or not needs_whitening(outcome):
             return outcome
-        theta = outcome.theta
+        left = options.max_evaluations - int(outcome.record["evaluations"])
+        theta, options = (
+            outcome.theta,
+            options._replace(max_evaluations=min(left + 20, _MAX_WHITENED)),
+        )
     return minimise_with(evaluator_for(objective, options.exact), theta, options, monitor)
 
 
@@ -204,7 +210,10 @@ def minimise_many(
     low = np.broadcast_to(layout.low if low is None else low, starts.shape)
     high = np.broadcast_to(layout.high if high is None else high, starts.shape)
     spans = np.broadcast_to([0, objective.count], (count, 2)) if spans is None else spans
-    outcomes = np.zeros(count, outcome_type(size))
+    has_blocks = size > MAX_SIZE and isinstance(
+        evaluator_for(objective, options.exact), BlockEvaluator
+    )
+    outcomes = np.zeros(count, outcome_type(size, not has_blocks))
     longest = int((spans[:, 1] - spans[:, 0]).max(initial=1))
     program = program_of(objective, options, longest)
     solver = program and program.solver_for(objective, is_single=False)
@@ -267,7 +276,7 @@ def _traits(objective: Objective, is_exact: bool) -> Traits:
     return traits_of(objective.graph, is_exact, bool(objective.penalty.own_slopes))
 
 
-def _needs_whitening(outcome: Outcome) -> bool:
+def needs_whitening(outcome: Outcome) -> bool:
     if outcome.ending in (Ending.CALLBACK, Ending.PLATEAU, Ending.UNBOUNDED):
         return False
     is_finite = outcome.ending is not Ending.NOT_FINITE

@@ -5,15 +5,19 @@ from dataclasses import replace
 import numpy as np
 
 from downslope.data.rows import Rows
+from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.batch import has_no_effect
 from downslope.methods.trust_region.descent import Options, Outcome, minimise, minimise_many
+from downslope.methods.trust_region.evaluators import BlockEvaluator
 from downslope.methods.trust_region.whitening import Spectrum
 from downslope.problem.objective import Objective
 from downslope.problem.structure import structure_of
 from downslope.problem.untraced import trial_points
 
 _FAR_FROM_ZERO = 1e3  # A column's mean, in its standard deviations.
+_VALLEY_INFLATION = 1e6  # Of the variance. Along a less flat direction, steps make headway.
+_STRIDE = 4  # The factor between points of a profile.
 _PROFILE = Options(1e-4, 200, first_radius=1.0)
 
 
@@ -25,7 +29,9 @@ def undetermined(outcome: Outcome) -> np.ndarray:
     if structure_of(outcome.objective.graph).has_target:
         found |= has_no_effect(outcome.theta, record["sensitivity"], outcome.dispersion)
     used = movable & ~record["is_unused"]
-    if used.any():
+    if isinstance(outcome.evaluator, BlockEvaluator):
+        found |= outcome.evaluator.model.undetermined()
+    elif used.any():
         spectrum, resolution = _spectrum(outcome, used)
         found[used] |= spectrum.undetermined(max(resolution, 1e-10))
     return found & movable
@@ -56,30 +62,41 @@ def is_model_noise(outcome: Outcome) -> bool:
     return outcome.objective.calls_python and (is_near or is_slight)
 
 
-def diverging(outcome: Outcome, options: Options) -> np.ndarray | None:
-    """Return the entries that follow a valley to infinity, or None if there is no such valley.
+def follow_valley(outcome: Outcome, options: Options) -> tuple[np.ndarray, bool] | None:
+    """Profile the loss along its flattest direction, in which steps only crawl.
 
-    Along one, the profile of the loss keeps falling as an entry grows. Among parameters that are
-    merely redundant it is level, and around a minimum it rises both ways.
+    Return the lowest point found, and whether the profile falls all the way to infinity. Return
+    None if it does not fall: around a minimum it rises, and among redundant parameters it is level.
     """
     objective, theta, record = outcome.objective, outcome.theta, outcome.record
     layout = objective.parameters
     used = (layout.low < layout.high) & ~record["is_unused"]
-    if not used.any():
+    if not used.any() or record["inflation"] < _VALLEY_INFLATION:
         return None
     weakest = np.zeros(len(theta))
     weakest[used] = abs(_spectrum(outcome, used)[0].right[:, -1])
     is_open = np.isinf(np.where(theta > 0, layout.high, layout.low)) & (theta != 0)
-    margin = 100 * record["noise"]
     for entry in np.argsort(-weakest * is_open)[: min(3, is_open.sum())]:
-        if objective.visits[0] >= options.max_visits:
-            break
-        ahead = _profiled(objective, theta, entry, 2.0)
-        if ahead["total"] <= outcome.total + margin:
-            behind = _profiled(objective, theta, entry, 1 / 16)
-            if behind["ending"] == Ending.CONVERGED and behind["total"] > outcome.total + margin:
-                return abs(ahead["theta"]) > 1.2 * abs(theta)
+        behind = _profiled(objective, theta, entry, 1 / _STRIDE**2)
+        if not behind["total"] > outcome.total + _margin(record):
+            continue
+        here = record
+        while objective.visits[0] < options.max_visits:
+            ahead = _profiled(objective, here["theta"], entry, _STRIDE)
+            if not ahead["total"] < here["total"] - _margin(ahead):
+                break
+            here = ahead
+        else:
+            return None
+        if ahead["total"] <= here["total"] + _margin(ahead):
+            return ahead["theta"], True
+        if here is not record:
+            return here["theta"], False
     return None
+
+
+def _margin(record: np.void) -> float:
+    return 100 * record["noise"] + 1e-9 * record["dispersion"]
 
 
 def _profiled(objective: Objective, theta: np.ndarray, entry: int, factor: float) -> np.void:
@@ -93,6 +110,8 @@ def _profiled(objective: Objective, theta: np.ndarray, entry: int, factor: float
 def column_to_shift(outcome: Outcome) -> tuple[str, float] | None:
     """Return a column and its mean, if a linear model has directions that only its offset hides."""
     objective = outcome.objective
+    if len(outcome.theta) > MAX_PARAMETERS or not structure_of(objective.graph).is_linear:
+        return None
     sample = objective.sample(2048)
     for name in sample.model.shapes.keys() - sample.model.levels.keys():
         column = sample.rows.columns[name]

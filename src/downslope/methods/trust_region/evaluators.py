@@ -1,12 +1,19 @@
 """Evaluators that Python steers: each evaluation is one pass over the rows, wherever they live."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import override
 
 import numpy as np
 
 from downslope.graph.nodes import ZERO, Node
+from downslope.methods.trust_region.block_sums import (
+    BlockLayout,
+    BlockSums,
+    block_layout,
+    block_sums,
+)
+from downslope.methods.trust_region.blocks import BlockMatrix, BlockModel
 from downslope.methods.trust_region.quadratic import PRECISE_EIGENVALUE, QuadraticModel
 from downslope.methods.trust_region.sums import BASIS, UNITS, Sums, exact_sums, gauss_newton_sums
 from downslope.methods.trust_region.whitening import (
@@ -28,9 +35,9 @@ class ExactEvaluator:
 
     is_exact = True
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: Objective, model: QuadraticModel | None = None) -> None:
         self.objective = objective
-        self.model = QuadraticModel(objective.parameters.size)
+        self.model = model or QuadraticModel(objective.parameters.size)
         self.theta, self.total = self.model.theta, math.inf  # The last that was evaluated.
         self.sums: Sums[np.ndarray]
         self.fixed = np.zeros(0, int)
@@ -75,11 +82,17 @@ class ExactEvaluator:
     def nodes(self) -> Sums[Node]:
         return exact_sums(self.objective.graph)
 
+    def values_of(
+        self, nodes: Sequence[Node], theta: np.ndarray, **inputs: np.ndarray
+    ) -> list[np.ndarray]:
+        """Make one pass for some sums, of which the unused ones are ZERO."""
+        results = iter(self.objective.sums([x for x in nodes if x is not ZERO])(theta, **inputs))
+        return [x.value if x is ZERO else next(results) for x in nodes]
+
     def data_sums(self, theta: np.ndarray, **inputs: np.ndarray) -> Sums[np.ndarray]:
         with self.objective.engine.preparing():
             nodes = self.nodes()
-        results = iter(self.objective.sums([x for x in nodes if x is not ZERO])(theta, **inputs))
-        sums = Sums(*(x.value if x is ZERO else next(results) for x in nodes))
+        sums = Sums(*self.values_of(nodes, theta, **inputs))
         np.copyto(sums.hessian, sums.hessian.T, where=np.tri(len(theta), k=-1, dtype=bool))
         return sums
 
@@ -99,8 +112,10 @@ class GaussNewtonEvaluator(ExactEvaluator):
 
     is_exact = False
 
-    def __init__(self, objective: Objective, whiten: bool = True) -> None:
-        super().__init__(objective)
+    def __init__(
+        self, objective: Objective, whiten: bool = True, model: QuadraticModel | None = None
+    ) -> None:
+        super().__init__(objective, model)
         size, outputs = objective.parameters.size, objective.graph.prediction.size
         self.basis: Basis | None = None
         self.can_whiten = whiten and outputs * size**2 <= _MAX_WHITENED_WORK
@@ -197,6 +212,48 @@ class SubsampledEvaluator(GaussNewtonEvaluator):
         return self.total if math.isfinite(loss + gradient.sum()) else math.inf
 
 
+class BlockEvaluator(GaussNewtonEvaluator):
+    """The Gauss-Newton matrix in blocks. The penalty must be one of norms, and so diagonal."""
+
+    model: BlockModel
+
+    def __init__(self, objective: Objective, layout: BlockLayout) -> None:
+        super().__init__(
+            objective, whiten=False, model=BlockModel(objective.parameters.size, layout)
+        )
+        self.parts: BlockMatrix
+
+    def block_sums(self, theta: np.ndarray, of_scores: bool = False) -> BlockSums[np.ndarray]:
+        with self.objective.engine.preparing():
+            nodes = block_sums(self.objective.graph, of_scores)
+        return BlockSums(*self.values_of(nodes, theta))
+
+    @override
+    def penalised_sums(self, theta: np.ndarray) -> Sums[np.ndarray]:
+        objective, model, sums = self.objective, self.model, self.block_sums(theta)
+        self.parts = parts = BlockMatrix.of(sums)
+        if objective.penalty.given:
+            sums.gradient[:] += objective.count * objective.penalty.smooth_gradient(theta)
+            shared, local = model.split(objective.count * objective.penalty.l2)
+            np.einsum("ii->i", parts.shared)[:] += shared
+            np.einsum("gii->gi", parts.blocks)[:] += local
+        sums.gradient[self.fixed] = 0
+        checksum = np.array([each.sum() for each in parts])  # It stands in for the Hessian.
+        return Sums(sums.totals, sums.gradient, checksum, sums.by_entry, ZERO.value)
+
+    @override
+    def fill_model(self) -> None:
+        model = self.model
+        model.theta[:], model.total, model.count = self.theta, self.total, self.objective.count
+        model.gradient[:] = self.sums.gradient
+        model.set_hessian(self.parts)
+
+    @override
+    def root(self) -> tuple[np.ndarray, float]:
+        """This is dense, so it is only for few parameters."""
+        return square_root(self.model.dense_hessian(), self.model.sensitivity), PLAIN_RESOLUTION
+
+
 def is_extreme(theta: np.ndarray) -> np.ndarray:
     return (abs(theta) > _EXTREME) | ((abs(theta) < 1 / _EXTREME) & (theta != 0))
 
@@ -205,4 +262,6 @@ def evaluator_for(objective: Objective, exact: bool = False, whiten: bool = True
     """Gauss-Newton needs a prediction and a target, so a model that is its own loss is `exact`."""
     if exact or objective.graph.loss.target == "none":
         return ExactEvaluator(objective)
+    if not objective.penalty.own_slopes and (layout := block_layout(objective.graph)):
+        return BlockEvaluator(objective, layout)
     return GaussNewtonEvaluator(objective, whiten)

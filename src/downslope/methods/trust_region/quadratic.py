@@ -19,10 +19,11 @@ class QuadraticModel:
     calls `normalise` and `measure`.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, is_dense: bool = True) -> None:
+        shape = (size if is_dense else 0, size)  # A subclass may keep H in another form.
         self.theta, self.gradient = np.zeros((2, size))
         self.total, self.count = 0.0, 0
-        self.hessian = np.zeros((size, size))
+        self.hessian = np.zeros(shape)
         self.sensitivity = np.zeros(size)  # The root of H's diagonal.
         self.scale = np.ones(size)  # The same, with ones for zeros.
         self.is_unused = np.zeros(size, bool)  # No row depends on these entries.
@@ -31,7 +32,7 @@ class QuadraticModel:
         self.magnitude = 0.0  # What rounding is relative to: the predictions' terms, squared.
         self.noise = 0.0  # How far rounding can move `total`.
         # The last factorisation.
-        self.matrix, self.inverse_root = np.zeros((2, size, size))
+        self.matrix, self.inverse_root = np.zeros((2, *shape))
         self.shift = 0.0
         self.inflation = 0.0  # The trace of the inverse: about 1 / the least eigenvalue.
 

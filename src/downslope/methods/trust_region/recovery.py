@@ -6,13 +6,21 @@ from functools import partial
 import numpy as np
 
 from downslope.graph.nodes import ZERO
+from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.monitor import Monitor
 from downslope.methods.plan import Attempt, Plan
 from downslope.methods.starts.multistart import search
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region import diagnosis
 from downslope.methods.trust_region.continuation import Continuation
-from downslope.methods.trust_region.descent import Options, Outcome, minimise
+from downslope.methods.trust_region.descent import (
+    Options,
+    Outcome,
+    minimise,
+    minimise_with,
+    needs_whitening,
+)
+from downslope.methods.trust_region.evaluators import BlockEvaluator, GaussNewtonEvaluator
 from downslope.methods.trust_region.noise import descend_through_noise, differenced_call
 from downslope.methods.trust_region.relaxations import (
     Barrier,
@@ -30,7 +38,7 @@ NEXT_ATTEMPTS: dict[Ending, tuple[Attempt, ...]] = {
     # The gradient also vanishes at saddles, on plateaus, and far out in the wrong valley.
     Ending.SADDLE: (Attempt.RESTART,),
     Ending.UNBOUNDED: (Attempt.RESTART,),
-    Ending.CONVERGED: (Attempt.RESTART,),  # Only of the entries that are undetermined.
+    Ending.CONVERGED: (Attempt.FOLLOW_VALLEY, Attempt.RESTART),  # If some entries are undetermined.
 }
 _MAX_RESTARTS = 3
 _SIZING = Options(1.0, 20)  # Without a penalty, to see how large the parameters might be.
@@ -92,13 +100,16 @@ class Attempts:
                 outcome = other
                 if attempt in (Attempt.RESTART, Attempt.FINITE_START):
                     self.restarts += 1
-                    tried = {Attempt.ALL_ROWS} if self.restarts < _MAX_RESTARTS else set(Attempt)
+                    tried = {Attempt.ALL_ROWS}
+                    tried |= {attempt} if self.restarts == _MAX_RESTARTS else set()
         return outcome
 
     def _attempt(self, attempt: Attempt, last: Outcome) -> Outcome | None:
         objective, monitor, theta = self.objective, self.monitor, last.theta
         exact = self.options._replace(exact=True, max_evaluations=200)
         match attempt:
+            case Attempt.FOLLOW_VALLEY:
+                return self._follow_valley(last)
             case Attempt.BARRIER:
                 stages = Continuation(objective, monitor, [Barrier()])
                 return stages.over_widths(objective, theta, exact)
@@ -118,8 +129,30 @@ class Attempts:
         found = search(objective, theta, unknown, rng, self.options.max_visits)
         return None if found is None else self.descend(found.theta)
 
+    def _follow_valley(self, last: Outcome) -> Outcome | None:
+        found = diagnosis.follow_valley(last, self.options)
+        if found is None:
+            return None
+        theta, is_endless = found
+        if not is_endless:
+            return self.descend(theta, by_samples=False)
+        last.ending, last.record["is_diverging"] = (
+            Ending.UNBOUNDED,
+            abs(theta) > 2 * abs(last.theta),
+        )
+        return None
+
     def _judged(self, outcome: Outcome) -> Outcome:
-        """Name the endings that no further attempt would mend."""
+        """Whiten blocks that lost digits, if they are few. Name the endings that nothing mends."""
+        objective, theta = outcome.objective, outcome.theta
+        if (
+            isinstance(outcome.evaluator, BlockEvaluator)
+            and len(theta) <= MAX_PARAMETERS
+            and needs_whitening(outcome)
+        ):
+            outcome = minimise_with(
+                GaussNewtonEvaluator(objective), theta, self.options, self.monitor
+            )
         if outcome.ending in (Ending.STALLED, Ending.STEP_LIMIT):
             if self.plan.patience and self.monitor.steps and self.monitor.steps_left:
                 outcome.ending = Ending.PLATEAU
@@ -138,6 +171,7 @@ def _is_better(new: Outcome, old: Outcome) -> bool:
     is_minimum, was_minimum = (x.ending is Ending.CONVERGED for x in (new, old))
     if is_minimum != was_minimum and not new.objective.graph.loss.is_convex:
         return is_minimum
-    if not was_minimum and new.ending in (Ending.CONVERGED, Ending.UNBOUNDED):
+    verdicts = (Ending.CONVERGED, Ending.UNBOUNDED)
+    if old.ending not in verdicts and new.ending in verdicts:
         return new.total <= old.total + 0.01 * new.dispersion
     return new.total < old.total - 1e-6 * old.dispersion - 100 * old.record["noise"]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from downslope.methods.finish import finish
-from downslope.methods.information import information_at
+from downslope.methods.information import MAX_PARAMETERS, information_at
 from downslope.methods.monitor import Monitor
 from downslope.methods.plan import Plan
 from downslope.methods.solution import Solution
@@ -16,7 +16,6 @@ from downslope.methods.trust_region.descent import Outcome
 from downslope.methods.trust_region.iteration import MANY_ROWS
 from downslope.methods.trust_region.recovery import Attempts
 from downslope.problem.objective import Objective
-from downslope.problem.structure import structure_of
 
 NAME = "Auto: trust-region Gauss-Newton steps"
 _RESTARTED = (
@@ -43,7 +42,11 @@ def solve(objective: Objective, monitor: Monitor, plan: Plan) -> Solution:
 def conclude(objective: Objective, monitor: Monitor, outcome: Outcome, **details: Any) -> Solution:
     """Return the solution that an outcome gives, with its errors. `details` are for `finish`."""
     theta, loss = _last_point(objective, monitor, outcome)
-    if outcome.ending in (Ending.CONVERGED, Ending.NOISE) and monitor.run.errors:
+    if (
+        outcome.ending in (Ending.CONVERGED, Ending.NOISE)
+        and monitor.run.errors
+        and len(theta) <= MAX_PARAMETERS
+    ):
         details["no_errors"] = why_not = _why_no_errors(objective, outcome)
         if not why_not:
             sandwich = monitor.run.sandwich
@@ -56,23 +59,20 @@ def _diagnose(attempts: Attempts, outcome: Outcome) -> dict:
     objective, plan, ending = attempts.objective, attempts.plan, outcome.ending
     if ending is Ending.NOT_FINITE:
         raise objective.not_finite_error(attempts.start)
-    growing = outcome.record["is_diverging"] if ending is Ending.UNBOUNDED else None
+    if ending is Ending.UNBOUNDED:
+        names = np.array(objective.parameters.entry_names())
+        return {"names": names[outcome.record["is_diverging"]].tolist()}
     is_stuck = ending in (Ending.CONVERGED, Ending.STALLED, Ending.STEP_LIMIT)
-    if is_stuck and attempts.monitor.steps_left and not outcome.is_regular:
-        # The minimum of a smoothed loss may well be a level stretch.
-        if ending is Ending.CONVERGED and not plan.smooth_loss and diagnosis.has_no_slope(outcome):
-            outcome.ending = Ending.NO_EFFECT
-        elif not structure_of(objective.graph).is_linear:
-            if objective.graph.loss.is_convex and not objective.penalty.given:
-                growing = diagnosis.diverging(outcome, attempts.options)
-        elif shift := diagnosis.column_to_shift(outcome):
-            outcome.ending = Ending.ILL_CONDITIONED
-            source = objective.model.definition.sources[shift[0]]
-            return {"column": source.column, "offset": f"{shift[1]:.10g}"}
-    if growing is None:
+    if not (is_stuck and attempts.monitor.steps_left) or outcome.is_regular:
         return {}
-    outcome.ending = Ending.UNBOUNDED
-    return {"names": np.array(objective.parameters.entry_names())[growing].tolist()}
+    # The minimum of a smoothed loss may well be a level stretch.
+    if ending is Ending.CONVERGED and not plan.smooth_loss and diagnosis.has_no_slope(outcome):
+        outcome.ending = Ending.NO_EFFECT
+    elif shift := diagnosis.column_to_shift(outcome):
+        outcome.ending = Ending.ILL_CONDITIONED
+        source = objective.model.definition.sources[shift[0]]
+        return {"column": source.column, "offset": f"{shift[1]:.10g}"}
+    return {}
 
 
 def _last_point(

@@ -13,12 +13,21 @@ from downslope.graph.tracer import Traced, lift
 from downslope.problem.objective import RowGraph
 
 
+class Lookup(NamedTuple):
+    """The position `index + offset` in an array, where the index is below `count`."""
+
+    index: Node
+    offset: int
+    count: int
+
+
 class Piece(NamedTuple):
     """`values` are derivatives in theta's entries from `start` on, or `picked` places later."""
 
     start: int
     values: Traced
     picked: Node | None = None
+    lookup: Lookup | None = None  # What `picked` is, if it is that simple.
 
     def place(self, axis: int) -> Coordinate:
         return Coordinate(self.start, tuple((x, 1) for x in (self.picked, axis) if x is not None))
@@ -30,7 +39,7 @@ def jacobian_pieces(graph: RowGraph) -> list[Piece]:
     prediction, pieces, start = narrow_extrema(build.reshape(graph.prediction, ())), [], 0
     for derivative in gradient(prediction, graph.variables):
         if picks := _picks(derivative):
-            pieces += [Piece(start, value[None], at) for value, at in picks]
+            pieces += [piece._replace(start=start) for piece in picks]
         elif pieces and pieces[-1].picked is None:  # Each pair of pieces costs a loop.
             last = pieces.pop()
             pieces.append(
@@ -49,8 +58,8 @@ def row_width(graph: RowGraph) -> int:
     return sum(piece.values.node.size for piece in jacobian_pieces(graph))
 
 
-def _picks(derivative: Node) -> list[tuple[Traced, Node]]:
-    """Return the value and position of each entry that is not zero, if the data picks a few.
+def _picks(derivative: Node) -> list[Piece]:
+    """Return a piece for each entry that is not zero, if the data picks a few.
 
     It may be a slice of what was picked from, as where a category has a reference level.
     """
@@ -66,5 +75,8 @@ def _picks(derivative: Node) -> list[tuple[Traced, Node]]:
         position: Any = at.offset - first + sum(by * Traced(index) for index, by in at.terms)
         is_inside = (position >= 0) & (position < derivative.size)
         clamped = build.apply("clamp", position.node, constant(derivative.size))
-        picks.append((lift(np.where(is_inside, Traced(value), 0)), clamped))
+        (index, stride), *others = at.terms
+        is_simple = stride == 1 and not others
+        lookup = Lookup(index, at.offset - first, whole.size - at.offset) if is_simple else None
+        picks.append(Piece(0, lift(np.where(is_inside, Traced(value), 0))[None], clamped, lookup))
     return picks

@@ -15,7 +15,7 @@ from downslope.graph.gradient import gradient, jacobian
 from downslope.graph.nodes import ROW_COUNT, ZERO, Node, constant, variable
 from downslope.graph.rewrite import narrow_extrema
 from downslope.graph.tracer import Traced, lift
-from downslope.methods.trust_region.sparsity import jacobian_pieces, row_width
+from downslope.methods.trust_region.sparsity import Piece, jacobian_pieces, row_width
 from downslope.problem.objective import RowGraph
 from downslope.problem.structure import structure_of
 from downslope.problem.work import outline
@@ -64,7 +64,7 @@ def _gram(left: Traced, right: Traced) -> Node:
     return build.total((left.T[:, None] * right.T).sum(2).node, upper=True)
 
 
-def _loss_derivatives(graph: RowGraph, for_steps: bool) -> tuple[Traced, Traced]:
+def loss_derivatives(graph: RowGraph, for_steps: bool) -> tuple[Traced, Traced]:
     """Return `first`, of shape (outputs,), and `second`, of shape (outputs, outputs)."""
     prediction, outputs = graph.prediction, graph.prediction.size
     (first,) = gradient(graph.unweighted, [prediction])
@@ -93,8 +93,7 @@ def _pulled_back(graph: RowGraph, seed: Traced, summed: bool) -> Traced:
 
 def _by_products(graph: RowGraph, rows: Traced, first: Traced, second: Traced) -> tuple[Node, Node]:
     """Return the gradient and Hessian, from each row's Jacobian."""
-    if graph.weight.per_row:
-        rows = lift(np.where(Traced(graph.weight) != 0, rows, 0))
+    rows = without_unweighted_rows(graph, rows)
     if len(first) == 1 and not second.node.per_row:
         hessian = (Traced(_gram(rows, rows)) * second).node
     else:
@@ -105,8 +104,7 @@ def _by_products(graph: RowGraph, rows: Traced, first: Traced, second: Traced) -
 def _by_numbers(graph: RowGraph, first: Traced, second: Traced) -> tuple[Node, Node]:
     """The same as separate scalars, so that they stay in registers in the model's own loop."""
     rows: list[Any] = [Traced(each)[0, 0] for each in structure_of(graph).jacobians]
-    if graph.weight.per_row:
-        rows = [np.where(Traced(graph.weight) != 0, each, 0) for each in rows]
+    rows = [without_unweighted_rows(graph, each) for each in rows]
     inside, outside = (second[0, 0], 1) if second.node.per_row else (1, second[0, 0])
     products = [
         (Traced(build.total((inside * a * b).node)) * outside).node if i <= j else ZERO
@@ -122,28 +120,51 @@ def _by_sweeps(graph: RowGraph, first: Traced, second: Traced) -> tuple[Node, No
     return _pulled_back(graph, first[None], True)[0].node, hessian.node
 
 
-def _by_pieces(graph: RowGraph, first: Traced, second: Traced) -> tuple[Node, Node, Node]:
-    """The same from the nonzero entries alone, and how many rows depend on each entry."""
-    size, pieces = _size(graph), jacobian_pieces(graph)
-    if graph.weight.per_row:
-        weight = Traced(graph.weight)
-        pieces = [x._replace(values=lift(np.where(weight != 0, x.values, 0))) for x in pieces]
+def without_unweighted_rows(graph: RowGraph, derivatives: Traced) -> Traced:
+    """Return derivatives that are zero in rows of weight zero, where they need not be finite."""
+    if not graph.weight.per_row:
+        return derivatives
+    return lift(np.where(Traced(graph.weight) != 0, derivatives, 0))
+
+
+def _pieces(graph: RowGraph) -> list[Piece]:
+    pieces = jacobian_pieces(graph)
+    return [x._replace(values=without_unweighted_rows(graph, x.values)) for x in pieces]
+
+
+def scattered_gradient(graph: RowGraph, first: Traced) -> tuple[Node, Node]:
+    """Return the gradient, and how many rows depend on each entry, from the nonzero derivatives."""
+    pieces, shape = _pieces(graph), (_size(graph),)
+    summed = [((first[0] * x.values).node, (x.place(0),)) for x in pieces]
+    counted = [((x.values != 0).node, (x.place(0),)) for x in pieces]
+    counts = ZERO if graph.loss.is_quadratic else build.scatter(counted, shape, True)
+    return build.scatter(summed, shape, True), counts
+
+
+def _scattered_hessian(graph: RowGraph, second: Traced) -> Node:
     products = [
         (((second[0, 0] * a.values)[:, None] * b.values).node, (a.place(0), b.place(1)))
-        for a, b in itertools.product(pieces, repeat=2)
+        for a, b in itertools.product(_pieces(graph), repeat=2)
         if a.start <= b.start
     ]
-    summed, counts = (
-        build.scatter([(of(x.values).node, (x.place(0),)) for x in pieces], (size,), True)
-        for of in (lambda values: first[0] * values, lambda values: values != 0)
-    )
-    return summed, build.scatter(products, (size, size), True), counts
+    return build.scatter(products, (_size(graph),) * 2, True)
+
+
+def _diagonal(second: Traced) -> Traced:
+    return lift(np.where(np.eye(len(second), dtype=bool), second, 0)).sum(1)
+
+
+def totals_of(graph: RowGraph, first: Traced, second: Traced) -> Node:
+    """Return `Sums.totals` for the Gauss-Newton matrix."""
+    sizes = _diagonal(second) * Traced(graph.prediction).ravel() ** 2
+    totals = (Traced(graph.unweighted), (first**2).sum(), _diagonal(second).sum(), sizes.sum())
+    return build.flattened([_total(graph, each) for each in totals])
 
 
 @graph_cache
 def gauss_newton_sums(graph: RowGraph, whitened: bool) -> Sums[Node]:
     """Return the sums of l′·J and l″·JᵀJ, by whichever graph costs least for this model."""
-    first, second = _loss_derivatives(graph, for_steps=True)
+    first, second = loss_derivatives(graph, for_steps=True)
     weighted = [Traced(graph.weighted(each.node)) for each in (first, second)]
     rows, size = Traced(build.concatenate(structure_of(graph).jacobians, 1)), _size(graph)
     counts, units = None, Traced(variable(UNITS, (size,)))
@@ -156,7 +177,8 @@ def gauss_newton_sums(graph: RowGraph, whitened: bool) -> Sums[Node]:
     ):
         summed, hessian = _by_numbers(graph, *weighted)
     elif size > _MIN_WORTH_PICKING and row_width(graph) < size:
-        summed, hessian, counts = _by_pieces(graph, *weighted)
+        summed, counts = scattered_gradient(graph, weighted[0])
+        hessian = _scattered_hessian(graph, weighted[1])
     else:
         summed, hessian = _by_products(graph, rows, *weighted)
         swept = _by_sweeps(graph, *weighted) if size > _MIN_WORTH_SWEEPING else None
@@ -168,15 +190,12 @@ def gauss_newton_sums(graph: RowGraph, whitened: bool) -> Sums[Node]:
         ):
             summed, hessian = swept
             rows = _pulled_back(graph, lift(np.ones_like(first))[None], False)
-    second_diagonal = np.where(np.eye(len(first), dtype=bool), second, 0).sum(1)
-    sizes = second_diagonal * Traced(graph.prediction).ravel() ** 2
-    totals = (Traced(graph.unweighted), (first**2).sum(), second_diagonal.sum(), sizes.sum())
     return Sums(
-        build.flattened([_total(graph, each) for each in totals]),
+        totals_of(graph, first, second),
         summed,
         hessian,
         ZERO if graph.loss.is_quadratic else counts or build.total((rows != 0).sum(0).node),
-        _total(graph, second_diagonal @ (rows * units) ** 2) if whitened else ZERO,
+        _total(graph, _diagonal(second) @ (rows * units) ** 2) if whitened else ZERO,
     )
 
 
@@ -210,7 +229,7 @@ def sandwich_sums(graph: RowGraph) -> tuple[Node, Node]:
     if graph.loss.target == "none":
         score = (Traced(_row_gradient(graph)) @ basis)[None]
         return (basis.T @ Traced(_exact_hessian(graph)) @ basis).node, _gram(score, score)
-    first, second = _loss_derivatives(graph, for_steps=False)
+    first, second = loss_derivatives(graph, for_steps=False)
     rows = Traced(build.concatenate(structure_of(graph).jacobians, 1)) @ basis
     score = Traced(graph.weighted((first @ rows).node))[None]
     return _gram(Traced(graph.weighted((second @ rows).node)), rows), _gram(score, score)

@@ -49,7 +49,7 @@ class _Compiled:
         saved = object_code(text, effort), words, effort is Effort.FULL
         self._load(*saved)
         with suppress(OSError):  # The checksum tells a file that was written only in part.
-            self.path.parent.mkdir(exist_ok=True)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.write_bytes(zlib.compress(marshal.dumps((self.version, *saved)), 1))
 
     def _load(self, code: bytes, words: list[Word], is_optimised: bool) -> None:

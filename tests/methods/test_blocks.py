@@ -1,0 +1,65 @@
+"""Shared and per-group parameters together, for any number of groups."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.sparse
+from numpy.testing import assert_allclose
+
+import downslope as ds
+
+START = {"a": 1.5, "k": 1, "c": 0}
+
+
+def decays(groups, rows=8):
+    rng = np.random.default_rng(groups)
+    g, t = np.repeat(np.arange(groups), rows), rng.uniform(0, 5, groups * rows)
+    y = rng.uniform(1, 3, groups)[g] * np.exp(-0.8 * t) + rng.normal(size=groups)[g]
+    return {"g": g, "t": t, "y": y + rng.normal(0, 0.05, len(t)) * (1 + t / 3)}
+
+
+def jacobian_and_residuals(data, a, k, c):
+    g, t = data["g"], data["t"]
+    falling, one_hot = np.exp(-k * t), scipy.sparse.eye_array(len(a), format="csr")[g]
+    parts = one_hot * falling[:, None], (-a[g] * t * falling)[:, None], one_hot
+    return scipy.sparse.hstack(parts, format="csr"), a[g] * falling + c[g] - data["y"]
+
+
+@pytest.mark.parametrize("groups", [100, 400])
+@pytest.mark.parametrize("least", [None, 1.5])
+def test_the_optimum_meets_its_conditions(groups, least):
+    data = decays(groups)
+    fit = ds.fit("y ~ a[g]*exp(-k*t) + c[g]", data, init=START, bounds={"a": (least, None)})
+    jacobian, residuals = jacobian_and_residuals(data, **fit.params)
+    gradient = jacobian.T @ residuals
+    is_held = np.append(fit.params["a"] == least, np.zeros(groups + 1, bool))
+    assert fit.status == "converged"
+    assert is_held.any() == bool(least)
+    assert (gradient[is_held] > 0).all()
+    assert_allclose(gradient[~is_held], 0, atol=1e-6)
+
+
+def test_memory_is_linear_in_the_groups():
+    data = decays(10_000)
+    tracemalloc.start()
+    fit = ds.fit("y ~ a[g]*exp(-k*t) + c[g]", data, init=START)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert fit.params["k"] == pytest.approx(0.8, rel=0.01)
+    assert peak < 60e6
+
+
+@pytest.mark.parametrize("alpha", [0, 1e-3])
+def test_fixed_effects_beside_another_category(alpha):
+    rng = np.random.default_rng(0)
+    firm, month, x = np.arange(4000) % 800, rng.integers(12, size=4000), rng.normal(size=4000)
+    data = {"firm": firm, "month": month, "x": x, "y": x + firm % 7 + month + rng.normal(size=4000)}
+    penalty = ds.L2(alpha) if alpha else None
+    fit = ds.fit("y ~ linear(x, cat(firm), cat(month))", data, penalty=penalty)
+    design = np.c_[np.ones(4000), x, np.eye(800)[firm][:, 1:], np.eye(12)[month][:, 1:]]
+    ridge = np.diag([0] + [alpha * 2000] * 811)
+    exact = np.linalg.solve(design.T @ design + ridge, design.T @ data["y"])
+    assert_allclose(list(fit.params.values()), exact, atol=1e-8)
+    assert fit.passes < 4
