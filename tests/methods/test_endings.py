@@ -88,6 +88,7 @@ def test_a_parabola_over_an_hour_of_unix_time(rows):
     fit = ds.fit("y ~ a*t^2 + b*t + c", data)
     assert fit.loss == pytest.approx(least, rel=3e-3)
     assert np.isfinite(errors(fit)).all()
+    assert fit.passes < 40
 
 
 @pytest.mark.parametrize("seconds", [5, 120])

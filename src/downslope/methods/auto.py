@@ -8,6 +8,7 @@ from downslope.methods.monitor import Monitor
 from downslope.methods.plan import Plan, Profile, Solver, plan_for
 from downslope.methods.smoothing import smoothed
 from downslope.methods.solution import Run, Solution
+from downslope.methods.termination import Ending
 from downslope.methods.trust_region.block_sums import block_layout
 from downslope.methods.trust_region.relaxations import penalty_corners
 from downslope.methods.trust_region.solve import solve as solve_by_trust_region
@@ -76,7 +77,7 @@ class Auto:
                     solution = solve_by_schedule_free_adam(objective, monitor, self.tolerance)
                 case Solver.K_MEANS:
                     solution = solve_k_means(objective, monitor, self.tolerance)
-            if solution.status != "failed" or not monitor.steps_left:
+            if monitor.ending not in (Ending.STALLED, Ending.STEP_LIMIT) or not monitor.steps_left:
                 break
         return solution
 

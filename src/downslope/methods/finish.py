@@ -41,7 +41,7 @@ def finish(
 ) -> Solution:
     """Return the solution at `theta`, where the objective on all rows is `loss`.
 
-    The monitor is left as it was, so another solver can go on with it.
+    Another solver can go on with the same monitor.
 
     Args:
         information: The sums for standard errors, if the solver has them. Otherwise a fit that
@@ -53,7 +53,7 @@ def finish(
         names: The parameters that diverge, for `UNBOUNDED`.
         details: The other fields of the ending's message.
     """
-    objective, run = monitor.objective, monitor.run
+    objective, run, monitor.ending = monitor.objective, monitor.run, ending
     classes = 0 if first_order else centred_classes(objective)
     if classes:
         theta = centre_classes(theta, classes)

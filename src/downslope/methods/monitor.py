@@ -27,6 +27,7 @@ class Monitor:
         method_name: What the report says ran. A solver that takes over sets it.
         max_steps: The budget, or None for no limit.
         patience: If not zero, so many steps on all rows with little gain are a plateau.
+        ending: That of the last solver to finish.
         is_watched: Whether a callback wants to see every step as it is taken.
         is_reported: Whether there is a callback or a display of progress.
     """
@@ -41,7 +42,7 @@ class Monitor:
     ) -> None:
         self.objective, self.run, self.method_name = objective, run, method_name
         self.max_steps, self.patience = max_steps, patience
-        self.steps = 0
+        self.steps, self.ending = 0, Ending.RUNNING
         self.is_watched = run.on_epoch is not None
         self.is_reported = self.is_watched or run.on_progress is not None
         self._recorder = HistoryRecorder(objective.parameters.size)

@@ -149,6 +149,8 @@ class Batch:
 
     def _is_spent(self, number: int) -> bool:
         job, solver = self.jobs[number], self.solver
+        if solver.singular_steps >= solver.evaluator.max_singular_steps:
+            return True
         return solver.steps >= job["max_steps"] or solver.evaluations >= job["max_evaluations"]
 
     def _log_step(self) -> None:

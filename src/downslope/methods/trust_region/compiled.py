@@ -1,5 +1,6 @@
 """Runs a batch of descents in machine code: the compiled iteration calls the compiled sums."""
 
+import sys
 import time
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -43,6 +44,7 @@ class CompiledEvaluator:
     ) -> None:
         size = sum(node.size for node in variables)
         self.model, self.is_exact = QuadraticModel(size), is_exact
+        self.max_singular_steps = sys.maxsize if is_exact else 8
         self.arguments, self.arena = kernel.pointers
         words = kernel.arena[: len(kernel.arena) // 8 * 8]
         self.memory, self.whole_numbers = words.view(float), words.view(int)

@@ -95,10 +95,11 @@ def minimise(
         solver.release()
         if outcome.is_regular or program.is_exact or not needs_whitening(outcome):
             return outcome
-        left = options.max_evaluations - int(outcome.record["evaluations"])
+        left = options.max_evaluations - int(outcome.record["evaluations"]) + 20
+        left = left if is_extreme(outcome.theta).any() else min(left, _MAX_WHITENED)
         theta, options = (
             outcome.theta,
-            options._replace(max_evaluations=min(left + 20, _MAX_WHITENED)),
+            options._replace(max_evaluations=left),
         )
     return minimise_with(evaluator_for(objective, options.exact), theta, options, monitor)
 

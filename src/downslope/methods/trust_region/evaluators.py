@@ -1,6 +1,7 @@
 """Evaluators that Python steers: each evaluation is one pass over the rows, wherever they live."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import override
 
@@ -33,7 +34,7 @@ _EXTREME = 1e100  # Of a parameter. The squares of its derivatives would soon le
 class ExactEvaluator:
     """Newton's method proper, with second derivatives of the model."""
 
-    is_exact = True
+    is_exact, max_singular_steps = True, sys.maxsize
 
     def __init__(self, objective: Objective, model: QuadraticModel | None = None) -> None:
         self.objective = objective

@@ -29,6 +29,7 @@ class Evaluator(Protocol):
 
     model: QuadraticModel
     is_exact: bool  # Whether the model's Hessian has the second derivatives of the predictions.
+    max_singular_steps: int  # After so many, an evaluator that can whiten should take over.
 
     def select(self, job: int, is_fixed: np.ndarray) -> int:
         """Turn to the rows of one job in a batch, and return their number.
@@ -82,11 +83,13 @@ class TrustRegion:
         # standard errors.
         self.decrement, self.previous_decrement = 0.0, 0.0
         self.collapses = 0  # Steps in a row over which the curvature fell away.
+        self.singular_steps = 0  # Steps in a row that gained little, on a singular Hessian.
         self.is_penalised, self.is_diverging = np.zeros((2, size), bool)
 
     def start(self, theta: np.ndarray, first_radius: float) -> Ending:
         """`first_radius` is relative to the start's own length."""
         self.steps, self.evaluations, self.collapses, self.radius_was_cut = 0, 1, 0, False
+        self.singular_steps = 0
         if not self.evaluator.evaluate(theta) < np.inf:
             return Ending.NOT_FINITE
         self.subproblem.metric[:] = 0
@@ -156,6 +159,9 @@ class TrustRegion:
         after = self.step @ self.evaluator.model.times(self.step)
         self.collapses = self.collapses + 1 if abs(after) < _COLLAPSE * abs(before) else 0
         self.steps += 1
+        is_singular = 0 < self.evaluator.model.shift < SADDLE_SHIFT
+        is_crawling = is_singular and self.decrement > 0.9 * self.previous_decrement
+        self.singular_steps = self.singular_steps + 1 if is_crawling else 0
         return self._test()
 
     def _test(self) -> Ending:
