@@ -132,3 +132,12 @@ def test_a_minimum_in_a_corner_of_the_model_passes_the_gradient_test(seed):
     exact = np.polyfit(np.maximum(x - 7, 0), y, 1)
     assert fit.status == "converged"
     assert_allclose(values(fit), [exact[1], exact[0], 7], atol=1e-4)
+
+
+@pytest.mark.parametrize("formula", ["a*b*t", "(a + b)*t", "(a + b^2)*t", "a*exp(b + t/9)"])
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_redundant_parameters_do_not_diverge(formula, noise):
+    y = (-3 * np.exp(X / 9) if "exp" in formula else -3 * X) + noise * np.cos(9 * X)
+    fit = ds.fit(f"y ~ {formula}", {"t": X, "y": y}, init={"a": -4, "b": 1.2})
+    assert fit.status == "converged"
+    assert np.isinf(errors(fit)).all()

@@ -180,7 +180,7 @@ class Batch:
         model = solver.evaluator.model
         if self.ending == Ending.NOT_FINITE:
             outcome["theta"][:], outcome["total"] = self.jobs[number]["start"], np.inf
-            outcome["dispersion"], outcome["noise"] = 0.0, 0.0
+            outcome["dispersion"], outcome["noise"], outcome["magnitude"] = 0.0, 0.0, 0.0
             return
         outcome["magnitude"], outcome["inflation"] = model.magnitude, model.inflation
         outcome["decrement"], outcome["reduction"] = solver.decrement, solver.newton_reduction

@@ -10,6 +10,7 @@ from downslope.methods.termination import Ending
 from downslope.methods.trust_region.batch import has_no_effect
 from downslope.methods.trust_region.descent import Options, Outcome, minimise, minimise_many
 from downslope.methods.trust_region.evaluators import BlockEvaluator
+from downslope.methods.trust_region.quadratic import EPSILON
 from downslope.methods.trust_region.whitening import Spectrum
 from downslope.problem.objective import Objective
 from downslope.problem.structure import structure_of
@@ -17,8 +18,8 @@ from downslope.problem.untraced import trial_points
 
 _FAR_FROM_ZERO = 1e3  # A column's mean, in its standard deviations.
 _VALLEY_INFLATION = 1e6  # Of the variance. Along a less flat direction, steps make headway.
-_STRIDE = 4  # The factor between points of a profile.
-_PROFILE = Options(1e-4, 200, first_radius=1.0)
+_STRIDE, _MAX_STRIDES_BACK = 4, 40  # The factor between the points of a profile.
+_PROFILE = Options(1e-6, 200, first_radius=1.0)
 
 
 def undetermined(outcome: Outcome) -> np.ndarray:
@@ -77,26 +78,36 @@ def follow_valley(outcome: Outcome, options: Options) -> tuple[np.ndarray, bool]
     weakest[used] = abs(_spectrum(outcome, used)[0].right[:, -1])
     is_open = np.isinf(np.where(theta > 0, layout.high, layout.low)) & (theta != 0)
     for entry in np.argsort(-weakest * is_open)[: min(3, is_open.sum())]:
-        behind = _profiled(objective, theta, entry, 1 / _STRIDE**2)
-        if not behind["total"] > outcome.total + _margin(record):
-            continue
-        here = record
-        while objective.visits[0] < options.max_visits:
-            ahead = _profiled(objective, here["theta"], entry, _STRIDE)
-            if not ahead["total"] < here["total"] - _margin(ahead):
-                break
-            here = ahead
-        else:
-            return None
-        if ahead["total"] <= here["total"] + _margin(ahead):
-            return ahead["theta"], True
+        here, ahead = record, _profiled(objective, theta, entry, _STRIDE)
+        while _is_lower(ahead, here) and objective.visits[0] < options.max_visits:
+            here, ahead = ahead, _profiled(objective, ahead["theta"], entry, _STRIDE)
+        is_level = not (_is_lower(ahead, here) or _is_lower(here, ahead))
         if here is not record:
-            return here["theta"], False
+            return (ahead["theta"], True) if is_level else (here["theta"], False)
+        if is_level and _has_levelled_off(objective, record, entry):
+            return ahead["theta"], True
     return None
 
 
-def _margin(record: np.void) -> float:
-    return 100 * record["noise"] + 1e-9 * record["dispersion"]
+def _has_levelled_off(objective: Objective, end: np.void, entry: int) -> bool:
+    """Return whether a level profile ends a falling one: further back, it rises gently."""
+    behind = end
+    for _ in range(_MAX_STRIDES_BACK):
+        behind = _profiled(objective, behind["theta"], entry, 1 / _STRIDE)
+        if _is_lower(end, behind):
+            return behind["total"] - end["total"] < _STRIDE**6 * _margin(end, behind)
+    return False
+
+
+def _is_lower(first: np.void, second: np.void) -> bool:
+    return first["total"] < second["total"] - _margin(first, second)
+
+
+def _margin(*outcomes: np.void) -> float:
+    """Return the difference in their totals that rounding and the tolerance can explain."""
+    return sum(
+        100 * x["noise"] + 1e-9 * x["dispersion"] + EPSILON**2 * x["magnitude"] for x in outcomes
+    )
 
 
 def _profiled(objective: Objective, theta: np.ndarray, entry: int, factor: float) -> np.void:

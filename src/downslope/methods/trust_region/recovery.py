@@ -98,6 +98,8 @@ class Attempts:
             other = self._attempt(attempt, outcome)
             if other and _is_better(other, outcome):
                 outcome = other
+                if attempt is Attempt.FOLLOW_VALLEY and outcome.ending is Ending.CONVERGED:
+                    tried.discard(attempt)  # It may have converged only to within rounding error.
                 if attempt in (Attempt.RESTART, Attempt.FINITE_START):
                     self.restarts += 1
                     tried = {Attempt.ALL_ROWS}
