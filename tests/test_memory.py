@@ -70,7 +70,7 @@ def change_middle_of_array(_, power):
 
 def change_untraced(patch, power):
     patch.setitem(globals(), "POWER", power)
-    return lambda x, a: a * np.asarray(x) ** POWER
+    return lambda x, a: a * np.require(x) ** POWER
 
 
 @pytest.mark.parametrize(

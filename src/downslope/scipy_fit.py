@@ -19,6 +19,7 @@ from downslope.graph import build
 from downslope.graph.gradient import jacobian
 from downslope.methods.auto import Auto
 from downslope.problem.definitions import FunctionModel, Levels, Source, arguments_of
+from downslope.problem.model_calls import call_model
 from downslope.problem.parameters import Parameter
 from downslope.problem.reading import TARGET, WEIGHTS, MissingValueError
 from downslope.problem.templates import Call, model_key
@@ -70,7 +71,8 @@ class _Positional(FunctionModel):
     def call(
         self, function: Callable[..., Any], inputs: Mapping[str, Any], params: Mapping[str, Any]
     ) -> Any:
-        return function(self.as_xdata(inputs["xdata"]), *map(params.get, self.names))
+        xdata = self.as_xdata(inputs["xdata"])
+        return call_model(function, [xdata, *map(params.get, self.names)], {}, [xdata])
 
 
 @lru_cache(64)

@@ -55,7 +55,7 @@ CHOICES = {
     "groups": (lambda: ds.fit("y ~ linear(u, kind)", TABLE), "y"),
     "outputs": (lambda: ds.fit(lambda X, w: X * w, X[:, :1], X[:, 1:3], init={"w": [1, 1]}), "y"),
     "mixed rows": (lambda: ds.fit(lambda x, a: a * (x - x.mean()), X[:, 0], Y), "y"),
-    "untraced": (lambda: ds.fit(lambda x, a: a * np.asarray(x), X[:, 0], Y), "y"),
+    "untraced": (lambda: ds.fit(lambda x, a: a * np.require(x), X[:, 0], Y), "y"),
     "columns": (lambda: ds.fit(product, X, Y, init={"w": np.zeros(4)}), "predicted y"),
     "constant": (lambda: ds.fit("y ~ c", TABLE), "predicted y"),
     "categories": (lambda: ds.fit("y ~ linear(kind)", TABLE), "predicted y"),

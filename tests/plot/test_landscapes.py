@@ -27,7 +27,7 @@ PROBLEMS = {
     "penalty": lambda: ds.Problem(product, X, Y, init=W, penalty=ds.ElasticNet(0.3, on="w")),
     "classes": lambda: ds.Problem(product, X, Y > 0, init=W, loss="logit"),
     "numpy": lambda: ds.Problem(product, X, Y, init=W, engine="numpy"),
-    "untraced": lambda: ds.Problem(lambda X, w: np.asarray(X) @ w, X, Y, init=W),
+    "untraced": lambda: ds.Problem(lambda X, w: np.require(X) @ w, X, Y, init=W),
     "mixed rows": lambda: ds.Problem(lambda X, w: np.cumsum(X @ w), X, Y, init=W),
     "indexed": lambda: ds.Problem(lambda g, w: w[g], np.arange(60) % 3, Y, init=W),
 }

@@ -149,7 +149,7 @@ MENTEN = "rate ~ Vm[state]*conc/(K + conc)"
     ],
 )
 @pytest.mark.parametrize(
-    "model", [MENTEN, lambda state, conc, Vm, K: np.asarray(conc) / (K + conc) * Vm[state]]
+    "model", [MENTEN, lambda state, conc, Vm, K: np.require(conc) / (K + conc) * Vm[state]]
 )
 def test_fixed_values_go_by_label(model, fixed):
     fit = ds.fit(model, ENZYME, None if model == MENTEN else "rate", fixed=fixed)

@@ -120,7 +120,7 @@ def test_a_flag_indexes_a_parameter_in_a_formula():
 
 def branching(t, a, k, c):
     if k < 0:
-        return np.full(len(t), np.nan)
+        return np.repeat(np.nan, len(t))
     return decay(t, a, k, c)
 
 
@@ -128,10 +128,10 @@ def branching(t, a, k, c):
     "model",
     [
         branching,
-        lambda t, a, k, c: decay(np.asarray(t), a, k, c),
-        lambda t, a, k, c: a * math.exp(-k) ** t + c,
-        lambda t, a, k, c: np.array([a, c]) @ np.array([np.exp(-k * t), t**0]),
-        lambda t, a, k, c: a * scipy.stats.expon.sf(k * t) + c,
+        lambda t, a, k, c: decay(np.require(t), a, k, c),
+        lambda t, a, k, c: a * math.exp(np.require(-k)) ** t + c,
+        lambda t, a, k, c: np.r_[a, c] @ np.c_[np.exp(-k * t), t**0].T,
+        lambda t, a, k, c: a * scipy.stats.lomax.sf(np.expm1(k * t), 1) + c,
         lambda t, a, k, c: [decay(each, a, k, c) for each in t],
         lambda t, a, k, c: decay(t, a, k, c if isinstance(t, np.ndarray) else 2 * c),
     ],

@@ -93,7 +93,7 @@ def test_a_loss_that_writes(loss):
 def capped(value, cap):
     """Hides its branch from the tracer, as a careless `except` does."""
     try:
-        return np.minimum(np.asarray(value), cap)
+        return np.minimum(np.require(value), cap)
     except TypeError:
         return value
 
@@ -173,7 +173,8 @@ def shifts_in_place(t, a, k):
         (lambda t, a, k: a * np.exp(-k * (t - T0)) * ((t == T0) + (t > T0 + 1)), True),
         (lambda t, a, k: a * np.exp(-k * (t - T0)) + 0 * np.sqrt(t * t), True),
         (shifts_in_place, True),
-        (lambda t, a, k: a * np.exp(-k * (np.asarray(t) - T0)), False),
+        (lambda t, a, k: a * np.exp(-k * (np.asarray(t) - T0)), True),
+        (lambda t, a, k: a * np.exp(-k * (np.require(t) - T0)), False),
         (lambda t, a, k: a * np.exp(-k * (t - t[0])), False),
         (lambda t, a, k: a * np.exp(-k * (t - t.min())), False),
         ("y ~ a*exp(-k*(t - 1700000000000000000))", True),

@@ -41,7 +41,7 @@ def by_group(x, group, a, k):
 
 
 def untraceable(x, a, k):
-    return a * np.exp(-k * np.asarray(x))
+    return a * np.exp(-k * np.require(x))
 
 
 def product(X, w):

@@ -1,3 +1,11 @@
 """NumPy function -> graph -> gradient. Knows nothing of fitting."""
 
-from downslope.graph import functions as _functions  # noqa: F401  (registers the tracing rules)
+# These register the rules by which functions are traced.
+from downslope.graph import (  # noqa: F401
+    complex_numbers,
+    distributions,
+    functions,
+    python_functions,
+    scipy_functions,
+    selections,
+)

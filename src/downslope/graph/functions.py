@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from downslope.graph import build, indexing
+from downslope.graph.paths import MASK_OF
 from downslope.graph.tracer import (
     RULES,
     MixesRowsError,
@@ -18,6 +19,8 @@ from downslope.graph.tracer import (
     elementwise,
     lift,
 )
+
+_LARGEST = float(np.finfo(np.float64).max)
 
 
 def _axes(array: Traced, axis: Any) -> tuple[int, ...]:
@@ -57,6 +60,14 @@ def _prod(array: Traced, axis: Any = None, *, keepdims: bool = False) -> Any:
     for each in sorted(axes, reverse=True):
         array = functools.reduce(operator.mul, indexing.moveaxis(array, each, 0))
     return indexing.expand_dims(array, axes) if keepdims else array
+
+
+def _any(array: Traced, axis: Any = None, **keywords: Any) -> Any:
+    mask = array.astype(bool)
+    found = mask.sum(axis, **keywords) > 0
+    if mask.row_axis is not None and not found.ndim:
+        MASK_OF[found.node] = mask.node
+    return found
 
 
 def _cumsum(array: Traced, axis: int | None = None) -> Any:
@@ -196,6 +207,16 @@ def _sinc(x: Traced) -> Any:
     return _where(x == 0, 1, np.sin(np.pi * x) / (np.pi * x))
 
 
+def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
+    return ((abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b)) | (a == b)
+
+
+def _nan_to_num(
+    x: Traced, *, nan: Any = 0.0, posinf: Any = _LARGEST, neginf: Any = -_LARGEST
+) -> Any:
+    return _select([x != x, x == np.inf, x == -np.inf], [nan, posinf, neginf], x)
+
+
 def _logical(name: str) -> Callable[..., Traced]:
     def rule(*values: Any) -> Traced:
         if any(lift(value).node.type != "bool" for value in values):
@@ -214,7 +235,7 @@ RULES.update(
         np.var: _var,
         np.std: lambda *args, **keywords: np.sqrt(_var(*args, **keywords)),
         np.prod: _prod,
-        np.any: lambda array, *args, **keywords: (array != 0).sum(*args, **keywords) > 0,
+        np.any: _any,
         np.all: lambda array, *args, **keywords: (array == 0).sum(*args, **keywords) == 0,
         np.cumsum: _cumsum,
         np.diff: _diff,
@@ -223,7 +244,6 @@ RULES.update(
         np.dot: _dot,
         np.inner: lambda a, b: _dot(a, indexing.transpose(b)),
         np.outer: lambda a, b: lift(a).ravel()[:, None] * lift(b).ravel(),
-        np.where: _where,
         np.select: _select,
         np.clip: _clip,
         np.polyval: _polyval,
@@ -231,6 +251,16 @@ RULES.update(
         np.interp: _interp,
         np.sinc: _sinc,
         np.round: _round,
+        np.around: _round,
+        np.isclose: _isclose,
+        np.nan_to_num: _nan_to_num,
+        np.ptp: lambda array, *args, **keywords: (
+            array.max(*args, **keywords) - array.min(*args, **keywords)
+        ),
+        np.real: lambda array: array,
+        np.imag: lambda array: array.imag,
+        np.iscomplexobj: lambda array: False,
+        np.isrealobj: lambda array: True,
         # Ufuncs go by name, since naming SciPy's would import it.
         **{f"{name}.outer": _outer(name) for name in ("add", "subtract", "multiply", "power")},
         "add.reduce": lambda array, axis=0: lift(array).sum(axis),
@@ -238,6 +268,9 @@ RULES.update(
         "vecdot": lambda a, b: (a * b).sum(-1),
         "positive": lambda x: x.copy(),
         "fabs": abs,
+        "conjugate": lambda x: x.copy(),
+        "signbit": lambda x: np.copysign(1, x) < 0,
+        "logaddexp2": lambda a, b: np.logaddexp(a * math.log(2), b * math.log(2)) / math.log(2),
         "reciprocal": lambda x: 1 / x,
         "float_power": operator.pow,
         "floor_divide": _floor_divide,

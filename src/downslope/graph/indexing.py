@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,15 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from downslope.graph import build
 from downslope.graph.nodes import Coordinate, Node, constant
-from downslope.graph.tracer import ROWS, RULES, Traced, UntraceableError, align, lift
+from downslope.graph.tracer import (
+    ROWS,
+    RULES,
+    MixesRowsError,
+    Traced,
+    UntraceableError,
+    align,
+    lift,
+)
 
 
 def _checked_index(positions: Node, extent: int) -> Node:
@@ -61,7 +69,7 @@ def getitem(array: Traced, key: Any) -> Traced:
             shape.append(1)
         elif len(mapping) == array.row_axis:
             if not isinstance(item, slice) or item != slice(None) or index_rows is not None:
-                raise UntraceableError("it picks out particular rows")
+                raise MixesRowsError("it picks out particular rows")
             row_axis = len(shape)
             mapping.append(Coordinate())
         elif isinstance(item, slice):
@@ -85,10 +93,11 @@ def getitem(array: Traced, key: Any) -> Traced:
     result = Traced(node, row_axis)
     result.may_be_array = key is ... or (isinstance(key, tuple) and any(x is ... for x in key))
     is_view = not gathered and (result.ndim or result.may_be_array)
+    result.origin = array, key
     return result.sharing_with(array) if is_view else result.typed(array.dtype)
 
 
-def take(array: Any, indices: Any, axis: int | None = None) -> Traced:
+def take(array: Any, indices: Any, axis: int | None = None) -> Any:
     array = lift(array)
     if axis is None:
         return ravel(array)[indices]
@@ -125,7 +134,7 @@ def swapaxes(array: Traced, first: int, second: int) -> Traced:
 
 
 def reshape(array: Traced, shape: Any) -> Traced:
-    extents = list(shape) if isinstance(shape, list | tuple) else [shape]
+    extents = list(extents_of(shape))
     row_axis = None
     if array.row_axis is not None:
         row_axis = extents.index(ROWS if ROWS in extents else -1)
@@ -156,8 +165,19 @@ def squeeze(array: Traced, axis: Any = None) -> Traced:
     return reshape(array, [n for each, n in enumerate(array.shape) if each not in dropped])
 
 
-def broadcast_to(array: Any, shape: Sequence[Any]) -> Traced:
-    array = lift(array)
+def extents_of(shape: Any) -> tuple[Any, ...]:
+    """Return a shape as a tuple, in which `ROWS` stands for `len(x)` too."""
+    count = lift(ROWS).node
+    return tuple(
+        ROWS if n is ROWS or (isinstance(n, Traced) and n.node is count) else operator.index(n)
+        for n in (shape if isinstance(shape, list | tuple) else [shape])
+    )
+
+
+def broadcast_to(array: Any, shape: Any) -> Traced:
+    array, shape = lift(array), extents_of(shape)
+    if shape.count(ROWS) > 1:
+        raise UntraceableError("it pairs every row with every other")
     fixed = tuple(extent for extent in shape if extent is not ROWS)
     like = Traced(build.broadcast(constant(0), fixed), shape.index(ROWS) if ROWS in shape else None)
     (node, _), row_axis = align([array, like])
@@ -165,9 +185,16 @@ def broadcast_to(array: Any, shape: Sequence[Any]) -> Traced:
     return Traced(node, row_axis).sharing_with(array)
 
 
-def full_like(like: Any, fill_value: Any, dtype: Any = None) -> Traced:
+def full_like(
+    like: Any, fill_value: Any, dtype: Any = None, *, subok: bool = True, shape: Any = None
+) -> Any:
     like = lift(like)
-    return broadcast_to(fill_value, like.shape).astype(like.dtype if dtype is None else dtype)
+    filled = broadcast_to(fill_value, like.shape if shape is None else shape)
+    return filled.astype(like.dtype if dtype is None else dtype)
+
+
+def _filled_with(value: int) -> Callable[..., Any]:
+    return lambda like, *args, **keywords: full_like(like, value, *args, **keywords)
 
 
 def concatenate(arrays: Sequence[Any], axis: int = 0) -> Traced:
@@ -194,7 +221,6 @@ def _as_columns(array: Any) -> Traced:
 
 RULES.update(
     {
-        "getitem": getitem,
         np.take: take,
         np.take_along_axis: take_along_axis,
         np.transpose: transpose,
@@ -225,7 +251,8 @@ RULES.update(
         np.size: lambda array: array.size,
         np.copy: lambda array: Traced(array.node, array.row_axis),
         np.full_like: full_like,
-        np.zeros_like: lambda like, dtype=None: full_like(like, 0, dtype),
-        np.ones_like: lambda like, dtype=None: full_like(like, 1, dtype),
+        np.empty_like: _filled_with(0),
+        np.zeros_like: _filled_with(0),
+        np.ones_like: _filled_with(1),
     }
 )

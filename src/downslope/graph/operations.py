@@ -5,7 +5,7 @@ A partial is NumPy code that takes the result and then the arguments. None means
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -69,7 +69,7 @@ def _differenced(name: str, position: int) -> Callable[..., Any]:
     return partial
 
 
-def _bessel(name: str, below: float, above: float) -> Partial:
+def _bessel(name: str, below: float, above: float) -> Callable[..., Any]:
     """The partial by x, from the functions of the next order on each side, with these signs."""
 
     def partial(_: Any, order: Any, x: Any) -> Any:
@@ -77,6 +77,29 @@ def _bessel(name: str, below: float, above: float) -> Partial:
         return (below * function(order - 1, x) + above * function(order + 1, x)) / 2
 
     return partial
+
+
+def _inverse(name: str, position: int) -> Partial:
+    """A partial of the inverse of a function in its last argument, by implicit differentiation."""
+
+    def partial(r: Any, *args: Any) -> Any:
+        *others, value = args
+        partials: tuple[Any, ...] = OPERATIONS[name].partials
+        slope = partials[-1](value, *others, r)
+        return (
+            1 / slope if position == len(others) else -partials[position](value, *others, r) / slope
+        )
+
+    return partial
+
+
+def _reciprocal_gamma_derivative(r: Any, x: Any) -> Any:
+    at_pole = np.cos(np.pi * x) * scipy.special.gamma(1 - x)
+    return np.where((r == 0) & (x <= 0), at_pole, -r * scipy.special.psi(x))
+
+
+def _owens_t_by_h(_: Any, h: Any, a: Any) -> Any:
+    return -np.exp(-(h**2) / 2) * scipy.special.erf(a * h / math.sqrt(2)) / math.sqrt(8 * math.pi)
 
 
 def _psi_difference(a: Any, b: Any) -> Any:
@@ -181,6 +204,17 @@ _define("arcsinh", lambda r, x: 1 / np.sqrt(x**2 + 1), growth="tame")
 _define("arccosh", lambda r, x: 1 / np.sqrt((x - 1) * (x + 1)))
 _define("arctanh", lambda r, x: 1 / ((1 - x) * (1 + x)))
 
+AS_NUMPY = {
+    name: f"numpy {name}"
+    for name in (
+        *("power", "cbrt", "exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "sin", "cos"),
+        *("tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "tanh", "arcsinh"),
+    )
+}
+"""Twins of these operations, for which machine code calls NumPy's routine and so gets its bits."""
+for _ufunc, _name in AS_NUMPY.items():
+    OPERATIONS[_name] = replace(OPERATIONS[_ufunc], name=_name, own=getattr(np, _ufunc))
+
 # SciPy's special functions
 _ERF_SLOPE, _NORMAL_PEAK = 2 / math.sqrt(math.pi), 1 / math.sqrt(2 * math.pi)
 _special("erf", lambda r, x: _ERF_SLOPE * np.exp(-(x**2)))
@@ -225,6 +259,49 @@ _special(
 _special("betainc", _differenced("betainc", 0), _differenced("betainc", 1), _beta_density)
 _special("stdtr", _differenced("stdtr", 0), _student_density)
 _special("binom", _binomial(0), _binomial(1))
+_special("erfcinv", lambda r, x: -np.exp(r**2) / _ERF_SLOPE)
+_special("erfi", lambda r, x: _ERF_SLOPE * np.exp(x**2))
+_special(
+    "owens_t",
+    _owens_t_by_h,
+    lambda r, h, a: np.exp(-(h**2) * (1 + a**2) / 2) / (2 * np.pi * (1 + a**2)),
+)
+_special("loggamma", lambda r, x: scipy.special.psi(x))
+_special("rgamma", _reciprocal_gamma_derivative)
+_special("gammasgn", None)
+_special(
+    "poch",
+    lambda r, z, m: r * _psi_difference(z + m, z),
+    lambda r, z, m: r * scipy.special.psi(z + m),
+)
+_special("gammaincinv", _inverse("gammainc", 0), _inverse("gammainc", 1))
+_special("gammainccinv", _inverse("gammaincc", 0), _inverse("gammaincc", 1))
+_special(
+    "betaincc",
+    _differenced("betaincc", 0),
+    _differenced("betaincc", 1),
+    lambda *args: -_beta_density(*args),
+)
+_special("betaincinv", *(_inverse("betainc", position) for position in range(3)))
+_special("betainccinv", *(_inverse("betaincc", position) for position in range(3)))
+_special("stdtrit", _inverse("stdtr", 0), _inverse("stdtr", 1))
+_special("k0e", lambda r, x: r - scipy.special.k1e(x))
+_special("k1e", lambda r, x: r - scipy.special.k0e(x) - r / x)
+_special(
+    "ive", _differenced("ive", 0), lambda r, v, x: _bessel("ive", 1, 1)(r, v, x) - np.sign(x) * r
+)
+_special("kve", _differenced("kve", 0), lambda r, v, x: _bessel("kve", -1, -1)(r, v, x) + r)
+_special(
+    "hyp1f1",
+    _differenced("hyp1f1", 0),
+    _differenced("hyp1f1", 1),
+    lambda r, a, b, x: a / b * scipy.special.hyp1f1(a + 1, b + 1, x),
+)
+_special(
+    "hyp2f1",
+    *(_differenced("hyp2f1", position) for position in range(3)),
+    lambda r, a, b, c, x: a * b / c * scipy.special.hyp2f1(a + 1, b + 1, c + 1, x),
+)
 _special("voigt_profile", *map(_voigt, range(3)))
 
 # Conditions and conversions

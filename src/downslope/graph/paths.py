@@ -5,17 +5,30 @@ import dis
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from downslope.graph import build
-from downslope.graph.nodes import Node
-from downslope.graph.rebinding import SCOPE, Scope, rebound
-from downslope.graph.tracer import RULES, NumberIndexedError, Traced, UntraceableError, lift
+from downslope.graph.nodes import Node, ancestry
+from downslope.graph.rebinding import SCOPE, Scope, is_copied, rebound
+from downslope.graph.rewrite import rebuild
+from downslope.graph.tracer import (
+    RULES,
+    NeedsNumberError,
+    NumberIndexedError,
+    Traced,
+    UntraceableError,
+)
 
 MAX_PATHS = 64
+_TOO_MANY_PATHS = f"its branches and loops make more than {MAX_PATHS} paths"
 _OUT_OF_RANGE = (ArithmeticError, AssertionError, RuntimeError, ValueError)
+
+
+MASK_OF: WeakKeyDictionary[Node, Node] = WeakKeyDictionary()
+"""For each condition that says whether a mask holds for any row, that mask."""
 
 
 @dataclass
@@ -24,12 +37,13 @@ class _Path:
 
     planned: list[bool]
     outcomes: dict[Node, bool] = field(default_factory=dict)
+    refusal: UntraceableError | None = None
 
     def decide(self, condition: Node) -> bool:
         if condition not in self.outcomes:
             depth = len(self.outcomes)
             if depth >= MAX_PATHS:
-                raise _too_many_paths()
+                refuse_run(_TOO_MANY_PATHS)
             self.outcomes[condition] = depth >= len(self.planned) or self.planned[depth]
         return self.outcomes[condition]
 
@@ -37,16 +51,26 @@ class _Path:
 _PATH: ContextVar[_Path | None] = ContextVar("path", default=None)
 
 
-def _too_many_paths() -> UntraceableError:
-    return UntraceableError(f"its branches and loops make more than {MAX_PATHS} paths")
+def refuse_run(reason: str) -> NoReturn:
+    """Raise `UntraceableError`, and raise it again after the run if the function catches it."""
+    error, path = UntraceableError(reason), _PATH.get()
+    if path is not None:
+        path.refusal = error
+    raise error
+
+
+def _decide(condition: Node) -> bool:
+    path = _PATH.get()
+    if path is None:
+        raise UntraceableError("it branches on a traced value; np.where can be traced")
+    return path.decide(condition)
 
 
 def _truth(value: Traced) -> bool:
-    path = _PATH.get()
-    if path is None or value.row_axis is not None or value.node.size != 1:
-        raise UntraceableError("it branches on a traced value; np.where can be traced")
+    if value.row_axis is not None or value.node.size != 1:
+        raise NeedsNumberError("it branches on an array; np.where can be traced")
     condition = build.convert(build.reshape(value.node, ()), "bool")
-    return bool(condition.value) if condition.kind == "constant" else path.decide(condition)
+    return bool(condition.value) if condition.kind == "constant" else _decide(condition)
 
 
 RULES["bool"] = _truth
@@ -59,15 +83,32 @@ def _is_deliberate(error: BaseException) -> bool:
         last = last.tb_next
     return (
         last is not None
-        and type(last.tb_frame.f_globals) is not dict
+        and is_copied(last.tb_frame)
         and last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
     )
+
+
+def _without(mask: Node, root: Node) -> Node:
+    """Return what a graph computes for a row where `mask` is false."""
+    new: dict[Node, Node] = {}
+    for node in ancestry([root]):
+        is_masked = node.kind == "map" and node.detail == "where" and node.inputs[0] is mask
+        other = build.broadcast(new[node.inputs[2]], node.shape) if is_masked else None
+        new[node] = other or rebuild(node, new)
+    return new[root]
 
 
 def _merged(condition: Node, chosen: Any, other: Any) -> Any:
     if isinstance(chosen, list | tuple) and isinstance(other, list | tuple):
         return [_merged(condition, a, b) for a, b in zip(chosen, other, strict=True)]
-    return np.where(Traced(condition), lift(chosen), lift(other))
+    if condition in MASK_OF and isinstance(chosen, Traced) and isinstance(other, Traced):
+        # `if mask.any()` often only skips work that an empty mask would make void.
+        some, none = (_without(MASK_OF[condition], each.node) for each in (chosen, other))
+        if some is none and chosen.shape == other.shape:
+            return chosen
+    if isinstance(chosen, Traced) and isinstance(other, Traced) and chosen.full is other.full:
+        return chosen
+    return np.where(Traced(condition), chosen, other)
 
 
 def follow_branches(run: Callable[[], Any]) -> Any:
@@ -81,7 +122,7 @@ def follow_branches(run: Callable[[], Any]) -> Any:
         nonlocal runs
         runs += 1
         if runs > MAX_PATHS:
-            raise _too_many_paths()
+            refuse_run(_TOO_MANY_PATHS)
         path = _Path(planned)
         with _PATH.set(path):  # type: ignore[attr-defined]
             try:
@@ -90,6 +131,8 @@ def follow_branches(run: Callable[[], Any]) -> Any:
                 if not path.outcomes or not _is_deliberate(error):
                     raise
                 result = np.nan
+        if path.refusal is not None:
+            raise path.refusal
         conditions, outcomes = list(path.outcomes), list(path.outcomes.values())
         for depth in reversed(range(len(planned), len(conditions))):
             result = _merged(conditions[depth], result, explore([*outcomes[:depth], False]))

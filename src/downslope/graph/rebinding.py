@@ -9,14 +9,17 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from downslope.graph.tracer import StandIn, UntraceableError
+import numpy as np
+
+from downslope.graph.tracer import StandIn, UntraceableError, holds_traced
 
 _NEVER_COPIED = frozenset({"downslope", "numpy", "scipy", "pandas", *sys.stdlib_module_names})
 _MAX_SEARCHED_ITEMS = 256  # A longer container holds data, not functions.
+_PLAIN_TYPES = frozenset({float, int, str, bool, types.NoneType, np.ndarray, np.float64})
 _IMMUTABLE_TYPE = 1 << 8  # The flag of classes that are written in C.
 
 
@@ -26,11 +29,16 @@ class _Replacement(NamedTuple):
     always: bool
 
 
-_REPLACEMENTS: dict[str, list[_Replacement]] = {}
+type Table = dict[str, list[_Replacement]]
+"""Replacements, by the last part of the name of what they replace."""
+
+_REPLACEMENTS: Table = {}
 _INSTANCE_REPLACEMENTS: dict[tuple[str, str], Callable[[Any], Any]] = {}
 
 
-def replaces[F: Callable[..., Any]](*names: str, always: bool = False) -> Callable[[F], F]:
+def replaces[F: Callable[..., Any]](
+    *names: str, always: bool = False, table: Table = _REPLACEMENTS
+) -> Callable[[F], F]:
     """Register a function to be called in place of those with these dotted names.
 
     Unless `always`, the original is called where no argument holds a traced value.
@@ -39,7 +47,7 @@ def replaces[F: Callable[..., Any]](*names: str, always: bool = False) -> Callab
     def register(function: F) -> F:
         for dotted in names:
             module, _, name = dotted.rpartition(".")
-            _REPLACEMENTS.setdefault(name, []).append(_Replacement(module, function, always))
+            table.setdefault(name, []).append(_Replacement(module, function, always))
         return function
 
     return register
@@ -55,16 +63,12 @@ def replaces_instances[F: Callable[[Any], Any]](package: str, *classes: str) -> 
     return register
 
 
-def holds_traced(values: Iterable[object]) -> bool:
-    """Whether any of the values is traced, or is a list or tuple that holds one at any depth."""
-    return any(
-        isinstance(value, StandIn) or (isinstance(value, list | tuple) and holds_traced(value))
-        for value in values
-    )
-
-
 def _package(module: str | None) -> str:
     return (module or "").partition(".")[0]
+
+
+def _is_library(module: str | None) -> bool:
+    return _package(module) in _NEVER_COPIED
 
 
 class _Proxy:
@@ -88,6 +92,12 @@ class _Proxy:
     def __bool__(self) -> bool:
         return bool(self._original)
 
+    def __or__(self, other: object) -> Any:
+        return self._original | original(other)
+
+    def __ror__(self, other: object) -> Any:
+        return original(other) | self._original
+
 
 def original(value: Any) -> Any:
     """Return what a rebound module, class, object or library function stands for."""
@@ -101,7 +111,7 @@ class _Replaced(_Proxy):
         super().__init__(function, scope)
         self._replacement = replacement
         if isinstance(function, type):  # As in `dtype=float`.
-            self.dtype = self.__numpy_dtype__ = sys.modules["numpy"].dtype(function)
+            self.dtype = self.__numpy_dtype__ = np.dtype(function)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if self._replacement.always or holds_traced([*args, *keywords.values()]):
@@ -153,10 +163,15 @@ class _Namespace(dict[str, Any]):
         return value
 
 
+def is_copied(frame: types.FrameType) -> bool:
+    """Whether a frame runs a copied function."""
+    return isinstance(frame.f_globals, _Namespace)
+
+
 def _is_users_class(kind: type) -> bool:
     """Whether this is an ordinary class, written in Python outside the libraries of arrays."""
     return (
-        _package(kind.__module__) not in _NEVER_COPIED
+        not _is_library(kind.__module__)
         and not issubclass(kind, enum.Enum)
         and not hasattr(kind, "__array__")
         and not any(base.__flags__ & _IMMUTABLE_TYPE for base in kind.__mro__[:-1])
@@ -166,7 +181,8 @@ def _is_users_class(kind: type) -> bool:
 class Scope:
     """The copies made for one call, which share globals and cells as their originals do."""
 
-    def __init__(self) -> None:
+    def __init__(self, table: Table = _REPLACEMENTS) -> None:
+        self._table = table
         self._copies: dict[int, tuple[object, Any]] = {}  # By id, with the original kept alive.
         self._builtins = _Namespace(vars(builtins), self)
         self._builtins["__import__"] = lambda *args: self.rebound(__import__(*args))
@@ -174,6 +190,8 @@ class Scope:
     def rebound(self, value: Any) -> Any:
         """Return what copied functions see in place of `value`."""
         if issubclass(type(value), _Proxy | StandIn):
+            return value
+        if type(value) in _PLAIN_TYPES:
             return value
         if id(value) not in self._copies:
             self._keep(value, value)  # For a container that holds itself.
@@ -193,7 +211,7 @@ class Scope:
         if kind in (list, tuple, dict):
             return self._container(value)
         name = getattr(value, "__name__", None) if callable(value) else None
-        for each in _REPLACEMENTS.get(name, ()) if isinstance(name, str) else ():
+        for each in self._table.get(name, ()) if isinstance(name, str) else ():
             if getattr(sys.modules.get(each.module), str(name), None) is value:
                 return _Replaced(value, self, each)
         if kind is types.FunctionType:
@@ -224,7 +242,7 @@ class Scope:
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
         names = function.__globals__
-        if isinstance(names, _Namespace) or _package(names.get("__name__")) in _NEVER_COPIED:
+        if isinstance(names, _Namespace) or _is_library(names.get("__name__")):
             return function
         namespace = self._namespace(names)
         originals = function.__closure__ or ()

@@ -11,7 +11,7 @@ import numpy as np
 import scipy
 
 _ROOT_PI = math.sqrt(math.pi)
-_BERNOULLI_NUMBERS = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B₂, B₄, …
+BERNOULLI_NUMBERS = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B₂, B₄, …
 _ODD_FACTORIALS = [float(math.prod(range(1, 2 * k + 2, 2))) for k in range(14)]  # 1, 3, 15, …
 
 
@@ -43,7 +43,7 @@ def trigamma(x: Any) -> Any:
     """By reflection, ten steps of the recurrence, and then the asymptotic series."""
     positive = np.where(x < 0, 1 - x, x)
     inverse = 1 / (positive + 10)
-    tail = inverse * (1 + inverse * (0.5 + inverse * _power_series(inverse**2, _BERNOULLI_NUMBERS)))
+    tail = inverse * (1 + inverse * (0.5 + inverse * _power_series(inverse**2, BERNOULLI_NUMBERS)))
     value = sum((1 / (positive + k) ** 2 for k in range(10)), tail)
     return np.where(x < 0, (np.pi / np.sin(np.pi * (x - np.rint(x)))) ** 2 - value, value)
 
@@ -83,7 +83,7 @@ def _weideman_series(terms: int = 40) -> tuple[float, list[float]]:
     return scale, [float(samples @ np.cos(n * angles)) / (4 * terms) for n in range(1, terms + 1)]
 
 
-def _faddeeva_imag(x: Any, y: Any) -> Any:
+def faddeeva_imag(x: Any, y: Any) -> Any:
     """Im w(x + iy), for y ≥ 0."""
     scale, coefficients = _weideman_series()
     inverse = _Complex(scale + y, -x).inverse()
@@ -100,7 +100,7 @@ def voigt_derivatives(result: Any, x: Any, sigma: Any, gamma: Any) -> list[Any]:
     z, variance, width = _Complex(x, gamma), sigma**2, abs(sigma) * math.sqrt(2)
     is_reflected = sigma * gamma < 0  # SciPy continues the profile to negative widths.
     pole = np.exp((gamma**2 - x**2) / (2 * variance)) * np.sin(x * gamma / variance)
-    imag = _faddeeva_imag(x / width, abs(gamma) / width)
+    imag = faddeeva_imag(x / width, abs(gamma) / width)
     imag = (imag - np.where(is_reflected, 2 * np.sign(sigma) * pole, 0)) / (width * _ROOT_PI)
     product = z.times(_Complex(result, imag))
     first = _Complex(-product.real / variance, (1 / np.pi - product.imag) / variance)

@@ -1,8 +1,7 @@
 """A stand-in for a NumPy array that records what is done to it."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -32,23 +31,8 @@ class NumberIndexedError(IndexError):
         self.number, self.index = number, index
 
 
-class StandIn:
-    """The base of every value that stands for the user's arrays and numbers in a trace."""
-
-    __slots__ = ()
-
-
-class _RowCount(StandIn):
-    """The number of rows in a traced shape: good for passing to `reshape`, and no more."""
-
-    def __index__(self) -> NoReturn:
-        raise UntraceableError("it uses the number of rows")
-
-    def __repr__(self) -> str:
-        return "rows"
-
-
-ROWS = _RowCount()
+class NeedsNumberError(UntraceableError):
+    """An array was used where Python takes only one number, as in `if x > 0` or `math.exp(x)`."""
 
 
 def _refuse(reason: str) -> Callable[..., NoReturn]:
@@ -60,6 +44,52 @@ def _refuse(reason: str) -> Callable[..., NoReturn]:
 
 def _method(function: Any) -> Callable[..., Any]:
     return lambda self, *args, **keywords: function(self, *args, **keywords)
+
+
+class StandIn:
+    """The base of the values that stand for arrays in a trace. Its methods call NumPy's functions.
+
+    Where several kinds meet in one call, the kind of the highest `precedence` handles it.
+    """
+
+    __slots__ = ()
+    precedence: ClassVar[int] = 0
+
+    def yields_to(self, operands: Iterable[object]) -> bool:
+        return any(getattr(x, "precedence", 0) > self.precedence for x in operands)
+
+    sum, mean, prod, min, max = map(_method, (np.sum, np.mean, np.prod, np.min, np.max))
+    argmin, argmax, any, all = map(_method, (np.argmin, np.argmax, np.any, np.all))
+    var, std, cumsum, dot, clip = map(_method, (np.var, np.std, np.cumsum, np.dot, np.clip))
+    ravel, squeeze, copy = map(_method, (np.ravel, np.squeeze, np.copy))
+    swapaxes, take, round = map(_method, (np.swapaxes, np.take, np.round))
+    conj = conjugate = _method(np.conjugate)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        raise UntraceableError("it converts a traced value to an ordinary array")
+
+    def __bool__(self) -> bool:
+        raise UntraceableError("it branches on a traced value; np.where can be traced")
+
+    __float__ = __int__ = __index__ = _refuse("it converts a traced value to a Python number")
+
+
+class _RowCount(StandIn, NDArrayOperatorsMixin):
+    """The number of rows in a traced shape."""
+
+    __index__ = __int__ = _refuse("it uses the number of rows")
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__  # type: ignore[assignment]
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
+        if keywords.pop("out", (self,))[0] is not self:
+            raise UntraceableError("it uses the number of rows")
+        return getattr(ufunc, method)(*(lift(x) if x is self else x for x in args), **keywords)
+
+    def __repr__(self) -> str:
+        return "rows"
+
+
+ROWS = _RowCount()
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
@@ -93,7 +123,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
     another that shares its memory ends the trace.
     """
 
-    __slots__ = ("_buffer", "_node", "_writes_seen", "dtype", "may_be_array", "row_axis")
+    __slots__ = ("_buffer", "_node", "_writes_seen", "dtype", "may_be_array", "origin", "row_axis")
 
     def __init__(self, node: Node, row_axis: int | None = None) -> None:
         self._node, self.row_axis = node, row_axis
@@ -101,6 +131,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         self.may_be_array = False  # With no axes, NumPy might have an array here, not a number.
         self._buffer: _Buffer | None = None
         self._writes_seen = 0
+        self.origin: tuple[Traced, object] | None = None  # The array and key, if it is a slice.
 
     @property
     def node(self) -> Node:
@@ -118,6 +149,19 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         """Mark this array as a view of `base`, and return it."""
         self._buffer, self._writes_seen, self.dtype = base.buffer, base.buffer.writes, base.dtype
         return self
+
+    def has_stale_origin(self, array: Traced, key: object) -> bool:
+        """Whether this is `array[key]`, and has had the only write that `array` has not seen."""
+        return (
+            self.origin is not None
+            and self.origin[0] is array
+            and self.origin[1] is key
+            and self._buffer is array._buffer
+            and self._writes_seen == self.buffer.writes == array._writes_seen + 1
+        )
+
+    def ignore_last_write(self) -> None:
+        self._writes_seen += 1
 
     def typed(self, dtype: np.dtype) -> Traced:
         """The same values, as NumPy would hold them in `dtype`."""
@@ -152,8 +196,16 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         return len(self.node.shape) + (self.row_axis is not None)
 
     @property
-    def size(self) -> int:
-        return math.prod(map(int, self.shape))
+    def size(self) -> Any:
+        return self.node.size if self.row_axis is None else lift(ROWS) * self.node.size
+
+    @property
+    def real(self) -> Traced:
+        return self
+
+    @property
+    def imag(self) -> Traced:
+        return RULES[np.zeros_like](self)
 
     @property
     def T(self) -> Traced:
@@ -170,9 +222,21 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         return elementwise(name, self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
+        for operand in args:
+            if type(operand) not in _ORDINARY_TYPES:
+                if self.yields_to([operand]):
+                    return NotImplemented
+                if isinstance(operand, complex | np.ndarray) and np.iscomplexobj(operand):
+                    return RULES[complex](operand).__array_ufunc__(ufunc, method, *args, **keywords)
         name, (out, *_) = ufunc.__name__, keywords.pop("out", [None])
         if method != "__call__":
             result = _rule(f"{name}.{method}")(*args, **keywords)
+        elif (
+            name == "matmul"
+            and not keywords
+            and all(getattr(x, "shape", ()) == (ROWS,) for x in args)
+        ):
+            result = np.dot(*args)
         elif keywords:
             raise UntraceableError(f"it gives {name} the keyword {', '.join(keywords)}")
         else:
@@ -184,17 +248,25 @@ class Traced(StandIn, NDArrayOperatorsMixin):
             result = _typed_as_numpy(result, getattr(ufunc, method), args, keywords)
             if result.dtype == _INT and name in _INTEGER_DIVISIONS:
                 result = _integer_division(name, result, args[-1])
-        return result if out is None else _write(out, result)
+        return result if out is None else write(out, result)
 
     def call_ufunc(self, name: str, args: tuple[Any, ...]) -> Traced:
         if name in OPERATIONS:
             return elementwise(name, *args)
         return _rule(name)(*args)
 
-    def __array_function__(self, function: Any, _: Any, args: Any, keywords: Any) -> Any:
+    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+        if self.yields_to(types):
+            return NotImplemented
         keywords = dict(keywords)
         out = keywords.pop("out", None)
-        result = _rule(function)(*args, **keywords)
+        if function is np.max and self.dtype == _BOOL:
+            function = np.any
+        try:
+            result = _rule(function)(*args, **keywords)
+        except UntraceableError as error:
+            result = RULES["defer"](function, args, keywords, error)
+            return result if out is None else write(out, lift(result))
         if not isinstance(result, Traced):
             return result
         operands = _traced_among([*args, *keywords.values()])
@@ -203,12 +275,26 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         if function in _MAY_GIVE_INTEGERS or any(x.dtype is not _FLOAT for x in operands):
             result = _typed_as_numpy(result, function, args, keywords)
         result.may_be_array = function not in _GIVE_NUMBERS
-        return result if out is None else _write(out, result)
+        return result if out is None else write(out, result)
 
-    def __getitem__(self, key: Any) -> Traced:
-        if not self.ndim and isinstance(key, Traced):
+    def __getitem__(self, key: Any) -> Any:
+        if not self.ndim and isinstance(key, Traced) and (key.ndim or key.dtype != _BOOL):
             raise NumberIndexedError(self.node, key.node)
         return RULES["getitem"](self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        RULES["setitem"](self, key, value)
+
+    def fill(self, value: Any) -> None:
+        self[...] = as_number(value)
+
+    def item(self) -> Traced:
+        return as_number(self.reshape(()))
+
+    def __round__(self, decimals: int | None = None) -> Traced:
+        if decimals is not None:  # Python rounds the decimal digits, and NumPy a product.
+            raise UntraceableError("it rounds to decimals; np.round can be traced")
+        return np.rint(as_number(self).astype(float)).astype(int)  # type: ignore[return-value]
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -229,6 +315,8 @@ class Traced(StandIn, NDArrayOperatorsMixin):
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Traced:
         dtype = np.dtype(dtype)
+        if dtype == np.complex128:
+            return RULES[complex](self)
         if dtype == self.dtype and not copy:
             return self
         is_truncated = dtype == _INT and self.dtype == _FLOAT and self.node.type != "index"
@@ -239,22 +327,22 @@ class Traced(StandIn, NDArrayOperatorsMixin):
     __itruediv__, __ifloordiv__ = map(_in_place, (np.divide, np.floor_divide))
     __imod__, __ipow__ = map(_in_place, (np.remainder, np.power))
     __iand__, __ior__, __ixor__ = map(_in_place, (np.bitwise_and, np.bitwise_or, np.bitwise_xor))
-    sum, mean, prod, min, max = map(_method, (np.sum, np.mean, np.prod, np.min, np.max))
-    argmin, argmax, any, all = map(_method, (np.argmin, np.argmax, np.any, np.all))
-    var, std, cumsum, dot, clip = map(_method, (np.var, np.std, np.cumsum, np.dot, np.clip))
-    ravel, squeeze, copy = map(_method, (np.ravel, np.squeeze, np.copy))
-    swapaxes, take, round = map(_method, (np.swapaxes, np.take, np.round))
 
-    __array__ = _refuse("it converts a traced value to an ordinary array")
-    __float__ = __int__ = __index__ = _refuse("it converts a traced value to a Python number")
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if self.row_axis is not None or self.node.kind != "constant":
+            return super().__array__()
+        array = np.array(self.node.value, dtype or self.dtype)
+        array.flags.writeable = bool(copy)  # A write would not reach this array.
+        return array
 
     def __bool__(self) -> bool:
         return RULES["bool"](self)
 
-    __setitem__ = _refuse("it assigns into an array; np.where can be traced")
+
+_ORDINARY_TYPES = frozenset({Traced, float, int, np.float64})
 
 
-class SparseRows(StandIn):
+class SparseRows:
     """A traced sparse matrix. It can only be multiplied by a dense array on its right."""
 
     ndim = 2
@@ -300,12 +388,12 @@ def _traced_among(values: Sequence[Any]) -> list[Traced]:
     ]
 
 
-def _example(value: Any) -> Any:
+def example_of(value: Any) -> Any:
     """An ordinary array of zeros in place of each traced one, with a single row."""
     if isinstance(value, Traced):
         return np.zeros([1 if n is ROWS else abs(n) for n in value.shape], value.dtype)
     if type(value) in (list, tuple):
-        return type(value)(map(_example, value))
+        return type(value)(map(example_of, value))
     return 1 if value is ROWS else value
 
 
@@ -313,7 +401,7 @@ def _typed_as_numpy(result: Traced, function: Any, args: Any, keywords: dict[str
     """A rule's result, in the type that NumPy's own function gives for such arguments."""
     try:
         with np.errstate(all="ignore"):
-            example = function(*_example(args), **{k: _example(x) for k, x in keywords.items()})
+            example = function(*example_of(args), **{k: example_of(x) for k, x in keywords.items()})
     except TypeError, ValueError:  # As for `-mask`. The user's call with arrays raises it too.
         return result
     return result.typed(example.dtype)
@@ -325,7 +413,7 @@ def _integer_division(name: str, result: Traced, divisor: Any) -> Traced:
     return elementwise("where", divisor, result, 0).typed(_INT)  # NumPy's n // 0 is 0.
 
 
-def _write(out: Any, result: Traced) -> Traced:
+def write(out: Any, result: Traced) -> Traced:
     """Give `out` the values of `result`, as the keyword of that name does."""
     if not isinstance(out, Traced):
         raise UntraceableError("it writes into an ordinary array")
@@ -344,13 +432,32 @@ def _write(out: Any, result: Traced) -> Traced:
 def lift(value: Any) -> Traced:
     if isinstance(value, Traced):
         return value
-    if isinstance(value, list | tuple) and any(isinstance(item, Traced) for item in value):
-        return np.stack(value)  # type: ignore[return-value]
+    if value is ROWS:
+        return RULES[len]()
+    if isinstance(value, list | tuple) and holds_traced(value):
+        return np.stack([lift(item) for item in value])  # type: ignore[return-value]
     array = np.asarray(value)
     if array.dtype.kind not in "fiub" or hasattr(value, "mask"):
         raise UntraceableError(f"it computes with values of type {array.dtype}")
     lifted = Traced(constant(array, "bool" if array.dtype.kind == "b" else "float"))
     return lifted.typed(_INT) if array.dtype.kind in "iu" else lifted
+
+
+def holds_traced(values: Iterable[object]) -> bool:
+    """Whether any of the values is traced, or is a list or tuple that holds one at any depth."""
+    return any(
+        isinstance(value, StandIn | SparseRows)
+        or (isinstance(value, list | tuple) and holds_traced(value))
+        for value in values
+    )
+
+
+def as_number(value: Any) -> Traced:
+    """Return a traced value as the single number that Python's own functions take."""
+    number = lift(value)
+    if number.ndim:
+        raise NeedsNumberError("it uses an array where Python takes one number")
+    return Traced(number.node).typed(number.dtype)
 
 
 def _drop_axis(node: Node, axis: int) -> Node:

@@ -97,6 +97,21 @@ def by_lanes(
     return cells[0].get().to(args[0].element)
 
 
+def by_numpy(name: str, *args: Value) -> Value:
+    """Call the inner loop of one of NumPy's ufuncs on all the lanes."""
+    code = args[0].code
+    wide = [each.to("double") for each in code.matched(*args)]
+    cells = [Cell(each) for each in (*wide, wide[0])]  # The last takes the result.
+    pointers, steps = (code.local(f"[{len(cells)} x {kind}]") for kind in ("ptr", "i64"))
+    for position, cell in enumerate(cells):
+        code.store(code.offset(pointers, "ptr", position), cell.pointer)
+        code.store(code.offset(steps, "i64", position), code.typed(8, "i64"))
+    count = Cell(code.typed(wide[0].width, "i64"))
+    arguments = [pointers, count.pointer, steps, Value(code, "null", "ptr")]
+    code.lines.append(code.declared(f"numpy.{name}", arguments, "void"))
+    return cells[-1].get().to(args[0].element)
+
+
 def _if_any(rare: Value, usual: Value, mended: Callable[[], Value]) -> Value:
     """Keeps the instructions for unusual arguments out of the usual path."""
     result = Cell(usual)

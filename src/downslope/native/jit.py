@@ -9,6 +9,7 @@ from enum import IntEnum
 from functools import cache
 
 import llvmlite.binding as llvm
+import numpy as np
 lazy from scipy.special import cython_special
 
 _compiling = threading.RLock()
@@ -48,9 +49,22 @@ def vector_registers() -> tuple[int, int]:
     return (32, 16) if "+avx2" in features else (16, 16)
 
 
+class _Ufunc(ctypes.Structure):
+    """The start of `PyUFuncObject`, which is part of NumPy's stable C interface."""
+
+    _fields_ = (
+        ("header", ctypes.c_byte * object.__basicsize__),
+        ("counts", ctypes.c_int * 4),
+        ("loops", ctypes.POINTER(ctypes.c_void_p)),
+    )
+
+
 @cache
 def _address(symbol: str) -> int:
-    """Where a function lives: `special.NAME.ARITY` in SciPy, anything else in the C library."""
+    """Find `special.NAME.ARITY` in SciPy, `numpy.NAME` in NumPy, and all else in the C library."""
+    if symbol.startswith("numpy."):
+        ufunc = getattr(np, symbol.removeprefix("numpy."))
+        return _Ufunc.from_address(id(ufunc)).loops[ufunc.types.index("d" * ufunc.nin + "->d")]
     if not symbol.startswith("special."):
         library = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
         return int(ctypes.cast(library[symbol], ctypes.c_void_p).value or 0)

@@ -2,8 +2,9 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 
-from downslope.graph.operations import OPERATIONS
+from downslope.graph.operations import AS_NUMPY, OPERATIONS
 from downslope.native import elementary, normal
 from downslope.native.elementary import by_lanes, in_double, signed_like, where
 from downslope.native.ir import FLOATS, Value
@@ -85,6 +86,7 @@ _LONG: dict[str, Callable[..., Value]] = {
     "log, from parts": lambda x, high: elementary.log_edges(x, high, "log"),
     "power, from parts": elementary.power_from_log,
     "remainder": _remainder,
+    **{twin: partial(elementary.by_numpy, name) for name, twin in AS_NUMPY.items()},
 }
 
 

@@ -3,7 +3,7 @@
 import annotationlib
 import inspect
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ from downslope.graph.nodes import Node, column, variable
 from downslope.graph.opaque import Opaque
 from downslope.graph.paths import traced_call
 from downslope.graph.rewrite import substitute
-from downslope.graph.tracer import StandIn, Traced, UntraceableError, lift
+from downslope.graph.summaries import summaries_in
+from downslope.graph.tracer import Traced, UntraceableError, lift
 from downslope.problem.agreement import same_but_for_rounding
 
 _LIBRARY = str(Path(__file__).parents[1])
@@ -25,18 +26,6 @@ _TRIAL_ROWS = 7
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     """The signature, even if an annotation names something imported only for type checking."""
     return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
-
-
-def call_model(
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    keywords: Mapping[str, Any],
-    inputs: Mapping[str, Any],
-) -> Any:
-    """Call a model on arrays, or trace it. `inputs` are those of its arguments that hold rows."""
-    if any(isinstance(value, StandIn) for value in inputs.values()):
-        return traced_call(function, *args, **keywords)
-    return function(*args, **keywords)
 
 
 class SmallFunction:
@@ -54,6 +43,8 @@ class SmallFunction:
             self.graph = build.convert(lift(traced_call(function, *stand_ins)).node, "float")
         except Exception:  # Its real errors come out when it is called with arrays.
             self.graph = None
+        if self.graph is not None and summaries_in((self.graph,)):
+            self.graph = None  # Its arguments are not data, so these cannot be computed first.
 
     def __call__(self, *values: Any) -> np.ndarray:
         """Call it on copies, which it is free to write to."""

@@ -8,9 +8,10 @@ from typing import Any, Protocol
 
 from downslope.data.categories import listing
 from downslope.data.tables import Table
-from downslope.problem.calls import call_model, signature_of
+from downslope.problem.calls import signature_of
 from downslope.problem.formula_names import no_column
 from downslope.problem.levels import ByLevel, with_levels_looked_up
+from downslope.problem.model_calls import call_model
 from downslope.problem.parameters import Parameter
 lazy from downslope.problem.formula_model import FormulaModel  # noqa: F401  (for templates.py)
 
@@ -97,11 +98,13 @@ class FunctionModel:
         """Call the model, or another function with its arguments."""
         inputs, params = with_levels_looked_up(self.by_level, inputs, params)
         if not self.positional:
-            return call_model(function, (), {**inputs, **params}, inputs)
+            return call_model(function, (), {**inputs, **params}, inputs.values())
         values = {**inputs, **params} | {
             x: self.constants[x] for x in self.positional if x in self.constants
         }
-        return call_model(function, [values.pop(x) for x in self.positional], values, inputs)
+        return call_model(
+            function, [values.pop(x) for x in self.positional], values, inputs.values()
+        )
 
 
 def column_named(name: str, table: Table, where: str) -> str:

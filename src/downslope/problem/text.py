@@ -1,11 +1,13 @@
 """A text column as a model sees it: good for indexing a parameter, and for `== "level"`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from downslope.graph.nodes import Node
+from downslope.graph.rebinding import Scope, Table, replaces
 from downslope.graph.tracer import Traced, UntraceableError
 from downslope.problem.names import unknown
 
@@ -99,6 +101,28 @@ class TextArray(_Text, np.ndarray):  # type: ignore[misc]
 
     def tolist(self) -> Any:
         return list(self)
+
+
+class CodeArray(TextArray):
+    """A column of text for a function that has refused its labels."""
+
+
+_KEEPING_TEXT: Table = {}
+
+
+def _unless_text(convert: Callable[..., Any], values: Any, *args: Any, **keywords: Any) -> Any:
+    is_text = isinstance(values, TextArray) and not args and not keywords
+    return values.copy() if is_text else convert(values, *args, **keywords)
+
+
+for _convert in (np.asarray, np.array):
+    _register = replaces(f"numpy.{_convert.__name__}", always=True, table=_KEEPING_TEXT)
+    _register(partial(_unless_text, _convert))
+
+
+def keeping_text(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a copy of a function in which `np.asarray` does not reduce text to its codes."""
+    return Scope(_KEEPING_TEXT).rebound(function)
 
 
 class LabelArray(np.ndarray):
