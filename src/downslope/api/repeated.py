@@ -20,6 +20,7 @@ from downslope.methods.auto import Auto
 from downslope.methods.monitor import Monitor
 from downslope.methods.plan import Solver
 from downslope.methods.solution import Run
+from downslope.methods.starts.review import is_like_a_constant
 from downslope.methods.trust_region.compiled import Program
 from downslope.methods.trust_region.descent import Options, Outcome, minimise_at_once, program_of
 from downslope.methods.trust_region.solve import NAME, conclude
@@ -56,6 +57,8 @@ class Shortcut:
         if found is None:
             return None
         record, log = found
+        if is_like_a_constant(self.template.objective, rows, record):
+            return None
         loss = float(record["total"]) / rows.count
         if self.model.snapshot and not self._confirms(function, rows, record["theta"], loss):
             return None

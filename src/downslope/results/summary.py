@@ -138,7 +138,7 @@ def _remark(result: Result, entry: int) -> str:
     if value <= layout.low[entry] or value >= layout.high[entry]:
         return f"on its {'lower' if value <= layout.low[entry] else 'upper'} bound"
     if uncertainty.held[entry]:
-        return "set to zero by the penalty"
+        return "set to zero by the penalty" if value == 0 and result.penalties else "at a jump"
     return "not determined by the data" if uncertainty.undetermined[entry] else ""
 
 

@@ -84,7 +84,7 @@ def _changes(graph: RowGraph, far: tuple[str, ...]) -> dict[int, _Change]:
     """Return the changes for factors of exponentials, and for nonlinear offsets of a product."""
     order, roles, entries = (
         ancestry([graph.prediction]),
-        traced_roles(graph),
+        traced_roles(graph, ()),
         _scalar_entries(graph),
     )
     columns = [x for x in order if x.kind == "input" and x.per_row and x.detail in far]

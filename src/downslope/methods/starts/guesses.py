@@ -99,7 +99,7 @@ class Guesser:
         in_subset = rng.random(fresh.shape) * max(int((terms >= 0).sum()), 3) < 1.5
         is_fresh = np.where(kind < 0.55, in_one_term, in_subset & (kind < 0.8))
         # The rest move a little, since a term that stood for two must make room for the new one.
-        reach = np.where(self.roles.is_position | self.roles.is_wave, 0.0, abs(best))
+        reach = abs(best) * np.where(self.roles.is_wave, 0.03, 1)
         for entry, place in self.roles.positions.items():
             reach[..., entry] = self.column(*place).range / 5
         size = 10 ** rng.uniform(-2.5, -0.3, kind.shape)

@@ -43,7 +43,7 @@ _PATIENCE = np.array([[0, 0, 1], [1, 2, 3]])
 
 
 class Multistart:
-    """The search for some fits. `starts` is NaN where it is unknown, and `best` has the outcomes."""
+    """The search for some fits. `starts` is NaN where unknown, and `best` has the outcomes."""
 
     def __init__(
         self,
@@ -74,7 +74,8 @@ class Multistart:
         per_row = outline((objective.graph.unweighted,)).work(size) * (size + 1) + size**2
         evaluations = _MAX_WORK / (rows * per_row + size**3)
         if not self.data.is_compiled:
-            evaluations = min(evaluations, _MAX_PYTHON_CALLS / (2 * size + 2))
+            calls = 2 * size + 2 if objective.model.untraced else 4  # By differences, or exactly.
+            evaluations = min(evaluations, _MAX_PYTHON_CALLS / calls)
         return max(evaluations, 100) * objective.count
 
     def run(self, usual_pattern: float = 1.0, borrowed: np.ndarray | None = None) -> None:
@@ -125,17 +126,13 @@ class Multistart:
         jobs = fits[:, None].repeat(thetas.shape[1], 1)
         found = self._descend(jobs.ravel(), thetas.reshape(-1, size), _SHORT).reshape(jobs.shape)
         is_top = self._order(found).argsort(1) < each.long
-        if self.roles.is_threshold.any():
-            placed = place_thresholds(
-                Projection(data, self.roles.is_linear),
-                self.roles,
-                found["theta"][lines[:, 0], self._order(found)[:, 0]],
-            )
-            extra = self._descend(fits, placed.thetas, _LONG)
         if (going := is_top & (found["ending"] == Ending.STEP_LIMIT)).any():
             found[going] = self._descend(jobs[going], found["theta"][going], _LONG)
         if self.roles.is_threshold.any():
-            found = np.hstack([extra[:, None], found])
+            project = self.project if data is self.data else Projection(data, self.roles.is_linear)
+            leaders = found["theta"][lines[:, 0], self._order(found)[:, 0]]
+            placed = self._descend(fits, place_thresholds(project, self.roles, leaders), _LONG)
+            found = np.hstack([placed[:, None], found])
         self._record(data, fits, found)
 
     def _guesses(self, data: Datasets, fits: np.ndarray, each: Round) -> np.ndarray:
@@ -143,7 +140,8 @@ class Multistart:
         view = data if squares is None or squares is self.data else squares[fits]
         guesses = Guesser(view, self.roles, self.rng).draw(each.guesses, each.blind_share)
         if not self.finalists:
-            guesses[:, 0] = 1.0  # As likely as any, for a model that says nothing of its units.
+            # Ones are as likely as any, for a model that says nothing of its units.
+            guesses[:, 0] = np.clip(1.0, data.low, data.high)
         elif (has_best := best["total"] < np.inf).any():
             guesser = Guesser(
                 view, self.roles, self.rng, self.residuals[fits, : data.is_row.shape[1]]

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from downslope.data.rows import scattered_positions
+from downslope.graph.nodes import constant
 from downslope.methods.starts.centring import Centring
 from downslope.methods.starts.datasets import Datasets
 from downslope.methods.starts.guesses import Guesser
@@ -21,7 +22,7 @@ from downslope.problem.structure import structure_of
 SAMPLE_ROWS = 2048
 _PIONEERS = 4  # Fits that get a whole search first.
 _MAX_BLOCK_ROWS = 1 << 19
-_AS_GOOD = 2.0  # Dispersions. A total that is higher by this lies two standard errors away.
+AS_GOOD = 2.0  # Dispersions. A total that is higher by this lies two standard errors away.
 _DISTINCT = 4.0  # Standard errors between two minima.
 _MAX_RIVALS = 6
 
@@ -29,7 +30,10 @@ _MAX_RIVALS = 6
 def roles_of(data: Datasets, rng: np.random.Generator) -> Roles:
     if data.objective.calls_python:
         return probed_roles(data[np.array([0])], rng)
-    return traced_roles(data.objective.graph)
+    layout = data.objective.parameters
+    values = layout.fixed_inputs() | {name: each[0] for name, each in data.inputs.items()}
+    fixed = tuple((x, constant(values[x.detail])) for x in layout.fixed_variables.values())
+    return traced_roles(data.objective.graph, fixed)
 
 
 class Search:
@@ -111,10 +115,7 @@ class Search:
             ).all(1)
             is_far = (abs(found["theta"] - best["theta"]) > margin).any(1)
             is_rival = (
-                found["is_regular"]
-                & (excess < _AS_GOOD)
-                & is_far
-                & ~(is_reworded & (excess < 0.01))
+                found["is_regular"] & (excess < AS_GOOD) & is_far & ~(is_reworded & (excess < 0.01))
             )
             for theta in found["theta"][is_rival][:_MAX_RIVALS]:
                 pair = [

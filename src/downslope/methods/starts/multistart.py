@@ -24,6 +24,7 @@ _MIN_TO_LOOK_CLOSER = 2  # Times the sample: with fewer rows, all of them show l
 class Start(NamedTuple):
     theta: np.ndarray
     rival: np.ndarray | None = None  # A different minimum that fits about as well.
+    was_searched: bool = False  # For every entry.
 
 
 def known_start(objective: Objective, seed: int) -> np.ndarray:
@@ -52,7 +53,7 @@ def find_start(objective: Objective, seed: int) -> Start:
             f"No starting values were found at which the model and its {objective.model.loss} loss "
             f"are finite. Give {', '.join(names)} in init."
         )
-    return found
+    return found._replace(was_searched=bool((unknown | (layout.low == layout.high)).all()))
 
 
 def _is_valid(objective: Objective, theta: np.ndarray) -> bool:
@@ -103,7 +104,7 @@ def _sample_rows(objective: Objective) -> int:
     """Return more rows where they are cheap, and where the model has peaks or waves to resolve."""
     if objective.calls_python:
         return _SMALL_SAMPLE_ROWS
-    roles = traced_roles(objective.graph)
+    roles = traced_roles(objective.graph, ())
     return SAMPLE_ROWS if roles.positions or roles.is_periodic.any() else _SMALL_SAMPLE_ROWS
 
 

@@ -81,17 +81,23 @@ class Roles:
         return found
 
 
+def can_jump(node: Node) -> bool:
+    return is_step(node) or (node.kind == "map" and node.detail in _REMAINDERS)
+
+
 @graph_cache
-def traced_roles(graph: RowGraph) -> Roles:
+def traced_roles(graph: RowGraph, fixed: tuple[tuple[Node, Node], ...]) -> Roles:
+    """`fixed` pairs the nodes of fixed parameters with constants of their values."""
     order, structure = ancestry([graph.prediction]), structure_of(graph)
     variables, sizes = graph.variables, structure.sizes
     columns = tuple(
         x for x in dict.fromkeys([*order, graph.target]) if x.kind == "input" and x.per_row
     )
     periodic = [x for x in order if x.kind == "map" and x.detail in _RADIANS and x.per_row]
-    solution, has_units = _solve_units(graph, order, columns, periodic)
+    solution, has_units = _solve_units(graph, order, columns, periodic, dict(fixed))
     in_waves, in_steps = (set(ancestry(x)) for x in (periodic, filter(is_step, order)))
-    places, positions, first = _positions(order, variables), {}, 0
+    places, first = _positions(order, variables), 0
+    positions: dict[int, tuple[Node, int]] = {}
     for node in variables:
         if data := places.get(node):
             positions |= {first + i: (data, i % data.size) for i in range(node.size)}
@@ -114,7 +120,11 @@ def traced_roles(graph: RowGraph) -> Roles:
 
 
 def _solve_units(
-    graph: RowGraph, order: list[Node], columns: tuple[Node, ...], periodic: list[Node]
+    graph: RowGraph,
+    order: list[Node],
+    columns: tuple[Node, ...],
+    periodic: list[Node],
+    fixed: dict[Node, Node],
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return each variable's powers of the columns and log factor, and whether they are settled."""
     # A power with a varying exponent has units of its own, as has a call back to Python.
@@ -122,29 +132,30 @@ def _solve_units(
     free = len(graph.variables) + len(loose)
     *basis, log = np.eye(free + len(columns) + 1)
     symbols, none = dict(zip([*graph.variables, *loose, *columns], basis, strict=True)), 0 * log
-    units: dict[Node, np.ndarray] = {}
+    units, varying = {ZERO: none}, dependents(order, symbols)
     equations, bases = [none], dict[Node, np.ndarray]()
     for node in order:
-        name = node.detail if node.kind == "map" else node.kind
+        name = node.detail if node.kind == "map" else fixed.get(node, node).kind
         args, units[node] = [units[x] for x in node.inputs], none
+        inputs = [fixed.get(x, x) for x in node.inputs]
         if name in _SAME_UNITS:
-            sides = [x for x in node.inputs[-2:] if not _is_guard(x)] or [ZERO]
-            varied = [x for x in sides if x.kind != "constant"] or sides
+            sides = [x for x in node.inputs[-2:] if not _is_guard(fixed.get(x, x))] or [ZERO]
+            varied = [x for x in sides if x in varying] or sides
             weight = 1 if varied == sides else _WEAK
             equations.append(weight * (units[sides[0]] - units[sides[-1]]))
             if name != "arctan2" and node.type != "bool":
                 units[node] = -units[varied[0]] if name == "voigt_profile" else units[varied[0]]
         elif name in _POWERS:
             units[node] = np.dot(_POWERS[name], args)
-        elif name == "power" and node.inputs[1].kind == "constant" and node.inputs[1].size == 1:
-            units[node] = args[0] * np.nan_to_num(node.inputs[1].value.item(), posinf=0, neginf=0)
+        elif name == "power" and inputs[1].kind == "constant" and inputs[1].size == 1:
+            units[node] = args[0] * np.nan_to_num(inputs[1].value.item(), posinf=0, neginf=0)
         elif name == "power":  # Its base is a pure number, or like another with that exponent.
             units[node], twin = symbols[node], bases.setdefault(node.inputs[1], args[0])
             equations += [args[1], _WEAK * (args[0] - twin), _WEAK**2 * args[0]]
         elif node in symbols:
             units[node] = symbols[node]
         elif name == "constant" and node.type == "float":
-            largest = abs(node.value).max(initial=0)
+            largest = abs(fixed.get(node, node).value).max(initial=0)
             units[node] = log * math.log(largest) if 0 < largest < math.inf else none
         elif node.kind == "map" and not name.startswith("whole"):
             equations += args if node.type == "float" else []

@@ -14,7 +14,7 @@ from downslope.problem.structure import structure_of
 
 _NEIGHBOURS = 2  # On each side. A median of five survives two wild rows together.
 _WILD = 7.5  # Median absolute residuals: five standard deviations of normal noise.
-_BINS, _MAX_AVERAGED, _MORE_ROWS = 8192, 1 << 21, 16
+_BINS, MAX_SORTED_ROWS, _MORE_ROWS = 8192, 1 << 21, 16
 
 
 def with_smoothing(data: Datasets) -> Datasets:
@@ -61,7 +61,7 @@ def closer_look(objective: Objective, sample: Objective, theta: np.ndarray) -> O
     has_one_input = len(plain_inputs(sample)) == len(sample.model.shapes) == 1
     if not has_one_input or objective.graph.loss.target not in ("numbers", "counts"):
         return objective.sample(_MORE_ROWS * sample.count)
-    data = Datasets.of(objective.sample(_MAX_AVERAGED))
+    data = Datasets.of(objective.sample(MAX_SORTED_ROWS))
     count, columns = data.objective.count, data.objective.rows.columns
     bins = _BINS if data.is_compiled else _BINS // 4
     start, width = _most_prominent_run(residuals_at(data, theta[None])[0])

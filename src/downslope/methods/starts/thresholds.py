@@ -1,65 +1,74 @@
 """Places a threshold, such as x0 in `where(x < x0, left, right)`, which has no slope to follow."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from downslope.methods.starts.projection import Points, Projection
 from downslope.methods.starts.roles import Roles
 
-_MAX_SWEEPS = 30
+_MAX_SWEEPS = 50
+_REACH = 10  # A step crosses at most one in so many rows, so that a start chooses its own edge.
+_MIN_REACH = 8  # Rows.
 
 
-class Gaps(NamedTuple):
-    """The distinct values of the data that a threshold is compared with, fit after fit."""
+class Threshold:
+    """One entry, and the distinct values of the data that it is compared with, fit after fit."""
 
-    values: np.ndarray
-    first: np.ndarray  # Each fit's least.
-    last: np.ndarray
-
-    @classmethod
-    def of(cls, project: Projection, roles: Roles, entry: int) -> Gaps:
+    def __init__(self, project: Projection, roles: Roles, entry: int) -> None:
+        self.project, self.entry = project, entry
         data, (node, component) = project.data, roles.positions[entry]
         ordered = np.sort(data.padded(data.evaluate(node, np.zeros(data.low.shape))[component]), 1)
         is_new = np.diff(ordered, prepend=-np.inf) > 0
-        stops = is_new.sum(1).cumsum()
-        return cls(ordered[is_new].astype(float), stops - is_new.sum(1), stops - 1)
+        self.values, self.counts = ordered[is_new].astype(float), is_new.sum(1)
+        self.last = self.counts.cumsum() - 1
+        self.first = self.last - self.counts + 1
+        self.reach = max(int(self.counts.max()) // _REACH, _MIN_REACH)
 
-    def below(self, thresholds: np.ndarray) -> np.ndarray:
-        """Return the place of the last value under each fit's threshold."""
-        is_under = self.values < thresholds.repeat(self.last - self.first + 1)
-        return self.first + np.add.reduceat(is_under, self.first, dtype=int) - 1
+    def scan(self, thetas: np.ndarray, reach: int) -> tuple[np.ndarray, np.ndarray, Points]:
+        """Try the threshold midway between rows, at distances that grow up to `reach` rows.
+
+        Returns those distances, the value under each gap, and the points, with a line for each fit.
+        """
+        steps = np.unique(np.geomspace(1, reach, 2 + int(1.5 * np.log2(reach))).round())
+        offsets = np.concatenate([[0], steps, -steps]).astype(int)
+        is_under = self.values < thetas[:, self.entry].repeat(self.counts)
+        here = self.first + np.add.reduceat(is_under, self.first, dtype=int) - 1
+        first, last = self.first[:, None], self.last[:, None]
+        gaps = np.maximum(np.minimum(here[:, None] + offsets, last - 1), first)
+        trials = thetas[:, None].repeat(len(offsets), 1)
+        trials[..., self.entry] = (self.values[gaps] + self.values[np.minimum(gaps + 1, last)]) / 2
+        fits, size = np.arange(len(thetas)).repeat(len(offsets)), thetas.shape[1]
+        found = self.project(fits, trials.reshape(-1, size), np.ones(size, bool), rough=True)
+        points = Points(found.thetas.reshape(trials.shape), found.totals.reshape(gaps.shape))
+        return offsets, gaps, points
+
+    def interval(self, theta: np.ndarray, margin: float) -> tuple[float, float] | None:
+        """Return the values between which one fit's total stays within a margin, if it ends."""
+        _, (gaps,), (_, (totals,)) = self.scan(theta[None], self.reach)
+        is_near = totals <= totals[0] + margin
+        below, above = gaps[gaps < gaps[is_near].min()], gaps[gaps > gaps[is_near].max()]
+        if not (below.size and above.size):
+            return None
+        return self.values[below.max() + 1], self.values[above.min()]
 
 
-def place_thresholds(project: Projection, roles: Roles, thetas: np.ndarray) -> Points:
-    """Return each fit's point with its thresholds midway between the best two rows nearby.
+def place_thresholds(project: Projection, roles: Roles, thetas: np.ndarray) -> np.ndarray:
+    """Return each fit's point with its thresholds between the best two rows nearby.
 
     This is a compass search over the rows, at all step lengths at once.
     """
-    fits, everything = np.arange(len(thetas)), np.ones(thetas.shape[1], bool)
-    best = Points(thetas.copy(), np.full(len(thetas), np.inf))
-    gaps = {i: Gaps.of(project, roles, i) for i in np.flatnonzero(roles.is_threshold).tolist()}
-    longest = int(project.data.lengths.max())
+    thresholds = [Threshold(project, roles, i) for i in np.flatnonzero(roles.is_threshold).tolist()]
+    thetas, fits, least = thetas.copy(), np.arange(len(thetas)), np.full(len(thetas), np.inf)
+    reach = len(project.data.owner)
     for _ in range(_MAX_SWEEPS):
-        steps = np.unique(np.geomspace(1, longest, 2 + int(1.5 * np.log2(longest))).round())
-        offsets, furthest = np.concatenate([[0], steps, -steps]).astype(int), 0
-        for entry, own in gaps.items():
-            here = own.below(best.thetas[:, entry])
-            rows = np.minimum(here[:, None] + offsets, own.last[:, None] - 1)
-            rows = np.maximum(rows, own.first[:, None])
-            trials = best.thetas[:, None].repeat(len(offsets), 1)
-            above = np.minimum(rows + 1, own.last[:, None])
-            trials[..., entry] = (own.values[rows] + own.values[above]) / 2
-            found = project(
-                fits.repeat(len(offsets)), trials.reshape(-1, len(everything)), everything
-            )
-            chosen = found.totals.reshape(rows.shape).argmin(1)
-            picks = fits * len(offsets) + chosen
-            is_better = found.totals[picks] < best.totals
-            best.thetas[is_better] = found.thetas[picks[is_better]]
-            best.totals[is_better] = found.totals[picks[is_better]]
+        furthest = 0
+        for each in thresholds:
+            offsets, _, found = each.scan(thetas, min(reach, each.reach))
+            chosen = found.totals.argmin(1)
+            is_better = found.totals[fits, chosen] < least
+            thetas[is_better] = found.thetas[fits, chosen][is_better]
+            least = np.minimum(least, found.totals[fits, chosen])
             furthest = max(furthest, abs(offsets[chosen[is_better]]).max(initial=0))
         if not furthest:
             break
-        longest = min(4 * furthest + 16, int(project.data.lengths.max()))
-    return best
+        reach = 4 * furthest + _MIN_REACH
+    return thetas

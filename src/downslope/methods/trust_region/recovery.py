@@ -9,7 +9,13 @@ from downslope.graph.nodes import ZERO
 from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.monitor import Monitor
 from downslope.methods.plan import Attempt, Plan
-from downslope.methods.starts.multistart import search
+from downslope.methods.starts.multistart import Start, search
+from downslope.methods.starts.review import (
+    Held,
+    held_at_jumps,
+    is_like_a_constant,
+    settled_thresholds,
+)
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region import diagnosis
 from downslope.methods.trust_region.continuation import Continuation
@@ -40,6 +46,12 @@ NEXT_ATTEMPTS: dict[Ending, tuple[Attempt, ...]] = {
     Ending.UNBOUNDED: (Attempt.RESTART,),
     Ending.CONVERGED: (Attempt.FOLLOW_VALLEY, Attempt.RESTART),  # If some entries are undetermined.
 }
+_FINAL = (Ending.NOT_FINITE, Ending.CALLBACK, Ending.PLATEAU)
+_RESTARTED = (
+    "The descent from the starting values found no clear minimum, so others were searched for."
+)
+_LIKE_A_CONSTANT = "The starting values led to a fit no better than a constant"
+_CLEAR_GAIN = 12.5  # Dispersions: five standard errors, which a search of noise seldom gains.
 _MAX_RESTARTS = 3
 _SIZING = Options(1.0, 20)  # Without a penalty, to see how large the parameters might be.
 
@@ -47,10 +59,8 @@ _SIZING = Options(1.0, 20)  # Without a penalty, to see how large the parameters
 class Attempts:
     """The descents of one fit. They share its monitor and its budget."""
 
-    def __init__(
-        self, objective: Objective, monitor: Monitor, plan: Plan, start: np.ndarray
-    ) -> None:
-        self.objective, self.monitor, self.plan, self.start = objective, monitor, plan, start
+    def __init__(self, objective: Objective, monitor: Monitor, plan: Plan, start: Start) -> None:
+        self.objective, self.monitor, self.plan, self.start = objective, monitor, plan, start.theta
         self.options = Options(
             plan.tolerance,
             plan.max_evaluations,
@@ -58,6 +68,18 @@ class Attempts:
             native=not plan.samples,
         )
         self.restarts = 0  # That led to a better outcome.
+        self.has_searched = start.was_searched
+        self.was_given = not start.was_searched
+        self.notes = [] if start.rival is None else [_rival_note(objective, start.rival)]
+
+    def run(self) -> Outcome:
+        """Descend from the start, and return the best that any further attempts make of it."""
+        outcome = self.descend(self.start)
+        if not outcome.is_regular:
+            outcome = self._with_thresholds(outcome)
+            outcome = self._at_jumps(outcome) if self.has_searched else outcome
+            outcome = self._at_jumps(self.recover(outcome))
+        return outcome if self.has_searched else self._beyond_a_constant(outcome)
 
     def descend(self, theta: np.ndarray, by_samples: bool = True) -> Outcome:
         """Make the planned descent from a start."""
@@ -104,6 +126,49 @@ class Attempts:
                     self.restarts += 1
                     tried = {Attempt.ALL_ROWS}
                     tried |= {attempt} if self.restarts == _MAX_RESTARTS else set()
+                    self.notes = [_RESTARTED] if self.was_given else []
+                    outcome = self._with_thresholds(outcome)
+        return outcome
+
+    def _with_thresholds(self, outcome: Outcome) -> Outcome:
+        """Move thresholds, which have no slope, between their best two rows, and hold them."""
+        if outcome.is_regular or outcome.ending in _FINAL or not self.monitor.steps_left:
+            return outcome
+        held = settled_thresholds(self.objective, outcome.theta, self.monitor.run.seed)
+        return self._holding(held) or outcome
+
+    def _at_jumps(self, outcome: Outcome) -> Outcome:
+        if outcome.ending is not Ending.STALLED or not self.monitor.steps_left:
+            return outcome
+        return self._holding(held_at_jumps(self.objective, outcome.theta)) or outcome
+
+    def _holding(self, held: Held | None) -> Outcome | None:
+        """Go on with these entries held, if the others then have a regular minimum."""
+        if held is None:
+            return None
+        free, self.objective = self.objective, held.objective
+        outcome = self.descend(held.theta)
+        if not outcome.is_regular:
+            self.objective = free
+            return None
+        self.notes += held.notes
+        return outcome
+
+    def _beyond_a_constant(self, outcome: Outcome) -> Outcome:
+        """Search for other starting values if the minimum fits no better than a constant does."""
+        objective, layout = self.objective, self.objective.parameters
+        if not (
+            outcome.ending is Ending.CONVERGED
+            and is_like_a_constant(objective, objective.rows, outcome.record)
+            and self.monitor.steps_left
+        ):
+            return outcome
+        other = self._restart(outcome.theta, layout.low < layout.high)
+        gain = (outcome.total - other.total) / outcome.dispersion if other else 0.0
+        if other and other.ending is Ending.CONVERGED and gain > _CLEAR_GAIN:
+            self.notes.append(_LIKE_A_CONSTANT + ", so others were searched for.")
+            return other
+        self.notes.append(_LIKE_A_CONSTANT + ", and a search found none that is clearly better.")
         return outcome
 
     def _attempt(self, attempt: Attempt, last: Outcome) -> Outcome | None:
@@ -125,10 +190,12 @@ class Attempts:
         layout = objective.parameters
         has_converged = last.ending is Ending.CONVERGED
         unknown = diagnosis.undetermined(last) if has_converged else layout.low < layout.high
-        rng = np.random.default_rng([monitor.run.seed, monitor.steps])
-        if not unknown.any():
-            return None
-        found = search(objective, theta, unknown, rng, self.options.max_visits)
+        return self._restart(theta, unknown) if unknown.any() else None
+
+    def _restart(self, theta: np.ndarray, unknown: np.ndarray) -> Outcome | None:
+        rng = np.random.default_rng([self.monitor.run.seed, self.monitor.steps])
+        self.has_searched |= bool(unknown.all())
+        found = search(self.objective, theta, unknown, rng, self.options.max_visits)
         return None if found is None else self.descend(found.theta)
 
     def _follow_valley(self, last: Outcome) -> Outcome | None:
@@ -161,6 +228,12 @@ class Attempts:
             elif outcome.ending is Ending.STALLED and diagnosis.is_model_noise(outcome):
                 outcome.ending = Ending.NOISE
         return outcome
+
+
+def _rival_note(objective: Objective, rival: np.ndarray) -> str:
+    pairs = zip(objective.parameters.entry_names(), rival.tolist(), strict=True)
+    values = ", ".join(f"{name} = {value:.6g}" for name, value in pairs)
+    return f"A different minimum fits about as well: {values}. Use init or bounds to choose."
 
 
 def _is_better(new: Outcome, old: Outcome) -> bool:

@@ -9,7 +9,7 @@ from downslope.methods.information import MAX_PARAMETERS, information_at
 from downslope.methods.monitor import Monitor
 from downslope.methods.plan import Plan
 from downslope.methods.solution import Solution
-from downslope.methods.starts.multistart import known_start
+from downslope.methods.starts.multistart import find_start
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region import diagnosis
 from downslope.methods.trust_region.descent import Outcome
@@ -18,9 +18,6 @@ from downslope.methods.trust_region.recovery import Attempts
 from downslope.problem.objective import Objective
 
 NAME = "Auto: trust-region Gauss-Newton steps"
-_RESTARTED = (
-    "The descent from the starting values found no clear minimum, so others were searched for."
-)
 
 
 @np.errstate(all="ignore")
@@ -29,14 +26,10 @@ def solve(objective: Objective, monitor: Monitor, plan: Plan) -> Solution:
         objective = objective.on(objective.rows, dtype=np.float64)
     monitor.method_name = NAME + " on growing random batches" if plan.samples else NAME
     monitor.patience = plan.patience
-    attempts = Attempts(objective, monitor, plan, known_start(objective, monitor.run.seed))
-    outcome, details = attempts.descend(attempts.start), {}
-    if not outcome.is_regular:
-        outcome = attempts.recover(outcome)
-        details = _diagnose(attempts, outcome)
-    if attempts.restarts:
-        details["notes"] = [_RESTARTED]
-    return conclude(objective, monitor, outcome, **details)
+    attempts = Attempts(objective, monitor, plan, find_start(objective, monitor.run.seed))
+    outcome = attempts.run()
+    details = {} if outcome.is_regular else _diagnose(attempts, outcome)
+    return conclude(attempts.objective, monitor, outcome, notes=attempts.notes, **details)
 
 
 def conclude(objective: Objective, monitor: Monitor, outcome: Outcome, **details: Any) -> Solution:

@@ -1,0 +1,114 @@
+"""Looks again at the end of a descent, for what its slopes cannot show."""
+
+import copy
+from dataclasses import replace
+from operator import mul
+from typing import NamedTuple
+
+import numpy as np
+
+from downslope.data.categories import listing
+from downslope.data.rows import Rows
+from downslope.graph.nodes import ancestry
+from downslope.methods.starts.datasets import Datasets
+from downslope.methods.starts.many import AS_GOOD, SAMPLE_ROWS, roles_of
+from downslope.methods.starts.projection import Projection
+from downslope.methods.starts.roles import can_jump
+from downslope.methods.starts.samples import MAX_SORTED_ROWS
+from downslope.methods.starts.thresholds import Threshold, place_thresholds
+from downslope.methods.trust_region.descent import Options
+from downslope.problem.objective import Objective
+from downslope.problem.structure import structure_of
+
+_FAINT = 5  # Standard errors from zero, with the other entries held.
+_CHANCE_GAIN = 2  # Dispersions for each parameter: what fitting noise alone may gain.
+_REFITS = 3
+_REFIT = Options(0.02, 150, first_radius=1.0)
+
+
+def is_like_a_constant(objective: Objective, rows: Rows, record: np.void) -> bool:
+    """Return whether a nonlinear model's minimum on these rows explains no more than noise would.
+
+    Every fit from a start comes here, so the usual answer takes a microsecond.
+    """
+    signals = map(mul, record["theta"].tolist(), record["sensitivity"].tolist(), strict=True)
+    if min(map(abs, signals)) ** 2 > _FAINT**2 * record["dispersion"]:
+        return False
+    graph, structure = objective.graph, structure_of(objective.graph)
+    if not structure.has_target or structure.is_linear or structure.has_layers:
+        return False
+    margin = _CHANCE_GAIN * len(record["theta"]) * record["dispersion"]
+    if graph.loss.is_quadratic and not graph.weight.per_row and rows.is_local:
+        y = rows.columns[graph.target.detail]
+        if y.ndim == 1 and y.dtype == float and y.size <= SAMPLE_ROWS:
+            return bool(y @ y - y.sum() ** 2 / len(y) < record["total"] + margin)
+    data, theta = Datasets.of(objective.on(rows).sample(SAMPLE_ROWS)), record["theta"][None]
+    fitted = data.evaluate(graph.prediction, theta).reshape(*graph.prediction.shape, -1)
+    level = np.broadcast_to(fitted.mean(-1, keepdims=True), fitted.shape)
+    losses = graph.weighted(graph.unweighted)
+    own, flat = (data.evaluate(losses, theta, {graph.prediction: x}).sum() for x in (fitted, level))
+    return bool((flat - own) * rows.count / data.objective.count < margin)
+
+
+class Held(NamedTuple):
+    """A point with entries that no slope can place, and the objective that holds them there."""
+
+    theta: np.ndarray
+    objective: Objective
+    notes: list[str]
+
+
+def settled_thresholds(objective: Objective, theta: np.ndarray, seed: int) -> Held | None:
+    """Return the best thresholds near `theta`, if the model has some that the data locate."""
+    if not (objective.calls_python or structure_of(objective.graph).has_nonsmooth_model):
+        return None
+    if not objective.rows.is_local or objective.count > MAX_SORTED_ROWS:
+        return None
+    traced = replace(objective, graph=objective.traced or objective.graph)
+    roles = roles_of(Datasets.of(traced.sample(SAMPLE_ROWS // 4)), np.random.default_rng(seed))
+    layout = objective.parameters
+    held = roles.is_threshold & (layout.low < layout.high)
+    if not held.any():
+        return None
+    data, first = Datasets.of(traced), np.zeros(1, int)
+    project = Projection(data, roles.is_linear)
+    if not data.objective.calls_python:  # One that the model also computes with has a slope.
+        (point,) = data.descend(first, theta[None], Options(0.0, 1))
+        if not point["is_unused"][held].all():
+            return None
+    for _ in range(_REFITS):
+        before = theta[held]
+        (point,) = data.descend(first, place_thresholds(project, roles, theta[None]), _REFIT, held)
+        theta = point["theta"]
+        if (theta[held] == before).all():
+            break
+    notes, margin = [], AS_GOOD * point["dispersion"] + 1e-12 * point["magnitude"]
+    for entry in np.flatnonzero(held).tolist():
+        ends = Threshold(project, roles, entry).interval(theta, margin)
+        if ends is None or point["total"] == np.inf:
+            return None
+        notes.append(
+            f"{layout.entry_names()[entry]} lies between the rows at {ends[0]:.12g} and "
+            f"{ends[1]:.12g}. The model jumps there, so it has no standard error."
+        )
+    return Held(theta, _holding(objective, theta, held), notes)
+
+
+def held_at_jumps(objective: Objective, theta: np.ndarray) -> Held | None:
+    """For a descent that stalled, hold the entries in which the model jumps, as in `x % period`."""
+    graph, layout = objective.traced or objective.graph, objective.parameters
+    stepped = set(ancestry(filter(can_jump, ancestry([graph.prediction]))))
+    held = np.repeat([x in stepped for x in graph.variables], structure_of(graph).sizes)
+    held &= layout.low < layout.high
+    if not held.any():
+        return None
+    names = listing(np.array(layout.entry_names())[held].tolist())
+    note = f"The minimum lies at a jump of the model, so there is no standard error for {names}."
+    return Held(theta, _holding(objective, theta, held), [note])
+
+
+def _holding(objective: Objective, theta: np.ndarray, held: np.ndarray) -> Objective:
+    layout = copy.copy(objective.parameters)
+    layout.low, layout.high = (np.where(held, theta, x) for x in (layout.low, layout.high))
+    layout.is_bounded = True
+    return replace(objective, model=replace(objective.model, parameters=layout))
