@@ -10,7 +10,8 @@ EPSILON = float(np.finfo(np.float64).eps)
 DEFAULT_STEP = EPSILON ** (1 / 3)  # Balances rounding against the error of a central difference.
 _SINGLE_EPSILON = float(np.finfo(np.float32).eps)
 _GOOD_ENOUGH = 300  # Times the error that a well-scaled function has.
-_MAX_TRIES = 6
+_MAX_ERROR, _MAX_TRIES = 0.01, 6
+_REACH = 300  # Forward steps. Slopes that were found so near still have five digits.
 
 type Function = Callable[[np.ndarray], np.ndarray]
 type Limit = np.ndarray | float
@@ -48,34 +49,50 @@ class ForwardDifferences:
 
     def __init__(self, low: Limit, high: Limit, noise: float) -> None:
         self.low, self.high, self.noise = low, high, noise
-        self.steps = np.zeros(0)  # Zero where none is known.
+        self.steps: list[float] = []  # Zero where none is known.
+        self.limits: list[tuple[float, float]] = []
+        self.origin, self.slopes = list[float](), np.zeros(0)  # The last that were found.
 
     def __call__(self, function: Function, at: np.ndarray) -> np.ndarray:
-        jet = _started_jet(function, at)
+        jet, point = _started_jet(function, at), at.ravel().tolist()
+        if not self.steps:
+            self.steps, self.noise = [0.0] * at.size, max(self.noise, _precision(jet[0]))
+            self.limits = [(x.low, x.high) for x in _lines(function, at, self.low, self.high)]
+        elif self._is_near_origin(point):
+            jet[1:] = self.slopes
+            return jet
         size = _largest(jet[0])
         if not math.isfinite(size) and not np.isfinite(jet[0]).any():
             jet[1:] = np.nan
             return jet
-        if not self.steps.size:
-            self.steps, self.noise = np.zeros(at.size), max(self.noise, _precision(jet[0]))
-            self.low, self.high = (np.broadcast_to(x, at.shape) for x in (self.low, self.high))
-        flat, steps = at.ravel(), self.steps
-        targets = np.where(flat + steps <= np.ravel(self.high), flat + steps, flat - steps)
-        taken = np.where(targets >= np.ravel(self.low), targets - flat, 0)
-        for entry, target in enumerate(targets):
-            point = flat.copy()
-            point[entry] = target
-            jet[1 + entry] = function(point.reshape(at.shape)) if taken[entry] else jet[0]
+        taken = [self._step(function, at, entry, jet) for entry in range(at.size)]
         changes = jet[1:].reshape(at.size, -1)
         changes -= jet[0].ravel()
+        largest = np.maximum(changes.max(1), -changes.min(1)).tolist()
+        changes /= np.array(taken)[:, None]
         # A step is chosen anew once the change that it makes keeps too few of the digits.
-        is_clear = _largest_in_rows(changes) > self.noise**0.65 * size
-        changes /= taken[:, None]
-        if not is_clear.all():
-            for entry, line in enumerate(_lines(function, at, self.low, self.high)):
-                if not is_clear[entry]:
-                    jet[1 + entry], steps[entry] = _central(line, jet[0], None, self.noise)
+        unclear = [i for i, change in enumerate(largest) if not change > self.noise**0.65 * size]
+        lines = _lines(function, at, self.low, self.high) if unclear else []
+        for entry in unclear:
+            jet[1 + entry], self.steps[entry] = _central(lines[entry], jet[0], None, self.noise)
+        self.origin, self.slopes = point, jet[1:]
         return jet
+
+    def _is_near_origin(self, point: list[float]) -> bool:
+        moves = zip(point, self.origin, self.steps, strict=False)
+        return bool(self.origin) and all(abs(a - b) <= _REACH * step for a, b, step in moves)
+
+    def _step(self, function: Function, at: np.ndarray, entry: int, jet: np.ndarray) -> float:
+        """Put in the jet the value one step away, within the bounds, and return that step."""
+        (low, high), here, step = self.limits[entry], at.item(entry), self.steps[entry]
+        there = here + step if here + step <= high else here - step
+        if there == here or there < low:
+            jet[1 + entry] = jet[0]
+            return 1.0
+        moved = at.copy()
+        moved.flat[entry] = there
+        jet[1 + entry] = function(moved)
+        return there - here
 
 
 class _Line(NamedTuple):
@@ -159,7 +176,7 @@ def _central(
         # A share s of this step errs forwards by rounding/s + s·√curving.
         share = min(math.sqrt(rounding / math.sqrt(curving)), 1.0) if curving else 1.0
         best, least_error = _Estimate(slope, share * step if share > 0 else 0.0), rounding + curving
-        if least_error < _GOOD_ENOUGH * usual_error:
+        if least_error < min(_GOOD_ENOUGH * usual_error, _MAX_ERROR):
             break
         shrinking = max((usual_error / curving) ** 0.5, 1e-4) if curving else 1.0
         step *= rounding / usual_error if rounding > 0.01 * curving else shrinking
@@ -168,7 +185,3 @@ def _central(
 
 def _largest(values: np.ndarray) -> float:
     return max(float(values.max()), -float(values.min()))
-
-
-def _largest_in_rows(values: np.ndarray) -> np.ndarray:
-    return np.maximum(values.max(1), -values.min(1))

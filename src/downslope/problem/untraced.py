@@ -21,6 +21,7 @@ from downslope.problem.snapshots import RecordedCall
 _GUARD_ROWS = 200
 # How plain Python and solvers say what NumPy says with NaN: that a point is out of range.
 _OUT_OF_RANGE = (ArithmeticError, AssertionError, RuntimeError, TypeError, ValueError)
+_FAILED = (*_OUT_OF_RANGE, IndexError)  # A solver that gives up returns arrays that are too short.
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,7 @@ def opaque_node(model: Model, rows: Rows, gradient: Any, shape: Shape | None = N
                 "another flat?"
             )
     model.mixes_rows = _mixes_rows(model, rows) or model.mixes_rows
-    return calling_node(model, rows, gradient, _OUT_OF_RANGE)
+    return calling_node(model, rows, gradient, _FAILED)
 
 
 class _Call:
@@ -251,7 +252,7 @@ def calling_node(model: Model, rows: Rows, gradient: Any, as_nan: tuple = ()) ->
 
 def is_call_of(node: Node, model: Model, rows: Rows) -> bool:
     """Return whether `opaque_node` gave the node for this function, bounds and fixed values."""
-    return node is calling_node(model, rows, "auto", _OUT_OF_RANGE)
+    return node is calling_node(model, rows, "auto", _FAILED)
 
 
 def _own_jacobian(

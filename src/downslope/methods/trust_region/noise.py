@@ -54,9 +54,11 @@ def descend_through_noise(
     is_at_rest = outcome.ending in (Ending.CONVERGED, Ending.STALLED)
     if (is_tight and call.detail in _smooth) or not (was_paused or is_at_rest):
         return outcome
-    options, noise = options._replace(first_radius=1.0), _noise_at(outcome)
-    if noise.relative > _ROUNDING:
+    options, noise = options._replace(first_radius=1.0), _noise_at(outcome, is_tight)
+    if noise.relative:
         return _with_longer_steps(objective, outcome, noise, options, descend)
+    if outcome.ending is Ending.STALLED:  # Forward differences must not have the last word.
+        return _with_longer_steps(objective, outcome, Noise(_ROUNDING, 0.0), options, descend)
     if was_paused:
         return descend_through_noise(objective, outcome.theta, options, descend, can_pause=False)
     if is_tight:
@@ -72,7 +74,7 @@ def _with_longer_steps(
         graph = _with_noise(objective.graph, math.ceil(math.log10(noise.relative)))
         noisy = replace(objective, graph=graph, passes={})
         # The loss cannot judge a step that is shorter than about the root of the shift.
-        reach = min(math.sqrt(noise.shift), 0.3 if _matters(noise) else ACCEPTABLE_DECREMENT)
+        reach = min(4 * math.sqrt(noise.shift), 0.3 if _matters(noise) else ACCEPTABLE_DECREMENT)
         own = options._replace(
             tolerance=max(options.tolerance, reach), max_evaluations=_EVALUATIONS
         )
@@ -89,7 +91,7 @@ def _with_longer_steps(
             and outcome.record["decrement"] <= ACCEPTABLE_DECREMENT
         ):
             break
-    is_near = outcome.record["decrement"] < 1 + len(outcome.theta) ** 0.5
+    is_near = outcome.record["decrement"] < (1 + len(outcome.theta) ** 0.5) * (1 + noise.shift)
     if outcome.ending in (Ending.CONVERGED, Ending.STALLED, Ending.STEP_LIMIT) and is_near:
         is_checked = outcome.record["decrement"] <= ACCEPTABLE_DECREMENT
         if _matters(noise) or not (is_checked or outcome.ending is Ending.CONVERGED):
@@ -112,8 +114,18 @@ def _with_noise(graph: RowGraph, exponent: int) -> RowGraph:
     return replace(graph, prediction=prediction, unweighted=unweighted)
 
 
-def _noise_at(outcome: Outcome) -> Noise:
-    """Measure the noise at points about a standard error apart.
+def _noise_at(outcome: Outcome, is_tight: bool = False) -> Noise:
+    """Return any noise found. Curvature hides it at long spacings, and smooth pieces at short."""
+    spacings = [1.0] if is_tight else [1.0, 0.15, 0.02]
+    is_slow = outcome.ending is Ending.STEP_LIMIT and outcome.record["decrement"] < 3
+    if is_slow or outcome.ending is Ending.STALLED:
+        spacings.append(8.0)
+    found = (_noise_along_line(outcome, spacing) for spacing in spacings)
+    return next((noise for noise in found if noise.relative > _ROUNDING), Noise(0.0, 0.0))
+
+
+def _noise_along_line(outcome: Outcome, spacing: float) -> Noise:
+    """Measure the noise at points that lie about `spacing` standard errors apart.
 
     Differences of rising order fall away for a smooth function, and level off at its noise (Moré
     and Wild, 2011). Medians over the rows pass over the few that meet a corner.
@@ -122,7 +134,7 @@ def _noise_at(outcome: Outcome) -> Noise:
     layout, call = objective.parameters, differenced_call(objective.graph)
     assert call is not None
     errors = math.sqrt(outcome.dispersion) / outcome.record["sensitivity"]
-    step = np.fmin(errors, _MAX_PROBE_STEP * abs(theta)) * (
+    step = np.fmin(spacing * errors, _MAX_PROBE_STEP * abs(theta)) * (
         1 + np.cos(np.arange(size) ** 2) / 3
     )
     step = np.maximum(step, 1e-9 * abs(theta)) * np.where(np.arange(size) % 3 == 1, -1, 1)

@@ -37,8 +37,11 @@ def agrees_with_scipy(
         if isinstance(node.detail, Solution):
             call = Opaque(node.detail.by_scipy, [x.per_row for x in node.inputs])
             new[node] = build.opaque(call, new[node].inputs, node.shape)
-    noise = max(each.scipy_noise for each in solutions_in(root))
-    return same_values(values(new[root]), direct, noise, noise * largest_finite(direct))
+    repeated, slack = values(new[root]), 1e-6 * largest_finite(direct)
+    if not all(each.is_reproducible for each in solutions_in(root)):
+        tolerance = max(each.accuracy.relative for each in solutions_in(root))
+        slack += 5 * largest_finite(repeated - traced) + 10 * tolerance * largest_finite(direct)
+    return same_values(repeated, direct, 1e-6, slack)
 
 
 def checked_near(root: Node, theta: np.ndarray, check: Callable[[], bool]) -> bool:

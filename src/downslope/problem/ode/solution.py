@@ -14,7 +14,7 @@ from downslope.graph.nodes import ZERO, Node
 from downslope.graph.opaque import ColumnFunction, Opaque, after_first, jet_of
 from downslope.graph.tracer import Traced
 from downslope.problem.ode.integration import TOLERANCE, Accuracy, integrate, kernel_for
-from downslope.problem.ode.systems import System, switches_with, with_sensitivities
+from downslope.problem.ode.systems import System, with_sensitivities
 
 type Interface = Literal["odeint", "t_eval", "dense_output"]
 
@@ -22,6 +22,8 @@ type Interface = Literal["odeint", "t_eval", "dense_output"]
 @dataclass(frozen=True)
 class Solution(ColumnFunction):
     """A function of the times, the span, the initial state and the system's constants.
+
+    It is NaN throughout if it blows up, or if SciPy would refuse the times.
 
     Attributes:
         interface: Says which times SciPy accepts. For `odeint`, they give the span too.
@@ -49,26 +51,22 @@ class Solution(ColumnFunction):
         times, span, state, constants = args
         times = times.astype(np.float64, copy=False)
         start, end = (times.item(0), times.item(-1)) if self.interface == "odeint" else span
-        order = self._order(times, start, end)
-        taken = times if order is None else times[order]
-        states = integrate(self.system, start, taken, state, constants, self.accuracy)
-        if order is not None:
+        ahead = times if end >= start else -times
+        order = np.argsort(ahead) if self.interface == "dense_output" else slice(None)
+        if self._accepts(ahead[order], *((start, end) if end >= start else (-start, -end))):
+            states = integrate(self.system, start, times[order], state, constants, self.accuracy)
+        else:
+            states = np.full((len(times), state.size), np.nan)
+        if self.interface == "dense_output":
             states[order] = states.copy()
         states = states.reshape(len(times), *state.shape)
         return states if self.has_rows else np.moveaxis(states, 0, -2)
 
-    def _order(self, times: np.ndarray, start: float, end: float) -> np.ndarray | None:
-        """Return the order in which the times are reached, or None if it is their own."""
-        ahead = times if end >= start else -times
+    def _accepts(self, times: np.ndarray, start: float, end: float) -> bool:
+        """Return whether SciPy accepts these times for a span that runs forwards."""
         follows = np.greater if self.interface == "t_eval" else np.greater_equal
-        is_sorted = np.count_nonzero(follows(ahead[1:], ahead[:-1])) == len(times) - 1
-        if not is_sorted and self.interface != "dense_output":
-            raise ValueError(f"The times given to {self.interface} must be numbers, in order.")
-        order = None if is_sorted else np.argsort(ahead)
-        for time in (times[0], times[-1]) if order is None else times[order[[0, -1]]]:
-            if not min(start, end) <= time <= max(start, end):
-                raise ValueError(f"The time {time:g} is outside t_span, {start:g} to {end:g}.")
-        return order
+        is_sorted = np.count_nonzero(follows(times[1:], times[:-1])) == len(times) - 1
+        return is_sorted and start <= times[0] and times[-1] <= end
 
     @override
     def tangent(self, node: Node, tangents: Sequence[Node | None]) -> Node:
@@ -76,8 +74,7 @@ class Solution(ColumnFunction):
         if tangents[0] or tangents[1]:
             raise ValueError("The solution of an ODE cannot be differentiated in its times.")
         system, count = self.system, next(filter(None, tangents)).shape[0]
-        # Where the moment of a jump moves, sensitivities would miss its effect.
-        if switches_with(system, system.state) or switches_with(system, system.constants):
+        if system.has_moving_jump:
             return self._differenced_tangent(node, tangents, count)
         jets = [
             jet_of(x, tangent or build.broadcast(ZERO, (count, *x.shape)))
@@ -88,7 +85,7 @@ class Solution(ColumnFunction):
 
     def _differenced_tangent(self, node: Node, tangents: Sequence[Node | None], count: int) -> Node:
         terms = [
-            Traced(tangent)
+            Traced(tangent).reshape(count, -1)
             @ Traced(_differenced(self).slopes(node, position)).reshape(-1, node.size)
             for position, tangent in enumerate(tangents)
             if tangent
@@ -113,10 +110,9 @@ class Solution(ColumnFunction):
         return found.sol(times).T
 
     @property
-    def scipy_noise(self) -> float:
-        """How far, relatively, a change in the last digits of the slope can move SciPy's result."""
-        is_explicit = dict(self.options).get("method") in ("RK23", "RK45", "DOP853")
-        return 1e-6 + self.accuracy.relative * (1 if is_explicit else 30)
+    def is_reproducible(self) -> bool:
+        """Whether SciPy's steps stay the same when the last digits of the slope change."""
+        return dict(self.options).get("method") in ("RK23", "RK45", "DOP853")
 
 
 @lru_cache(12)

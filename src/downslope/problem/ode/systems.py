@@ -1,6 +1,6 @@
 """The right-hand side of a system of differential equations, as a graph."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,12 +24,14 @@ class System:
     """d`state`/d`TIME` = `slope`, which also depends on the vector `constants`.
 
     A system with sensitivities has blocks of `order` entries: the original state, and then its
-    derivative in each direction.
+    derivative in each direction. It `has_moving_jump` if the slope is discontinuous in the state or
+    the constants. Sensitivities would then miss the effect of moving the jump.
     """
 
     slope: Node
     constants: Node
     order: int
+    has_moving_jump: bool
 
     @property
     def state(self) -> Node:
@@ -64,7 +66,9 @@ def separated(slope: Node) -> tuple[System, Node]:
     (slope,) = substitute([slope], pieces)
     if any(x.kind == "input" and x.type != "float" for x in ancestry([slope])):
         raise UntraceableError("the right side of its differential equation counts the rows")
-    return System(slope, constants, slope.size), values
+    varying = dependents(ancestry([slope]), [state_variable(slope.size), constants])
+    jumps = any(x.kind == "map" and not any(OPERATIONS[x.detail].partials) for x in varying)
+    return System(slope, constants, slope.size, jumps), values
 
 
 @graph_cache
@@ -81,8 +85,9 @@ def with_sensitivities(system: System, directions: int) -> System:
     change = lift(0)
     for partial, jet in zip(partials, jets, strict=True):
         # Zero wins over infinity, as where a root is taken of a state that starts at zero.
-        change += np.where(jet[1:, None] != 0, jet[1:, None] * Traced(partial), 0).sum(-1)
-    return System(build.flattened([slope, change.node]), new[1], system.order)
+        factor, seed = Traced(partial), jet[1:, None]
+        change += np.where(np.isfinite(factor) | (seed != 0), seed * factor, 0).sum(-1)
+    return replace(system, slope=build.flattened([slope, change.node]), constants=new[1])
 
 
 @graph_cache
@@ -90,10 +95,3 @@ def state_jacobian(system: System) -> Node:
     """Return ∂f/∂y for the original state, flattened. Each further block has the same."""
     own = Traced(system.slope)[: system.order].node
     return Traced(jacobian(own, [system.state])[0])[:, : system.order].ravel().node
-
-
-@graph_cache
-def switches_with(system: System, source: Node) -> bool:
-    """Return whether the slope may jump as `source` changes."""
-    moving = dependents(ancestry([system.slope]), [source])
-    return any(x.kind == "map" and not any(OPERATIONS[x.detail].partials) for x in moving)
