@@ -5,6 +5,8 @@
 lazy from downslope import plot
 lazy from downslope.api.clusters import cluster
 lazy from downslope.api.fit import Fit, FitError, UnboundedWarning
+lazy from downslope.api.many.fit_each import fit_each
+lazy from downslope.api.many.fits import Fits
 lazy from downslope.api.problem import Problem, fit
 lazy from downslope.api.saved import load
 lazy from downslope.data.files import Files
@@ -49,6 +51,7 @@ __all__ = [
     "Files",
     "Fit",
     "FitError",
+    "Fits",
     "GradientNorm",
     "Huber",
     "InversePower",
@@ -70,6 +73,7 @@ __all__ = [
     "cluster",
     "curve_fit",
     "fit",
+    "fit_each",
     "load",
     "plot",
     "study",

@@ -15,6 +15,7 @@ from downslope.results.result import History, Result
 from downslope.results.summary import Summary
 lazy from downslope.api.resuming import resume
 lazy from downslope.plot import picture, write_report
+lazy from downslope.results.derived import Derived, derive
 lazy from downslope.results.saving import save
 
 
@@ -93,6 +94,13 @@ class Fit:
         `sigma` gives the new observations' error bars, where the fit does not imply them.
         """
         return prediction.interval(self.result, data, level, kind, sigma)
+
+    def derive(self, quantity: str | Callable[..., Any], level: float = 0.95) -> Derived:
+        """Return a formula or function of the parameters, with its error by the delta method.
+
+        It has `value`, `stderr`, and the `low` and `high` ends of its confidence interval.
+        """
+        return derive(self.result, quantity, level)
 
     def plot(self, data: Any = None, y: Any = None, ax: Any = None, **keywords: Any) -> Any:
         """Draw the picture that suits this fit, and return its Matplotlib axes.

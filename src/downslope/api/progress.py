@@ -42,14 +42,21 @@ class Bar:
         self._bar: rich_progress.Progress | None = None
 
     def show(self, progress: Progress) -> None:
+        self._draw(progress.done, f"loss {progress.loss:<11.6g}")
+
+    def show_count(self, done: int, total: int) -> None:
+        """Show how many of a number of fits are finished."""
+        self._draw(done / total, f"{done:,} of {total:,} fits")
+
+    def _draw(self, done: float | None, state: str) -> None:
         now = time.perf_counter()
         if now < self._due:
             return
         self._due = now + _REFRESH
         if self._bar is None:
-            self._bar = _new_bar(has_end=progress.done is not None)
+            self._bar = _new_bar(has_end=done is not None)
         (task,) = self._bar.task_ids
-        self._bar.update(task, completed=progress.done, loss=progress.loss)
+        self._bar.update(task, completed=done, state=state)
         self._bar.start()
         self._bar.refresh()
 
@@ -66,7 +73,7 @@ def _new_bar(has_end: bool) -> rich_progress.Progress:
     bar = rich_progress.Progress(
         "Fitting",
         rich_progress.BarColumn(30),
-        "loss {task.fields[loss]:<11.6g}",
+        "{task.fields[state]}",
         *(left if has_end else [rich_progress.TimeElapsedColumn()]),
         console=console,
         transient=True,

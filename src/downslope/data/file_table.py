@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Collection, Generator, Iterator
 from contextlib import closing
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +12,11 @@ import pyarrow as pa
 from downslope.data.arrow import is_text
 from downslope.data.blocks import Block, FileReader
 from downslope.data.builder import ColumnBuilder
-from downslope.data.categories import listing
+from downslope.data.categories import Categories, listing
 from downslope.data.columns import Column
+from downslope.data.dates_as_labels import holds_dates
 from downslope.data.files import Files
-from downslope.data.scratch import GrowingArray
+from downslope.data.scratch import GrowingArray, allocate
 from downslope.data.sources import Source
 from downslope.data.tables import MemoryTable, Table, match_name
 from downslope.data.text import Locate, Role
@@ -50,6 +52,15 @@ class FileTable(Table):
 
     def locate(self, row: int) -> str:
         return self._origins.locate(row)
+
+    def holds_dates(self, name: str) -> bool:
+        with closing(self._blocks({name: Role.LABELS})) as blocks:
+            return holds_dates(next(blocks)[1].columns[name])
+
+    def files_of_rows(self) -> Categories:
+        """Return the name of the file that each row of the last read came from."""
+        names = sorted({reader.name for reader in self._readers})
+        return Categories(self._origins.codes(names), tuple(names))
 
     def _read(self, roles: dict[str, Role]) -> dict[str, Column]:
         builders = self._builders(roles)
@@ -170,6 +181,14 @@ class _Origins:
 
     def finish(self) -> None:
         self._jumps = self._growing.finish().reshape(-1, 2)
+
+    def codes(self, names: list[str]) -> np.ndarray:
+        """Return for each row the position of its file among `names`."""
+        codes, position = allocate(self.row_count, np.int32), {x: i for i, x in enumerate(names)}
+        spans = pairwise([*self._reader_starts, self.row_count])
+        for reader, (start, stop) in zip(self._readers, spans, strict=True):
+            codes[start:stop] = position[reader.name]
+        return codes
 
     def locate(self, row: int) -> str:
         first_row, first_line = self._jumps[bisect_right(self._jumps[:, 0], row) - 1]

@@ -6,6 +6,7 @@ from typing import Any
 
 from downslope.data.categories import Categories, listing
 from downslope.data.columns import Column, as_exact_column, is_categorical
+from downslope.data.dates_as_labels import holds_dates
 from downslope.data.rows import is_sparse
 from downslope.data.text import Role, settle
 from downslope.data.units import Unit, unit_of
@@ -53,6 +54,10 @@ class Table(ABC):
         """Return the unit of the numbers that `read` gives for a column, if it has one."""
         return None
 
+    def holds_dates(self, name: str) -> bool:
+        """Return whether the numbers that `read` gives for a column of labels stand for dates."""
+        return False
+
     def match(self, name: str) -> str | None:
         """Return the column `name`, or else the only one that differs from it by letter case."""
         return match_name(name, self.names)
@@ -81,6 +86,9 @@ class MemoryTable(Table):
 
     def unit(self, name: str) -> Unit | None:
         return unit_of(self._source[self._keys[name]])
+
+    def holds_dates(self, name: str) -> bool:
+        return holds_dates(self._select([self._keys[name]])[self._keys[name]])
 
     def _select(self, keys: list) -> Any:
         return self._source

@@ -1,11 +1,12 @@
 """How many threads may work at once, and an ordered map over them."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Integral
+from operator import length_hint
 
 # Set by callers that know the user's `threads` before a table is read.
 reading_threads: ContextVar[int | None] = ContextVar("reading_threads", default=None)
@@ -37,9 +38,9 @@ def reading_with(threads: int | None) -> Iterator[None]:
         reading_threads.reset(token)
 
 
-def in_order[T, R](function: Callable[[T], R], items: Sequence[T], threads: int) -> Iterator[R]:
+def in_order[T, R](function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
     """`map` on threads, with only a few results waiting at any time."""
-    if threads == 1 or len(items) == 1:
+    if threads == 1 or length_hint(items) == 1:
         yield from map(function, items)
         return
     pool = ThreadPoolExecutor(threads)  # One for each call, so that a fork inherits none.

@@ -3,12 +3,13 @@
 import numpy as np
 
 from downslope.methods.smoothing import widths_holding, with_smooth_loss
-from downslope.methods.solution import Information, Run, Solution
+from downslope.methods.solution import Information, Kind, Run, Solution
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.descent import Options, Outcome, minimise
 from downslope.methods.trust_region.sums import BASIS, sandwich_sums
 from downslope.problem.losses import Quantile
 from downslope.problem.objective import Objective
+from downslope.problem.penalties import Penalty
 from downslope.problem.structure import structure_of
 
 MAX_PARAMETERS = 600  # Beyond this, a Hessian costs more than it saves.
@@ -59,25 +60,37 @@ def _information(
     unused = record["is_unused"]
     held, is_all_free = unused, True  # None is unused, if it is regular.
     if layout.is_bounded or penalty.has_l1:
-        held = (theta <= layout.low) | (theta >= layout.high) | ((theta == 0) & (penalty.l1 > 0))
+        held = held_entries(theta, layout.low, layout.high, penalty)
         is_all_free = record["is_free"].all() and not held.any()
     elif not near.is_regular:
         held = np.zeros(len(theta), bool)
     data_loss = loss - penalty.value(theta)
-    information = Information(None, 0.0, held, unused, "likelihood", data_loss)
+    kind = kind_of_errors(objective, sandwich)
+    information = Information(None, 0.0, held, unused, kind, data_loss)
     if near.is_regular and is_all_free and record["inverse_root"].size:
         information.inverse_root = record["inverse_root"].T
     else:
         root, information.resolution = near.root()
         information.root = root / objective.count**0.5
-
-    row_loss = objective.graph.loss
-    if row_loss.is_quadratic and not sandwich:
-        information.kind = "residuals" if objective.precision is None else "error bars"
-    # Weights have no scale, so only the scatter of rates tells how many trials they stand for.
-    elif sandwich or not row_loss.is_likelihood or objective.has_rates:
+    if kind == "sandwich":
         _add_sandwich(information, near.objective, theta)
     return information
+
+
+def held_entries(
+    theta: np.ndarray, low: np.ndarray, high: np.ndarray, penalty: Penalty
+) -> np.ndarray:
+    """Return the entries that are on a bound, fixed, or set to zero by an L1 penalty."""
+    return (theta <= low) | (theta >= high) | ((theta == 0) & (penalty.l1 > 0))
+
+
+def kind_of_errors(objective: Objective, sandwich: bool) -> Kind:
+    loss = objective.graph.loss
+    if loss.is_quadratic and not sandwich:
+        return "residuals" if objective.precision is None else "error bars"
+    # Weights have no scale, so only the scatter of rates tells how many trials they stand for.
+    is_classical = loss.is_likelihood and not (sandwich or objective.has_rates)
+    return "likelihood" if is_classical else "sandwich"
 
 
 def _add_sandwich(information: Information, objective: Objective, theta: np.ndarray) -> None:
@@ -90,7 +103,7 @@ def _add_sandwich(information: Information, objective: Objective, theta: np.ndar
     bread, meat = ((np.triu(x) + np.triu(x, 1).T) / count for x in halves)
     if objective.penalty.given:
         bread += basis.T @ objective.penalty.hessian(theta) @ basis
-    information.kind, information.bread, information.meat = "sandwich", bread, meat / count
+    information.bread, information.meat = bread, meat / count
 
 
 def attach_information_if_at_optimum(solution: Solution, objective: Objective, run: Run) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from downslope.problem.objective import Objective
 
 Status = Literal["converged", "stopped", "budget", "unbounded", "running", "diverged", "failed"]
+Kind = Literal["residuals", "error bars", "likelihood", "sandwich"]  # Of standard errors.
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Information:
     resolution: float  # Relative singular values under this cannot be told from zero.
     held: np.ndarray  # Entries on a bound, fixed, or set to zero by an L1 penalty.
     idle: np.ndarray  # Entries that no row depends on.
-    kind: Literal["residuals", "error bars", "likelihood", "sandwich"]
+    kind: Kind
     data_loss: float  # The mean loss, without the penalty.
     classes: int = 0  # If not zero, each run of so many entries was made to sum to zero.
     # For a sandwich, the curvature and the gradients' covariance, in the coordinates root @ theta.

@@ -43,12 +43,12 @@ class Picture(NamedTuple):
         return cls(caption, base64.b64encode(content.getvalue()).decode(), is_wide)
 
 
-def _axes(*grid: int, figsize: tuple[float, float] = style.SIZE, **keywords: Any) -> Axes:
+def detached_axes(*grid: int, figsize: tuple[float, float] = style.SIZE, **keywords: Any) -> Axes:
     """Return axes on a figure that pyplot does not know of, and so never shows or keeps."""
     return Figure(figsize, layout="constrained").subplots(*grid, **keywords)
 
 
-def _write(path: str | os.PathLike[str], pictures: Iterator[Picture], **values: Any) -> None:
+def write_page(path: str | os.PathLike[str], pictures: Iterator[Picture], **values: Any) -> None:
     page = render("report.html", pictures=list(pictures), **values)
     Path(path).write_text(page, encoding="utf-8")
 
@@ -57,7 +57,7 @@ def write_report(fit: FitLike, path: str | os.PathLike[str]) -> None:
     """Write a fit's page. One that holds no rows gets the pictures of its history alone."""
     title = f"Fit of {fit.result.model.definition.description}"
     summary = Summary.of(fit.result)
-    _write(path, _fit_pictures(fit), title=title, opening="summary.html", summary=summary)
+    write_page(path, _fit_pictures(fit), title=title, opening="summary.html", summary=summary)
 
 
 def _fit_pictures(fit: FitLike) -> Iterator[Picture]:
@@ -66,19 +66,19 @@ def _fit_pictures(fit: FitLike) -> Iterator[Picture]:
         seen = Observations.of(fit)
         draw = suitable(seen)
         if draw is not history:
-            yield Picture.of(draw(fit, data=seen, ax=_axes()), "The fit and the data.")
+            yield Picture.of(draw(fit, data=seen, ax=detached_axes()), "The fit and the data.")
         if draw in (curve, predicted):
             caption = "The residuals. A pattern in them is something that the model misses."
-            yield Picture.of(residuals(fit, data=seen, ax=_axes()), caption)
+            yield Picture.of(residuals(fit, data=seen, ax=detached_axes()), caption)
     if record is None:
         return
-    yield Picture.of(history(fit, ax=_axes()), "The loss during the descent.")
-    yield Picture.of(parameters(fit, ax=_axes()), "The parameters during the descent.")
+    yield Picture.of(history(fit, ax=detached_axes()), "The loss during the descent.")
+    yield Picture.of(parameters(fit, ax=detached_axes()), "The parameters during the descent.")
     if fit.objective is not None and _has_landscape(model):
         caption = "The loss over two parameters, and the path from the start (the ring)."
-        yield Picture.of(landscape(fit, ax=_axes()), caption)
+        yield Picture.of(landscape(fit, ax=detached_axes()), caption)
     if record.row_counts is not None:
-        yield Picture.of(row_counts(fit, ax=_axes()), "How often each row was drawn.")
+        yield Picture.of(row_counts(fit, ax=detached_axes()), "How often each row was drawn.")
 
 
 def _has_landscape(model: Any) -> bool:
@@ -88,7 +88,7 @@ def _has_landscape(model: Any) -> bool:
 def write_study_report(study: StudyLike, path: str | os.PathLike[str]) -> None:
     title = f"Study of {study.objective.model.definition.description}"
     pictures = _study_pictures(study)
-    _write(path, pictures, title=title, opening="comparison.html", comparison=study.comparison)
+    write_page(path, pictures, title=title, opening="comparison.html", comparison=study.comparison)
 
 
 def _study_pictures(study: StudyLike) -> Iterator[Picture]:
@@ -100,6 +100,6 @@ def _study_pictures(study: StudyLike) -> Iterator[Picture]:
         }
     captions |= {"seconds": "The time of a run.", "seconds_per_step": "The time of a step."}
     for show, caption in captions.items():
-        yield Picture.of(sweep(study, show, ax=_axes()), caption)
+        yield Picture.of(sweep(study, show, ax=detached_axes()), caption)
     if _has_landscape(study.objective.model):
-        yield Picture.of(draw_paths(study, _axes, {}), "The path of each setting.")
+        yield Picture.of(draw_paths(study, detached_axes, {}), "The path of each setting.")

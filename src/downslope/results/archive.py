@@ -18,10 +18,11 @@ from typing import Any, Literal, TypeAliasType, Union, get_args, get_origin, get
 import numpy as np
 
 from downslope.data.atomic import replacing
-from downslope.results.schema import VERSION, Label, SavedFit, migrate
+from downslope.results.schema import VERSION, Label, SavedFit, SavedFits, migrate
 
 FORMAT = "downslope fit"
 _DOCUMENT = "fit.json"
+_INLINED_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}
 
 
 class ArchiveError(ValueError):
@@ -32,10 +33,19 @@ def _fields_of(record: Any) -> dict[str, Any]:
     return {each.name: getattr(record, each.name) for each in dataclasses.fields(record)}
 
 
-def write_archive(path: str | os.PathLike[str], saved: SavedFit) -> None:
+def write_archive(
+    path: str | os.PathLike[str], saved: SavedFit | SavedFits, inlined: int = -1
+) -> None:
+    """Write a file. Arrays of at most `inlined` values go into the document itself."""
     arrays: dict[str, np.ndarray] = {}
 
     def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.size <= inlined:
+            return {
+                "type": value.dtype.name,
+                "shape": value.shape,
+                "values": value.ravel().tolist(),
+            }
         if isinstance(value, np.ndarray):
             name = f"{len(arrays)}.npy"
             arrays[name] = value
@@ -117,8 +127,8 @@ class Archive:
         array = np.lib.format.read_array(stream, allow_pickle=False)
         return array.astype(dtype.newbyteorder("="), copy=False)
 
-    def saved_fit(self) -> SavedFit:
-        return self._typed(SavedFit, self._document)
+    def content(self) -> SavedFit | SavedFits:
+        return self._typed(SavedFits if "keys" in self._document else SavedFit, self._document)
 
     def _typed(self, hint: Any, value: Any) -> Any:
         """`value` as the type that `hint` describes."""
@@ -130,6 +140,9 @@ class Archive:
         kind, parts = get_origin(hint) or hint, get_args(hint)
         if kind in (Union, UnionType):
             return None if value is None and type(None) in parts else self._typed(parts[0], value)
+        if kind is np.ndarray and isinstance(value, dict):
+            require(value["type"] in _INLINED_TYPES, "the type of an array")
+            return np.fromiter(value["values"], value["type"]).reshape(value["shape"])
         if kind is np.ndarray:
             return self._arrays.pop(value)
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):

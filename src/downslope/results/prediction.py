@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy
 
 from downslope.data.rows import Rows
 from downslope.data.scratch import allocate
@@ -20,6 +19,7 @@ from downslope.problem.model import Model
 from downslope.problem.partitions import is_dask, lazily
 from downslope.problem.tracing import has_changed, output_node
 from downslope.results.result import Result
+from downslope.results.uncertainty import critical_value
 
 _MAX_CELLS_CALLED = 1 << 19  # On more, compiling the model repays its time.
 
@@ -113,8 +113,7 @@ def classify(result: Result, data: Any) -> np.ndarray:
 
 def interval(result: Result, data: Any, level: float, kind: str, sigma: Any = None) -> Interval:
     """By the delta method, on the scale of the model's output."""
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, as 0.95 does, not {level}.")
+    quantile = critical_value(level, result.uncertainty.t_degrees)
     if kind not in ("confidence", "prediction"):
         raise ValueError(f'kind must be "confidence" or "prediction", not {kind!r}.')
     model, uncertainty = result.model, result.uncertainty
@@ -151,13 +150,6 @@ def interval(result: Result, data: Any, level: float, kind: str, sigma: Any = No
         variance = variance + np.inf
     if kind == "prediction":
         variance = variance + _noise_variance(result, centre, sigma)
-    tail = (1 + level) / 2
-    by_residuals = uncertainty.kind == "residuals" and uncertainty.degrees_of_freedom > 0
-    quantile = (
-        scipy.special.stdtrit(uncertainty.degrees_of_freedom, tail)
-        if by_residuals
-        else scipy.special.ndtri(tail)
-    )
     reach = quantile * np.sqrt(variance)
     return Interval(centre - reach, centre + reach)
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from downslope.methods.kmeans.model import NearestCentre
-from downslope.results.archive import read_archive, require, write_archive
+from downslope.results.archive import require, write_archive
 from downslope.results.recipes import Absent, described, rebuilt
 from downslope.results.result import Result
 from downslope.results.saved_models import read_model, saved_model
 from downslope.results.saved_solutions import read_solution, saved_solution
-from downslope.results.schema import SavedFit, SavedTotals
+from downslope.results.schema import Json, SavedFit, SavedTotals
 
 type Setup = dict[str, Any]  # The keywords that a fit was made with, as far as resuming needs them.
 
@@ -35,23 +35,21 @@ def save(path: str | os.PathLike[str], result: Result, setup: Setup) -> None:
     write_archive(path, saved)
 
 
-def load(path: str | os.PathLike[str], function: Callable[..., Any] | None) -> tuple[Result, Setup]:
-    with read_archive(path) as archive:
-        saved = archive.saved_fit()
-        _check_totals(saved)
-        totals = saved.totals
-        result = Result(
-            model=read_model(saved.model, saved.solution.theta, function),
-            solution=read_solution(saved.solution),
-            rows=totals.rows,
-            counted=totals.counted,
-            dropped=totals.dropped,
-            precision=totals.precision,
-            passes=totals.passes,
-            seconds=totals.seconds,
-            penalties=rebuilt(saved.penalties),
-        )
-        return result, _read_setup(saved)
+def read_fit(saved: SavedFit, function: Callable[..., Any] | None) -> tuple[Result, Setup]:
+    _check_totals(saved)
+    totals = saved.totals
+    result = Result(
+        model=read_model(saved.model, saved.solution.theta, function),
+        solution=read_solution(saved.solution),
+        rows=totals.rows,
+        counted=totals.counted,
+        dropped=totals.dropped,
+        precision=totals.precision,
+        passes=totals.passes,
+        seconds=totals.seconds,
+        penalties=rebuilt(saved.penalties),
+    )
+    return result, read_setup(saved.setup)
 
 
 def _check_totals(saved: SavedFit) -> None:
@@ -62,8 +60,8 @@ def _check_totals(saved: SavedFit) -> None:
         require(totals.precision, "the kind of errors")
 
 
-def _read_setup(saved: SavedFit) -> Setup:
-    setup = {name: rebuilt(value) for name, value in saved.setup.items()}
+def read_setup(saved: dict[str, Json]) -> Setup:
+    setup = {name: rebuilt(value) for name, value in saved.items()}
     require(not setup or setup.keys() >= {"method", "seed", "errors", "y"}, "the setup")
     for rule in getattr(setup.get("method"), "stop", ()):  # Text would name a file to read.
         validation = getattr(rule, "validation", None)

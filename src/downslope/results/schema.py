@@ -139,6 +139,41 @@ class SavedFit:
     setup: dict[str, Json]
 
 
+@dataclass(kw_only=True)
+class SavedLabels:
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    numbers: np.ndarray | None
+    time_type: str | None  # Such as "datetime64[D]", if the numbers stand for times.
+    text: list[Label]  # If there are no numbers.
+    attrs: dict[str, Label]
+
+
+@dataclass(kw_only=True)
+class SavedKeys:
+    shape: tuple[int, ...]
+    axis: int | None  # None for groups.
+    dims: tuple[str, ...] | None
+    labels: dict[str, SavedLabels]  # The columns of the groups, or xarray's coordinates.
+
+
+@dataclass(kw_only=True)
+class SavedFits:
+    """The document of many fits, since version 2."""
+
+    model: SavedModel
+    theta: np.ndarray  # At which a function's `outputs` were taken.
+    keys: SavedKeys
+    columns: dict[str, np.ndarray]  # Each has a row for each fit.
+    fixed: dict[str, np.ndarray]
+    kind: Literal["residuals", "error bars", "likelihood", "sandwich"] | None
+    solutions: dict[str, SavedSolution]  # By position, for the fits that were solved alone.
+    reasons: list[str]
+    reason_codes: np.ndarray  # For each failed fit in turn, its place in `reasons`.
+    penalties: list[Json]
+    setup: dict[str, Json]
+
+
 def _to_version_2(document: dict[str, Json]) -> None:
     """In version 1, whole numbers that indexed a parameter were positions, and units were lost."""
     document["model"]["definition"]["by_level"] = {}

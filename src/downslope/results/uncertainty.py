@@ -2,12 +2,13 @@
 
 import math
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 import scipy
 
 from downslope.methods.finish import centre_classes
-from downslope.methods.solution import Information, Solution
+from downslope.methods.solution import Information, Kind, Solution
 from downslope.methods.trust_region.whitening import Spectrum
 from downslope.problem.model import Model
 from downslope.problem.parameters import uniform
@@ -53,8 +54,19 @@ class Uncertainty:
     @cached_property
     def entry_dof(self) -> np.ndarray:
         """For each entry, the degrees of freedom of its interval's t. Infinite for the normal."""
-        by_residuals = self.kind == "residuals" and self.degrees_of_freedom > 0
-        return uniform(self.degrees_of_freedom if by_residuals else np.inf, len(self.scale))
+        return uniform(self.t_degrees, len(self.scale))
+
+    @property
+    def t_degrees(self) -> float:
+        """Those of the t distribution for intervals: infinite unless the noise was estimated."""
+        spare = self.degrees_of_freedom
+        return spare if self.kind == "residuals" and spare > 0 else np.inf
+
+    def cannot_determine(self, slopes: np.ndarray) -> np.ndarray:
+        """Return where the data leave open a quantity whose gradient is on the last axis."""
+        if self.degrees_of_freedom <= 0 and self.kind in ("residuals", "sandwich"):
+            return (slopes[..., self.undetermined] != 0).any(-1)
+        return lengths(slopes @ self.unseen) > 1e-5 * lengths(slopes / self.scale)
 
     def _finish(self, information: Information, precision: float | None) -> None:
         inverse, directions = information.inverse_root, None
@@ -68,15 +80,13 @@ class Uncertainty:
         if spare <= 0 and information.kind in ("residuals", "sandwich"):
             self.undetermined, self.factor = ~self.held, np.zeros_like(inverse)
             return
-        if information.kind == "residuals":
-            self.factor = scaled_by_residuals(inverse, information.data_loss, spare)
-        elif information.kind == "likelihood":
-            self.factor = inverse / math.sqrt(self.counted)
-        elif precision is not None and information.kind == "error bars":
-            self.factor = inverse * math.sqrt(2 / precision)
-            self.chi_square = information.data_loss * precision
-        else:
+        kind, data_loss = information.kind, information.data_loss
+        if kind == "sandwich":
             self.factor = inverse @ _sandwich_root(information, directions)
+        else:
+            self.factor = inverse * classical_scale(kind, data_loss, spare, self.counted, precision)
+        if precision is not None and kind == "error bars":
+            self.chi_square = data_loss * precision
         self.is_regular = directions is None
         if information.classes:  # Made to sum to zero over the classes, they are determined.
             self.factor = centre_classes(self.factor, information.classes)
@@ -120,16 +130,35 @@ class Uncertainty:
             return self.factor @ self.factor.T + blanks + blanks[:, None]
 
 
-def critical_value(level: float, dof: np.ndarray | float) -> np.ndarray:
-    """Return how many standard errors a two-sided interval reaches to each side."""
+def scaled_by_residuals(inverse_root: Any, loss: Any, degrees_of_freedom: Any) -> Any:
+    """Return the factor of least squares' covariance, s²·(JᵀJ)⁻¹, from the mean loss's Hessian."""
+    return inverse_root * (2 * abs(loss) / degrees_of_freedom) ** 0.5
+
+
+def classical_scale(kind: Kind, data_loss: Any, spare: Any, counted: Any, precision: Any) -> Any:
+    """Return what turns an inverse root of the Hessian into a root of the covariance.
+
+    The numbers may be arrays, with an entry for each of many fits.
+    """
+    if kind == "residuals":
+        return scaled_by_residuals(1.0, data_loss, spare)
+    return (2 / precision) ** 0.5 if kind == "error bars" else counted**-0.5
+
+
+def critical_value(level: float, dof: np.ndarray | float) -> Any:
+    """Return how many standard errors an interval reaches to each side."""
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, as 0.95 does, not {level}.")
     return scipy.special.stdtrit(dof, (1 + level) / 2)
 
 
-def scaled_by_residuals(
-    inverse_root: np.ndarray, loss: float, degrees_of_freedom: int
-) -> np.ndarray:
-    """Return the factor of least squares' covariance, s²·(JᵀJ)⁻¹, from the mean loss's Hessian."""
-    return inverse_root * math.sqrt(2 * max(loss, 0) / degrees_of_freedom)
+def lengths(vectors: np.ndarray) -> np.ndarray:
+    """Return the norms along the last axis, even of vectors whose squares overflow."""
+    with np.errstate(all="ignore"):
+        norms = np.asarray(np.sqrt(np.einsum("...i,...i", vectors, vectors)))
+    extreme = ~((norms > 1e-150) & (norms < 1e150))
+    norms[extreme] = np.hypot.reduce(vectors[extreme], axis=-1, initial=0.0)
+    return norms
 
 
 @lru_cache(64)

@@ -1,0 +1,112 @@
+"""`fit_each`: one call for many independent fits."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from downslope.api.fit import Fit
+from downslope.api.many.fits import Fits
+from downslope.api.many.problems import BY_ROW, Call, Problems, common_objective
+from downslope.api.many.runner import Runner
+from downslope.api.many.splitting import along_axis, into_groups
+from downslope.api.running import Running
+from downslope.data.splits.axes import AlongAxis
+from downslope.data.splits.split import Split, is_constant
+from downslope.data.threads import reading_with
+from downslope.methods.auto import Auto
+from downslope.methods.solution import Method
+from downslope.problem import partitions
+from downslope.problem.names import unknown
+from downslope.problem.objective import Objective
+from downslope.problem.options import Options
+from downslope.problem.parameters import by_name
+from downslope.problem.settings import Settings
+from downslope.problem.settings_by_fit import SettingsByFit
+from downslope.results.many.store import Results
+from downslope.results.recipes import Absent
+lazy from downslope.api.many.distributed import first_usable_block, fit_blocks
+
+
+def fit_each(
+    model: Callable[..., Any] | str,
+    data: Any,
+    y: Any = None,
+    *,
+    by: Any = None,
+    axis: int | str = -1,
+    method: Method | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    progress: bool | int | None = None,
+    callback: Callable[[Fit], Any] | None = None,
+    errors: Literal["auto", "sandwich"] | None = "auto",
+    **options: Any,
+) -> Fits:
+    """Fit a model to each group of a table, or to each line of an array along an axis.
+
+    Each fit gives what `fit` gives on the same rows, and takes the same keywords. One that cannot
+    be made gets the status "failed", and the rest go on.
+
+    Args:
+        by: The column or columns whose labels define the groups, or a label for each row. For
+            files with no column of that name, "file" makes a fit for each file.
+        axis: Without `by`, the axis of `y` that is fitted: for xarray, also a dimension's name.
+            `data`, `weights` and `sigma` are shared along that axis, or shaped like `y`.
+        options: `init`, `fixed` and `bounds` take one value, or one for each fit: an array in the
+            shape of the results, or a dict or series by key.
+    """
+    _check_keywords(options)
+    by_row = {name: options.pop(name, None) for name in BY_ROW} | {"y": y}
+    given = Settings(*(by_name(options.pop(x, None), x) for x in ("init", "bounds", "fixed")))
+    call = Call(model, Options(**options))
+    setup = {
+        x: getattr(call.options, x) for x in ("loss", "penalty", "missing", "gradient", "engine")
+    }
+    setup |= {
+        name: x if is_constant(x) else Absent(f"the array {name}") for name, x in by_row.items()
+    }
+    setup |= {"method": Auto() if method is None else method, "seed": seed, "errors": errors}
+
+    with reading_with(threads):
+        if by is None:
+            split: Split = along_axis(model, data, by_row, axis)
+        else:
+            split = into_groups(call, data, by_row, by, given)
+    is_lazy = isinstance(split, AlongAxis) and any(map(partitions.is_dask, split.arrays))
+    settings, first = _set_up(
+        call, split, given, first_usable_block if is_lazy else common_objective
+    )
+    Running(first, setup, threads, False, callback)  # Checks these keywords, once for all.
+    problems = Problems(call, split, settings, first.model)
+    results = Results.blank(first.model, len(split.edges) - 1, first.penalty.given)
+    if is_lazy:
+        objective_of = fit_blocks(problems, results, setup, callback)
+    else:
+        objective_of = problems.objective_of
+        runner = Runner(results, objective_of, setup, threads, progress, callback)
+        runner.run(problems.blocks(results, runner.can_batch))
+    return Fits(results, split.keys, setup, objective_of)
+
+
+def _check_keywords(options: Mapping[str, Any]) -> None:
+    if options.get("checkpoint") is not None:
+        raise TypeError("fit_each takes no checkpoint. Save its result with fits.save(path).")
+    for name in options.keys() - Options.__dataclass_fields__.keys():
+        known = [*Options.__dataclass_fields__, *(fit_each.__kwdefaults__ or ())]
+        raise TypeError(*unknown(name, "The call", "a keyword", known).args)
+
+
+def _set_up(
+    call: Call, split: Any, given: Settings, objective_for: Callable[..., Objective]
+) -> tuple[SettingsByFit, Objective]:
+    """An array with an entry for each fit is taken so, unless the model needs the whole of it."""
+    settings = SettingsByFit.of(given, split.keys)
+    try:
+        return settings, objective_for(call, split, settings)
+    except (TypeError, ValueError) as error:
+        if not settings.varying:
+            raise
+        whole = SettingsByFit(given, {})
+        try:
+            return whole, objective_for(call, split, whole)
+        except TypeError, ValueError:
+            raise error from error.__cause__

@@ -1,0 +1,165 @@
+"""Solves many independent fits together, as the default method would solve each.
+
+Only those that end at a regular minimum are settled here. Each of the others needs its own
+attempts and verdict, which the ordinary path gives.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from downslope.methods.auto import Auto
+from downslope.methods.finish import centred_classes
+from downslope.methods.information import held_entries, kind_of_errors
+from downslope.methods.plan import Plan, Solver
+from downslope.methods.solution import Kind, Method, Run
+from downslope.methods.starts.many import starts_for_many
+from downslope.methods.termination import Ending
+from downslope.methods.trust_region.descent import Options, minimise_many
+from downslope.methods.trust_region.iteration import MANY_ROWS
+from downslope.problem.objective import MEAN_WEIGHT, Objective
+from downslope.problem.reading import WEIGHTS, row_weight
+
+
+class Totals(NamedTuple):
+    """What `Objective` knows about the weights of its rows, for each fit."""
+
+    rows: np.ndarray
+    counted: np.ndarray
+    mean_weight: np.ndarray
+    precision: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Jobs:
+    """Fits that share an objective's graph. Each array has a row for each fit.
+
+    Attributes:
+        spans: The (start, stop) of the fit's rows among the objective's. They may overlap.
+        starts: NaN where a start is to be searched for.
+        low, high: Where they are equal, the entry is fixed.
+        inputs: The fits' own values for some of `Objective.variables`.
+    """
+
+    objective: Objective
+    spans: np.ndarray
+    starts: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    inputs: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    def only(self, chosen: np.ndarray) -> Jobs:
+        """Return the jobs at which a mask is true."""
+        if chosen.all():
+            return self
+        arrays = (each[chosen] for each in (self.spans, self.starts, self.low, self.high))
+        return Jobs(self.objective, *arrays, {name: x[chosen] for name, x in self.inputs.items()})
+
+    @cached_property
+    def totals(self) -> Totals:
+        columns, rows = self.objective.rows.columns, np.diff(self.spans)[:, 0]
+        weights = np.asarray(row_weight(columns), float)
+        if not weights.ndim:
+            return Totals(rows, rows, np.ones(len(rows)), None)
+        total, counted = self._sums(weights), self._sums(weights != 0).astype(int)
+        precision = None
+        with np.errstate(all="ignore"):
+            if self.objective.precision is not None:
+                plain = self._sums(columns[WEIGHTS]) if WEIGHTS in columns else rows
+                precision = total * counted / plain
+            return Totals(rows, counted, total / rows, precision)
+
+    def _sums(self, values: np.ndarray) -> np.ndarray:
+        sums = np.add.reduceat(np.append(values, 0.0), self.spans.ravel())[::2]
+        return np.where(self.spans[:, 0] < self.spans[:, 1], sums, 0.0)
+
+    @property
+    def all_inputs(self) -> dict[str, np.ndarray]:
+        return {MEAN_WEIGHT.detail: self.totals.mean_weight, **self.inputs}
+
+    def descend(self, starts: np.ndarray, options: Options) -> np.ndarray:
+        limits, inputs = (self.low, self.high), self.all_inputs
+        return minimise_many(self.objective, starts, options, *limits, self.spans, inputs)
+
+
+class Solved(NamedTuple):
+    """The fits that reached a regular minimum. `jobs` are their positions among those given."""
+
+    jobs: np.ndarray
+    totals: Totals
+    theta: np.ndarray
+    loss: np.ndarray
+    data_loss: np.ndarray
+    inverse_root: np.ndarray  # As in `Information`.
+    held: np.ndarray
+    steps: np.ndarray
+    passes: np.ndarray
+    kind: Kind
+
+
+def can_solve_together(objective: Objective, method: Method, run: Run) -> bool:
+    """Return whether small fits of this objective need nothing but a descent in machine code."""
+    if type(method) is not Auto or objective.model.mixes_rows or not objective.parameters.size:
+        return False
+    if not objective.engine.compiles((objective.graph.unweighted, objective.penalty.own)):
+        return False
+    if run.errors and kind_of_errors(objective, run.sandwich) == "sandwich":
+        return False
+    plan = _plan(objective, method, run, 1)
+    is_plain = not (plan.smooth_loss or plan.smooth_penalty or plan.patience)
+    return is_plain and plan.solvers[0] is Solver.TRUST_REGION and not centred_classes(objective)
+
+
+def _plan(objective: Objective, method: Auto, run: Run, rows: int) -> Plan:
+    return method.plan(replace(objective, spans=np.array([[0, rows]])), run.errors)
+
+
+def solve_together(jobs: Jobs, method: Auto, run: Run) -> Solved:
+    """Descend for every job. It calls none of the user's code, so threads may share the work."""
+    totals, objective = jobs.totals, jobs.objective
+    free = (jobs.low < jobs.high).sum(1)
+    has_spare_rows = totals.counted * objective.graph.prediction.size > free
+    is_weighed = (totals.mean_weight > 0) & (totals.mean_weight < np.inf)
+    chosen = has_spare_rows & is_weighed & (totals.rows <= MANY_ROWS)
+    positions, jobs = np.flatnonzero(chosen), jobs.only(chosen)
+    plan = _plan(objective, method, run, int(jobs.totals.rows.max(initial=1)))
+    options = Options(plan.tolerance, plan.max_evaluations)
+    if method.steps is not None:
+        options = options._replace(max_steps=method.steps)
+    outcomes = jobs.descend(_starts(jobs, run.seed), options)
+
+    theta, penalty = np.ascontiguousarray(outcomes["theta"]), objective.penalty
+    held = held_entries(theta, jobs.low, jobs.high, penalty)
+    is_settled = outcomes["is_regular"] & (held != outcomes["is_free"]).all(1)
+    if run.errors and objective.graph.loss.domain != (-np.inf, np.inf):
+        is_settled &= _is_clear_of_boundary(jobs, outcomes)
+    kept = slice(None) if is_settled.all() else is_settled
+    totals = jobs.only(is_settled).totals
+    theta, loss = theta[kept], outcomes["total"][kept] / totals.rows + penalty.constant
+    return Solved(
+        positions[kept],
+        totals,
+        theta,
+        loss,
+        loss - np.array([penalty.value(each) for each in theta]) if penalty.given else loss,
+        outcomes["inverse_root"][kept].mT,
+        held[kept],
+        outcomes["steps"][kept],
+        outcomes["evaluations"][kept],
+        kind_of_errors(objective, run.sandwich),
+    )
+
+
+def _starts(jobs: Jobs, seed: int) -> np.ndarray:
+    limits = jobs.low, jobs.high
+    return starts_for_many(jobs.objective, jobs.spans, jobs.starts, *limits, jobs.all_inputs, seed)
+
+
+def _is_clear_of_boundary(jobs: Jobs, outcomes: np.ndarray) -> np.ndarray:
+    """Return where the loss is still finite some way beyond Newton's next step."""
+    theta = outcomes["theta"]
+    beyond = np.clip(theta + 10 * (outcomes["target"] - theta), jobs.low, jobs.high)
+    return jobs.descend(beyond, Options(np.inf, 1, 0))["ending"] != Ending.NOT_FINITE

@@ -1,0 +1,194 @@
+"""Pictures of many fits: small panels of curves, and each parameter as a map or over the keys."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.ticker import MaxNLocator
+
+from downslope.data.splits.keys import GridKeys, GroupKeys, Keys
+from downslope.plot import style
+from downslope.plot.choice import suitable
+from downslope.plot.curves import curve, has_curve
+from downslope.plot.histories import history
+from downslope.plot.observations import Observations
+from downslope.plot.reports import Picture, detached_axes, write_page
+from downslope.plot.style import Axes
+from downslope.plot.subjects import FitLike
+from downslope.problem.names import unknown
+from downslope.results.many.store import STATUSES, Results
+from downslope.results.many.summary import ManySummary, by_entry, worst_first
+
+_MAX_PANELS, _MAX_ENTRIES = 24, 12
+_MAX_NAMED, _MAX_POINTS = 40, 300  # Fits along an axis: with their names, and at all.
+_PANEL_SIZE, _MAP_SIZE = (2.6, 2.0), (4.0, 3.1)
+_COLOURS = colormaps["viridis"].with_extremes(bad="#d9d9d9")
+
+type NewAxes = Callable[..., Axes]
+
+
+class FitsLike(Protocol):
+    results: Results
+    index: Keys
+
+    @property
+    def objective_of(self) -> object: ...
+
+    def fit_at(self, position: int) -> FitLike: ...
+
+
+def picture_of_many(fits: FitsLike, positions: Sequence[int], show: str | None, ax: Axes) -> Axes:
+    """Draw curves for groups and for chosen fits, and parameters for images or without rows."""
+    if show not in (None, "curves", "params", "stderr"):
+        raise unknown(show, "show", "a picture of many fits", ["curves", "params", "stderr"])
+    if show is None:
+        is_image = len(fits.index.shape) > 1
+        show = "curves" if positions or (_has_panels(fits) and not is_image) else "params"
+    new_axes = style.new_axes if ax is None else lambda *_, **__: ax
+    if show == "curves":
+        return _panels(fits, positions, new_axes)
+    return _parameters(fits, show == "stderr", new_axes)
+
+
+def _has_panels(fits: FitsLike) -> bool:
+    return fits.objective_of is not None and fits.results.model.loss.target != "none"
+
+
+def _grid(count: int, size: tuple[float, float], most: int, new_axes: NewAxes) -> Axes:
+    """Return a flat array of so many axes, in rows of at most `most`."""
+    rows = math.ceil(count / min(most, math.ceil(math.sqrt(1.5 * count))))
+    across = math.ceil(count / rows)
+    figsize = (max(across * size[0], 4.5), max(rows * size[1], 3.2))
+    axes = np.ravel(new_axes(rows, across, figsize=figsize, squeeze=False))
+    if len(axes) < count:
+        raise ValueError(f"This picture needs {count} axes, but ax has {len(axes)}.")
+    for spare in axes[count:]:
+        spare.set_visible(False)
+    return axes[:count]
+
+
+def _panels(fits: FitsLike, positions: Sequence[int], new_axes: NewAxes) -> Axes:
+    if fits.objective_of is None:
+        raise ValueError('Saved or pickled fits hold no rows. Use show="params".')
+    results, count, title = fits.results, len(fits.results), ""
+    if not positions and count > _MAX_PANELS:
+        order, failed = worst_first(results).tolist(), int(results.has_failed.sum())
+        positions = (order[: min(failed, _MAX_PANELS // 4)] + order[failed:])[:_MAX_PANELS]
+        title = f"The worst of {count:,} fits"
+    positions = positions or range(count)
+    axes, labels = _grid(len(positions), _PANEL_SIZE, 6, new_axes), ("", "")
+    for ax, position in zip(axes, positions, strict=True):
+        _draw_panel(fits.fit_at(position), ax)
+        labels = (ax.get_xlabel() or labels[0], ax.get_ylabel() or labels[1])
+        status = STATUSES[results.columns["status"][position]]
+        name = style.printable(fits.index.title(position), 28)
+        colour = "black" if status == "converged" else style.colour(1)
+        heading = name if status == "converged" else f"{name}: {status}"
+        ax.set_title(heading, fontsize="small", color=colour, **style.PLAIN)
+        ax.set(xlabel="", ylabel="")
+        ax.tick_params(labelsize="x-small")
+        for axis in (ax.xaxis, ax.yaxis):
+            axis.get_offset_text().set_fontsize("x-small")
+        if ax.get_legend() and (ax is not axes[0] or not results.model.levels):
+            ax.get_legend().remove()
+    figure = axes[0].figure
+    figure.supxlabel(labels[0], fontsize="medium", **style.PLAIN)
+    figure.supylabel(labels[1], fontsize="medium", **style.PLAIN)
+    if title:
+        figure.suptitle(title)
+    return axes
+
+
+def _draw_panel(fit: FitLike, ax: Axes) -> None:
+    """Draw a fit over its rows; of a failed fit the rows alone, if they can be drawn."""
+    seen = None if fit.objective is None else Observations.of(fit)
+    if seen is not None and fit.result.solution.status != "failed":
+        draw = suitable(seen)
+        draw(fit, ax=ax, **({} if draw is history else {"data": seen}))
+    elif seen is not None and has_curve(seen) and suitable(seen) is curve:
+        style.scatter(ax, seen.features()[0].values, seen.y.reshape(len(seen.y), -1)[:, 0])
+    else:
+        words = fit.result.solution.verdict
+        lines = [words[at : at + 32] for at in range(0, min(len(words), 160), 32)]
+        ax.text(0.5, 0.5, "\n".join(lines), ha="center", va="center", size="x-small", **style.PLAIN)
+        ax.set(xticks=[], yticks=[])
+
+
+def _parameters(fits: FitsLike, shows_errors: bool, new_axes: NewAxes) -> Axes:
+    index, entries = fits.index, by_entry(fits.results)
+    moving = {name: pair for name, pair in entries.items() if np.nan_to_num(pair[1], nan=1).any()}
+    entries = dict(list((moving or entries).items())[:_MAX_ENTRIES])
+    axes = _grid(len(entries), _MAP_SIZE, 4, new_axes)
+    for ax, (name, (values, errors)) in zip(axes, entries.items(), strict=True):
+        if shows_errors:
+            name, values, errors = f"standard error of {name}", errors, np.zeros(len(errors))
+        if isinstance(index, GridKeys) and len(index.shape) > 1:
+            _draw_map(ax, index, name, values.reshape(index.shape))
+        elif len(values) > _MAX_POINTS and not _is_numbered(index):
+            ax.hist(values[np.isfinite(values)], 50, color=style.colour(0))
+            style.finish(ax, name, "fits")
+        else:
+            _draw_over_keys(ax, index, name, values, errors)
+    return axes
+
+
+def _is_numbered(index: Keys) -> bool:
+    columns = index.columns
+    return len(columns) == 1 and next(iter(columns.values())).dtype.kind in "fiuM"
+
+
+def _draw_over_keys(ax: Axes, index: Keys, name: str, values: Any, errors: np.ndarray) -> None:
+    columns = index.columns
+    x = next(iter(columns.values())) if _is_numbered(index) else np.arange(len(values))
+    if len(values) > _MAX_POINTS:
+        ax.plot(x, values, ".", markersize=2, color=style.colour(0), rasterized=True)
+    else:
+        bars = np.where(np.isfinite(errors), errors, np.nan)
+        ax.errorbar(x, values, bars, fmt="o", markersize=3.5, linewidth=1, color=style.colour(0))
+    if isinstance(index, GroupKeys) and not _is_numbered(index) and len(values) <= _MAX_NAMED:
+        names = [index.title(position) for position in x]
+        style.name_ticks(ax.xaxis, x, names, rotation=90, fontsize="x-small")
+    elif x.dtype.kind in "iu":
+        ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    style.finish(ax, ", ".join(columns), name)
+
+
+def _draw_map(ax: Axes, index: GridKeys, name: str, values: np.ndarray) -> None:
+    """Draw the last two axes, at the middle of any others. A few wild fits do not set the scale."""
+    middle = tuple(extent // 2 for extent in values.shape[:-2])
+    image, (down, across) = np.ma.masked_invalid(values[middle]), index.names[-2:]
+    low, high = np.quantile(image.compressed(), [0.01, 0.99]) if image.count() else (0, 1)
+    look = {"cmap": _COLOURS, "vmin": low, "vmax": high}
+    places = [index.labels(each) for each in (across, down)]
+    if index.dims and all(x.dtype.kind in "fiuM" and _is_monotonic(x) for x in places):
+        drawn = ax.pcolormesh(*places, image, rasterized=True, **look)
+    else:
+        is_thin = max(image.shape) > 4 * min(image.shape)
+        drawn = ax.imshow(image, interpolation="nearest", aspect="auto" if is_thin else 1, **look)
+    ax.figure.colorbar(drawn, ax=ax, extend="both", shrink=0.9)
+    held = [
+        f"{dim} = {index.labels(dim)[at]}" for dim, at in zip(index.names, middle, strict=False)
+    ]
+    axis_names = (across, down) if index.dims else ("", "")
+    style.finish(ax, *axis_names, ", ".join([style.printable(name), *held]))
+
+
+def _is_monotonic(values: np.ndarray) -> bool:
+    return len(values) > 1 and len(np.unique(values[1:] > values[:-1])) == 1
+
+
+def write_many_report(fits: FitsLike, path: str | os.PathLike[str]) -> None:
+    title = f"Fits of {fits.results.model.definition.description}"
+    summary = ManySummary.of(fits.results, fits.index, is_report=True)
+    write_page(path, _pictures(fits), title=title, opening="many.html", summary=summary)
+
+
+def _pictures(fits: FitsLike) -> Iterator[Picture]:
+    if _has_panels(fits):
+        worst = worst_first(fits.results).tolist() if len(fits.results) <= _MAX_PANELS else []
+        caption = "The fits over their rows: failed ones first, and then by falling loss."
+        yield Picture.of(_panels(fits, worst, detached_axes), caption)
+    yield Picture.of(_parameters(fits, False, detached_axes), "The parameters of all the fits.")
