@@ -78,7 +78,7 @@ def test_an_image_agrees_with_scipy(cube):
         {"weights": "w", "sigma": 0.3},
         {"loss": "poisson", "y": "count"},
         {"loss": ds.Huber(0.3)},
-        {"loss": lambda prediction, y: np.cosh(prediction - y), "init": None},
+        {"loss": lambda prediction, y: np.log1p((prediction - y) ** 2)},
         {"errors": "sandwich"},
         {"errors": None},
         {"penalty": ds.L2(0.01, on="a")},

@@ -16,8 +16,8 @@ from downslope.data.splits.split import Split, blocks
 from downslope.graph.nodes import Node, ancestry, column
 from downslope.graph.rewrite import substitute
 from downslope.problem import partitions
-from downslope.problem.definitions import names_in, table_for
 from downslope.problem.engines import Engine, Pass
+from downslope.problem.formula_model import names_in, table_for
 from downslope.problem.tracing import output_node
 from downslope.results.derived import flat_values
 from downslope.results.many.store import Results
@@ -115,7 +115,7 @@ def _together(
 ) -> bool:
     """Evaluate the model with each row's own parameters, if its graph allows; return whether so."""
     model, layout = results.model, results.model.parameters
-    if model.untraced is not None or getattr(model, "summaries", ()):
+    if model.untraced or model.mixes_rows or getattr(model, "summaries", ()):
         return False
     rows, missing = model.read(data)
     node = output_node(model, rows)

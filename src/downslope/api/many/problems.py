@@ -13,7 +13,8 @@ from downslope.data.splits.split import Part, Selection, Split, blocks
 from downslope.graph.nodes import ancestry
 from downslope.methods.many import Jobs
 from downslope.problem.assemble import _define as define, assemble
-from downslope.problem.definitions import Definition, names_in, table_for
+from downslope.problem.definitions import Definition
+from downslope.problem.formula_model import names_in, table_for
 from downslope.problem.losses import as_loss
 from downslope.problem.model import Model
 from downslope.problem.objective import Objective
@@ -75,12 +76,12 @@ class Problems:
 
     def blocks(self, results: Results, can_batch: Callable[[Objective], bool]) -> Iterator[Block]:
         """Yield the fits in blocks, and note in `results` what is known before they are solved."""
-        layout, settings = self.common.parameters, self.settings
+        common, layout, settings = self.common, self.common.parameters, self.settings
         for name in settings.names("fixed") & layout.fixed.keys():
             results.fixed[name] = np.full((len(results), *layout.places[name][1]), np.nan)
         if any(role != "init" for role, _ in settings.varying):
             results.set_limits(slice(None), layout.low, layout.high)
-        is_batched = self.common.untraced is None and not getattr(self.common, "summaries", ())
+        is_batched = not (common.untraced or common.mixes_rows or getattr(common, "summaries", ()))
         for fits in blocks(self.split.edges, BLOCK_ROWS):
             block = self._block(fits, results, is_batched)
             if block.jobs is not None and not can_batch(block.jobs.objective):

@@ -10,7 +10,8 @@ from downslope.data.splits.axes import AlongAxis
 from downslope.data.splits.groups import Groups, UnlabelledRowError, names_among
 from downslope.data.splits.keys import is_labelled_array
 from downslope.problem import partitions
-from downslope.problem.definitions import column_named, names_in, table_for
+from downslope.problem.definitions import column_named
+from downslope.problem.formula_model import names_in, table_for
 from downslope.problem.reading import MissingValueError
 from downslope.problem.settings import Settings
 from downslope.problem.syntax import parse
