@@ -44,6 +44,7 @@ class ColumnBuilder:
         self._find_day_first = cache(find_day_first)
         self._day_first: bool | None = None
         self._is_categorical = is_categorical and role is not Role.NUMBERS
+        self._is_ordered = False
         holds_labels = self._is_categorical or role in (Role.LABELS, Role.TEXT)
         self._codes: dict[object, int] | None = {} if holds_labels else None
         self._entries: GrowingArray | None = None
@@ -73,7 +74,7 @@ class ColumnBuilder:
             return entries
         levels, self._codes = list(self._codes), {}
         if self._is_categorical:
-            return with_levels(entries, levels)
+            return with_levels(entries, levels, self._is_ordered)
         column = from_codes(entries, levels)
         if self._role is Role.LABELS:
             return _numbers_if_all_are(column, self._notation)
@@ -139,6 +140,7 @@ class ColumnBuilder:
         elif pa.types.is_integer(cells.type):  # As floats, to hold NaN, long ids would merge.
             cells = cells.dictionary_encode()
         if pa.types.is_dictionary(cells.type):
+            self._is_ordered = cells.type.ordered
             codes, levels = dictionary_codes(cells), cells.dictionary.to_pylist()
         else:
             column = as_categories(self._numbers(cells))

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,26 @@ class Categories:
 
     codes: np.ndarray
     levels: tuple
+    order: tuple = field(
+        default=(), compare=False
+    )  # The levels as ranked by the user, if they are.
 
     def __len__(self) -> int:
         return len(self.codes)
+
+
+class UnseenLevelError(ValueError):
+    """A column holds a level that was not among a fit's rows."""
+
+    def __init__(self, column: str, level: object, known: Sequence, advice: str = "") -> None:
+        super().__init__(column, level, known, advice)
+        self.column, self.level, self.known, self.advice = column, level, known, advice
+
+    def __str__(self) -> str:
+        return (
+            f"Column {self.column!r} holds {self.level!r}, which the fit has not seen. "
+            f"It knows {listing(self.known)}. {self.advice}"
+        ).rstrip()
 
 
 def from_codes(codes: np.ndarray, levels: Sequence) -> Categories:
@@ -76,6 +93,14 @@ def recode(categories: Categories, levels: Sequence, name: str) -> np.ndarray:
     """Return the codes that the rows have in `levels`, which an earlier fit remembered."""
     if categories.levels == tuple(levels):
         return categories.codes
+    table = matching_codes(categories.levels, levels)
+    if MISSING in table:
+        raise UnseenLevelError(name, categories.levels[table.index(MISSING)], levels)
+    return _renumber(categories.codes, table, len(levels))
+
+
+def matching_codes(labels: Sequence, levels: Sequence) -> list[int]:
+    """Return each label's position among `levels`, or MISSING for one that is not there."""
     position = {level: code for code, level in enumerate(levels)}
     # The label 7 is text in a file that also holds the label 7b, and a number in one that does not.
     twins: dict[Any, int | None] = {}
@@ -84,17 +109,14 @@ def recode(categories: Categories, levels: Sequence, name: str) -> np.ndarray:
         twins[number] = None if number in twins else place  # 7 could be either of "7" and "007".
     lookalikes = {composed(level): place for level, place in position.items()}
     table = []
-    for level in categories.levels:
-        code = position.get(level, lookalikes.get(composed(level)))
+    for label in labels:
+        code = position.get(label, lookalikes.get(composed(label)))
         if code is None:
-            code = twins.get(_as_number(level))
-            if code is None or isinstance(level, str) == isinstance(levels[code], str):
-                raise ValueError(
-                    f"Column {name!r} holds {level!r}, which the fit has not seen. "
-                    f"It knows {listing(levels)}."
-                )
+            code = twins.get(_as_number(label))
+            if code is None or isinstance(label, str) == isinstance(levels[code], str):
+                code = MISSING
         table.append(code)
-    return _renumber(categories.codes, table, len(levels))
+    return table
 
 
 def composed(label: Any) -> Any:

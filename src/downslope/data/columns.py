@@ -2,6 +2,7 @@
 
 import datetime
 import numbers
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -137,7 +138,7 @@ def _from_arrow(values: pa.Array | pa.ChunkedArray, name: str) -> Column:
     if is_text(kind):
         return _from_arrow(array.cast(pa.large_string()).dictionary_encode(), name)
     if pa.types.is_dictionary(kind):
-        return with_levels(dictionary_codes(array), array.dictionary.to_pylist())
+        return with_levels(dictionary_codes(array), array.dictionary.to_pylist(), kind.ordered)
     if pa.types.is_fixed_size_list(kind) and not array.null_count:
         entries = _from_arrow(array.flatten(), name)
         if not isinstance(entries, np.ndarray):
@@ -151,20 +152,21 @@ def _from_pandas(values: Any, name: str) -> Column:
         return _from_array(np.asarray(values), name)
     if values.dtype.name == "category":
         categorical = getattr(values, "array", values)
-        return with_levels(categorical.codes, categorical.categories.tolist())
+        return with_levels(categorical.codes, categorical.categories.tolist(), categorical.ordered)
     if values.dtype.name.startswith("period"):
         return _from_array(np.asarray(getattr(values, "array", values).to_timestamp()), name)
     return as_column(pa.array(values), name)
 
 
-def with_levels(codes: np.ndarray, levels: list) -> Categories:
+def with_levels(codes: np.ndarray, levels: list, is_ordered: bool = False) -> Categories:
     """Build categories from levels of any type, which become plain numbers or text."""
     plain = [None if _is_null(level) else plain_label(level) for level in levels]
     if any(isinstance(level, str) for level in plain):
         plain = [None if level is None else str(level) for level in plain]
     elif all(level.is_integer() for level in plain if isinstance(level, float)):
         plain = [int(level) if isinstance(level, float) else level for level in plain]
-    return from_codes(codes, plain)
+    column = from_codes(codes, plain)
+    return replace(column, order=tuple(plain)) if is_ordered else column
 
 
 def _from_objects(items: list, shape: tuple[int, ...], name: str) -> Column:

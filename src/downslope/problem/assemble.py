@@ -171,7 +171,7 @@ def _define(model: Any, table: Any, named: list[str], taken: list[str]) -> Defin
 
 def _check_roles(definition: Definition, loss: Loss, y: Any, named: list[str]) -> None:
     # A term of linear(...) lends its name to its coefficient.
-    terms = dict(definition.terms) if isinstance(definition, FormulaModel) else {}
+    terms = [x.label for x in definition.factors] if isinstance(definition, FormulaModel) else []
     for name in named:
         if name in definition.sources and name not in terms:
             raise ValueError(

@@ -16,7 +16,7 @@ from downslope.problem.intake import Intake
 from downslope.problem.losses import Loss, Softmax
 from downslope.problem.model import Model
 from downslope.problem.parameters import Parameter, Parameters, as_numbers
-from downslope.problem.reading import TARGET
+from downslope.problem.reading import TARGET, WEIGHTS
 from downslope.problem.settings import Settings, by_position
 from downslope.problem.tracing import prediction_node
 
@@ -39,6 +39,8 @@ def bind(
     rows, units = intake.rows, earlier.units if earlier else intake.survey.units
     settings = settings.in_units(list((units or {}).values()))
     classes = len(intake.classes or ()) if isinstance(loss, Softmax) else None
+    if isinstance(definition, FormulaModel):
+        definition = definition.for_rows(rows, intake.levels, intake.survey.orders, WEIGHTS)
     declared = definition.parameters(intake.levels, classes)
     if not declared:
         raise ValueError(

@@ -13,7 +13,6 @@ from downslope.problem.formula_names import no_column
 from downslope.problem.levels import ByLevel, with_levels_looked_up
 from downslope.problem.model_calls import call_model
 from downslope.problem.parameters import Parameter
-lazy from downslope.problem.formula_model import FormulaModel  # noqa: F401  (for templates.py)
 
 Levels = Mapping[str, tuple]
 

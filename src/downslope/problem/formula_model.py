@@ -1,20 +1,21 @@
 """A model written as a formula, and the columns that it finds in a table."""
 
-import itertools
+import copy
 from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
-
 from downslope.data.inputs import as_formula_table, as_table
+from downslope.data.rows import Rows
 from downslope.data.tables import Table
 from downslope.graph.nodes import Shape
 from downslope.problem.definitions import Levels, Source, arguments_of, column_named, is_definition
 from downslope.problem.formula_names import check_parameters, columns_in
 from downslope.problem.levels import ByLevel, with_levels_looked_up
 from downslope.problem.parameters import Parameter
-from downslope.problem.syntax import LINEAR, Expression, Formula, Instruction, Name, parse
+from downslope.problem.splines import Knots, knots_for
+from downslope.problem.syntax import LINEAR, Expression, Factor, Formula, Term, parse
+from downslope.problem.terms import LinearPredictor
 
 
 class FormulaModel:
@@ -35,47 +36,71 @@ class FormulaModel:
         columns = columns_in(formula.expression, table.names, named, taken)
         self.names = [name for name in formula.expression.names if name not in columns]
         self._use(formula.expression, columns)
-        self.terms: list[tuple[str, Expression]] = []
+        self.terms: dict[str, Term] = {}
         for term in formula.terms or ():
             self._add_term(term, _columns_of(term, table))
         used = taken | {source.column for source in self.sources.values()}
         unused = [name for name in table.names if name not in used]
         for name in unused if formula.takes_the_rest else ():
-            self._add_term(Expression(name, [Instruction(None, operand=Name(name))]), {name: name})
+            self._add_term(Term.of_column(name), {name: name})
         unused = [] if formula.takes_the_rest else unused
         check_parameters(formula, self.names, named, table, unused)
         self._check_has_parameters(formula)
         self.columns = list(table.names)
-        self.runs: list[tuple[Parameter, list[Expression]]] = []
+        # What a fit learns from its rows: by spline, and by the input of each ordered category.
+        self.knots: dict[str, Knots] = {}
+        self.orders: dict[str, tuple] = {}
         self.per_class: Shape = ()
+        self._linear: LinearPredictor | None = None
 
     @property
     def formula(self) -> Formula:
         return parse(self.description)
 
+    @property
+    def factors(self) -> list[Factor]:
+        """Those of all the terms of `linear`."""
+        return [factor for term in self.terms.values() for factor in term.factors]
+
+    def for_rows(
+        self, rows: Rows, levels: Levels, orders: Mapping[str, tuple], weights: str
+    ) -> FormulaModel:
+        """Return a copy with the knots and the order of levels that these rows give.
+
+        One that has been fitted keeps its own. `weights` is the key of that column, if any.
+        """
+        learnt = copy.copy(self)
+        if self._linear is None:
+            splines = {x.label: x for x in self.factors if x.kind == "spline"}
+            learnt.knots = {x: knots_for(splines[x], rows, levels, weights) for x in splines}
+            inputs = [x.input for x in self.factors if x.input in orders and x.input in levels]
+            learnt.orders = {name: orders[name] for name in inputs}
+        return learnt
+
     def _use(
         self, expression: Expression, columns: Mapping[str, str], holds: str = "numbers"
     ) -> None:
         _check_tables(expression, columns)
-        for name, column in columns.items():
+        for name, column in ((x, columns[x]) for x in expression.names if x in columns):
             as_text = name in expression.compared_with_text
             role = "labels" if as_text else "either" if name in expression.indices else holds
             if name not in self.sources or self.sources[name].holds == "either":
                 self.sources[name] = Source(column, role)
 
-    def _add_term(self, term: Expression, columns: Mapping[str, str]) -> None:
-        label = term.bare_name or term.text  # As the formula spells it, whatever the file does.
-        if term.is_category:  # An input of its own: the formula may use the numbers too.
-            term = Expression(label, [Instruction(None, operand=Name(f"cat({label})"))])
-            self.sources[f"cat({label})"] = Source(columns[label], "categories")
-        else:
-            self._use(term, columns, "either" if term.bare_name else "numbers")
-        if any(label == seen and term.names == other.names for seen, other in self.terms):
-            raise ValueError(f"linear(...) has the term {label!r} twice.")
-        self.terms.append((label, term))
+    def _add_term(self, term: Term, columns: Mapping[str, str]) -> None:
+        if term.text in self.terms:
+            raise ValueError(f"linear(...) has the term {term.label!r} twice.")
+        self.terms[term.text] = term
+        for factor in term.factors:
+            if factor.kind == "spline" and not factor.expression.names:
+                raise ValueError(f"{factor.label} in the formula uses no column.")
+            if factor.kind == "cat":
+                self.sources[factor.input] = Source(columns[factor.label], "categories")
+            else:
+                self._use(factor.expression, columns, "either" if factor.input else "numbers")
 
     def _check_has_parameters(self, formula: Formula) -> None:
-        if formula.terms is not None and "intercept" in (*self.names, *dict(self.terms)):
+        if formula.terms is not None and "intercept" in (*self.names, *self.terms):
             raise ValueError("linear(...) has its own 'intercept'; give the other another name.")
         if formula.terms is None and not self.names:
             target = formula.target.text if formula.target else ""
@@ -89,21 +114,11 @@ class FormulaModel:
         if self.formula.terms is None:
             return own
         self.per_class = (classes,) if classes else ()
-        self.runs = []
         numbers = {name for names in self.by_level.values() for name in names}
         levels = {name: each for name, each in levels.items() if name not in numbers}
-        # Neighbouring numeric terms share one array, and so one product.
-        for category, run in itertools.groupby(
-            self.terms, lambda x: x[1].bare_name in levels and x[1].bare_name
-        ):
-            labels, terms = zip(*run, strict=True)
-            name = f"levels of {category}" if category else f"terms from {labels[0]}"
-            if category:
-                labels = tuple(f"{labels[0]}[{level}]" for level in levels[category][1:])
-            if labels:
-                parameter = Parameter(name, (len(labels), *self.per_class), labels, "coefficient")
-                self.runs.append((parameter, list(terms)))
-        return [Parameter("intercept", self.per_class, role="intercept"), *dict(self.runs), *own]
+        terms = list(self.terms.values())
+        self._linear = LinearPredictor(terms, levels, self.orders, self.knots, self.per_class)
+        return [*self._linear.parameters, *own]
 
     def __call__(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Any:
         inputs, params = with_levels_looked_up(self.by_level, inputs, params)
@@ -111,28 +126,18 @@ class FormulaModel:
         if self.per_class:  # Scores have an axis of classes, for which columns must make room.
             expression = self.formula.expression
             values |= {x: inputs[x][:, None] for x in expression.names if x in inputs}
-        if self.formula.terms is not None:
+        if self._linear is not None:
             values[LINEAR.text] = self._linear(inputs, params)
         return self.formula.expression(values)
 
-    def _linear(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Any:
-        total = params["intercept"]
-        for parameter, terms in self.runs:
-            coefficients = params[parameter.name]
-            if parameter.name.startswith("levels of"):
-                with_reference = np.concatenate([np.zeros((1, *self.per_class)), coefficients])
-                total = total + with_reference[terms[0](inputs)]
-            else:
-                total = total + np.stack([term(inputs) for term in terms], 1) @ coefficients
-        return total
 
-
-def _columns_of(expression: Expression, table: Table) -> dict[str, str]:
+def _columns_of(expression: Expression | Term, table: Table) -> dict[str, str]:
     """For names that must be columns, where another letter case will do."""
     if not expression.names:
         raise ValueError(f"{expression.text!r} in the formula uses no column.")
     columns = {name: column_named(name, table, "The formula") for name in expression.names}
-    _check_tables(expression, columns)
+    if isinstance(expression, Expression):
+        _check_tables(expression, columns)
     return columns
 
 

@@ -45,6 +45,7 @@ class Survey:
     plain_weight: float = 0.0  # Without them.
     counted: int = 0  # Rows whose weight is not zero.
     units: dict[str, str] = field(default_factory=dict)
+    orders: dict[str, tuple] = field(default_factory=dict)  # The levels of ordered categories.
 
 
 class Intake(NamedTuple):
@@ -141,7 +142,15 @@ def _cleaned(
     dtypes = {name: x.dtype for name, x in reading.columns.items() if not isinstance(x, Categories)}
     units = {name: str(unit) for name, unit in reading.units.items()}
     return reading, Survey(
-        count, dropped, reading.levels({}), dtypes, reading.titles, has_shares, *weights, units
+        count,
+        dropped,
+        reading.levels({}),
+        dtypes,
+        reading.titles,
+        has_shares,
+        *weights,
+        units,
+        reading.orders,
     )
 
 
@@ -222,6 +231,7 @@ def _merged(surveys: list[Survey]) -> Survey:
         surveys[0],
         levels={name: tuple(sorted(own)) for name, own in levels.items()},
         dtypes=dtypes,
+        orders={name: order for each in surveys for name, order in each.orders.items()},
         has_shares=any(each.has_shares for each in surveys),
         **summed,
     )

@@ -38,6 +38,14 @@ def with_levels_looked_up(
     return {**inputs, **{name: x.numbers for name, x in indexes.items()}}, {**params, **tables}
 
 
+def with_average_entries(table: Array, length: int, axis: int = 0) -> Array:
+    """Lengthen an axis of levels with entries that hold the mean of those it has."""
+    added = length - table.shape[axis]
+    average = table.mean(axis, keepdims=True)
+    shape = (*table.shape[:axis], added, *table.shape[axis + 1 :])
+    return np.concatenate([table, average * np.ones(shape)], axis) if added else table
+
+
 @dataclass(frozen=True)
 class _Index:
     levels: np.ndarray
@@ -80,7 +88,8 @@ class _LevelTable(NDArrayOperatorsMixin):
         unseen = np.setdiff1d(key, levels)
         if unseen.size:
             raise IndexError(f"{unseen[0]} is not among the levels, {listing(levels.tolist())}")
-        return levels.searchsorted(key)
+        order = levels.argsort()
+        return order[levels.searchsorted(key, sorter=order)]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
         return getattr(ufunc, method)(*map(_entries_of, args), **keywords)

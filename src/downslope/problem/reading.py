@@ -41,6 +41,7 @@ class Reading:
     columns: dict[str, Any] = field(default_factory=dict)
     titles: dict[str, str] = field(default_factory=dict)
     units: dict[str, Unit] = field(default_factory=dict)
+    orders: dict[str, tuple] = field(default_factory=dict)  # The levels of ordered categories.
     masks: dict[str, np.ndarray] = field(default_factory=dict)  # Whole numbers have no NaN.
     kept: np.ndarray | None = None  # The rows that were not dropped.
     where: str = ""  # Which piece of the data this is, if there are several.
@@ -78,6 +79,8 @@ class Reading:
         elif isinstance(column, np.ma.MaskedArray):
             column, self.masks[name] = column.data, np.ma.getmaskarray(column)
         self.columns[name] = column
+        if isinstance(column, Categories) and column.order:
+            self.orders[name] = column.order
         if unit := unit_of(values):
             self.units[name] = unit
 

@@ -7,16 +7,18 @@ import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from downslope.graph.operations import OPERATIONS
+from downslope.problem.foreign_syntax import check_call, check_operators
 from downslope.problem.names import unknown
 
 MAX_CHARACTERS = 50_000
 MAX_OPERATORS = 1_000
 MAX_BRACKETS = 50  # Inside one another.
+MAX_SPLINE_SIZE = 50
 
 _WORD = re.compile(
     r"""(?P<text>"[^"]*"|'[^']*')|(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"""
@@ -80,7 +82,6 @@ class Expression:
     tables: list[str] = field(default_factory=list)  # Names that stand before [brackets].
     compared_with_text: list[str] = field(default_factory=list)
     bases: list[str] = field(default_factory=list)  # Names raised to a power that is no number.
-    is_category: bool = False  # The term was cat(...).
 
     @property
     def names(self) -> list[str]:
@@ -101,11 +102,52 @@ class Expression:
         return stack[0]
 
 
+class Factor(NamedTuple):
+    """A factor of a term of `linear`: an expression, `cat(column)` or `spline(expression, n)`."""
+
+    expression: Expression
+    kind: Literal["plain", "cat", "spline"] = "plain"
+    reference: str | None = None  # The level that `cat` names.
+    size: int = 1  # A spline's number of coefficients.
+
+    @property
+    def label(self) -> str:
+        """Its part in the names of coefficients."""
+        text = self.expression.text
+        return f"spline({text}, {self.size})" if self.kind == "spline" else text
+
+    @property
+    def input(self) -> str:
+        """The input that it is, if any. `cat` has its own, as the numbers may be used too."""
+        if self.kind == "cat":
+            return f"cat({self.label})"
+        return (self.expression.bare_name or "") if self.kind == "plain" else ""
+
+
+class Term(NamedTuple):
+    """An argument of `linear`: the product of its factors."""
+
+    text: str
+    factors: list[Factor]
+
+    @classmethod
+    def of_column(cls, name: str) -> Term:
+        return cls(name, [Factor(Expression(name, [Instruction(None, operand=Name(name))]))])
+
+    @property
+    def label(self) -> str:
+        return self.factors[0].label if len(self.factors) == 1 else self.text
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(x for each in self.factors for x in each.expression.names))
+
+
 class Formula(NamedTuple):
     text: str
     target: Expression | None
     expression: Expression
-    terms: list[Expression] | None  # Those of `linear`, if there is one.
+    terms: list[Term] | None  # Those of `linear`, if there is one.
     takes_the_rest: bool  # It holds three dots.
     has_bare_pi: bool
 
@@ -148,7 +190,7 @@ class _Parser:
 
     def __init__(self) -> None:
         self.words: list[re.Match[str]] = []
-        self.terms: list[Expression] | None = None
+        self.terms: list[Term] | None = None
         self.takes_the_rest = False
         self.levels: set[ast.AST] = set()  # Text that stands where it may.
 
@@ -175,6 +217,7 @@ class _Parser:
             return self.expression(ast.parse(self.source, mode="eval").body)
         except SyntaxError, MemoryError, RecursionError:
             words = re.sub(r"_(\d+)", lambda match: self.words[int(match[1])][0], source)
+            check_operators(self.spelled(source))
             shown = textwrap.shorten(words, 80)
             raise ValueError(
                 f"Cannot read {shown!r} in the formula. Check its brackets and operators, and put "
@@ -192,6 +235,9 @@ class _Parser:
         return result
 
     def instruction(self, node: ast.expr, within: Expression) -> tuple[Instruction, list[ast.expr]]:
+        if isinstance(node, ast.Call):
+            arguments = [self.spelled(each) for each in (*node.args, *node.keywords)]
+            self.check_is_function(self.spelled(node.func).rpartition(".")[2], arguments)
         match node:
             case ast.Name():
                 return Instruction(None, operand=self.operand(node)), []
@@ -229,6 +275,16 @@ class _Parser:
             "numbers, arithmetic and NumPy's functions. Odd column names need `backticks`."
         )
 
+    @staticmethod
+    def check_is_function(name: str, arguments: list[str]) -> None:
+        examples = {"cat": "linear(x, cat(month))", "spline": "linear(spline(x, 4), z)"}
+        if name in examples:
+            raise ValueError(
+                f"{name}() must be a term of linear(...), or a factor of one, as in "
+                f"{examples[name]}."
+            )
+        check_call(name, arguments)
+
     def operand(self, node: ast.Name) -> Any:
         if number := self.word(node, "number"):
             is_exact = number.isdecimal() and len(number) < 20 and 2**53 < int(number) < 2**63
@@ -247,19 +303,58 @@ class _Parser:
             match arg:
                 case ast.Constant():  # The three dots: every other literal has a stand-in.
                     self.takes_the_rest = True
-                case ast.Call(function, [inner], []) if self.word(function, "name") == "cat":
-                    self.terms.append(self.expression(inner))
-                    self.terms[-1].is_category = True
-                    if self.terms[-1].bare_name is None:
-                        raise ValueError(f"cat() takes one column, not {self.spelled(inner)!r}.")
                 case ast.BinOp(op=ast.Add()) if len(args) == 1 and self.is_sum_of_names(arg):
                     raise ValueError("Separate the terms of linear(...) with commas, not with +.")
                 case _:
-                    self.terms.append(self.expression(arg))
+                    factors = [self.factor(each) for each in _factors_of(arg)]
+                    self.terms.append(Term(self.name(arg) or self.spelled(arg), factors))
+
+    def factor(self, node: ast.expr) -> Factor:
+        match node:
+            case ast.Call(function) if self.word(function, "name") == "cat":
+                return self.category(node)
+            case ast.Call(function) if self.word(function, "name") == "spline":
+                return self.spline(node)
+        return Factor(self.expression(node))
+
+    def category(self, call: ast.Call) -> Factor:
+        if call.keywords or len(call.args) not in (1, 2):
+            raise ValueError(
+                'cat() takes a column and perhaps a reference level, as in cat(group, "control"), '
+                f"not {self.spelled(call)}."
+            )
+        column, *levels = call.args
+        if (expression := self.expression(column)).bare_name is None:
+            raise ValueError(f"cat() takes one column, not {self.spelled(column)!r}.")
+        references = [
+            text[1:-1] if (text := self.word(x, "text")) else self.name(x) or self.spelled(x)
+            for x in levels
+        ]
+        return Factor(expression, "cat", *references[:1])
+
+    def spline(self, call: ast.Call) -> Factor:
+        size = self.spelled(call.args[1]) if len(call.args) == 2 and not call.keywords else ""
+        if not size.isdecimal() or not 1 <= int(size) <= MAX_SPLINE_SIZE:
+            raise ValueError(
+                f"spline() takes a column and a number of coefficients from 1 to {MAX_SPLINE_SIZE},"
+                f" as in spline(x, 4), not {self.spelled(call)}."
+            )
+        return Factor(self.expression(call.args[0]), "spline", size=int(size))
 
     def is_sum_of_names(self, node: ast.expr) -> bool:
         kinds = (ast.Add, ast.BinOp, ast.Load)
         return all(isinstance(each, kinds) or self.name(each) for each in ast.walk(node))
+
+
+def _factors_of(node: ast.expr) -> list[ast.expr]:
+    factors, pending = [], [node]
+    while pending:
+        match pending.pop():
+            case ast.BinOp(left, ast.Mult(), right):
+                pending += [right, left]
+            case other:
+                factors.append(other)
+    return factors
 
 
 def _subscript(table: Any, index: Any) -> Any:
@@ -269,8 +364,6 @@ def _subscript(table: Any, index: Any) -> Any:
 
 
 def _function(name: str, arity: int) -> Callable[..., Any]:
-    if name == "cat":
-        raise ValueError("cat() belongs directly inside linear(...), as in linear(x, cat(month)).")
     if name not in FUNCTIONS:
         if name == "ln":
             raise ValueError("The natural logarithm is written log(...).")

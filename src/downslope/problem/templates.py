@@ -15,9 +15,10 @@ import numpy as np
 
 from downslope.data.rows import Rows
 from downslope.graph.nodes import ancestry
-from downslope.problem.definitions import Definition, FormulaModel, FunctionModel
+from downslope.problem.definitions import Definition, FunctionModel
 from downslope.problem.engines import Engine
 from downslope.problem.fingerprints import fingerprint
+from downslope.problem.formula_model import FormulaModel
 from downslope.problem.losses import Loss, is_own_loss
 from downslope.problem.objective import Objective, updated
 from downslope.problem.options import Options
@@ -150,6 +151,8 @@ def remember(key: Hashable, call: Call, objective: Objective) -> None:
     fixed = model.parameters.fixed_variables.values()
     if not model.untraced and not set(ancestry([graph.prediction])).issuperset(fixed):
         return  # Their values are constants of the graph.
+    if isinstance(model.definition, FormulaModel) and model.definition.knots:
+        return
     names = _column_names(call, model.definition)
     if names is None or objective.rows.columns.keys() != names.keys():
         return

@@ -80,6 +80,8 @@ def _saved_definition(model: Model, theta: np.ndarray) -> SavedDefinition:
         constants={},
         outputs=None,
         by_level=dict(getattr(definition, "by_level", {})),
+        knots=getattr(definition, "knots", {}),
+        orders=getattr(definition, "orders", {}),
     )
     if isinstance(definition, FormulaModel):
         used = {*definition.target_columns.values(), *(x.column for x in saved.sources.values())}
@@ -196,8 +198,20 @@ def _definition(saved: SavedDefinition, layout: Parameters, function: Any) -> De
     if function is not None and function != saved.description:
         raise ArchiveError(f"holds its own model, {saved.description}, and takes no other.")
     if saved.kind == "formula":
-        return FormulaModel(saved.description, MemoryTable({}, saved.columns), names)
+        return _formula_model(saved, names)
     return NearestCentre(saved.columns or None)
+
+
+def _formula_model(saved: SavedDefinition, names: list[str]) -> FormulaModel:
+    definition = FormulaModel(saved.description, MemoryTable({}, saved.columns), names)
+    definition.knots, definition.orders = saved.knots, saved.orders
+    for spline in (x for x in definition.factors if x.kind == "spline"):
+        gaps = np.diff(saved.knots.get(spline.label, ()))
+        require(len(gaps) == spline.size and bool(np.all((gaps > 0) & (gaps < np.inf))), "a spline")
+    for name, source in saved.sources.items():
+        if source.holds == "numbers" and name in definition.sources:  # As format 1's factors do.
+            definition.sources[name] = Source(definition.sources[name].column, "numbers")
+    return definition
 
 
 def _function_model(saved: SavedDefinition, names: list[str], function: Any) -> FunctionModel:

@@ -31,6 +31,8 @@ class SavedDefinition:
     constants: dict[str, float]
     outputs: np.ndarray | None  # A function's values on made-up inputs.
     by_level: dict[str, tuple[str, ...]]  # By parameter, the whole-number inputs that are levels.
+    knots: dict[str, tuple[float, ...]]  # By spline.
+    orders: dict[str, tuple[Label, ...]]  # The levels of each ordered category, in that order.
 
 
 @dataclass(kw_only=True)
@@ -176,7 +178,7 @@ class SavedFits:
 
 def _to_version_2(document: dict[str, Json]) -> None:
     """In version 1, whole numbers that indexed a parameter were positions, and units were lost."""
-    document["model"]["definition"]["by_level"] = {}
+    document["model"]["definition"] |= {"by_level": {}, "knots": {}, "orders": {}}
     document["model"] |= {"units": None, "notes": []}
     if document["solution"]["information"] is not None:
         document["solution"]["information"]["inverse_root"] = None
