@@ -13,12 +13,14 @@ from downslope.api.fit import Fit
 from downslope.data.arrow import text_array, to_arrow
 from downslope.data.file_table import FileTable
 from downslope.data.files import Files
+from downslope.data.splits.keys import GroupKeys
 from downslope.data.tables import Table
 from downslope.data.text import Role
 from downslope.methods.kmeans.model import NearestCentre
 from downslope.problem.definitions import column_named
 from downslope.problem.model import Model
 lazy from downslope.api.clusters import labels
+lazy from downslope.api.many.fits import Fits
 
 
 @dataclass
@@ -29,8 +31,8 @@ class Wanted:
     sigma: float | str | None = None
 
 
-def predictions(fit: Fit, files: Files, wanted: Wanted) -> Iterator[dict[str, pa.Array]]:
-    model = fit.result.model
+def predictions(fit: Fit | Fits, files: Files, wanted: Wanted) -> Iterator[dict[str, pa.Array]]:
+    model = fit.result.model if isinstance(fit, Fit) else fit.results.model
     inputs = [source.column for source in model.definition.sources.values()]
     table = FileTable(files, [*inputs, *wanted.copied])
     names = table.names if "*" in wanted.copied else wanted.copied
@@ -38,12 +40,16 @@ def predictions(fit: Fit, files: Files, wanted: Wanted) -> Iterator[dict[str, pa
     roles = _roles(model, table)
     if isinstance(wanted.sigma, str):
         roles[column_named(wanted.sigma, table, "sigma")] = Role.NUMBERS
-    whole = _outputs(fit, table, wanted) if model.mixes_rows else None
+    if isinstance(fit, Fit):
+        whole = _outputs(fit, table, wanted) if model.mixes_rows else None
+    else:
+        whole = _outputs_by_group(fit, table, wanted)
     start = 0
     with closing(table.pieces(roles, copied)) as pieces:
         for piece in pieces:
             rows = slice(start, start := start + len(piece.block.lines))
             if whole is None:
+                assert isinstance(fit, Fit)
                 outputs = _outputs(fit, piece, wanted)
             else:
                 outputs = {name: column[rows] for name, column in whole.items()}
@@ -86,6 +92,14 @@ def _outputs(fit: Fit, rows: Table, wanted: Wanted) -> dict[str, pa.Array]:
         low, high = fit.interval(rows, wanted.level, wanted.interval, sigma)
         columns |= _spread("low", low, model) | _spread("high", high, model)
     return columns
+
+
+def _outputs_by_group(fits: Fits, rows: Table, wanted: Wanted) -> dict[str, pa.Array]:
+    if wanted.interval:
+        raise ValueError("--interval is for a single fit, and this file holds many.")
+    if not isinstance(fits.index, GroupKeys):
+        raise ValueError("These are the fits of an array, so rows cannot say which is theirs.")
+    return _spread("prediction", fits.predict(rows, list(fits.index.columns)), fits.results.model)
 
 
 def _classes(fit: Fit, rows: Table, scores: np.ndarray) -> dict[str, pa.Array]:

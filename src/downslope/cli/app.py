@@ -27,7 +27,7 @@ _RESPELLINGS = {
     r"""\b(missing|loss|engine|sampling)=["'](\w+)["']""": r"--\1 \2",
     r"\bbatch_size=": "--batch-size ",
     r"\b(in|unless) init\b": r"\1 --init",
-    r"^(init|bounds|fixed|weights|sigma|seed|threads|epochs|steps)(?= must| names|\[)": r"--\1",
+    r"^(init|bounds|fixed|weights|sigma|seed|threads|epochs|steps|by)(?= must| names|\[)": r"--\1",
     r"^(batch|learning)_(size|rate)": r"--\1-\2",
     r'\bon="(\w+)"': r"--penalty-on \1",
     r"\bmodel=": "--model FILE.py:NAME",

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import downslope as ds
-from downslope.cli import options, output, values
+from downslope.cli import many, options, output, values
 from downslope.cli.options import (
     FileOptions,
     MethodOptions,
@@ -12,6 +12,9 @@ from downslope.cli.options import (
     ProblemOptions,
     ProgressOptions,
 )
+lazy from downslope.data.writing import check_format
+
+_TABLE = "With --by, write a row for each fit: .csv, .tsv, .parquet, or - to print CSV."
 
 
 def fit(
@@ -21,7 +24,10 @@ def fit(
     errors: Annotated[
         Literal["auto", "sandwich", "none"], options.what(None, "The kind of standard errors.")
     ] = "auto",
+    by: Annotated[options.Texts, options.what("COLUMNS", "Make a fit for each group.")] = (),
+    by_file: Annotated[bool, options.what(None, "Make a fit for each file.")] = False,
     output_options: OutputOptions,
+    table_path: Annotated[options.File, options.output("FILE", _TABLE, "--output", "-o")] = None,
     save: options.Save = None,
     file_options: FileOptions,
     method_options: MethodOptions,
@@ -38,25 +44,33 @@ def fit(
       downslope fit decay.csv 'signal ~ a*exp(-k*t) + c'
       downslope fit 'runs/*.parquet' 'y ~ a*x^b' --bounds b=0: --plot fit.png
       downslope fit sales.xlsx 'sold ~ linear(price, region)' --loss logit --save sold.fit
+      downslope fit plates.csv 'od ~ top/(1 + exp(-r*(t - mid)))' --by well --output wells.csv
       downslope fit decay.csv --model model.py:decay --target signal --json
       downslope fit line.csv 'y ~ a*x + b' --method adam --learning-rate 0.01 --epochs 50
     """
     paths, model = problem_options.split(arguments)
     data, method = file_options.open(paths), method_options.chosen(method_options.method)
-    output.check_destinations(data, output_options, *{save, progress_options.checkpoint})
+    groups = many.grouping(by, by_file)
+    if table_path is not None and not groups:
+        raise ValueError("--output writes a row for each fit, so it needs --by or --by-file.")
+    output.check_destinations(
+        data, output_options, *{save, progress_options.checkpoint}, table_path
+    )
+    if table_path is not None:
+        check_format(table_path)
+    running = progress_options.keywords() | {
+        "method": method,
+        "seed": seed,
+        "threads": file_options.threads,
+        "errors": None if errors == "none" else errors,
+    }
+    if groups:
+        fits = ds.fit_each(model, data, by=groups, **problem_options.keywords(), **running)
+        many.deliver(fits, output_options, save, table_path)
+        return
     with output.spinner("Reading", not progress_options.quiet):
         problem = problem_options.problem(model, data)
-    output.deliver(
-        lambda: problem.fit(
-            method,
-            seed=seed,
-            threads=file_options.threads,
-            errors=None if errors == "none" else errors,
-            **progress_options.keywords(),
-        ),
-        output_options,
-        save,
-    )
+    output.deliver(lambda: problem.fit(**running), output_options, save)
 
 
 def resume(
@@ -81,6 +95,8 @@ def resume(
       downslope resume line.fit line.csv --epochs 20 --save line.fit
     """
     earlier, data = load(saved, model), file_options.open(paths)
+    if not isinstance(earlier, ds.Fit):
+        raise ValueError(f"{saved} holds many fits, and only a single fit can be resumed.")
     output.check_destinations(data, output_options, *{save, progress_options.checkpoint})
     output.deliver(
         lambda: earlier.resume(
@@ -95,7 +111,7 @@ def resume(
     )
 
 
-def load(saved: Path, model: str | None) -> ds.Fit:
+def load(saved: Path, model: str | None) -> ds.Fit | ds.Fits:
     return ds.load(saved, None if model is None else values.from_users_file(model, "--model"))
 
 

@@ -122,15 +122,16 @@ class ProblemOptions:
         return paths, last
 
     def problem(self, model: Any, data: ds.Files) -> ds.Problem:
+        return ds.Problem(model, data, **self.keywords())
+
+    def keywords(self) -> dict[str, Any]:
         on = values.items(self.penalty_on) or None
         penalties = {"l2": ds.L2, "l1": ds.L1, "elastic_net": ds.ElasticNet}
         gradients: dict[str, Any] = {"auto": lambda: "auto", "finite": ds.Differences}
         if on and not self.penalty:
             raise ValueError("--penalty-on needs a --penalty.")
-        return ds.Problem(
-            model,
-            data,
-            self.target,
+        return dict(  # noqa: C408
+            y=self.target,
             init=values.by_name(self.init, "--init", "k=0.5"),
             bounds=values.by_name(self.bounds, "--bounds", "k=0:10"),
             fixed=values.by_name(self.fixed, "--fixed", "c=0"),

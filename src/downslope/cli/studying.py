@@ -14,8 +14,7 @@ from downslope.cli.options import (
     Text,
     Texts,
 )
-lazy from downslope.data.arrow import text_array, to_arrow
-lazy from downslope.data.writing import write_table
+lazy from downslope.data.writing import write_columns
 
 
 def _varied(metavar: str, help: str) -> object:
@@ -82,7 +81,7 @@ def study(
     else:
         output.print_text(result)
     if to is not None:
-        _write_runs(result.table, to)
+        write_columns(result.table, to)
     output.draw(result, output_options)
 
 
@@ -92,11 +91,3 @@ def _as_dict(result: Any) -> dict[str, Any]:
     place = comparison.settings.index(comparison.best) if comparison.best else 0
     fit = output.fit_as_dict(result.fits[place * comparison.repeats])
     return fit | {"verdict": comparison.headline, "best": result.best, "table": result.table}
-
-
-def _write_runs(table: dict[str, Any], path: Path) -> None:
-    columns = {
-        name: to_arrow(column) if column.dtype.kind in "fi" else text_array([*map(str, column)])
-        for name, column in table.items()
-    }
-    write_table([columns], path)

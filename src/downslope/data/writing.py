@@ -2,17 +2,18 @@
 
 import io
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 lazy import pyarrow.compute as pc
 lazy import pyarrow.parquet as pq
 lazy from pyarrow import csv
 
-from downslope.data.arrow import is_text, text_array
+from downslope.data.arrow import is_text, text_array, to_arrow
 from downslope.data.atomic import replacing
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
@@ -22,11 +23,25 @@ _FORMULA = r"^(\s*[-+=@＝＋－＠]|[\t\r\n])"
 _NUMBER = r"^ *[-+]([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)? *$"
 
 
+def check_format(path: Path) -> None:
+    if (suffix := path.suffix.lower()) in _NOT_WRITTEN:
+        raise ValueError(f"Cannot write {suffix} files. Choose .csv, .tsv or .parquet.")
+
+
+def write_columns(table: Mapping[str, np.ndarray], path: Path | None) -> None:
+    """Write arrays of numbers as numbers, and any others as text."""
+    columns = {
+        name: to_arrow(column) if column.dtype.kind in "fiu" else text_array([*map(str, column)])
+        for name, column in table.items()
+    }
+    write_table([columns], path)
+
+
 def write_table(blocks: Iterable[dict[str, pa.Array]], path: Path | None) -> None:
     """The name's ending picks the format. With no path, CSV goes to standard output."""
     suffixes = [suffix.lower() for suffix in (path.suffixes if path else ())] or [""]
-    if suffixes[-1] in _NOT_WRITTEN:
-        raise ValueError(f"Cannot write {suffixes[-1]} files. Choose .csv, .tsv or .parquet.")
+    if path is not None:
+        check_format(path)
     is_parquet = suffixes[-1] in (".parquet", ".pq")
     with ExitStack() as stack:
         file = sys.stdout.buffer if path is None else stack.enter_context(replacing(path))
