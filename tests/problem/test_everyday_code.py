@@ -12,13 +12,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.optimize
+from downslope.problem.summaries import inputs_for_spans
 from lmfit import lineshapes
 from numpy.testing import assert_allclose
 from scipy import special
 from scipy.stats import norm
 
 import downslope as ds
-from downslope.problem.summaries import inputs_for_spans
 
 X = np.linspace(0.1, 6, 300)
 POINTS = [{"a": 2.0, "k": 0.7}, {"a": -0.4, "k": 3.1}, {"a": 0.5, "k": -0.2}]
@@ -104,7 +104,7 @@ COMPILED = {
     "arrays": lambda x, a, k: np.array([a, k]) @ np.array([np.asarray(x, dtype=float), x**2]),
     "math": lambda x, a, k: x * math.log(abs(k), 3) + math.floor(a + 0.3) + math.erf(a),
     "built-ins": lambda x, a, k: sum(min(a, k, i) * x**i for i in range(3)) + max([a, 1]),
-    "types": lambda x, a, k: a * x * float(k) if isinstance(k, int | float) else None,
+    "types": lambda x, a, k: a * x * float(k if isinstance(k, int | float) else k[0]),
     "vectorize": lambda x, a, k: np.vectorize(one_number, otypes=[float])(x, a, k),
     "piecewise": lambda x, a, k: np.piecewise(x, [x < k, x > 5], [lambda v: a * v, k, np.cos]),
     "summaries": lambda x, a, k: a * (x - x[0]) / x.max() + k * np.median(x) / len(x) + min(x),
@@ -220,7 +220,11 @@ def test_losses_and_penalties_compile_too():
 
 
 def test_compiled():
-    keywords = [{"engine": "numpy"}, {"gradient": "finite"}, {"loss": lambda p, y: np.require(p - y) ** 2}]
+    keywords = [
+        {"engine": "numpy"},
+        {"gradient": "finite"},
+        {"loss": lambda p, y: np.require(p - y) ** 2},
+    ]
     fits = [ds.fit(lambda x, a: a * x, X, 2 * X, **each) for each in ({}, *keywords)]
     fits.append(ds.fit(lambda x, a: a * np.require(x), X, 2 * X))
     assert [fit.compiled for fit in fits] == [True, False, False, False, False]
@@ -257,7 +261,9 @@ def test_summaries_in_batches_and_spans():
     problem = ds.Problem(lambda x, a: a * x / x.max(), X, X / 2, init={"a": 0})
     assert problem.fit(ds.SGD(0.3, batch_size=7, epochs=20)).params["a"] == pytest.approx(3)
     objective = problem.objective
-    (largest,) = inputs_for_spans(objective.model, objective.rows, np.array([[0, 9], [9, 300]])).values()
+    (largest,) = inputs_for_spans(
+        objective.model, objective.rows, np.array([[0, 9], [9, 300]])
+    ).values()
     assert_allclose(largest, X[[8, -1]])
 
 

@@ -5,8 +5,9 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Callable, Iterable
-from types import CodeType
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,14 @@ import scipy
 from downslope.graph import indexing
 from downslope.graph.complex_numbers import Complex
 from downslope.graph.paths import refuse_run, traced_call
-from downslope.graph.rebinding import is_copied, original, rebound, replaces, replaces_instances
+from downslope.graph.rebinding import (
+    is_copied,
+    original,
+    rebound,
+    replaces,
+    replaces_instances,
+    with_rebound_attributes,
+)
 from downslope.graph.selections import Selection
 from downslope.graph.summaries import Deferred, defer, row_numbers
 from downslope.graph.tracer import (
@@ -30,6 +38,11 @@ from downslope.graph.tracer import (
 )
 
 _MAX_WRITABLE_SIZE = 512  # A larger array of zeros stays an ordinary one.
+
+
+def _copied_frames() -> Iterator[FrameType]:
+    """The calls of copied functions that are in progress, innermost first."""
+    return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if is_copied(frame))
 
 
 # Arrays
@@ -132,7 +145,7 @@ def _vectorized(vectorized: np.vectorize) -> Callable[..., Any]:
             ):
                 raise UntraceableError("it vectorizes over something else than the rows")
         result = row_by_row(vectorized.pyfunc, *args, **keywords)
-        return result.astype(vectorized.otypes) if vectorized.otypes else result
+        return result.astype(vectorized.otypes[0]) if vectorized.otypes else result
 
     return call
 
@@ -238,6 +251,15 @@ def _type(value: Any) -> Any:
     return rebound(type(_as_numpy_has_it(value)))
 
 
+@replaces("builtins.super", always=True)
+def _super(*args: Any) -> Any:
+    """Its methods are rebound too. Without arguments, it finds them in the calling method."""
+    if not args:
+        frame = next(_copied_frames())
+        args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+    return with_rebound_attributes(super(original(args[0]), *args[1:]))
+
+
 replaces("builtins.hasattr")(lambda value, name: hasattr(_as_numpy_has_it(value), name))
 replaces("numpy.isscalar")(lambda value: np.isscalar(_as_numpy_has_it(value)))
 replaces("numpy.iterable")(lambda value: np.iterable(_as_numpy_has_it(value)))
@@ -259,11 +281,9 @@ def _guarded_spans(code: CodeType) -> list[range]:
 
 def _refuse_inside_try() -> None:
     """Python's numbers raise errors where NumPy's become NaN, and a function may rely on that."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if is_copied(frame) and any(frame.f_lasti in x for x in _guarded_spans(frame.f_code)):
+    for frame in _copied_frames():
+        if any(frame.f_lasti in span for span in _guarded_spans(frame.f_code)):
             refuse_run("it may catch the errors that Python's numbers raise")
-        frame = frame.f_back
 
 
 def _of_numbers(function: Callable[..., Any]) -> Callable[..., Any]:

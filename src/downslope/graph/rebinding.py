@@ -218,11 +218,9 @@ class Scope:
             return self._function(value)
         if kind is types.MethodType:
             owner = self.rebound(value.__self__)
-            if owner is value.__self__:
-                return value
             if issubclass(type(owner), _Object):
                 return types.MethodType(self.rebound(value.__func__), owner)
-            return getattr(owner, value.__name__)
+            return value if owner is value.__self__ else getattr(owner, value.__name__)
         if kind is functools.partial:
             parts = self.rebound((value.func, *value.args))
             return functools.partial(*parts, **self.rebound(value.keywords))
@@ -278,3 +276,8 @@ def rebound(value: Any) -> Any:
     """Return the copy of a function that belongs to the trace in progress."""
     scope = SCOPE.get()
     return value if scope is None else scope.rebound(value)
+
+
+def with_rebound_attributes(value: object) -> Any:
+    """Return a stand-in for an object, whose attributes are those of the trace in progress."""
+    return _Proxy(value, SCOPE.get() or Scope())

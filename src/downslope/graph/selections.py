@@ -144,11 +144,11 @@ def _get(array: Traced, key: Any) -> Any:
 
 
 def _set(array: Traced, key: Any, value: Any) -> None:
-    if not (array.ndim or array.may_be_array):
-        raise TypeError("a number does not support item assignment")
     written = _values_of(value)
     if isinstance(written, Traced) and written.has_stale_origin(array, key):
         array.ignore_last_write()  # `array[key] += ...` has written to a view, and now copies it.
+    if not (array.ndim or array.may_be_array):
+        raise TypeError("a number does not support item assignment")
     first, rest = _first_axis(array, key)
     if first is not None:
         key = (slice(None), *rest) if rest else ...

@@ -155,7 +155,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         return (
             self.origin is not None
             and self.origin[0] is array
-            and self.origin[1] is key
+            and _is_same_key(self.origin[1], key)
             and self._buffer is array._buffer
             and self._writes_seen == self.buffer.writes == array._writes_seen + 1
         )
@@ -337,6 +337,14 @@ class Traced(StandIn, NDArrayOperatorsMixin):
 
     def __bool__(self) -> bool:
         return RULES["bool"](self)
+
+
+def _is_same_key(a: object, b: object) -> bool:
+    if isinstance(a, slice) and isinstance(b, slice):
+        a, b = ((x.start, x.stop, x.step) for x in (a, b))
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(_is_same_key, a, b))
+    return a is b
 
 
 _ORDINARY_TYPES = frozenset({Traced, float, int, np.float64})

@@ -9,6 +9,7 @@ import numpy as np
 import scipy
 
 from downslope.graph.operations import expit
+from downslope.graph.rebinding import rebound
 from downslope.problem.calls import signature_of
 from downslope.problem.names import unknown
 
@@ -295,7 +296,7 @@ class OwnLoss(Loss):
     name, is_convex = "own", False
 
     def __call__(self, prediction: Any, y: Any) -> Any:
-        return self.function(prediction, y)
+        return rebound(self.function)(prediction, y)
 
     def __str__(self) -> str:
         return getattr(self.function, "__name__", "own")

@@ -12,6 +12,7 @@ from downslope.graph.caching import graph_cache
 from downslope.graph.gradient import gradient
 from downslope.graph.interpret import evaluate_variables
 from downslope.graph.nodes import ZERO, Node, constant
+from downslope.graph.rebinding import rebound
 from downslope.graph.tracer import Traced
 from downslope.problem.calls import SmallFunction, signature_of
 from downslope.problem.parameters import Parameters, as_numbers, uniform
@@ -140,7 +141,7 @@ class Penalty:
         for name in names:
             layout.place(name, "The penalty function")
         return SmallFunction(
-            lambda *values: np.sum(function(**dict(zip(names, values, strict=True)))),
+            lambda *values: np.sum(rebound(function)(**dict(zip(names, values, strict=True)))),
             [nodes[name] for name in names],
         )
 
