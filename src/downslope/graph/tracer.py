@@ -343,7 +343,7 @@ def _is_same_key(a: object, b: object) -> bool:
     if isinstance(a, slice) and isinstance(b, slice):
         a, b = ((x.start, x.stop, x.step) for x in (a, b))
     if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and all(map(_is_same_key, a, b))
+        return len(a) == len(b) and all(map(_is_same_key, a, b, strict=True))
     return a is b
 
 
