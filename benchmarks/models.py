@@ -117,4 +117,6 @@ OTHERS = {
         off=0.03,
     ),
 }
-UNTRACEABLE = _curve(lambda x, a, m, s, c: a * stats.norm.pdf(x, m, s) + c, 5, 4, 0.8, 0.5)
+UNTRACEABLE = _curve(
+    lambda x, a, m, s, c: a * stats.norm.pdf(np.require(x), m, s) + c, 5, 4, 0.8, 0.5
+)

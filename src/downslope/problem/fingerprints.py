@@ -7,6 +7,7 @@ functions, and other such Python functions. An object with attributes, or a list
 
 import builtins
 import dis
+import sys
 from collections.abc import Hashable
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
@@ -16,6 +17,7 @@ import numpy as np
 _LIBRARIES = ("numpy", "scipy", "math", "cmath")
 _BUILTINS = "abs all any bool complex enumerate float int isinstance len list max min pow range"
 _PURE_BUILTINS = {*_BUILTINS.split(), "reversed", "round", "sum", "tuple", "zip", "ValueError"}
+_PURE_BUILTINS |= {"hasattr", "type", "AssertionError", "TypeError"}
 _MAX_ARRAY_BYTES, _MAX_DEPTH = 4096, 8
 
 
@@ -46,7 +48,7 @@ def _of(value: object, depth: int) -> Hashable:
     if isinstance(value, np.ndarray) and kind is np.ndarray and value.dtype.kind in "fiub":
         if value.nbytes <= _MAX_ARRAY_BYTES:
             return value.dtype.str, value.shape, value.tobytes()
-    elif callable(value) and _is_library_function(value):
+    elif callable(value) and (_is_library_function(value) or _is_stateless(value)):
         return value
     raise _ChangeableError
 
@@ -94,3 +96,11 @@ def _is_library_function(value: object) -> bool:
     owner = getattr(value, "__self__", None)
     is_unbound = owner is None or isinstance(owner, ModuleType)
     return is_function and is_unbound and _is_library(getattr(value, "__module__", None))
+
+
+def _is_stateless(value: object) -> bool:
+    """Return whether this is a type of array, or one of SciPy's own unfrozen distributions."""
+    if isinstance(value, type):
+        return issubclass(value, np.ndarray)
+    name = getattr(value, "name", None)
+    return isinstance(name, str) and getattr(sys.modules.get("scipy.stats"), name, None) is value
