@@ -5,7 +5,6 @@ import random
 
 import numpy as np
 import pytest
-from downslope.problem.summaries import with_summaries
 from expressions import run, trace
 from numpy.testing import assert_allclose
 
@@ -13,6 +12,7 @@ from downslope.data.rows import Rows
 from downslope.graph.paths import traced_call
 from downslope.graph.summaries import summaries_in
 from downslope.graph.tracer import UntraceableError
+from downslope.problem.summaries import with_summaries
 
 # In tenths, so that products land on or next to thresholds. x, y and z have one value for each row.
 TENTHS = np.arange(-30, 31)

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from downslope.problem.compiled import ran_compiled
+from downslope.problem.complex_values import from_pairs
 from downslope.problem.objective import Objective
 from downslope.results import prediction
 from downslope.results.pages import render
@@ -74,9 +76,15 @@ class Fit:
     def history(self) -> History:
         return History.of(self.result)
 
+    @property
+    def compiled(self) -> bool:
+        """Whether the model ran as machine code. If it could not be traced, `print` says why."""
+        return ran_compiled(self.result.model, self.setup, self.objective)
+
     def predict(self, data: Any) -> np.ndarray:
         """The model's output, with no hidden transform. A row with a missing value gives NaN."""
-        return prediction.predict(self.result, data)
+        output = prediction.predict(self.result, data)
+        return from_pairs(output) if self.result.model.is_complex else output
 
     def probability(self, data: Any) -> np.ndarray:
         """Of two classes, that of the later one; under softmax, a column for each class."""

@@ -132,7 +132,7 @@ class Running:
         return Result(
             objective.model,
             solution,
-            objective.count - (objective.dropped if objective.model.mixes_rows else 0),
+            objective.count - (objective.dropped if objective.model.needs_all_rows else 0),
             objective.counted,
             objective.dropped,
             objective.precision,

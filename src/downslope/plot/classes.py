@@ -44,7 +44,7 @@ def classifier(
         for (name, _), each in zip(shown, chosen, strict=True)
     ]
     ax = style.axes_or_new(ax)
-    is_plain = not seen.groups and not seen.model.mixes_rows
+    is_plain = not seen.groups and not seen.model.needs_all_rows
     if is_plain and seen.width in (1, 2) and len(_classes(seen)) <= len(style.COLOURS):
         titles = (_curves if seen.width == 1 else _boundaries)(seen, shown, actual, ax)
     else:

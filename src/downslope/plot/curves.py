@@ -82,7 +82,7 @@ def curve(
     is_single = count == 1
 
     for number, (code, members) in enumerate(groups):
-        if seen.model.mixes_rows:  # It has values only at the rows that it was given.
+        if seen.model.needs_all_rows:  # It has values only at the rows that it was given.
             order = np.flatnonzero(members)[np.argsort(x[members])]
             places, data = x[order], seen.data()
         else:

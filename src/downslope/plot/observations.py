@@ -53,7 +53,7 @@ class Observations:
         width = sum(math.prod(shape) for shape in model.shapes.values())
         rows = objective.sample(int(np.clip(_MAX_CELLS // (width + 1), 2000, _MAX_ROWS))).rows
         total = objective.count if rows.count < objective.count else 0
-        if WEIGHTS in rows.columns and not model.mixes_rows:  # Rows of no weight had no say.
+        if WEIGHTS in rows.columns and not model.needs_all_rows:  # Rows of no weight had no say.
             rows = rows.take(np.flatnonzero(rows.columns[WEIGHTS]))
         return cls(model, rows, total)
 

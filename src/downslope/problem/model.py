@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from downslope.data.rows import Rows, is_sparse
-from downslope.graph.nodes import Shape
+from downslope.graph.nodes import Node, Shape
 from downslope.problem.calls import users_line
-from downslope.problem.definitions import Definition, column_named
+from downslope.problem.complex_values import as_pairs
+from downslope.problem.definitions import Definition, FunctionModel, column_named
 from downslope.problem.formula_model import table_for
 from downslope.problem.losses import Loss
 from downslope.problem.parameters import Parameters
 from downslope.problem.reading import Reading
 from downslope.problem.snapshots import RecordedCall, Trace
-from downslope.problem.text import LabelArray, TextArray, indexable_by_labels
+from downslope.problem.text import CodeArray, LabelArray, TextArray, indexable_by_labels
 from downslope.problem.whole_numbers import as_argument
 
 _SIGNS_OF_A_WRONG_SHAPE = ("matmul", "scalar", "index", "unsized", "iterable")
@@ -43,14 +44,29 @@ class Model:
     units: dict[str, str] | None = None  # Of the quantities among its columns, if recorded.
     notes: tuple[str, ...] = ()  # On how its data was read.
     indexed_by: dict[str, str] = field(default_factory=dict)  # Parameter -> the column in its [].
+    is_complex: bool = False  # The last axis of its output holds a real and an imaginary part.
+    summaries: tuple[Node, ...] = ()  # Inputs of its graph that are functions of all the rows.
     snapshot: Trace | RecordedCall | None = field(default=None, repr=False)  # Never saved.
+
+    @property
+    def takes_booleans(self) -> bool:
+        """Whether a column of booleans stays one. In a formula it is zeros and ones."""
+        return isinstance(self.definition, FunctionModel)
+
+    @property
+    def needs_all_rows(self) -> bool:
+        """Whether its prediction for a row depends on the other rows that it is given."""
+        return self.mixes_rows or bool(self.summaries)
 
     @np.errstate(all="ignore")
     def call(self, columns: Mapping[str, Any], params: Mapping[str, Any]) -> np.ndarray:
         result = np.asarray(self.apply(self.definition, columns, params))
+        if self.is_complex:
+            result = as_pairs(result)
+        if result.dtype.kind == "c":
+            raise TypeError("The model returned complex numbers, but y is real.")
         if result.dtype.kind not in "fiub":
-            what = "complex numbers" if result.dtype.kind == "c" else f"{result.dtype} values"
-            raise TypeError(f"The model must return real numbers, but returned {what}.")
+            raise TypeError(f"The model must return numbers, but returned {result.dtype} values.")
         return result.astype(np.float64, copy=False)
 
     def apply(
@@ -67,6 +83,7 @@ class Model:
             with suppress(IndexError, KeyError, TypeError, ValueError):
                 return function(inputs | labelled, indexable_by_labels(params, labelled.values()))
             inputs = self.inputs(columns)
+            inputs |= {name: inputs[name].view(CodeArray) for name in texts}
         return function(inputs, params)
 
     def checked_call(self, rows: Rows, params: Mapping[str, Any]) -> None:
@@ -97,7 +114,7 @@ class Model:
             return TextArray.of(
                 np.array(column, np.intp), self.definition.sources[name].column, self.levels[name]
             )
-        if name in self.unconverted:
+        if name in self.unconverted or (column.dtype.kind == "b" and self.takes_booleans):
             return np.array(column, bool if column.dtype == bool else np.intp)
         return as_argument(column)
 

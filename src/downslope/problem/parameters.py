@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal, Self
 
@@ -22,6 +22,7 @@ class Parameter:
     shape: Shape = ()
     labels: tuple[str, ...] = ()
     role: Literal["own", "intercept", "coefficient"] = "own"  # The last two come from `linear`.
+    default: float = field(default=math.nan, compare=False)  # Its start, unless `init` has one.
 
     @property
     def size(self) -> int:
@@ -84,7 +85,7 @@ class Parameters:
         self._unset = np.zeros(end)
         for each in declared:
             if each.role == "own":
-                self._unset[self.slices[each.name]] = np.nan
+                self._unset[self.slices[each.name]] = each.default
         self._set_values(init, bounds, fixed)
 
     def with_values(self, init: Values | None, bounds: Values | None, fixed: Values | None) -> Self:

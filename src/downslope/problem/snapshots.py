@@ -10,7 +10,7 @@ import numpy as np
 from downslope.data.rows import Rows
 from downslope.graph.nodes import Node, ancestry
 
-type InputKind = Literal["float", "index", "large", "sparse"]
+type InputKind = Literal["float", "bool", "index", "large", "sparse"]
 """How an input is traced. "large" is for whole numbers that a float might round."""
 
 
