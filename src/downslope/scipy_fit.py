@@ -72,7 +72,8 @@ class _Positional(FunctionModel):
         self, function: Callable[..., Any], inputs: Mapping[str, Any], params: Mapping[str, Any]
     ) -> Any:
         xdata = self.as_xdata(inputs["xdata"])
-        return call_model(function, [xdata, *map(params.get, self.names)], {}, [xdata])
+        columns = [xdata, inputs["xdata"]]  # The rows may be traced where xdata is a constant.
+        return call_model(function, [xdata, *map(params.get, self.names)], {}, columns)
 
 
 @lru_cache(64)
@@ -422,7 +423,7 @@ def _as_rows(
         raise ValueError("xdata must not contain infs or NaNs")
 
     def whole(rows: Any) -> Any:
-        if len(rows) != count:
+        if isinstance(rows, np.ndarray) and len(rows) != count:
             raise ValueError("The model is always given all of xdata.")
         return xdata.copy() if isinstance(xdata, np.ndarray) else xdata
 

@@ -15,9 +15,11 @@ from downslope.graph.nodes import (
     ancestry,
     constant,
     dependents,
+    variable,
 )
 from downslope.graph.opaque import ColumnFunction
 from downslope.graph.operations import OPERATIONS
+from downslope.graph.rewrite import substitute
 from downslope.graph.tracer import Traced, lift
 
 
@@ -187,5 +189,10 @@ class _Sweep:
 
 def _tangent(node: Node, sources: Sequence[Node]) -> Node:
     """Return the derivatives in each entry of the sources, which come on the first axis."""
-    rank = len(node.shape)
-    return build.transpose(build.flattened(jacobian(node, sources), rank), [rank, *range(rank)])
+    if node.size <= sum(source.size for source in sources):
+        rank = len(node.shape)
+        return build.transpose(build.flattened(jacobian(node, sources), rank), [rank, *range(rank)])
+    # A gradient is linear in its seed, and its own Jacobian in that seed is the transpose.
+    seed = variable("seed", node.shape)
+    (found,) = jacobian(build.flattened(gradient(node, sources, seed)), [seed])
+    return substitute([found], {seed: build.broadcast(ONE, node.shape)})[0]

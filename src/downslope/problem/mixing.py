@@ -59,7 +59,7 @@ class AlongRows(ColumnFunction):
         arrays = (x.transpose(*range(1, x.ndim), 0) if has_rows else x for x, has_rows in pairs)
         result = self.operation(*self.options, *arrays)
         if result.shape[-1] != count:
-            raise ValueError(f"A convolution gives {result.shape[-1]} values for {count} rows.")
+            raise ValueError(f"The model gives {result.shape[-1]} values for {count} rows.")
         return result.transpose(-1, *range(result.ndim - 1))
 
     @override
@@ -118,6 +118,16 @@ def _last(values: np.ndarray) -> np.ndarray:
 def _extreme(how: Callable[..., np.ndarray], values: np.ndarray, keys: np.ndarray) -> np.ndarray:
     positions = np.broadcast_to(how(keys, -1, keepdims=True), (*values.shape[:-1], 1))
     return _at_every_row(np.take_along_axis(values, positions, -1), values)
+
+
+def as_column(vector: Traced, any_column: Traced) -> Traced:
+    """Return a vector that is as long as the data, as a column with an entry for each row."""
+    inputs = [build.convert(x.node, "float") for x in (vector, any_column)]
+    return Traced(build.opaque(AlongRows(_first, (), (False, True), 1), inputs, ()), 0)
+
+
+def _first(values: np.ndarray, _: np.ndarray) -> np.ndarray:
+    return values
 
 
 def _trace_across_rows(function: Callable[..., Any], rule: Callable[[Traced], Traced]) -> None:

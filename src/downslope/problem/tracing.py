@@ -28,7 +28,7 @@ from downslope.graph.tracer import (
 from downslope.problem.agreement import same_but_for_rounding
 from downslope.problem.calls import why_untraced
 from downslope.problem.fingerprints import fingerprint
-from downslope.problem.mixing import HAS_ALL_ROWS, mixes_rows
+from downslope.problem.mixing import HAS_ALL_ROWS, as_column, mixes_rows
 from downslope.problem.model import Model
 from downslope.problem.ode.checking import agrees_with_scipy, solutions_in
 from downslope.problem.reading import require
@@ -121,6 +121,8 @@ def _trace(model: Model, kinds: Mapping[str, InputKind], fixed: Mapping[str, Any
         raise TextError(f"The model returns the column {result.name!r}, which holds categories.")
     if result.row_axis is None and result.node.per_row:
         raise MixesRowsError("it combines different rows")
+    if result.row_axis is None and result.ndim == 1 and solutions_in(result.node):
+        result = as_column(result, next(iter(inputs.values())))  # Its times are its own.
     if result.row_axis is None:
         has_rows_first = not model.shapes or result.node.size == 1  # One value for all rows.
     else:

@@ -16,7 +16,9 @@ from downslope.graph.tracer import Traced
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.losses import LogPoisson, Poisson, Squared
 from downslope.problem.model import Model
+from downslope.problem.ode.checking import solutions_in
 from downslope.problem.partitions import is_dask, lazily
+from downslope.problem.snapshots import Trace
 from downslope.problem.tracing import has_changed, output_node
 from downslope.results.result import Result
 from downslope.results.uncertainty import critical_value
@@ -43,7 +45,9 @@ def _by_row(
     cells = sum(getattr(column, "nnz", column.size) for column in rows.columns.values())
     is_large = cells > _MAX_CELLS_CALLED
     is_plain = build_node is None and not is_large and not model.levels and not model.unconverted
-    if is_plain and not has_changed(model):
+    # The function's own solver is less accurate than the one with which it was fitted.
+    has_ode = isinstance(model.snapshot, Trace) and solutions_in(model.snapshot.node)
+    if is_plain and not has_ode and not has_changed(model):
         result = np.array(model.output(rows.columns, model.parameters.arguments(theta), rows.count))
     else:
         node = output_node(model, rows)
@@ -54,6 +58,8 @@ def _by_row(
             rows,
             Engine(is_large, model.dtype, model.mixes_rows, threads),
         )
+        if has_ode and np.isnan(result).all():  # SciPy may have a reason.
+            model.checked_call(rows, model.parameters.arguments(theta))
     if missing is not None:
         result[missing] = np.nan
     return result.astype(model.dtype, copy=False)

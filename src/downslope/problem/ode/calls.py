@@ -14,6 +14,7 @@ from downslope.graph.rebinding import holds_traced, replaces
 from downslope.graph.tracer import Traced, UntraceableError, lift
 from downslope.problem.mixing import has_parameters, require_all_rows
 from downslope.problem.ode.integration import Accuracy
+from downslope.problem.ode.prepending import Prepended
 from downslope.problem.ode.solution import Interface, Solution
 from downslope.problem.ode.systems import TIME, separated, state_variable
 
@@ -96,7 +97,7 @@ def odeint(
     *,
     tfirst: bool = False,
     **options: Any,
-) -> Traced:
+) -> Traced | Prepended:
     def slope(time: Traced, state: Traced) -> Any:
         return traced_call(func, *((time, state) if tfirst else (state, time)), *args)
 
@@ -108,7 +109,10 @@ def odeint(
     )
     tolerances = (kept.get(name, _ODEINT_TOLERANCE) for name in ("rtol", "atol"))
     accuracy = _accuracy(*tolerances, kept.get("hmax", 0))  # type: ignore[call-arg]
-    return _Problem(slope, y0, ZERO, accuracy, kept).at(t, "odeint")
+    if not isinstance(t, Prepended):
+        return _Problem(slope, y0, ZERO, accuracy, kept).at(t, "odeint")
+    problem = _Problem(slope, y0, _vector(t.first, "the first time"), accuracy, kept)
+    return Prepended(None, problem.at(t.rest, "odeint"))
 
 
 @replaces("scipy.integrate.solve_ivp", always=True)

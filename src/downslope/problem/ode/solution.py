@@ -23,10 +23,11 @@ type Interface = Literal["odeint", "t_eval", "dense_output"]
 class Solution(ColumnFunction):
     """A function of the times, the span, the initial state and the system's constants.
 
-    It is NaN throughout if it blows up, or if SciPy would refuse the times.
+    The span is a start and an end; or a start alone; or a number, if the times give both.
+    The solution is NaN throughout if it blows up, or if SciPy would refuse the times.
 
     Attributes:
-        interface: Says which times SciPy accepts. For `odeint`, they give the span too.
+        interface: Says which times SciPy accepts.
         options: The keywords of the user's call that bear on SciPy's result.
         has_rows: Whether the times are a column. If not, their axis comes just before the state's.
         base: The solution to which this one adds sensitivities.
@@ -50,7 +51,8 @@ class Solution(ColumnFunction):
     def function(self, *args: np.ndarray) -> np.ndarray:
         times, span, state, constants = args
         times = times.astype(np.float64, copy=False)
-        start, end = (times.item(0), times.item(-1)) if self.interface == "odeint" else span
+        start = span.item(0) if span.ndim else times.item(0)
+        end = span.item(1) if span.size == 2 else times.item(-1)
         ahead = times if end >= start else -times
         order = np.argsort(ahead) if self.interface == "dense_output" else slice(None)
         if self._accepts(ahead[order], *((start, end) if end >= start else (-start, -end))):
@@ -105,7 +107,10 @@ class Solution(ColumnFunction):
 
         with warnings.catch_warnings(action="ignore"):
             if self.interface == "odeint":
-                return scipy.integrate.odeint(slope, state, times, tfirst=True, **options)
+                given = np.append(span, times) if span.ndim else times
+                return scipy.integrate.odeint(slope, state, given, tfirst=True, **options)[
+                    span.ndim :
+                ]
             found = scipy.integrate.solve_ivp(slope, span, state, dense_output=True, **options)
         return found.sol(times).T
 
