@@ -31,7 +31,9 @@ def table():
 
 
 def fit(formula, data, **options):
-    return ds.fit(formula, data, engine="numpy", **options)
+    found = ds.fit(formula, data, engine="numpy", **options)
+    assert found.result.model.untraced is None
+    return found
 
 
 @pytest.mark.parametrize(

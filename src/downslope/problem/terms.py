@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from downslope.data.categories import composed
+from downslope.graph.indexing import look_up
 from downslope.graph.nodes import Shape
 from downslope.graph.tracer import Traced, lift
 from downslope.problem.levels import Array, with_average_entries
@@ -104,8 +105,16 @@ class _Cells:
         for each in columns[1:]:
             cell = cell * len(each.levels) + each.codes
         if not np.array_equal(positions.ravel(), np.arange(positions.size)):
-            cell = np.take(positions.ravel(), cell)
-        return (lift(values) if isinstance(cell, Traced) else values)[cell]
+            cell = _entries(positions.ravel(), cell)
+        return _entries(values, cell)
+
+
+def _entries(table: Array, at: Array) -> Array:
+    if not isinstance(at, Traced):
+        return table[at]
+    if table.ndim == 1 and at.node.kind != "input":  # Saves a pass that would check its range.
+        return look_up(lift(table), at)
+    return lift(table)[at]
 
 
 class LinearPredictor:
