@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from downslope.methods.information import MAX_PARAMETERS
+from downslope.methods.trust_region.working_set import working_rows
 
 _MAX_RESCUED = 2000  # Parameters, for which Newton's method takes over where L-BFGS crawls.
 _MAX_UNCERTIFIABLE = 100  # Parameters of a network or of clusters, which take hundreds of steps.
@@ -76,6 +77,7 @@ class Plan(NamedTuple):
     samples: tuple[int, ...] = ()  # The sizes of those that come before all the rows.
     subsample_hessian: bool = False
     smooth_loss: bool = False
+    working_sets: bool = False  # Whether later stages keep only the rows near the loss's corners.
     smooth_penalty: bool = False
     patience: int = 0  # Steps. If not zero, a plateau ends the fit.
     attempts: tuple[Attempt, ...] = ()
@@ -122,6 +124,7 @@ def plan_for(problem: Profile, tolerance: float | None = None) -> Plan:
         samples,
         subsample and not is_relaxed,
         smooth_loss,
+        _uses_working_sets(problem),
         problem.has_nonsmooth_penalty,
         20 if problem.has_layers else 0,
         tuple(attempt for attempt in Attempt if allowed[attempt]),
@@ -161,7 +164,9 @@ def _repays_hessians(problem: Profile, can_subsample: bool) -> bool:
     cheap = CHEAP_NONSMOOTH_HESSIAN if problem.is_piecewise_linear else _CHEAP_HESSIAN
     if problem.rows * problem.outputs * problem.size**2 <= cheap or problem.has_costly_passes:
         return True
-    if problem.outputs > 1 or problem.is_piecewise_linear:
+    if problem.is_piecewise_linear:  # Then only the rows near corners need Hessians.
+        return _uses_working_sets(problem) and problem.size <= _MAX_COLUMNS
+    if problem.outputs > 1:
         return False
     most = _MAX_SUBSAMPLED_COLUMNS if can_subsample else _MAX_COLUMNS
     return problem.size <= most or problem.wants_errors  # Errors need one Hessian anyway.
@@ -184,6 +189,12 @@ def _can_subsample_hessian(problem: Profile, sample: int) -> bool:
     has_rows = sample >= _HESSIAN_SAMPLE_PER_PARAMETER * problem.size
     is_dense = problem.shared is None
     return problem.is_linear and is_wide and is_dense and has_rows and not problem.has_costly_passes
+
+
+def _uses_working_sets(problem: Profile) -> bool:
+    can_gather = not (problem.has_costly_passes or problem.is_opaque) and problem.shared is None
+    is_worth_it = 4 * working_rows(problem.rows, problem.size) < problem.rows and _samples(problem)
+    return problem.is_piecewise_linear and problem.has_target and can_gather and bool(is_worth_it)
 
 
 def _max_passes(problem: Profile, evaluations: int) -> float:

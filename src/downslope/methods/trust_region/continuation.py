@@ -9,9 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from downslope.methods.monitor import Monitor
+from downslope.methods.plan import Plan
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.descent import Options, Outcome, minimise, minimise_with
 from downslope.methods.trust_region.evaluators import evaluator_for
+from downslope.methods.trust_region.iteration import MANY_ROWS
 from downslope.methods.trust_region.relaxations import SHRINKING, Relaxation
 from downslope.methods.trust_region.sampling import (
     Freezer,
@@ -19,6 +21,7 @@ from downslope.methods.trust_region.sampling import (
     is_too_slow,
     subsampled_evaluator,
 )
+from downslope.methods.trust_region.working_set import WorkingSet, working_rows
 from downslope.problem.objective import Objective
 
 _MAX_STAGE_EVALUATIONS = 400
@@ -34,14 +37,15 @@ class Continuation:
     ) -> None:
         self.objective, self.monitor, self.relaxations = objective, monitor, relaxations
         self.freezer: Freezer | None = None  # Only on samples.
+        self.uses_working_sets = False
 
     def over_samples(
-        self, theta: np.ndarray, options: Options, sizes: Sequence[int], subsample_hessian: bool
+        self, theta: np.ndarray, options: Options, sizes: Sequence[int], plan: Plan
     ) -> Outcome:
         """Solve on random samples of these sizes, and then on all the rows."""
         objective, monitor = self.objective, self.monitor
         rng, settled = np.random.default_rng([monitor.run.seed, monitor.steps]), None
-        self.freezer = Freezer(objective)
+        self.freezer, self.uses_working_sets = Freezer(objective), plan.working_sets
         for stage, count in enumerate(sizes):
             # A sample's optimum lies about √size of its errors from the next one's: near enough.
             steps = min(max(8, objective.count // (8 * count)), 200) if stage else 200
@@ -50,7 +54,8 @@ class Continuation:
                 max_steps=min(steps, monitor.steps_left // 4),
                 max_evaluations=_MAX_STAGE_EVALUATIONS,
             )
-            outcome, settled = self.over_widths(objective.part(count, rng), theta, own), None
+            solve = self._over_working_sets if settled else self.over_widths
+            outcome, settled = solve(objective.part(count, rng), theta, own), None
             if outcome.ending is Ending.CALLBACK:
                 return outcome
             if outcome.ending in _FINAL or not is_informative(outcome):
@@ -61,7 +66,7 @@ class Continuation:
                 theta, settled = outcome.record["target"], outcome
         self.freezer = None
         if (
-            subsample_hessian
+            plan.subsample_hessian
             and settled
             and (evaluator := subsampled_evaluator(objective, settled))
         ):
@@ -69,10 +74,45 @@ class Continuation:
             if outcome.ending in (Ending.CONVERGED, Ending.CALLBACK):
                 return outcome
             theta = outcome.theta
+        return (self._over_working_sets if settled else self.over_widths)(objective, theta, options)
+
+    def _over_working_sets(
+        self, objective: Objective, theta: np.ndarray, options: Options
+    ) -> Outcome:
+        """From near the optimum, solve on the rows at corners, until no others prove to matter."""
+        count = working_rows(objective.count, len(theta))
+        if not (self.uses_working_sets and 4 * count < objective.count):
+            return self.over_widths(objective, theta, options)
+        working, widths = WorkingSet(objective), [each.widths for each in self.relaxations]
+        working.visit(theta, count)
+        while 4 * len(working.rows) < objective.count:
+            reduced, before = working.reduced(), working.loss
+            outcome = self.over_widths(
+                reduced, theta, options._replace(native=True), objective.count
+            )
+            if outcome.ending is Ending.CALLBACK:
+                return outcome
+            if outcome.ending is Ending.CONVERGED:
+                working.visit(outcome.theta, count // 2)
+                # A convex loss lies above the reduced one, so their gap bounds the loss's excess.
+                gap = abs(working.loss - reduced.value(outcome.theta))
+                if gap <= self._allowed_cost(objective.count) * abs(working.loss):
+                    return outcome.extended_to(objective, working.loss)
+                theta = outcome.theta if working.loss < before else theta
+            if outcome.ending is not Ending.CONVERGED or not working.loss < before:
+                working.visit(theta, count := 2 * count)
+            for each, width in zip(self.relaxations, widths, strict=True):
+                each.widths = width
         return self.over_widths(objective, theta, options)
 
-    def over_widths(self, objective: Objective, theta: np.ndarray, options: Options) -> Outcome:
-        """Shrink the widths until the relaxed objective is all but the true one at its optimum."""
+    def over_widths(
+        self, objective: Objective, theta: np.ndarray, options: Options, rows: int = 0
+    ) -> Outcome:
+        """Shrink the widths until the relaxed objective is all but the true one at its optimum.
+
+        `rows` is the number that it stands for, if that is not its own.
+        """
+        rows = rows or objective.count
         if not self.relaxations:
             return self._descend(objective, theta, options)
         rough = options._replace(
@@ -96,28 +136,28 @@ class Continuation:
                 return sound
             if outcome.ending is Ending.CONVERGED and cost <= _NEGLIGIBLE * abs(loss):
                 sound = outcome
-            is_near = cost <= self._allowed_cost(objective) * abs(loss)
+            is_near = cost <= self._allowed_cost(rows) * abs(loss)
             if is_last or (is_near and (self.freezer or not can_be_exact)):
                 return outcome
             if not self.monitor.steps_left or objective.visits[0] >= options.max_visits:
                 outcome.ending, outcome.is_regular = Ending.STEP_LIMIT, False
                 return outcome
             for each in self.relaxations:
-                each.shrink(theta, objective.count)
+                each.shrink(theta, rows)
             theta, previous = _extrapolated(objective, theta, previous, loss), theta
 
     def _descend(self, objective: Objective, theta: np.ndarray, options: Options) -> Outcome:
-        if self.freezer is None:
+        if self.freezer is None or options.native:
             return minimise(objective, theta, options, self.monitor)
         evaluator = evaluator_for(objective)
         evaluator.freeze = self.freezer
         return minimise_with(evaluator, theta, options, self.monitor)
 
-    def _allowed_cost(self, objective: Objective) -> float:
+    def _allowed_cost(self, rows: int) -> float:
         """Return a share of the loss: a sample's own noise, or far less than a standard error."""
         if self.freezer:
-            return objective.parameters.size / objective.count
-        return min(1e-8, 1e-3 / objective.count) if objective.count > 10_000 else 1e-11
+            return self.objective.parameters.size / rows
+        return min(1e-8, 1e-3 / rows) if rows > MANY_ROWS else 1e-11
 
 
 def _extrapolated(

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -52,7 +52,16 @@ class Options(NamedTuple):
 class Outcome:
     """How one descent ended. `record` has the fields of `batch.outcome_type`."""
 
-    __slots__ = ("ending", "evaluator", "is_regular", "objective", "record", "theta", "total")
+    __slots__ = (
+        "ending",
+        "evaluator",
+        "has_own_hessian",
+        "is_regular",
+        "objective",
+        "record",
+        "theta",
+        "total",
+    )
 
     def __init__(
         self, record: np.void, objective: Objective, evaluator: ExactEvaluator | None = None
@@ -61,6 +70,7 @@ class Outcome:
         self.ending, self.is_regular = _ENDINGS[record["ending"]], bool(record["is_regular"])
         self.theta: np.ndarray = record["theta"]
         self.total = float(record["total"])
+        self.has_own_hessian = not isinstance(evaluator, SubsampledEvaluator)  # Of all its rows.
 
     @property
     def loss(self) -> float:
@@ -70,10 +80,13 @@ class Outcome:
     def dispersion(self) -> float:
         return self.record["dispersion"]
 
-    @property
-    def has_own_hessian(self) -> bool:
-        """Whether its Hessian was summed over its own rows, and not over a sample of them."""
-        return not isinstance(self.evaluator, SubsampledEvaluator)
+    def extended_to(self, objective: Objective, loss: float) -> Self:
+        """Make this the outcome for an objective that its own stood in for."""
+        for name in ("dispersion", "noise", "reduction"):
+            self.record[name] *= objective.count / self.objective.count
+        self.objective, self.total, self.has_own_hessian = objective, loss * objective.count, False
+        self.evaluator = None
+        return self
 
     def root(self) -> tuple[np.ndarray, float]:
         """Return a square root of the total's Hessian, and the resolution of its spectrum."""

@@ -106,7 +106,7 @@ class Attempts:
             relaxations.append(SmoothedPenalty(objective, minimise(free, theta, _SIZING).theta))
         sizes = plan.samples if by_samples else ()
         stages = Continuation(objective, self.monitor, relaxations)
-        return stages.over_samples(theta, options, sizes, plan.subsample_hessian)
+        return stages.over_samples(theta, options, sizes, plan)
 
     def recover(self, outcome: Outcome) -> Outcome:
         """Make the attempts that the table and the plan allow, and return the best outcome."""
