@@ -1,6 +1,6 @@
 """What a method minimises: the weighted mean of the rows' losses, plus the penalty."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -121,6 +121,14 @@ class Objective:
         if isinstance(self.rows, Partitions) and count <= self.rows.most_gathered:
             return self.on(self.rows.take(span_rows(spans)))
         return replace(self, spans=spans)
+
+    def parts(self, counts: Sequence[int], rng: np.random.Generator) -> Iterator[Objective]:
+        """Yield a `part` of each size. Those gathered from a cluster take one round in all."""
+        most = self.rows.most_gathered if isinstance(self.rows, Partitions) else 0
+        largest = max((count for count in counts if count <= most), default=0)
+        gathered = self.part(largest, rng) if largest else self
+        for count in counts:
+            yield (gathered if count <= largest else self).part(count, rng)
 
     def sample(self, most: int, **engine: Any) -> Objective:
         """On a copy of a few rows from all over the data."""

@@ -210,6 +210,16 @@ class Partitions(Rows):
     counts: Sequence[int] = ()
     is_local: ClassVar[bool] = False
 
+    @classmethod
+    def of(cls, parts: Sequence[Any], counts: Sequence[int]) -> Partitions:
+        """Fetch the sample that is kept, and with it the columns' types, in one round."""
+        sample = cls({}, sum(counts), parts=parts, counts=counts)._kept_sample
+        whole = cls(
+            sample.take(np.empty(0, np.intp)).columns, sum(counts), parts=parts, counts=counts
+        )
+        vars(whole)["_kept_sample"] = sample
+        return whole
+
     @functools.cached_property
     def starts(self) -> np.ndarray:
         return np.cumsum([0, *self.counts])

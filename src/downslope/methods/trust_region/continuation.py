@@ -46,7 +46,8 @@ class Continuation:
         objective, monitor = self.objective, self.monitor
         rng, settled = np.random.default_rng([monitor.run.seed, monitor.steps]), None
         self.freezer, self.uses_working_sets = Freezer(objective), plan.working_sets
-        for stage, count in enumerate(sizes):
+        for stage, part in enumerate(objective.parts(sizes, rng)):
+            count = part.count
             # A sample's optimum lies about √size of its errors from the next one's: near enough.
             steps = min(max(8, objective.count // (8 * count)), 200) if stage else 200
             own = options._replace(
@@ -55,7 +56,7 @@ class Continuation:
                 max_evaluations=_MAX_STAGE_EVALUATIONS,
             )
             solve = self._over_working_sets if settled else self.over_widths
-            outcome, settled = solve(objective.part(count, rng), theta, own), None
+            outcome, settled = solve(part, theta, own), None
             if outcome.ending is Ending.CALLBACK:
                 return outcome
             if outcome.ending in _FINAL or not is_informative(outcome):
