@@ -190,7 +190,7 @@ def test_a_saved_fit_keeps_its_knots_and_references(table, tmp_path):
 
 
 def test_hand_set_descent_reaches_the_same_terms(table):
-    found = fit(FORMULA, table, method=ds.Adam(0.03, epochs=400, batch_size=300))
+    found = ds.fit(FORMULA, table, method=ds.Adam(0.03, epochs=1500, batch_size=300))
     assert_allclose(found.predict(table), fit(FORMULA, table).predict(table), atol=0.01)
 
 
