@@ -395,7 +395,8 @@ def main() -> None:
 
 def _line(name: str, results: list[tuple[bool, float]]) -> str:
     hits, seconds = np.transpose(results)
-    return f"{name}: {hits.mean():.2%} of {len(hits)}, median {1e3 * np.median(seconds):.1f} ms"
+    median, most = 1e3 * np.median(seconds), 1e3 * seconds.max()
+    return f"{name}: {hits.mean():.2%} of {len(hits)}, median {median:.1f} ms, most {most:.0f} ms"
 
 
 if __name__ == "__main__":

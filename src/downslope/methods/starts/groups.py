@@ -41,7 +41,7 @@ def search_by_group(
 
     Those values come from fits of single groups, and from one fit of all the groups together.
     """
-    sample, layout = objective.sample(_MAX_ROWS), objective.parameters
+    sample, layout = objective.sample(max(_MAX_ROWS, 64 * len(start))), objective.parameters
     codes = sample.rows.columns[index].ravel()
     groups, lengths = np.unique(codes, return_counts=True)
     is_shared = np.array([not each.shape for each in layout.moving])
@@ -94,6 +94,17 @@ def search_by_group(
     best = thetas[totals.argmin()]
     (again,), (total,) = polished(with_shared(best[entries[0]])[None])
     return again if total <= totals.min() + 1e-3 * abs(totals.min()) else best
+
+
+def pooled_start(objective: Objective, rng: np.random.Generator) -> np.ndarray:
+    """Return a start in which the unknown entries of each array share their best single value."""
+    layout, tied = objective.parameters, _tied(objective.sample(SAMPLE_ROWS))
+    parts = [layout.start[layout.slices[each.name]] for each in layout.moving]
+    (found,) = (
+        Search(Datasets.of(tied), np.array([[x.mean() for x in parts]]), rng).run().solutions()
+    )
+    shared = np.nan_to_num(found).repeat([len(x) for x in parts])
+    return np.where(np.isnan(layout.start), shared, layout.start).clip(layout.low, layout.high)
 
 
 def _tied(objective: Objective) -> Objective:

@@ -63,14 +63,16 @@ class Guesser:
         y = data.column(target) if target.per_row else np.zeros(data.is_row.shape)
         return standardised(data, y - y.mean(1, keepdims=True))
 
-    def draw(self, count: int, blind_share: float) -> np.ndarray:
+    def draw(self, count: int, blind_share: float, with_linear: bool = True) -> np.ndarray:
         """`blind_share` of the values ignore the entries' roles, in case those mislead."""
         roles, rng, shape = self.roles, self.rng, (len(self.data), count)
         drawn = np.empty((len(roles.factor), *shape))
         rows: dict[tuple[int, int], np.ndarray] = {}  # The coordinates of one centre share a row.
-        turns: dict[tuple[int, int], np.ndarray] = {}
+        turns: dict[int, np.ndarray] = {}  # The peaks of the periodogram along each column.
         for entry, term in enumerate(roles.terms.tolist()):
-            if entry in roles.positions:
+            if roles.is_linear[entry] and not with_linear:
+                drawn[entry] = 1.0
+            elif entry in roles.positions:
                 place = roles.positions[entry]
                 earlier = [i for i in range(entry) if roles.positions.get(i) == place]
                 key = term, int((roles.terms[earlier] == term).sum())
@@ -150,17 +152,17 @@ class Guesser:
             else values * 10 ** ((2 * share - 1) * np.where(kind < 0.7, 0.7, 2))
         )
 
-    def _wave(
-        self, entry: int, shape: tuple[int, int], drawn: dict[tuple[int, int], np.ndarray]
-    ) -> np.ndarray:
+    def _wave(self, entry: int, shape: tuple[int, int], turns: dict[int, np.ndarray]) -> np.ndarray:
         """Return frequencies or periods: mostly of the strongest waves in the residuals."""
         roles = self.roles
         number = int(np.flatnonzero(roles.powers[entry])[0])
         column, power = self.column(roles.columns[number]), roles.powers[entry, number]
-        if (key := (number, 0)) not in drawn:
-            drawn[key] = strongest_frequencies(column.values, self.residuals, _SPECTRAL_PEAKS).turns
+        if number not in turns:
+            turns[number] = strongest_frequencies(
+                column.values, self.residuals, _SPECTRAL_PEAKS
+            ).turns
         kind, rank, share = self.rng.random((3, *shape))
-        peaks = np.take_along_axis(drawn[key], (_SPECTRAL_PEAKS * rank**4).astype(int), 1)
+        peaks = np.take_along_axis(turns[number], (_SPECTRAL_PEAKS * rank**4).astype(int), 1)
         any_turns = 0.1 * (5 * self.data.lengths[:, None]) ** share
         # The strongest may be a harmonic; in a chirp, it is only some of the frequencies.
         near = np.where(

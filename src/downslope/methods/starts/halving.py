@@ -37,9 +37,13 @@ _MAX_PYTHON_CALLS = 20_000
 _MAX_BLOCK_VALUES = 1 << 22  # Of all the outcomes that are held at once.
 _SAME = 0.05  # Of the dispersion. Totals that differ by less count as the same minimum.
 _MIN_ROWS_FOR_PATTERN = 20
-# Rounds without a gain after which a search ends: by whether the best fit is in doubt, and by
+_DOUBTFUL_PATTERNS = (
+    1,
+    2,
+)  # Strengths: one that noise sometimes reaches, and one that it does not.
+# Rounds without a gain after which a search ends: by the doubt about the best fit, and by
 # the model's ruggedness.
-_PATIENCE = np.array([[0, 0, 1], [1, 2, 3]])
+_PATIENCE = np.array([[0, 0, 1], [1, 1, 2], [1, 2, 3]])
 
 
 class Multistart:
@@ -138,7 +142,10 @@ class Multistart:
     def _guesses(self, data: Datasets, fits: np.ndarray, each: Round) -> np.ndarray:
         squares, best = self.project.squares, self.best[fits]
         view = data if squares is None or squares is self.data else squares[fits]
-        guesses = Guesser(view, self.roles, self.rng).draw(each.guesses, each.blind_share)
+        needs_linear = squares is not self.data  # As a last resort, if solving for them fails.
+        guesses = Guesser(view, self.roles, self.rng).draw(
+            each.guesses, each.blind_share, needs_linear
+        )
         if not self.finalists:
             # Ones are as likely as any, for a model that says nothing of its units.
             guesses[:, 0] = np.clip(1.0, data.low, data.high)
@@ -146,7 +153,7 @@ class Multistart:
             guesser = Guesser(
                 view, self.roles, self.rng, self.residuals[fits, : data.is_row.shape[1]]
             )
-            fresh = guesser.draw(each.guesses // 2, each.blind_share)
+            fresh = guesser.draw(each.guesses // 2, each.blind_share, needs_linear)
             guesses[has_best, : fresh.shape[1]] = guesser.mutate(best["theta"], fresh)[has_best]
         return guesses
 
@@ -206,7 +213,10 @@ class Multistart:
                 :, ~self.roles.is_threshold
             ].any(1)
         can_tell = graph.target.per_row & (self.data.lengths[fits] >= _MIN_ROWS_FOR_PATTERN)
-        is_clean = is_sound & np.where(can_tell, self.pattern[fits] <= usual_pattern, hits >= 6)
-        has_waited = self.stale[fits] >= _PATIENCE[1 - is_clean, self.ruggedness]
-        is_confirmed = hits + self.stale[fits] >= np.where(is_clean, 2, 4)
-        return is_found & (is_exact | (is_clean & has_borrowed) | (has_waited & is_confirmed))
+        pattern = np.where(
+            can_tell, self.pattern[fits] / usual_pattern, np.where(hits >= 4, 0, 1.5)
+        )
+        doubt = np.where(is_sound, np.digitize(pattern, _DOUBTFUL_PATTERNS), 2)
+        stale = self.stale[fits]
+        has_waited = (stale >= _PATIENCE[doubt, self.ruggedness]) & (hits + stale >= 2 + doubt)
+        return is_found & (is_exact | has_waited | ((doubt == 0) & has_borrowed))

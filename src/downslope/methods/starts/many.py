@@ -98,31 +98,29 @@ class Search:
         return thetas
 
     def rival(self) -> np.ndarray | None:
-        """Return a minimum of the first fit that is as good as its best, and no mere rewording."""
-        best, roles = self.multistart.best[0], self.roles
+        """Return a minimum of the first fit that is as good as its best, but not equivalent."""
+        best, project = self.multistart.best[0], self.multistart.project
         if not best["is_regular"] or self.data.objective.graph.loss.target == "none":
             return None
-        errors = np.linalg.norm(best["inverse_root"], axis=0) * np.sqrt(
-            best["dispersion"] / best["count"]
-        )
-        margin = _DISTINCT * errors + 1e-4 * abs(best["theta"])
+        own, variance = best["theta"], best["dispersion"] + 1e4 * best["noise"]
+        errors = np.sqrt(np.square(best["inverse_root"]).sum(0) * variance / best["count"])
+        margin = _DISTINCT * errors + 1e-4 * abs(own)
         for found in self.multistart.finalists:
-            excess = (found["total"] - best["total"]) / (best["dispersion"] + 1e4 * best["noise"])
-            # Signs, the order of like terms, whole turns and aliases change nothing that is fitted.
-            sizes, own = np.sort(abs(found["theta"])), abs(best["theta"]).argsort()
-            is_reworded = roles.is_periodic.any() | (
-                abs(sizes - abs(best["theta"])[own]) <= margin[own]
-            ).all(1)
-            is_far = (abs(found["theta"] - best["theta"]) > margin).any(1)
+            thetas, excess = found["theta"], (found["total"] - best["total"]) / variance
             is_rival = (
-                found["is_regular"] & (excess < AS_GOOD) & is_far & ~(is_reworded & (excess < 0.01))
+                found["is_regular"] & (excess < AS_GOOD) & (abs(thetas - own) > margin).any(1)
             )
-            for theta in found["theta"][is_rival][:_MAX_RIVALS]:
-                pair = [
-                    canonical(self.multistart.project, roles, x[None], self.unknown)[0]
-                    for x in (theta, best["theta"])
-                ]
-                if (abs(pair[0] - pair[1]) > np.maximum(margin, _DISTINCT * errors.min())).any():
+            if not is_rival.any():
+                continue
+            # Signs, the order of like terms, whole turns and aliases change nothing that is fitted.
+            order = abs(own).argsort()
+            has_same_sizes = (abs(np.sort(abs(thetas)) - abs(own)[order]) <= margin[order]).all(1)
+            is_rival &= (excess > 0.01) | ~(has_same_sizes | self.roles.is_periodic.any())
+            for theta in thetas[is_rival][:_MAX_RIVALS]:
+                ours, theirs = (
+                    canonical(project, self.roles, x[None], self.unknown) for x in (own, theta)
+                )
+                if (abs(ours - theirs) > margin).any():
                     return self._canonical(theta[None])[0]
         return None
 

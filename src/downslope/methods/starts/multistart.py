@@ -7,7 +7,7 @@ import numpy as np
 
 from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.starts.datasets import Datasets
-from downslope.methods.starts.groups import group_index, search_by_group
+from downslope.methods.starts.groups import group_index, pooled_start, search_by_group
 from downslope.methods.starts.many import SAMPLE_ROWS, Search
 from downslope.methods.starts.roles import traced_roles
 from downslope.methods.starts.samples import closer_look
@@ -41,9 +41,11 @@ def find_start(objective: Objective, seed: int) -> Start:
     theta = np.clip(np.nan_to_num(layout.start), layout.low, layout.high)
     if structure_of(objective.graph).is_linear and _is_valid(objective, theta):
         return Start(theta)
+    rng = np.random.default_rng(seed)
     if layout.size > MAX_PARAMETERS and group_index(objective) is None:
-        return Start(theta)
-    found = search(objective, theta, unknown, np.random.default_rng(seed))
+        with np.errstate(all="ignore"):
+            return Start(pooled_start(objective, rng) if objective.model.indexed_by else theta)
+    found = search(objective, theta, unknown, rng)
     if found is None:
         if objective.calls_python:  # An error of the model's own says more than its NaN does.
             ones = np.where(unknown, 1.0, theta).clip(layout.low, layout.high)

@@ -80,7 +80,12 @@ class _Probe:
     def __call__(self, theta: np.ndarray, columns: _Columns | None = None) -> np.ndarray:
         prediction, theta = self.data.objective.graph.prediction, theta.clip(self.low, self.high)
         given = self.columns if columns is None else columns
-        return self.data.evaluate(prediction, theta[None], given).ravel()
+        try:
+            return self.data.evaluate(prediction, theta[None], given).ravel()
+        except Exception:  # It may work only on its own inputs, and then they alone are probed.
+            if not given:
+                raise
+            return np.full(self.data.objective.count * prediction.size, np.nan)
 
     def scaled(self, entry: int, factor: float, theta: np.ndarray | None = None) -> np.ndarray:
         theta = (self.theta if theta is None else theta).copy()

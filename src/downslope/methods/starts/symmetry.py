@@ -71,7 +71,9 @@ def _like_terms(roles: Roles, curved: np.ndarray) -> list[tuple[list[int], list[
     def role(entry: int) -> tuple:
         return not roles.is_position[entry], not roles.is_wave[entry], *-abs(roles.powers[entry])
 
-    labels = np.unique(roles.terms[curved])
+    labels = sorted(set(roles.terms[curved].tolist()))
+    if len(labels) < 2:
+        return []
     terms = [sorted(np.flatnonzero(curved & (roles.terms == x)).tolist(), key=role) for x in labels]
     pairs = itertools.combinations(terms, 2)
     return [(a, b) for a, b in pairs if list(map(role, a)) == list(map(role, b))]
