@@ -14,6 +14,7 @@ from benchmarks.harness import run_topic
 TOPICS = [
     "small",
     "curves",
+    "many",
     "differential",
     "descent",
     "linear",

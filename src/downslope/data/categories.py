@@ -67,7 +67,7 @@ def as_categories(column: np.ndarray | Categories) -> Categories:
     distinct = _distinct(column)
     codes = allocate(column.shape, _code_type(len(distinct)))
     levels = distinct.tolist()
-    whole = all(float(level).is_integer() for level in levels)
+    whole = bool((distinct == np.rint(distinct)).all() and np.isfinite(distinct).all())
     if whole and column.dtype.kind == "f":
         levels = [int(level) for level in levels]
 
@@ -167,8 +167,12 @@ def _distinct(column: np.ndarray) -> np.ndarray:
 
 
 def _unique(values: np.ndarray) -> np.ndarray:
-    """Class labels are mostly a few small numbers, which are far quicker counted than hashed."""
-    if values.dtype.kind in "iub" and values.min() >= -1 and values.max() < 1 << 12:
+    """Labels are mostly small whole numbers, which are far quicker counted than hashed."""
+    if (
+        values.dtype.kind in "iub"
+        and values.min() >= -1
+        and values.max() < max(1 << 12, values.size)
+    ):
         counts = np.bincount(values.ravel().astype(np.intp) + 1)
         return (np.flatnonzero(counts) - 1).astype(values.dtype)
     return np.unique(values)

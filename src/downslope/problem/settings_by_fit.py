@@ -89,28 +89,28 @@ class SettingsByFit:
             shared = (layout.start, layout.low, layout.high)
             starts, low, high = (np.broadcast_to(each, (count, layout.size)) for each in shared)
             return Limits(starts, low, high, np.ones(count, bool))
-        starts, low, high = (
-            np.tile(_all_entries(layout, each, default), (count, 1))
-            for each, default in ((layout.start, None), (layout.low, "low"), (layout.high, "high"))
-        )
-        is_given, is_valid = np.zeros(starts.shape[1], bool), np.ones(count, bool)
+        starts = np.tile(_all_entries(layout, layout.start, None), (count, 1))
+        low = np.tile(_all_entries(layout, layout.low, "low"), (count, 1))
+        high = np.tile(_all_entries(layout, layout.high, "high"), (count, 1))
+        is_given = np.zeros(starts.shape[1], bool)
         for name in (self.common.init.keys() | self.common.fixed.keys()) & layout.places.keys():
             is_given[layout.places[name][0]] = True
         for (role, name), values in self.varying.items():
             if name not in layout.places:
-                return Limits(starts, low, high, ~np.ones(count, bool))
+                return Limits(starts, low, high, np.zeros(count, bool))
             place = layout.places[name][0]
             target = {"init": starts, "fixed": starts, "low": low, "high": high}[role]
-            if role == "fixed" or name not in self.common.fixed or role != "init":
+            if role != "init" or name not in self.common.fixed:
                 target[:, place] = values.reshape(count, -1)
-        is_valid &= (low <= high).all(1) & ~np.isinf(starts).any(1)
+        is_valid = (low <= high).all(1) & ~np.isinf(starts).any(1)
         is_valid &= ~(((starts < low) | (starts > high)) & is_given).any(1)
         for name in self.common.fixed.keys() & layout.places.keys():
             place = layout.places[name][0]
             is_valid &= ~np.isnan(starts[:, place]).any(1)
             low[:, place] = high[:, place] = starts[:, place]
         starts = np.where(low == high, low, np.clip(starts, low, high))
-        return Limits(*(each[:, : layout.size] for each in (starts, low, high)), is_valid)
+        moving = np.s_[:, : layout.size]
+        return Limits(starts[moving], low[moving], high[moving], is_valid)
 
 
 def _all_entries(layout: Parameters, moving: np.ndarray, side: Role | None) -> np.ndarray:

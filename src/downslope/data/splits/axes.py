@@ -26,7 +26,8 @@ class Shared:
     def take(self, rows: Selection) -> Any:
         values, length = self.values, len(self.values)
         if isinstance(values, Categories):
-            return from_codes(Shared(values.codes).take(rows), values.levels)
+            taken = from_codes(Shared(values.codes).take(rows), values.levels)
+            return replace(taken, order=values.order)
         if not isinstance(rows, slice):
             return values[rows % length]
         repeats = (rows.stop - rows.start) // length

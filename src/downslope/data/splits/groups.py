@@ -1,6 +1,7 @@
 """Divides a table's rows among fits, by the labels in some of its columns."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ class Grouping(NamedTuple):
     keys: GroupKeys
     edges: np.ndarray
     order: np.ndarray | None  # The rows, group by group. None if they are in that order already.
-    count: int  # Of all the rows, with those of no group.
+    length: int  # Of all the rows, with those of no group.
 
 
 class Groups:
@@ -120,7 +121,7 @@ class Groups:
             if categories.codes.min() < 0:
                 locate = self._data.locate if self._names else "row {}".format
                 raise UnlabelledRowError(
-                    f"{name} is missing at {locate(categories.codes.argmin())}"
+                    f"{name} is missing at {locate(int(categories.codes.argmin()))}"
                 )
         codes, keys = grouped(labels)
         if not keys.shape[0]:
@@ -163,7 +164,7 @@ def labels_in(table: Any, names: Sequence[str], columns: Mapping[str, Column]) -
 
 
 def _as_labels(name: str, column: Column, are_dates: bool) -> Labels:
-    if is_sparse(column) or np.ndim(getattr(column, "codes", column)) != 1:
+    if is_sparse(column) or (column.codes if isinstance(column, Categories) else column).ndim != 1:
         raise ValueError(f"To group by {name!r}, it must hold one label for each row.")
     return Labels(name, as_categories(column), are_dates)
 
@@ -188,28 +189,24 @@ def grouped(labels: Sequence[Labels]) -> tuple[np.ndarray, GroupKeys]:
 
 def _levels(labels: Labels) -> np.ndarray:
     levels = labels.categories.levels
-    if any(isinstance(level, str) for level in levels):
+    if levels and isinstance(levels[0], str):
         return np.array(levels, object)
     return dated(np.array(levels, float)) if labels.are_dates else np.array(levels)
 
 
 def sorting_order(codes: np.ndarray, edges: np.ndarray) -> np.ndarray | None:
-    """Sort rows by group, stably and a chunk at a time. Return None if they are sorted already."""
+    """Return the rows of each group in turn, or None if that is the order that they have."""
     overlapping = (codes[part.start : part.stop + 1] for part in chunks(len(codes)))
     if edges[-1] == len(codes) and all((each[:-1] <= each[1:]).all() for each in overlapping):
         return None
-    order, filled = allocate(int(edges[-1]), np.int64), edges[:-1].copy()
+    # With the row in its low bits, a plain sort is stable, in place, and quicker than argsort.
+    tagged, bits = allocate(len(codes), np.int64), len(codes).bit_length()
     for part in chunks(len(codes)):
-        # With the row in its low bits, a plain sort is stable, and far quicker than argsort.
-        tagged = np.sort(codes[part].astype(np.int64) << 32 | np.arange(len(codes[part])))
-        tagged = tagged[np.searchsorted(tagged, 0) :]
-        groups = tagged >> 32
-        firsts = np.flatnonzero(np.diff(groups, prepend=-1))
-        present, lengths = groups[firsts], np.diff(firsts, append=len(groups))
-        places = np.repeat(filled[present] - firsts, lengths) + np.arange(len(groups))
-        order[places] = (tagged & 0xFFFFFFFF) + part.start
-        filled[present] += lengths
-    return order
+        np.left_shift(codes[part], bits, tagged[part], dtype=np.int64)
+        tagged[part] |= np.arange(part.start, part.start + len(codes[part]))
+    tagged.sort()
+    tagged &= (1 << bits) - 1
+    return tagged[len(codes) - edges[-1] :]  # Rows of no group came first.
 
 
 class _ReadOnce(Table):
@@ -275,7 +272,9 @@ def _indexable(values: Any, name: str) -> Any:
 
 def _take(column: Any, rows: Selection) -> Any:
     if isinstance(column, Categories):
-        return from_codes(column.codes[rows], column.levels)
+        return replace(from_codes(column.codes[rows], column.levels), order=column.order)
+    if type(column) is np.ndarray and isinstance(rows, np.ndarray) and column.flags.c_contiguous:
+        return column.take(rows, 0)  # Twice as fast as indexing.
     return column[rows]
 
 
