@@ -146,7 +146,8 @@ class _Linear(Estimator):
         if not is_hand_set:
             state = goal, w.reshape(len(w), -1), b.reshape(-1)
             if partial:
-                self._stream = self._stream or OnlineNewton(X, b.size, self.fit_intercept)
+                classes = len(getattr(self, "classes_", ()))
+                self._stream = self._stream or OnlineNewton(X, b.size, self.fit_intercept, classes)
                 self._stream.learn(X, getattr(y, "codes", y), weights, *state)
             else:
                 self._stream = OnlineNewton.after(problem.objective, self.fit_intercept, *state)
@@ -192,13 +193,14 @@ class _Linear(Estimator):
         return Problem(linear, X, y, init=init | fixed, **options)
 
     def _goal(self, loss: losses.Loss) -> PenalisedLoss:
-        is_standardised = self.alpha is None and "classes" in loss.target
-        alpha = _WEAK_ALPHA if is_standardised else self.alpha or 0.0
+        if self.alpha is None and "classes" in loss.target:
+            return self._goal_for(loss, _WEAK_ALPHA)._replace(is_standardised=True)
+        return self._goal_for(loss, self.alpha or 0.0)
+
+    def _goal_for(self, loss: losses.Loss, alpha: float) -> PenalisedLoss:
         if isinstance(loss, losses.Squared):  # scikit-learn's rate and alpha go with half of it.
             loss, alpha = (_HalfSquared(), alpha) if self._is_hand_set else (loss, 2 * alpha)
-        return PenalisedLoss(
-            loss, alpha * self.l1_ratio, alpha * (1 - self.l1_ratio), is_standardised
-        )
+        return PenalisedLoss(loss, alpha * self.l1_ratio, alpha * (1 - self.l1_ratio))
 
     def _keep(self, w: np.ndarray, b: np.ndarray) -> None:
         self.coef_, self.intercept_ = w.T, b if b.ndim else float(b)

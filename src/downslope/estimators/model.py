@@ -1,9 +1,11 @@
 """A user's own function or formula, as a scikit-learn regressor."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -166,6 +168,8 @@ class ModelRegressor(Regressor, Estimator):
         except FitError as error:  # The first few rows need not determine a minimum.
             if error.fit is None:
                 raise
+            if self._curvature is not None:
+                warnings.warn(f"On this chunk: {error}", ConvergenceWarning, stacklevel=4)
             return Fit(error.fit.result)
 
     def _remember(self, objective: Objective, solution: Solution, weight: float) -> None:

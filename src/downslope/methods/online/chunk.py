@@ -21,13 +21,14 @@ from downslope.methods.online.quadratic import (
     Hessian,
     Selection,
 )
+from downslope.methods.online.sample import Chunk
 from downslope.methods.smoothing import WIDTHS, smoothed
 from downslope.problem.losses import Loss
 from downslope.problem.objective import RowGraph
 from downslope.problem.structure import structure_of
 
 _TOLERANCE = 0.01  # In squared standard errors.
-_MAX_STEPS = 30
+_MAX_STEPS, _MAX_HALVINGS = 30, 60
 _SHORT_ROW = 25  # Entries. Before any data, a score is then expected within five or so.
 _SURE_SCORE, _JUMP = 3, 20  # A typical row that scores their product is on another scale.
 _SIZED_ROWS = 10  # Fewer say little of the size of a column.
@@ -36,9 +37,9 @@ _RECENT_ROWS = 100  # The size of the residuals follows about so many.
 
 class PenalisedLoss(NamedTuple):
     loss: Loss
-    l1: float
-    l2: float
-    is_standardised: bool  # Whether the penalty is on the coefficients of standardised columns.
+    l1: float = 0.0
+    l2: float = 0.0
+    is_standardised: bool = False  # Whether the penalty is on standardised columns' coefficients.
 
 
 @dataclass
@@ -48,10 +49,19 @@ class StreamState:
     hessian: Hessian
     gradient: np.ndarray  # The quadratic model's, at the present coefficients.
     filled: np.ndarray  # The rows in which a column was not zero.
-    least_size: np.ndarray  # The least of its typical squares so far, each over `filled` squared.
+    least_size: np.ndarray  # The least of its typical squares, over `filled` squared; 0 if unknown.
     recent: np.ndarray  # New rows' mean loss (of a likelihood, curvature) and squared gradient.
     weight: float = 0.0
     rows: float = 0.0
+
+    def count(self, new: Chunk, repeats: float = 1.0) -> None:
+        """Count new rows, each of which stands for `repeats` of them."""
+        if isinstance(new.X, np.ndarray):
+            self.filled[:-1] += repeats * (new.X != 0).sum(0)
+        else:
+            np.add.at(self.filled, new.X.indices, repeats * (new.X.data != 0))
+        self.rows += repeats * len(new.y)
+        self.weight += new.weights.sum()
 
 
 @lru_cache(maxsize=32)
@@ -92,8 +102,24 @@ class ChunkProblem:
         if isinstance(past.hessian, DiagonalHessian) and "classes" in criterion.loss.target:
             self._follow_jump()
         self._evaluate(origin)
+        if criterion.loss.is_likelihood and "classes" not in criterion.loss.target:
+            self._back_off()
         self._follow_residuals(len(y) / min(past.rows, _RECENT_ROWS + len(y)))
         self.earlier, self.earlier_gradient = past.hessian.part(touched), past.gradient[touched]
+        self.reduction = 0.0  # Of the objective, by `minimise`.
+
+    def _back_off(self) -> None:
+        """Halve the coefficients while that lowers the rows' loss, to find a start.
+
+        Under a log link, an outlying row can have a loss that overflows. Newton's steps would also
+        lower its score by only one at a time.
+        """
+        for _ in range(_MAX_HALVINGS):
+            start, loss = self.evaluated, self.losses @ self.weights
+            self._evaluate(np.concatenate([start[:-1] / 2, start[-1:]]))
+            if np.isfinite(loss) and not self.losses @ self.weights < loss:
+                self._evaluate(start)
+                return
 
     def _follow_jump(self) -> None:
         """If the columns have grown vastly, treat the earlier rows as if they had been as large.
@@ -111,10 +137,10 @@ class ChunkProblem:
             grown = DiagonalHessian(earlier.sums * factors, earlier.squares * factors**2)
             self.past.hessian.update(self.touched, grown)
 
-    def learn(self) -> np.ndarray:
-        """Minimise, add the chunk to the quadratic model, and return the new position."""
+    def minimise(self, max_steps: int = _MAX_STEPS) -> np.ndarray:
+        """Return the position with the least objective. Raises `OverflowError` on overflow."""
         is_first = self.past.rows == len(self.weights)
-        point = self._descend(self.origin)
+        point = self._descend(self.evaluated, max_steps)
         # The first residuals are those of a model that knew nothing, and give the wrong scale.
         while (
             is_first and self.criterion.loss.of_residual and self.past.rows > 2 * len(self.origin)
@@ -122,16 +148,52 @@ class ChunkProblem:
             before, self.width = self.past.recent[0], 0.0
             self._evaluate(point.position)
             self._follow_residuals(1.0)
-            point = self._descend(point.position)
+            point = self._descend(point.position, max_steps)
             if not self.past.recent[0] < before / 2:
                 break
-        gradient = point.gradient
-        if not isinstance(
-            self.hessian, FullHessian
-        ):  # A diagonal would overshoot on what is left over.
-            gradient = self._balanced(point.position, gradient)
-        self._remember(gradient - self.l2 * point.position)
+        if not np.isfinite(point.loss + point.gradient.sum() + self.hessian.diagonal().sum()):
+            raise OverflowError("The loss of these rows overflows. Use larger units for X or y.")
+        self.point = point
         return point.position
+
+    def remember(self, is_left_out: np.ndarray | None = None) -> None:
+        """Add the rows to the quadratic model, which is then about the position of `minimise`."""
+        position, _, gradient = self.point
+        if isinstance(self.hessian, DiagonalHessian):  # It would overshoot on what is left over.
+            gradient = self._balanced(position, gradient)
+        if is_left_out is not None:
+            self._evaluate(position)
+            left_out = self.weights * is_left_out
+            gradient = gradient - self.transposed @ (self.first_derivatives * left_out).T
+            self.weights = self.weights - left_out
+            self._add_curvature()
+        self._remember(gradient - self.l2 * position)
+
+    def highest_leverage(self, count: int) -> np.ndarray:
+        """Return a mask of the rows whose scores are least well determined."""
+        assert isinstance(self.hessian, FullHessian)
+        is_high = np.zeros(len(self.weights), bool)
+        is_high[self.hessian.score_variances(self.X, self.l2).argsort()[-count:]] = True
+        return is_high
+
+    @property
+    def score_scale(self) -> float:
+        """The change in a score over which the loss bends."""
+        loss, squared_gradient = self.past.recent
+        return self.criterion.loss.prediction_scale or loss / squared_gradient**0.5
+
+    def chance_reduction(self) -> float:
+        """Return how much a sample's own optimum may beat that of the rows it was drawn from.
+
+        The mean is half the dispersion for each parameter. This allows about twice that, for up to
+        as many parameters as half the rows.
+        """
+        count, first = len(self.weights), self.first_derivatives
+        curvatures = np.broadcast_to(self._curvatures(), first.shape)
+        dispersion = (first**2 @ self.weights).sum() / (curvatures @ self.weights).sum()
+        if "classes" in self.criterion.loss.target:  # A sample may be separable.
+            dispersion = max(dispersion, 1)
+        return dispersion * self.weights.sum() * min((self.origin.size + 4) / count, 0.5)
 
     def recall(self) -> None:
         """Only remember the rows, for which the origin is the optimum."""
@@ -144,12 +206,14 @@ class ChunkProblem:
         at_zero = np.clip(gradient, -self.l1, self.l1)
         return np.where(position == 0, at_zero, -self.l1 * np.sign(position))
 
-    def _descend(self, position: np.ndarray) -> Evaluation:
+    def _descend(self, position: np.ndarray, max_steps: int) -> Evaluation:
         self._add_curvature()
         self._set_penalty()
         self.preconditioned = self.hessian.solver(self.l2)
-        lbfgs = LBFGS(self, self.at(position), np.inf, _MAX_STEPS)
+        start = self.at(position)
+        lbfgs = LBFGS(self, start, np.inf, max_steps)
         lbfgs.descend(_TOLERANCE * self.dispersion)
+        self.reduction += start.loss - lbfgs.point.loss
         if self.criterion.loss.is_likelihood and lbfgs.steps > 2:
             self._evaluate(lbfgs.point.position)
             self._add_curvature()
@@ -195,10 +259,13 @@ class ChunkProblem:
             self.width = loss / squared_gradient**0.5 * min(columns / past.rows, 1) ** (1 / 3)
             self._evaluate(self.evaluated)
 
-    def _add_curvature(self) -> None:
+    def _curvatures(self) -> np.ndarray | float:
         # Linear pieces get half their secant's: too much would stiffen the fit for good.
-        curvatures = self.unit_curvature / 2 if self.is_piecewise else self.second_derivatives
-        by_row = np.multiply(curvatures, self.weights, out=np.empty(self.first_derivatives.shape))
+        return self.unit_curvature / 2 if self.is_piecewise else self.second_derivatives
+
+    def _add_curvature(self) -> None:
+        by_row = np.empty(self.first_derivatives.shape)
+        np.multiply(self._curvatures(), self.weights, out=by_row)
         self.hessian = self.earlier.plus(self.transposed, by_row)
 
     def _set_penalty(self) -> None:
@@ -212,9 +279,9 @@ class ChunkProblem:
             filled = np.maximum(past.filled[self.touched, None], 1)
             one_row = past.weight * variance / filled
             if not loss.is_likelihood:  # It grows slowly, lest large rows undo what was learnt.
-                least = np.fmin(past.least_size[self.touched], one_row / filled**2)
-                is_known = (filled >= _SIZED_ROWS) & (least > 0)
-                past.least_size[self.touched] = np.where(is_known, least, np.inf)
+                earlier, least = past.least_size[self.touched], one_row / filled**2
+                least = np.where(earlier > 0, np.fmin(earlier, least), least)
+                past.least_size[self.touched] = np.where(filled >= _SIZED_ROWS, least, 0)
                 one_row = least * filled**2
             length = getattr(self.X, "nnz", self.X.size) / len(self.weights)
             self.l2 = np.maximum(

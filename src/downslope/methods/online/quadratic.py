@@ -53,12 +53,22 @@ class FullHessian:
     def variances(self) -> np.ndarray:
         return DiagonalHessian(self.products[:, -1].T, self.diagonal()).variances()
 
-    def solver(self, l2: np.ndarray) -> InverseHessian:
-        """Return a function that multiplies by the inverse, with an L2 penalty added."""
+    def _factors(self, l2: np.ndarray) -> list[np.ndarray]:
+        """Return each output's Cholesky factor, with an L2 penalty added."""
         factors = []
         for matrix, diagonal in zip(self.products.copy(), (self.diagonal() + l2).T, strict=True):
-            np.fill_diagonal(matrix, np.where(diagonal > 0, diagonal * (1 + _RIDGE), 1))
+            matrix.flat[:: len(matrix) + 1] = np.where(diagonal > 0, diagonal * (1 + _RIDGE), 1)
             factors.append(scipy.linalg.lapack.dpotrf(matrix.T, overwrite_a=True)[0])
+        return factors
+
+    def score_variances(self, X: Design, l2: np.ndarray) -> np.ndarray:
+        """Return xᵀH⁻¹x for each row x, summed over the outputs."""
+        whitened = [scipy.linalg.lapack.dtrtrs(x, X.T, trans=1)[0] for x in self._factors(l2)]
+        return np.square(whitened).sum((0, 1))
+
+    def solver(self, l2: np.ndarray) -> InverseHessian:
+        """Return a function that multiplies by the inverse, with an L2 penalty added."""
+        factors = self._factors(l2)
 
         def solve(gradient: np.ndarray) -> np.ndarray:
             pairs = zip(factors, gradient.T, strict=True)

@@ -2,8 +2,12 @@
 
 The earlier rows' loss is remembered as a quadratic model about the coefficients. Each chunk's loss
 is added to it, and the sum is minimised. On few columns that is recursive least squares, for the
-squared loss, and so exact. No step depends on the columns' units, and a chunk on a new scale
-cannot make it overshoot.
+squared loss, and so exact. No step depends on the columns' units.
+
+For other losses a row's expansion holds only while its score stays put, so two sets of rows are
+kept. Those of high leverage stay out of the quadratic model, and join every chunk. A random sample
+of the rest is refitted whenever the scores have drifted, as they do along a sorted stream, and
+replaces the quadratic model if that has become the worse summary.
 """
 
 import numpy as np
@@ -12,35 +16,47 @@ import scipy
 from downslope.data.rows import is_sparse
 from downslope.methods.online.chunk import ChunkProblem, PenalisedLoss, StreamState
 from downslope.methods.online.quadratic import Design, DiagonalHessian, FullHessian, Selection
+from downslope.methods.online.sample import Chunk, Reservoir
 from downslope.problem.objective import Objective
 from downslope.problem.reading import TARGET, WEIGHTS
 
 _MAX_FULL_VALUES = 1 << 17  # Of the curvature matrices. Factoring them takes about a millisecond.
 _PIECE_VALUES = 1 << 19  # A large chunk is taken in pieces, so that temporaries stay small.
 _RECALLED_ROWS = 4096  # They stand for the rows of a whole fit.
+_LEVERAGE_ROWS = 128
+_PROBE_ROWS = 64  # Their scores show the drift.
+_MAX_DRIFT = 0.5  # Of the scale on which the loss bends.
+_REFIT_STEPS = 200
 
 
 class OnlineNewton:
-    """All that is kept of the earlier rows. Its size follows the columns alone.
+    """All that is kept of the earlier rows. Its size is bounded, however many there are.
 
     Coefficients `w` have a row for each column and an entry in it for each output.
     """
 
-    def __init__(self, X: Design, outputs: int, has_intercept: bool) -> None:
-        width = X.shape[1] + 1
-        is_full = outputs * width**2 <= _MAX_FULL_VALUES
-        self.past = StreamState(
-            (FullHessian if is_full else DiagonalHessian).zero(width, outputs),
-            gradient=np.zeros((width, outputs)),
-            filled=np.zeros(width),
-            least_size=np.full((width, 1), np.inf),
-            recent=np.zeros(2),
-        )
-        self.has_intercept, self.stays_sparse = has_intercept, is_sparse(X) and not is_full
+    def __init__(self, X: Design, outputs: int, has_intercept: bool, classes: int = 0) -> None:
+        self.shape = X.shape[1] + 1, outputs
+        self.is_full = outputs * self.shape[0] ** 2 <= _MAX_FULL_VALUES
+        self.past = self._empty_state()
+        self.has_intercept, self.stays_sparse = has_intercept, is_sparse(X) and not self.is_full
         # Dense columns are measured from here, so that an offset costs no digits.
         self.origin = np.zeros(0 if self.stays_sparse else X.shape[1])
         if has_intercept and not self.stays_sparse and X.shape[0]:
             self.origin = _dense(X[:_RECALLED_ROWS:16]).mean(0, np.float64)
+        self.influential: list[Chunk] = []  # At most one, with the rows of high leverage.
+        self.reservoir: Reservoir | None = Reservoir(classes)
+        self.probe: tuple[Design, np.ndarray] | None = None  # Rows, and their scores at a refit.
+
+    def _empty_state(self) -> StreamState:
+        width, outputs = self.shape
+        return StreamState(
+            (FullHessian if self.is_full else DiagonalHessian).zero(width, outputs),
+            gradient=np.zeros(self.shape),
+            filled=np.zeros(width),
+            least_size=np.zeros((width, 1)),
+            recent=np.zeros(2),
+        )
 
     @np.errstate(all="ignore")
     def learn(
@@ -53,18 +69,15 @@ class OnlineNewton:
         b: np.ndarray,
     ) -> None:
         """Learn from a chunk, changing `w` and `b` in place."""
-        rows = X.shape[0]
-        pieces = 1 if self.stays_sparse else min(rows * X.shape[1] // _PIECE_VALUES + 1, rows)
+        count = X.shape[0]
+        whole = Chunk(X, y, np.ones(count) if weights is None else weights)
+        pieces = 1 if self.stays_sparse else min(count * X.shape[1] // _PIECE_VALUES + 1, count)
         for first in range(pieces):  # Every piece spans the chunk, which may be sorted.
-            part = slice(first, None, pieces)
-            shares = np.ones(len(y[part])) if weights is None else weights[part]
-            if shares.any():
-                used, chunk = self._chunk(
-                    X if pieces == 1 else X[part], y[part], shares, criterion, w, b
-                )
-                position = chunk.learn()
-                w[used] = position[:-1]
-                b[...] = position[-1] - (0 if self.stays_sparse else self.origin @ w)
+            rows = whole if pieces == 1 else whole.take(slice(first, None, pieces))
+            if weights is not None and not rows.weights.all():
+                rows = rows.take(np.flatnonzero(rows.weights))
+            if len(rows.y):
+                self._learn_piece(self._stored(rows), criterion, w, b)
 
     @classmethod
     @np.errstate(all="ignore")
@@ -76,57 +89,104 @@ class OnlineNewton:
         w: np.ndarray,
         b: np.ndarray,
     ) -> OnlineNewton:
-        """Return a learner that remembers the rows of a finished fit, by a sample of them."""
+        """Return a learner that remembers a finished fit by a sample's curvature, and no rows."""
         rows = objective.rows
         most = _RECALLED_ROWS if is_sparse(rows.columns["X"]) else _PIECE_VALUES // len(w) + 1
         sample = rows.scattered(min(most, _RECALLED_ROWS) * (rows.count // objective.counted))
         shares = sample.columns.get(WEIGHTS, np.ones(sample.count))
         if not shares.all():
             sample, shares = sample.take(np.flatnonzero(shares)), shares[shares > 0]
-        X, y = sample.columns["X"], sample.columns[TARGET]
-        stream = cls(X, b.size, has_intercept)
+        stream = cls(sample.columns["X"], b.size, has_intercept)
+        stream.reservoir = None  # It could not stand for the rows of the fit.
         if sample.count:
             shares = shares * (objective.mean_weight * objective.count / shares.sum())
-            stream._chunk(X, y, shares, criterion, w, b, objective.counted / sample.count)[
-                1
-            ].recall()
+            chunk = stream._stored(Chunk(sample.columns["X"], sample.columns[TARGET], shares))
+            stream.past.count(chunk, objective.counted / sample.count)
+            stream._problem(stream.past, chunk, criterion, w, b).recall()
         return stream
 
-    def _chunk(
-        self,
-        X: Design,
-        y: np.ndarray,
-        weights: np.ndarray,
-        criterion: PenalisedLoss,
-        w: np.ndarray,
-        b: np.ndarray,
-        repeats: float = 1,
-    ) -> tuple[Selection, ChunkProblem]:
-        """Return the columns in use, and the problem in those. A row counts `repeats` times."""
-        rows, width = X.shape
-        used: Selection
+    def _learn_piece(
+        self, rows: Chunk, criterion: PenalisedLoss, w: np.ndarray, b: np.ndarray
+    ) -> None:
+        loss = criterion.loss
+        self.past.count(rows)
+        if self.influential:
+            rows = Chunk.joined([*self.influential, rows])
+        problem = self._problem(self.past, rows, criterion, w, b)
+        self._write(problem.minimise(), problem.touched, w, b)
+        is_kept = None
+        if self.is_full and loss.is_likelihood and "classes" not in loss.target:
+            # Under a log link, one such row's loss can outgrow that of all the others.
+            is_kept = problem.highest_leverage(_LEVERAGE_ROWS)
+            self.influential, rows = [rows.take(is_kept)], rows.take(~is_kept)
+        problem.remember(is_kept)
+        if (reservoir := self.reservoir) and not loss.is_quadratic:
+            reservoir.add(rows)
+            if reservoir.size and (
+                self._drift(w, b) > _MAX_DRIFT * problem.score_scale or reservoir.has_shifted
+            ):
+                self._refit(reservoir.sample(), criterion, w, b)
+
+    def _drift(self, w: np.ndarray, b: np.ndarray) -> float:
+        """Return how far scores have moved since the last refit; infinity if too few can tell."""
+        if self.probe is None or len(self.probe[1]) < min(_PROBE_ROWS, self.past.rows / 4):
+            return np.inf
+        X, scores = self.probe
+        return float(abs(X @ w + b - scores).max(1).sum()) / len(scores)
+
+    def _refit(self, sample: Chunk, criterion: PenalisedLoss, w: np.ndarray, b: np.ndarray) -> None:
+        """Fit the kept rows alone, and go on from that if it gains more than chance would."""
+        rows, state = Chunk.joined([sample, *self.influential]), self._empty_state()
+        state.count(rows)
+        problem = self._problem(state, rows, criterion, w, b)
+        position = problem.minimise(_REFIT_STEPS)
+        repeats = self.past.rows / state.rows
+        if not problem.reduction < (1 - 1 / repeats) * problem.chance_reduction():
+            w[...] = 0
+            self._write(position, problem.touched, w, b)
+            problem.remember(np.arange(len(rows.y)) >= len(sample.y) if self.influential else None)
+            self.past, state.rows = state, self.past.rows
+            state.filled[problem.touched] *= repeats
+        X = rows.X[:: max(len(rows.y) // _PROBE_ROWS, 1)].copy()
+        self.probe = X, X @ w + b
+
+    def _stored(self, rows: Chunk) -> Chunk:
+        """Return the rows in the one form, dense or sparse, that this stream works in."""
+        if self.stays_sparse == is_sparse(rows.X):
+            return rows
+        return rows._replace(X=(scipy.sparse.csr_array if self.stays_sparse else _dense)(rows.X))
+
+    def _problem(
+        self, past: StreamState, rows: Chunk, criterion: PenalisedLoss, w: np.ndarray, b: np.ndarray
+    ) -> ChunkProblem:
+        """Return the problem in the columns that the rows use, and then the intercept."""
+        X, (count, width) = rows.X, rows.X.shape
         touched: Selection
-        if self.stays_sparse:
-            X = scipy.sparse.csr_array(X) if isinstance(X, np.ndarray) else X
+        if isinstance(X, np.ndarray):
+            touched, design = slice(None), np.empty((count, width + 1))
+            np.subtract(X, self.origin, out=design[:, :-1])
+            design[:, -1], b = self.has_intercept, b + self.origin @ w
+        else:
             used, indices = np.unique(X.indices, return_inverse=True)
             parts = (
                 np.insert(X.data.astype(float), X.indptr[1:], self.has_intercept),
                 np.insert(indices, X.indptr[1:], len(used)),
-                X.indptr + np.arange(rows + 1),
+                X.indptr + np.arange(count + 1),
             )
-            design = scipy.sparse.csr_array(parts, (rows, len(used) + 1))
+            design = scipy.sparse.csr_array(parts, (count, len(used) + 1))
             design.sum_duplicates()
-            touched, filled = np.append(used, width), np.bincount(indices, X.data != 0)
+            touched, w = np.concatenate([used, [width]]), w[used]
+        start = np.concatenate([w, b[None]])
+        return ChunkProblem(past, touched, design, rows.y, rows.weights, criterion, start)
+
+    def _write(
+        self, position: np.ndarray, touched: Selection, w: np.ndarray, b: np.ndarray
+    ) -> None:
+        if isinstance(touched, slice):
+            w[...] = position[:-1]
+            b[...] = position[-1] - self.origin @ w
         else:
-            used = touched = slice(None)
-            X, design = _dense(X), np.empty((rows, width + 1))
-            np.subtract(X, self.origin, out=design[:, :-1])
-            design[:, -1], filled, b = self.has_intercept, (X != 0).sum(0), b + self.origin @ w
-        self.past.filled[:-1][used] += repeats * filled
-        self.past.rows += repeats * rows
-        self.past.weight += weights.sum()
-        start = np.concatenate([w[used], b[None]])
-        return used, ChunkProblem(self.past, touched, design, y, weights, criterion, start)
+            w[touched[:-1]], b[...] = position[:-1], position[-1]
 
 
 def _dense(X: Design) -> np.ndarray:

@@ -1,0 +1,60 @@
+"""Streams whose earlier rows a quadratic model would misrepresent."""
+
+import pickle
+
+import numpy as np
+import pytest
+from sklearn import datasets
+from sklearn.linear_model import PoissonRegressor
+
+import downslope as ds
+
+
+def streamed(estimator, X, y, size, **keywords):
+    for start in range(0, len(y), size):
+        estimator.partial_fit(X[start : start + size], y[start : start + size], **keywords)
+    return estimator
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_counts_with_outlying_rows(is_sorted):
+    rng = np.random.default_rng(0)
+    X = rng.normal(6, 1, (20_000, 1)) + rng.normal(0, 0.05, (20_000, 3))
+    y = np.rint(np.exp(X @ [0.1, 0.4, 0.3] + 2 + rng.normal(0, 0.2, 20_000)))
+    X[rng.integers(20_000, size=12), rng.integers(1, 3, 12)] *= [0, 0, 10] * 4  # Typing errors.
+    order = np.argsort(y) if is_sorted else np.arange(20_000)
+    expected = PoissonRegressor(alpha=0, solver="newton-cholesky").fit(X, y).coef_
+    ours = streamed(ds.LinearRegressor("poisson"), X[order], y[order], 500)
+    assert ours.coef_ == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("load", "loss", "size"),
+    [
+        (datasets.load_wine, "log_loss", 10),
+        (datasets.load_iris, "hinge", 10),
+        (datasets.load_digits, "log_loss", 200),
+    ],
+)
+def test_a_stream_sorted_by_class(load, loss, size):
+    X, y = load(return_X_y=True)
+    X, y = X[np.argsort(y)], np.sort(y)
+    ours = streamed(ds.LinearClassifier(loss), X, y, size, classes=np.unique(y))
+    assert ours.score(X, y) > 0.94
+
+
+def test_a_long_sorted_stream_is_bounded_and_survives_pickling():
+    X, y = datasets.make_classification(40_000, 5, weights=[0.9], random_state=0)
+    X, y = X[np.argsort(y)], np.sort(y)
+    ours = streamed(ds.LinearClassifier(), X[:38_000], y[:38_000], 1000, classes=[0, 1])
+    saved = pickle.dumps(ours)
+    assert len(saved) < X.nbytes / 3
+    ours, loaded = (streamed(x, X[38_000:], y[38_000:], 1000) for x in (ours, pickle.loads(saved)))
+    assert np.array_equal(ours.coef_, loaded.coef_)
+    assert ours.score(X, y) > ds.LinearClassifier().fit(X, y).score(X, y) - 0.005
+
+
+def test_an_overflow_is_an_error():
+    X = np.random.default_rng(0).normal(size=(20, 2))
+    with pytest.raises(OverflowError, match="units"):
+        ds.LinearRegressor().partial_fit(X * 1e200, X[:, 0])
