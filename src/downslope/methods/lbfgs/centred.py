@@ -40,10 +40,7 @@ class CentredObjective(Coordinates):
         objective, theta = self.objective, self.theta_of(position)
         total, *parts = objective.sums(loss_sums(objective.graph, True))(theta, **self.variables)
         loss, penalty = total / objective.count, objective.penalty
-        gradient = np.concatenate(
-            [x.take(at) for x, at in zip(parts, self._places_in_parameters, strict=True)]
-        )
-        gradient /= objective.count
+        gradient = self._in_use(parts)
         if penalty.own_slopes:
             gradient += penalty.smooth_gradient(theta)[self.places]
             loss = loss + penalty.value(theta)
@@ -56,6 +53,24 @@ class CentredObjective(Coordinates):
                 loss += np.vdot(self.l1, abs(values))
         gradient -= self.centres * gradient[self.intercept].sum(0)
         return Evaluation(position, float(loss), gradient)
+
+    def hessian_times(self, position: np.ndarray, direction: np.ndarray) -> np.ndarray:
+        """Multiply by the Hessian of the loss and the L2 penalty, in one pass."""
+        objective, along = self.objective, self.theta_of(direction).copy()
+        named = objective.parameters.inputs(along)
+        inputs = {sums.DIRECTION + name: values for name, values in named.items()}
+        parts = objective.sums(sums.hessian_product(objective.graph))(
+            self.theta_of(position), **inputs, **self.variables
+        )
+        product = self._in_use(parts) + self.l2 * along[self.places]
+        return product - self.centres * product[self.intercept].sum(0)
+
+    def _in_use(self, sums_by_parameter: list[np.ndarray]) -> np.ndarray:
+        """Return sums over rows as means, laid out like a position."""
+        pairs = zip(sums_by_parameter, self._places_in_parameters, strict=True)
+        means = np.concatenate([each.take(places) for each, places in pairs])
+        means /= self.objective.count
+        return means
 
     def precondition(self, gradient: np.ndarray) -> np.ndarray:
         return self.preconditioner(gradient)

@@ -10,6 +10,7 @@ from downslope.methods.lbfgs.centred import CentredObjective
 from downslope.methods.lbfgs.iteration import LBFGS, Evaluation
 from downslope.methods.lbfgs.multipliers import AugmentedLagrangian
 from downslope.methods.lbfgs.sums import linear_core
+from downslope.methods.lbfgs.working_set import solve_on_working_sets, suits_working_sets
 from downslope.methods.monitor import Monitor
 from downslope.methods.plan import default_tolerance
 from downslope.methods.solution import Solution
@@ -20,6 +21,7 @@ from downslope.problem.work import work_per_row
 
 _NAME = "Auto: preconditioned L-BFGS steps"
 _DEFAULT_STEPS = 20_000
+_STEPS_BEFORE_WORKING_SETS = 300  # Each entry of a working set costs a pass, as a step does.
 _TIGHTEST, _TIGHTEST_IF_NONSMOOTH, _LOOSEST = 1e-14, 1e-7, 1e-4  # Shares of the loss.
 # From so many rows or operations in a pass, further digits cost more than they are worth.
 _MANY_ROWS, _MUCH_WORK = 300_000, 1e8
@@ -72,10 +74,10 @@ class _LinearFit:
         relative = self._relative_tolerance(tolerance)
         if self.lagrangian:
             ending = self.lagrangian.descend(self.lbfgs, self.space, relative)
-        elif self.objective.graph.loss.of_residual or not self.is_free.any():
-            ending = self.lbfgs.descend(0.0, relative)
+        elif suits_working_sets(self.space):
+            ending = self._descend_under_l1(relative)
         else:
-            ending = self._descend_or_diverge(relative)
+            ending = self._descend(relative)
         theta = self._theta()
         loss = self.objective.value(theta) if self.lagrangian else self.lbfgs.point.loss
         names = []
@@ -97,6 +99,25 @@ class _LinearFit:
         if tolerance is None:
             share = min(share, _LOOSEST * min(rows / _MANY_ROWS, 1) ** 3)
         return max(share, _TIGHTEST_IF_NONSMOOTH if self.lagrangian else _TIGHTEST)
+
+    def _descend(self, relative: float) -> Ending:
+        if self.objective.graph.loss.of_residual or not self.is_free.any():
+            return self.lbfgs.descend(0.0, relative)
+        return self._descend_or_diverge(relative)
+
+    def _descend_under_l1(self, relative: float) -> Ending:
+        """Change to Newton's steps if L-BFGS crawls, as it does on strongly correlated columns."""
+        lbfgs, budget = self.lbfgs, self.lbfgs.max_steps
+        lbfgs.max_steps = min(budget, _STEPS_BEFORE_WORKING_SETS)
+        ending = self._descend(relative)
+        if ending not in (Ending.STEP_LIMIT, Ending.STALLED) or lbfgs.steps >= budget:
+            return ending
+        lbfgs.max_steps = budget
+        if (position := solve_on_working_sets(self.space)) is None:
+            return self._descend(relative)
+        self.monitor.method_name = f"{_NAME}, then Newton's steps on a working set"
+        lbfgs.point = self.space.at(position)
+        return self._on_step(lbfgs.point) or Ending.CONVERGED
 
     def _descend_or_diverge(self, relative: float) -> Ending:
         """Tighten the tolerance until the next step moves no score, or gains nothing by it."""

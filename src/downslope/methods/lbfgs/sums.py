@@ -11,13 +11,13 @@ import numpy as np
 from downslope.graph import build
 from downslope.graph.caching import graph_cache
 from downslope.graph.gradient import gradient
-from downslope.graph.nodes import Node, ancestry, column, dependents, variable
+from downslope.graph.nodes import Node, ancestry, column, constant, dependents, variable
 from downslope.graph.rewrite import rebuild, substitute
 from downslope.graph.tracer import Traced, lift
 from downslope.problem.objective import Objective, RowGraph
 from downslope.problem.structure import is_step
 
-CENTRES = "centres of columns"
+CENTRES, DIRECTION = "centres of columns", "direction in "
 _LONGEST_STEP = 4  # In scores. Far on the wrong side, a row has a gradient but almost no curvature.
 _MAX_DENSE_COLUMNS = 4096  # Their Gram matrix takes 128 MB.
 # Monotone in each argument, so that they give the loss no saddles.
@@ -76,6 +76,19 @@ def loss_derivatives(graph: RowGraph) -> tuple[Traced, Traced]:
     if loss.is_likelihood:
         curvature = lift(np.maximum(curvature, abs(first) / _LONGEST_STEP))
     return first, curvature
+
+
+@graph_cache
+def hessian_product(graph: RowGraph) -> tuple[Node, ...]:
+    """Return the summed loss's Hessian times a direction, given by variables named `DIRECTION`."""
+    prediction, seed = graph.prediction, _seed(graph.prediction)
+    directions = {x: variable(DIRECTION + x.detail, x.shape) for x in graph.variables}
+    zeros = {x: constant(np.zeros(x.shape)) for x in graph.variables}
+    (ahead,), (here,) = substitute([prediction], directions), substitute([prediction], zeros)
+    (first,) = gradient(graph.weighted(graph.unweighted), [prediction])
+    (second,) = gradient((Traced(first) * Traced(seed)).sum().node, [prediction])
+    (second,) = substitute([second], {seed: (Traced(ahead) - Traced(here)).node})
+    return tuple(gradient(prediction, graph.variables, second, summed=True))
 
 
 def _weighted(graph: RowGraph, value: Traced | float) -> Node:
