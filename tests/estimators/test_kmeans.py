@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 from sklearn import cluster
 from sklearn.datasets import make_blobs
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.metrics import adjusted_rand_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -255,3 +256,15 @@ def test_a_grid_search_over_a_pipeline_runs_in_workers():
 def test_bad_arguments_are_explained(options, message):
     with pytest.raises(ValueError, match=message):
         ds.KMeans(**options).fit(X[:10])
+
+
+@pytest.mark.parametrize("k", [2, 3])
+def test_topics_are_found_from_any_seed(k):
+    rng = np.random.default_rng(0)
+    common = 1 / np.arange(1, 2001) / np.sum(1 / np.arange(1, 2001))
+    chances = [(common + rng.permutation(common)) / 2 for _ in range(k)]
+    topics = np.arange(100 * k) % k
+    counts = scipy.sparse.csr_array(np.array([rng.multinomial(20, chances[x]) for x in topics]))
+    X = TfidfTransformer().fit_transform(counts)
+    for seed in range(20):
+        assert adjusted_rand_score(topics, ds.KMeans(k, random_state=seed).fit_predict(X)) > 0.8

@@ -58,6 +58,10 @@ class LocalSearch:
             islice(self.steps(configuration, gains_under(gain)), max_steps), maxlen=1
         ).pop()
 
+    def trial(self, configuration: Configuration) -> Clusters:
+        """Take the few steps that show whether a configuration is promising."""
+        return self.settle(configuration, _TRIAL_GAIN, _TRIAL_STEPS)
+
     def trials(self, best: Clusters, rng: np.random.Generator) -> Iterator[Clusters]:
         """Try swaps that are not sure to help, and yield the clusters of those that do.
 
@@ -65,8 +69,7 @@ class LocalSearch:
         """
         at_once, failures = max(best.k // _CLUSTERS_FOR_A_TRIAL_SWAP, 1), 0
         while failures < _MAX_FAILURES and (swaps := best.likely_swaps(rng)[:at_once]):
-            configuration = best.next_configuration(swaps, self.normals)
-            tried = self.settle(configuration, _TRIAL_GAIN, _TRIAL_STEPS)
+            tried = self.trial(best.next_configuration(swaps, self.normals))
             if tried.loss >= (1 - _TRIAL_GAIN) * best.loss:
                 if len(swaps) == 1:
                     failures += 1

@@ -13,7 +13,7 @@ from downslope.methods.kmeans.assignment import ClusterData, Configuration
 from downslope.methods.kmeans.model import NearestCentre, squared_distances
 from downslope.methods.kmeans.points import DensePoint, point_of
 from downslope.methods.kmeans.search import LocalSearch, gains_under
-from downslope.methods.kmeans.seeding import draw_centres
+from downslope.methods.kmeans.seeding import draw_centres, spectral_centres
 from downslope.methods.kmeans.swaps import Clusters
 from downslope.methods.monitor import Monitor
 from downslope.methods.solution import Solution
@@ -33,6 +33,9 @@ _TRIAL_SAMPLE = 2  # Counted from 0. On smaller samples, trials would fit the no
 _SAMPLE_GAIN = 0.005
 # Of the loss. On uniform noise, the hardest case, this ends about as low as 300 plain steps do.
 _FINAL_GAIN = 4e-6
+# Where clusters explain less of the variance, as among words, a row is drawn to whichever centre it
+# is part of, and Lloyd's steps stop near any start.
+_NOISY_SHARE = 0.2
 _SUMS_ROUNDING = 100  # In units of the last place.
 _MAX_ROWS_TO_REST = 10_000  # So few are cheap to follow until no row changes its cluster.
 
@@ -142,7 +145,18 @@ class _CentresFit:
                 steps = takewhile(lambda clusters: not clusters.has_empty, steps)
             self._follow(steps, limit)
             if self.clusters and (number == _TRIAL_SAMPLE or sample is self.data):
+                self._follow(self._spectral_trial(search, self.clusters), limit)
                 self._follow(search.trials(self.clusters, self.rng), limit)
+
+    def _spectral_trial(self, search: LocalSearch, best: Clusters) -> Iterator[Clusters]:
+        """Among much noise, yield the clusters of a spectral start, if they are better."""
+        data = search.data
+        if data.k > 1 and best.loss > (1 - _NOISY_SHARE) * best.variance * data.point.width:
+            centres = spectral_centres(data.on(data.objective.sample(data.count)), self.rng)
+            if centres is not None:
+                tried = search.trial(Configuration.undivided(centres, self.normals))
+                if tried.loss < best.loss:
+                    yield tried
 
     def search_all_rows(
         self, data: ClusterData, tolerance: float | None, min_shift: float | None
