@@ -9,7 +9,15 @@ import scipy.sparse
 import scipy.special
 from sklearn.compose import make_column_transformer
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression, Ridge, SGDClassifier, SGDRegressor
+from sklearn.linear_model import (
+    Lasso,
+    LassoCV,
+    LogisticRegression,
+    LogisticRegressionCV,
+    Ridge,
+    SGDClassifier,
+    SGDRegressor,
+)
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
@@ -173,6 +181,46 @@ def streams():
         )
 
 
+def penalty_paths():
+    """Both sides try the same penalties on the same five folds."""
+    for rows, columns, target in [(400, 10, 1), (100, 1000, 1), (100_000, 20, 2)]:
+        X, _, y = dense(rows, columns)
+        yield race(
+            f"Lasso path with cross-validation, {rows:,} x {columns:,}",
+            lambda X=X, y=y: ds.LinearRegressorCV(l1_ratio=1).fit(X, y),
+            {"LassoCV": lambda X=X, y=y: LassoCV().fit(X, y)},
+            lambda model: model.mse_path_.mean(1).min(),
+            tolerance=1e-3,
+            target=target,
+            seconds=SECONDS,
+        )
+    for rows, columns, target in [(400, 10, 1), (2000, 100, 1), (100_000, 20, 2)]:
+        (X, labels, _), alphas = dense(rows, columns), np.geomspace(1, 1e-6, 10)
+        training_rows = 0.8 * rows  # scikit-learn's alpha goes with the summed loss.
+        peer = LogisticRegressionCV(alphas=alphas * training_rows, scoring="neg_log_loss")
+        ours = ds.LinearClassifierCV(alphas=alphas)
+        mine, theirs = (
+            timed(lambda m=m, X=X, y=labels: m.fit(X, y), SECONDS) for m in (ours, peer)
+        )
+        same = ours.scores_.mean(1).max() >= peer.scores_.mean(0).max() - 1e-4
+        job = f"Logistic path with cross-validation, {rows:,} x {columns:,}"
+        yield Row(job, mine.best, "LogisticRegressionCV", theirs.best, same, mine.first, target)
+
+
+def lasso():
+    for rows, columns in [(1000, 50), (100_000, 100)]:
+        X, _, y = dense(rows, columns)
+        yield race(
+            f"Lasso, {rows:,} x {columns:,}",
+            lambda X=X, y=y: ds.LinearRegressor(alpha=0.01, l1_ratio=1).fit(X, y),
+            {"Lasso": lambda X=X, y=y: Lasso(0.01).fit(X, y)},
+            lambda m, X=X, y=y: np.mean((m.predict(X) - y) ** 2) / 2 + 0.01 * abs(m.coef_).sum(),
+            tolerance=1e-4,
+            target=2,
+            seconds=SECONDS,
+        )
+
+
 def predictions():
     X, labels, _ = dense(2_000_000, 20)
     for dtype in (np.float64, np.float32):
@@ -209,5 +257,6 @@ def plain_sgd():
 
 def rows():
     warnings.simplefilter("ignore", ConvergenceWarning)
-    for group in (dense_fits, gradients, many_levels, sparse_fits, streams, predictions, plain_sgd):
+    fits = (dense_fits, gradients, many_levels, sparse_fits, lasso, penalty_paths)
+    for group in (*fits, streams, predictions, plain_sgd):
         yield from group()

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -33,11 +33,14 @@ from downslope.methods.sgd.local_steps import LocalSteps
 from downslope.methods.sgd.rules import Descent
 from downslope.methods.sgd.stops import Plateau
 from downslope.methods.solution import ResumeState
+from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
 from downslope.problem.partitions import aligned, each_block, in_memory, is_dask
 from downslope.problem.reading import MissingValueError, Reading
+from downslope.results.recipes import keywords_of
 
 _FLOATS = (np.float64, np.float32)
+_METHOD = "method__"
 
 
 class Estimator(BaseEstimator):
@@ -52,6 +55,22 @@ class Estimator(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the arguments; if `deep`, also those of `method`, as `method__learning_rate`."""
+        params = super().get_params(deep)
+        if deep and isinstance(self.method, Descent | LocalSteps | Auto):
+            params |= {_METHOD + name: x for name, x in keywords_of(self.method).items()}
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """Set arguments. One such as `method__learning_rate` makes a new method like the old."""
+        nested = [name for name in params if name.startswith(_METHOD)]
+        changes = {name.removeprefix(_METHOD): params.pop(name) for name in nested}
+        super().set_params(**params)
+        if changes:
+            self.method = _with_settings(self.method or Auto(), changes)
+        return self
 
     def _check_arguments(self) -> None:
         for name, allowed in self._allowed.items():
@@ -202,6 +221,14 @@ class Classifier(ClassifierMixin):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of the rows that are classified rightly."""
         return _score(accuracy_score, self, X, y, sample_weight)
+
+
+def _with_settings(method: Any, changes: dict[str, Any]) -> Any:
+    """Return a new method with some of its keywords changed. Its constructor checks them."""
+    settings, kind = keywords_of(method), type(method)
+    for name in changes.keys() - settings.keys():
+        raise unknown(name, "set_params", f"a setting of the method {kind.__name__}", settings)
+    return kind(**settings | changes)
 
 
 def _score(metric: Callable[..., float], estimator: Any, X: Any, y: Any, weights: Any) -> float:

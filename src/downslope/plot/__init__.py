@@ -6,6 +6,7 @@ from downslope.plot.classes import classifier
 from downslope.plot.curves import curve, predicted, residuals
 from downslope.plot.histories import history, parameters, row_counts
 from downslope.plot.landscapes import animation, landscape, volume
+from downslope.plot.penalties import penalty_path
 from downslope.plot.reports import write_report, write_study_report
 from downslope.plot.sweeps import paths, sweep
 
@@ -18,6 +19,7 @@ __all__ = [
     "landscape",
     "parameters",
     "paths",
+    "penalty_path",
     "picture",
     "predicted",
     "residuals",

@@ -79,14 +79,19 @@ def described(value: Any) -> Any:
     return {"kind": _NAMES[kind], "settings": settings}
 
 
-def _settings(value: Any) -> dict[str, Any]:
-    """The keywords that would make it again."""
-    if isinstance(value, stops.Box):
-        return value.limits
+def keywords_of(value: Any) -> dict[str, Any]:
+    """Return the keywords that would make a method, loss or penalty again."""
     taken = [*inspect.signature(type(value)).parameters]
     if isinstance(value, rules.Descent):
         taken += inspect.signature(rules.Descent).parameters
-    settings = {name: setting for name, setting in vars(value).items() if name in taken}
+    return {name: setting for name, setting in vars(value).items() if name in taken}
+
+
+def _settings(value: Any) -> dict[str, Any]:
+    """Return its keywords, without any rows."""
+    if isinstance(value, stops.Box):
+        return value.limits
+    settings = keywords_of(value)
     if not isinstance(settings.get("validation"), float | np.floating | None):
         settings["validation"] = Absent("the validation rows")
     return settings

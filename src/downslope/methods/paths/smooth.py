@@ -1,0 +1,170 @@
+"""Penalty paths for a smooth loss, by proximal Newton steps.
+
+Each penalty is first solved on all the rows. The folds share the Hessian found there, and each
+starts as far from that solution as it ended from the one before.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import scipy
+
+from downslope.graph.numpy_engine import span_rows
+from downslope.methods.lbfgs.sums import loss_derivatives
+from downslope.methods.online.quadratic import Design
+from downslope.methods.paths.folds import Fold, Paths, Penalties
+from downslope.methods.proximal_newton import Curvature, proximal_newton
+from downslope.methods.termination import Ending
+from downslope.problem.objective import Objective
+
+_TOLERANCE, _FINAL_TOLERANCE = 1e-7, 1e-13  # Of the loss, before one last step.
+_HESSIAN_ROWS, _MIN_HESSIAN_ROWS = 50, 4096  # For each parameter, and in all.
+
+type Poser = Callable[[Design, np.ndarray], Objective]
+"""Gives the objective of `design @ w`, with no penalty, for the data's rows in the given order."""
+
+
+class _RidgeLoss:
+    """A `SmoothFunction`: the mean loss on some of the rows, plus the L2 penalty `l2`."""
+
+    def __init__(
+        self, objective: Objective, design: Design, weights: np.ndarray, rows: np.ndarray
+    ) -> None:
+        rows = np.sort(rows)
+        breaks = np.flatnonzero(np.diff(rows) != 1)
+        spans = np.column_stack([rows[np.r_[0, breaks + 1]], rows[np.r_[breaks, -1]] + 1])
+        self.objective, self.design, self.weights = replace(objective, spans=spans), design, weights
+        self.factor = weights.mean() / weights[rows].mean()
+        self.l2 = np.zeros(objective.parameters.size)
+
+    def loss(self, x: np.ndarray) -> float:
+        return self.factor * self.objective.value(x)
+
+    def value_and_gradient(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = self.objective.value_and_smooth_gradient(x)
+        ridge = self.l2 * x
+        return self.factor * value + ridge @ x / 2, self.factor * gradient + ridge
+
+    def hessian(self, x: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        """Estimate it on evenly spaced rows, unless that misses a column."""
+        assert self.objective.spans is not None
+        rows = span_rows(self.objective.spans)
+        stride = len(rows) // max(_HESSIAN_ROWS * len(entries), _MIN_HESSIAN_ROWS) or 1
+        matrix = self._hessian_on(rows[::stride], x, entries)
+        if stride > 1 and not matrix.diagonal().all():
+            matrix = self._hessian_on(rows, x, entries)
+        return matrix + np.diag(self.l2[entries])
+
+    def _hessian_on(self, rows: np.ndarray, x: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        graph, count = self.objective.graph, self.objective.graph.prediction.size
+        columns, outputs = np.divmod(entries, count)
+        if isinstance(self.design, np.ndarray):
+            X = self.design[np.ix_(rows, columns)]
+        else:
+            X = self.design[:, columns][rows].toarray()
+        X *= np.sqrt(self.weights[rows] / self.weights[rows].sum())[:, None]
+        is_softmax = graph.loss.target == "classes"
+        node = graph.prediction if is_softmax else loss_derivatives(graph)[1].node
+        (values,) = replace(self.objective, spans=None).by_row([node], x)
+        values = values[rows].reshape(len(rows), -1)
+        values = graph.loss.probability(values) if is_softmax else values
+        values = np.broadcast_to(values, (len(rows), count))
+        matrix = np.zeros((len(entries), len(entries)))
+        if is_softmax:  # Its curvature in the scores is diag(p) − p·pᵀ.
+            scaled = X * values[:, outputs]
+            matrix -= scaled.T @ scaled
+        for output in range(count):
+            (own,) = (outputs == output).nonzero()
+            scaled = (X[:, own] if count > 1 else X) * np.sqrt(values[:, output, None])
+            matrix[np.ix_(own, own)] += scaled.T @ scaled
+        return matrix
+
+
+class SmoothPaths:
+    """Works on one copy of X, centred if dense, and ordered so that each fold is a few spans."""
+
+    def __init__(
+        self,
+        X: Design,
+        weights: np.ndarray | None,
+        has_intercept: bool,
+        folds: Sequence[Fold],
+        pose: Poser,
+    ) -> None:
+        count, width = X.shape
+        first_fold = np.full(count, len(folds))
+        for number, fold in reversed(list(enumerate(folds))):
+            first_fold[fold.test] = number
+        order, places = np.argsort(first_fold, kind="stable"), np.empty(count, np.intp)
+        places[order] = np.arange(count)
+        self.origin, ones = np.zeros(width), np.full((count, 1), float(has_intercept))
+        if isinstance(X, np.ndarray):
+            if has_intercept:
+                self.origin = np.median(X[:: count // 256 + 1], 0).astype(float)
+            design = np.hstack([X[order], ones])
+            design[:, :-1] -= self.origin
+        else:
+            design = scipy.sparse.hstack([X[order], scipy.sparse.csr_array(ones)], "csr")
+        objective = pose(design, order)
+        shares = np.ones(count) if weights is None else weights[order]
+
+        def on(rows: np.ndarray) -> _RidgeLoss:
+            return _RidgeLoss(objective, design, shares, places[rows])
+
+        self.whole, self.folds = on(order), [(on(fold.train), on(fold.test)) for fold in folds]
+        self.shape, self.loss = (width + 1, objective.graph.prediction.size), objective.graph.loss
+        self.is_penalised = np.arange(objective.parameters.size) < width * self.shape[1]
+        self.solutions: list[np.ndarray] = []
+        # Under an overwhelming L1 penalty, only the intercept moves.
+        self.start, _ = self._solve(self.whole, np.zeros(self.shape).ravel(), 1e300, 0, _TOLERANCE)
+
+    def null_gradient(self) -> np.ndarray:
+        """Return the gradient in the coefficients where they are all zero."""
+        return self.whole.value_and_gradient(self.start)[1][self.is_penalised]
+
+    def paths(self, penalties: Penalties) -> Paths:
+        x, offsets = self.start, np.zeros((len(self.folds), len(self.start)))
+        by_fold = np.empty((len(self.folds), len(penalties.l1), len(x)))
+        losses = np.empty((len(penalties.l1), len(self.folds)))
+        for number, (l1, l2) in enumerate(zip(*penalties, strict=True)):
+            x, curvature = self._solve(self.whole, x, l1, l2, _TOLERANCE)
+            for fold, (train, test) in enumerate(self.folds):
+                near = x + offsets[fold]
+                if l1:  # An entry that is zero in the solution on all rows starts there too.
+                    near = np.where(near * x > 0, near, 0)
+                by_fold[fold, number], _ = self._solve(train, near, l1, l2, _TOLERANCE, curvature)
+                losses[number, fold] = test.loss(by_fold[fold, number])
+            offsets = by_fold[:, number] - x
+            self.solutions.append(x)
+        return Paths(self._uncentred(self.solutions), list(map(self._uncentred, by_fold)), losses)
+
+    def polished(self, number: int, penalties: Penalties) -> np.ndarray:
+        """Return the solution on all the rows for one of the penalties, to full precision."""
+        l1, l2 = penalties.l1[number], penalties.l2[number]
+        x, _ = self._solve(self.whole, self.solutions[number], l1, l2, _FINAL_TOLERANCE)
+        return self._uncentred([x])[0]
+
+    def _solve(
+        self,
+        function: _RidgeLoss,
+        x: np.ndarray,
+        l1: float,
+        l2: float,
+        share: float,
+        curvature: Curvature | None = None,
+    ) -> tuple[np.ndarray, Curvature | None]:
+        def tolerance(value: float) -> float:
+            # A log-likelihood can be far from zero for no reason but its constant.
+            return share * (min(abs(value), 1) if self.loss.is_likelihood else abs(value))
+
+        function.l2 = l2 * self.is_penalised
+        found = proximal_newton(function, x, l1 * self.is_penalised, tolerance, curvature)
+        if found.ending is not Ending.CONVERGED:
+            raise ArithmeticError("Newton's steps ran out, or needed too large a Hessian.")
+        return found.x, found.curvature
+
+    def _uncentred(self, solutions: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
+        path = np.array(solutions).reshape(-1, *self.shape)
+        path[:, -1] -= self.origin @ path[:, :-1]
+        return path
