@@ -11,6 +11,7 @@ DEFAULT_STEP = EPSILON ** (1 / 3)  # Balances rounding against the error of a ce
 _SINGLE_EPSILON = float(np.finfo(np.float32).eps)
 _GOOD_ENOUGH = 300  # Times the error that a well-scaled function has.
 _MAX_ERROR, _MAX_TRIES = 0.01, 6
+_MAX_DRIFT = 100  # Once any entry has changed by such a factor, all steps are chosen anew.
 _REACH = 300  # Forward steps. Slopes that were found so near still have five digits.
 
 type Function = Callable[[np.ndarray], np.ndarray]
@@ -41,26 +42,32 @@ def by_entries(
 
 
 class ForwardDifferences:
-    """Differentiates with one call for each entry, at the points of one descent.
+    """Differentiates with one call for each entry, at one point after another.
 
     At the first point, central differences measure the distance over which each slope changes.
     With the function's noise, that gives the forward step whose two errors are equal.
+
+    With `in_chunks`, the calls are at one point, on a sample of the rows and then on parts of them.
     """
 
-    def __init__(self, low: Limit, high: Limit, noise: float) -> None:
-        self.low, self.high, self.noise = low, high, noise
+    def __init__(self, low: Limit, high: Limit, noise: float, in_chunks: bool = False) -> None:
+        self.low, self.high, self.noise, self.in_chunks = low, high, noise, in_chunks
         self.steps: list[float] = []  # Zero where none is known.
+        self.scale: list[float] = []  # The point at which they were chosen.
         self.limits: list[tuple[float, float]] = []
         self.origin, self.slopes = list[float](), np.zeros(0)  # The last that were found.
 
     def __call__(self, function: Function, at: np.ndarray) -> np.ndarray:
         jet, point = _started_jet(function, at), at.ravel().tolist()
+        is_settled = self.in_chunks and bool(self.steps)
         if not self.steps:
             self.steps, self.noise = [0.0] * at.size, max(self.noise, _precision(jet[0]))
             self.limits = [(x.low, x.high) for x in _lines(function, at, self.low, self.high)]
-        elif self._is_near_origin(point):
+        elif not self.in_chunks and self._is_near_origin(point):
             jet[1:] = self.slopes
             return jet
+        if not self._has_same_scale(point):
+            self.steps, self.scale = [0.0] * at.size, point
         size = _largest(jet[0])
         if not math.isfinite(size) and not np.isfinite(jet[0]).any():
             jet[1:] = np.nan
@@ -68,15 +75,21 @@ class ForwardDifferences:
         taken = [self._step(function, at, entry, jet) for entry in range(at.size)]
         changes = jet[1:].reshape(at.size, -1)
         changes -= jet[0].ravel()
-        largest = np.maximum(changes.max(1), -changes.min(1)).tolist()
-        changes /= np.array(taken)[:, None]
         # A step is chosen anew once the change that it makes keeps too few of the digits.
-        unclear = [i for i, change in enumerate(largest) if not change > self.noise**0.65 * size]
+        least = self.noise**0.65 * size
+        is_clear = self.steps if is_settled else np.maximum(changes.max(1), -changes.min(1)) > least
+        changes /= np.array(taken)[:, None]
+        unclear = [entry for entry, is_so in enumerate(is_clear) if not is_so]
         lines = _lines(function, at, self.low, self.high) if unclear else []
         for entry in unclear:
-            jet[1 + entry], self.steps[entry] = _central(lines[entry], jet[0], None, self.noise)
+            jet[1 + entry], step = _central(lines[entry], jet[0], None, self.noise)
+            self.steps[entry] = 0.0 if is_settled else step
         self.origin, self.slopes = point, jet[1:]
         return jet
+
+    def _has_same_scale(self, point: list[float]) -> bool:
+        pairs = zip(map(abs, point), map(abs, self.scale), strict=False)
+        return bool(self.scale) and all(max(a, b) <= _MAX_DRIFT * min(a, b) for a, b in pairs)
 
     def _is_near_origin(self, point: list[float]) -> bool:
         moves = zip(point, self.origin, self.steps, strict=False)
@@ -150,6 +163,7 @@ def _central(
     size = _largest(centre)
     best, least_error = _Estimate(np.zeros(()), 0.0), np.inf
     usual_error = noise ** (2 / 3)
+    good_enough = min(_GOOD_ENOUGH * usual_error, _MAX_ERROR)
     for _ in range(_MAX_TRIES):
         step = min(step, max(high - at, at - low) / 2)
         inward = step if high - at > at - low else -step
@@ -176,11 +190,12 @@ def _central(
         # A share s of this step errs forwards by rounding/s + s·√curving.
         share = min(math.sqrt(rounding / math.sqrt(curving)), 1.0) if curving else 1.0
         best, least_error = _Estimate(slope, share * step if share > 0 else 0.0), rounding + curving
-        if least_error < min(_GOOD_ENOUGH * usual_error, _MAX_ERROR):
+        if least_error < good_enough:
             break
         shrinking = max((usual_error / curving) ** 0.5, 1e-4) if curving else 1.0
         step *= rounding / usual_error if rounding > 0.01 * curving else shrinking
-    return best
+    is_sound = least_error < max(good_enough, _MAX_ERROR**3)
+    return best if is_sound else best._replace(forward_step=0.0)
 
 
 def _largest(values: np.ndarray) -> float:

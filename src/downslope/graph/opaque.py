@@ -19,6 +19,9 @@ from downslope.graph.rewrite import substitute
 
 type Function = Callable[..., np.ndarray]
 
+FORWARD_WILL_DO = "forward differences will do"
+"""A run-time input which says that slopes need only half of a float's digits."""
+
 
 class ColumnFunction(ABC):
     """A function of whole columns, with an exact forward derivative. Equal ones compare equal."""
@@ -50,7 +53,7 @@ class Opaque:
         exact: For some arguments, a function that gives the derivatives, with their axes last.
         noise: The relative error of the function's values, if it is known to exceed rounding.
         base: The function of which this is a jet.
-        for_descent: Makes a cheaper function, which may remember its steps from call to call.
+        forward: Makes the same function by `ForwardDifferences`, given its `in_chunks`.
     """
 
     function: Function
@@ -61,7 +64,7 @@ class Opaque:
     noise: float = EPSILON
     mixes_rows: bool = False
     base: Opaque | None = None
-    for_descent: Callable[[], Function] | None = None
+    forward: Callable[[bool], Function] | None = None
     _jets: dict[tuple[int, int], Opaque] = field(default_factory=dict, init=False)
 
     def slopes(self, node: Node, position: int) -> Node:
@@ -86,8 +89,8 @@ class Opaque:
             slopes = self.exact[position](*args).reshape(*value.shape[:-1], -1)
             return np.moveaxis(np.concatenate([value, slopes], -1), -1, axis)
 
-        def forward() -> Function:
-            return partial(call, ForwardDifferences(low, high, self.noise))
+        def forward(in_chunks: bool) -> Function:
+            return partial(call, ForwardDifferences(low, high, self.noise, in_chunks))
 
         jet = partial(Opaque, per_row=self.per_row, bounds=self.bounds, base=self)
         jet = partial(jet, step=self.step, mixes_rows=self.mixes_rows)
@@ -97,7 +100,7 @@ class Opaque:
             return jet(partial(call, partial(by_rows, step=self.step)))
         is_precise = not self.step and self.noise == EPSILON
         central = partial(by_entries, low=low, high=high, step=self.step, noise=self.noise)
-        return jet(partial(call, central), for_descent=forward if is_precise else None)
+        return jet(partial(call, central), forward=forward if is_precise else None)
 
 
 def _along_first(node: Node, first: Coordinate, lead: tuple[int, ...]) -> Node:

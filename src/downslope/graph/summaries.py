@@ -83,7 +83,7 @@ def summaries_in(roots: tuple[Node, ...]) -> tuple[Node, ...]:
     return tuple(x for x in ancestry(roots) if x.kind == "input" and isinstance(x.detail, Summary))
 
 
-def _is_data(node: Node) -> bool:
+def is_data(node: Node) -> bool:
     return all(
         x.kind != "opaque" and (x.kind != "input" or x.per_row or isinstance(x.detail, Summary))
         for x in ancestry([node])
@@ -101,7 +101,7 @@ def recorded(value: Any) -> Any:
     if isinstance(value, Deferred):
         return value.call
     array = lift(value)
-    if not _is_data(array.node) or (array.row_axis is None and array.node.per_row):
+    if not is_data(array.node) or (array.row_axis is None and array.node.per_row):
         raise MixesRowsError("it combines different rows")
     return Operand(array.node, array.row_axis, array.dtype)
 

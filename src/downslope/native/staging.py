@@ -14,13 +14,14 @@ from downslope.graph import build
 from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import DTYPES, ROW_COUNT, Node, ancestry, column, variable
 from downslope.graph.numpy_engine import span_rows
-from downslope.graph.opaque import Function, with_values_from_jets
+from downslope.graph.opaque import FORWARD_WILL_DO, Function, with_values_from_jets
 from downslope.graph.programs import Columns, Fold
 from downslope.graph.rewrite import substitute
 from downslope.native.drivers import output_name
 from downslope.native.kernels import NativeFold
 
 _CHUNK_CELLS = 1 << 17  # Of all the stored columns, so that they stay in cache.
+_SAMPLE_ROWS = 2048  # On which the steps of differences are chosen for all the chunks.
 _CALLBACK = ctypes.CFUNCTYPE(None)  # It ignores the arguments of `run_kernel`.
 
 
@@ -71,6 +72,7 @@ class StagedFold(NativeFold):
         self.plan, self.given, self.capacity = _plan(fold.outputs), columns, 0
         width = sum(x.size for x in self.plan.stored) + 1
         self.chunk = 1 << 62 if whole else max(_CHUNK_CELLS // width, 256)
+        self.forward: dict[Node, Function] = {}  # Stand-ins, which remember their steps.
         self.is_descending = False
         self.error: BaseException | None = None
         self.folds: list[NativeFold | None] = []
@@ -121,6 +123,8 @@ class StagedFold(NativeFold):
     def _prepare(self, start: int, stop: int) -> None:
         """Find each call's function, arguments and place for its result, for a span of rows."""
         self.rows, self.stage_span = slice(start, stop), np.array([[start, stop]])
+        if self.is_descending:
+            self._use_forward_differences(in_chunks=False)
         self.calls: list[list[tuple[Function, list[np.ndarray], np.ndarray]]] = []
         for number, (stage, fold) in enumerate(zip(self.plan.stages, self.folds, strict=True)):
             shared = iter(fold.results if fold else ())
@@ -130,10 +134,15 @@ class StagedFold(NativeFold):
             }
             self.calls.append([])
             for node, result in stage.calls:
-                cheaper = self.is_descending and getattr(node.detail, "for_descent", None)
                 args = [computed[x] if x in computed else self._place(x) for x in node.inputs]
-                function = cheaper() if cheaper else node.detail.function
+                function = self.forward.get(node, node.detail.function)
                 self.calls[-1].append((function, args, self._place(result)))
+
+    def _use_forward_differences(self, in_chunks: bool) -> None:
+        nodes = (node for stage in self.plan.stages for node, _ in stage.calls)
+        self.forward = {
+            x: x.detail.forward(in_chunks) for x in nodes if getattr(x.detail, "forward", None)
+        }
 
     def _place(self, node: Node) -> np.ndarray:
         if node.kind == "constant":
@@ -151,6 +160,12 @@ class StagedFold(NativeFold):
             for function, args, result in calls:
                 result[...] = function(*args)
 
+    def _run_on(self, rows: slice | np.ndarray, count: int) -> None:
+        if not (isinstance(rows, slice) and rows == self.bound):
+            self.bind({name: each[rows] for name, each in self.given.items()})
+            self.bound = rows if isinstance(rows, slice) else None
+        self._run_stages(0, count)
+
     @override
     def __call__(
         self, values: Mapping[str, object], spans: np.ndarray, order: np.ndarray | None = None
@@ -158,12 +173,15 @@ class StagedFold(NativeFold):
         for name, place in self.values.items():
             place[...] = values.get(name, 0)  # The stages give the others.
         totals = [np.zeros(result.shape) for result in self.results]
+        chunks, self.forward = list(_chunks(spans, self.chunk)), {}
+        if len(chunks) > 1 and values.get(FORWARD_WILL_DO):
+            self._use_forward_differences(in_chunks=True)
         with np.errstate(all="ignore"):
-            for rows, count in _chunks(spans, self.chunk):
-                if not (isinstance(rows, slice) and rows == self.bound):
-                    self.bind({name: each[rows] for name, each in self.given.items()})
-                    self.bound = rows if isinstance(rows, slice) else None
-                self._run_stages(0, count)
+            if self.forward:
+                sample = np.linspace(spans[0, 0], spans[-1, 1] - 1, _SAMPLE_ROWS).astype(int)
+                self._run_on(sample, _SAMPLE_ROWS)
+            for rows, count in chunks:
+                self._run_on(rows, count)
                 parts = super().__call__(self.values, self.stage_span)
                 for total, part in zip(totals, parts, strict=True):
                     total += part

@@ -17,6 +17,7 @@ from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import Node, ancestry
 from downslope.graph.opaque import ColumnFunction
 from downslope.graph.rebinding import replaces
+from downslope.graph.summaries import is_data
 from downslope.graph.tracer import RULES, MixesRowsError, StandIn, Traced, lift
 
 HAS_ALL_ROWS = ContextVar("has all rows", default=False)
@@ -135,9 +136,8 @@ def _trace_across_rows(function: Callable[..., Any], rule: Callable[[Traced], Tr
     within_rows = RULES[function]
 
     def either(array: Any, axis: Any = None, **keywords: Any) -> Any:
-        is_total = function is not np.cumsum  # That of data alone is found once, before the fit.
         is_mine = not keywords and _is_across_rows(array, axis)
-        if is_mine and (not is_total or has_parameters(array.node)):
+        if is_mine and not is_data(array.node):  # That of data alone is found before the fit.
             return rule(array)
         return within_rows(array, axis, **keywords)
 
@@ -165,7 +165,7 @@ def _cumulative_trapezoid(
 
 @replaces("scipy.integrate.trapezoid")
 def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Traced:
-    if not any(isinstance(each, Traced) and has_parameters(each.node) for each in (y, x, dx)):
+    if not any(isinstance(each, Traced) and not is_data(each.node) for each in (y, x, dx)):
         raise MixesRowsError("it integrates over the rows")
     return Traced(_along_rows(_last, (), [_cumulative_trapezoid(y, x, dx, axis, 0)]))
 

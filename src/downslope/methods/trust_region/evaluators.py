@@ -8,6 +8,7 @@ from typing import override
 import numpy as np
 
 from downslope.graph.nodes import ZERO, Node
+from downslope.graph.opaque import FORWARD_WILL_DO
 from downslope.methods.trust_region.block_sums import (
     BlockLayout,
     BlockSums,
@@ -98,7 +99,7 @@ class ExactEvaluator:
         return sums
 
     def penalised_sums(self, theta: np.ndarray) -> Sums[np.ndarray]:
-        sums, objective = self.data_sums(theta), self.objective
+        sums, objective = self.data_sums(theta, **{FORWARD_WILL_DO: np.array(True)}), self.objective
         fixed, penalty = self.fixed, objective.penalty
         if penalty.given:
             sums.gradient[:] += objective.count * penalty.smooth_gradient(theta)

@@ -75,9 +75,8 @@ def _with_longer_steps(
         noisy = replace(objective, graph=graph, passes={})
         # The loss cannot judge a step that is shorter than about the root of the shift.
         reach = min(4 * math.sqrt(noise.shift), 0.3 if _matters(noise) else ACCEPTABLE_DECREMENT)
-        own = options._replace(
-            tolerance=max(options.tolerance, reach), max_evaluations=_EVALUATIONS
-        )
+        evaluations = _EVALUATIONS // 2 if _matters(noise) else _EVALUATIONS
+        own = options._replace(tolerance=max(options.tolerance, reach), max_evaluations=evaluations)
         again = descend(noisy, outcome.theta, own)
         if again.ending is Ending.NOT_FINITE:
             return outcome
@@ -91,13 +90,15 @@ def _with_longer_steps(
             and outcome.record["decrement"] <= ACCEPTABLE_DECREMENT
         ):
             break
-    is_near = outcome.record["decrement"] < (1 + len(outcome.theta) ** 0.5) * (1 + noise.shift)
-    if outcome.ending in (Ending.CONVERGED, Ending.STALLED, Ending.STEP_LIMIT) and is_near:
-        is_checked = outcome.record["decrement"] <= ACCEPTABLE_DECREMENT
-        if _matters(noise) or not (is_checked or outcome.ending is Ending.CONVERGED):
-            outcome.ending, outcome.is_regular = Ending.NOISE, False
-        elif outcome.ending is Ending.STEP_LIMIT:
-            outcome.ending = Ending.CONVERGED
+    decrement = outcome.record["decrement"]
+    if outcome.ending is Ending.STEP_LIMIT and decrement <= ACCEPTABLE_DECREMENT:
+        # Its steps no longer help, so it is held to the tolerance of a stall.
+        outcome = descend(noisy, outcome.theta, own._replace(tolerance=ACCEPTABLE_DECREMENT))
+        outcome.objective = objective if outcome.objective is noisy else outcome.objective
+    is_near = decrement < (1 + len(outcome.theta) ** 0.5) * (1 + noise.shift)
+    is_short = outcome.ending in (Ending.STALLED, Ending.STEP_LIMIT) and is_near
+    if is_short or (outcome.ending is Ending.CONVERGED and _matters(noise)):
+        outcome.ending, outcome.is_regular = Ending.NOISE, False
     return outcome
 
 

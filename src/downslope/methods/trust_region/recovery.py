@@ -134,6 +134,8 @@ class Attempts:
         """Move thresholds, which have no slope, between their best two rows, and hold them."""
         if outcome.is_regular or outcome.ending in _FINAL or not self.monitor.steps_left:
             return outcome
+        if outcome.ending is Ending.NOISE and not outcome.record["is_unused"].any():
+            return outcome  # Every entry has a slope, and a solver may take for ever when probed.
         held = settled_thresholds(self.objective, outcome.theta, self.monitor.run.seed)
         return self._holding(held) or outcome
 
