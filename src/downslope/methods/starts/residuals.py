@@ -85,9 +85,11 @@ def strongest_frequencies(x: np.ndarray, signal: np.ndarray, count: int) -> Peak
     """
     fits, rows = x.shape
     along = (x - x.min(1, keepdims=True)) / np.maximum(np.ptp(x, axis=1, keepdims=True), 1e-300)
+    # Fits often share their times, and then one line stands for all.
+    along = along[:1] if (along == along[0]).all() else along
     gaps = np.diff(np.sort(along, axis=1), axis=1, append=2)
     is_gap = gaps > 1e-9
-    close = np.sort(np.where(is_gap, gaps, 1), axis=1)[np.arange(fits), is_gap.sum(1) // 10]
+    close = np.sort(np.where(is_gap, gaps, 1), axis=1)[np.arange(len(gaps)), is_gap.sum(1) // 10]
     limits = np.minimum(0.5 / close, min(_MAX_TURNS_PER_ROW * rows, _MAX_TURNS))
     cells = 1 << int(np.ceil(np.log2(_OVERSAMPLING * max(limits.max(), 8))))
     centred = along - along.mean(1, keepdims=True)
@@ -95,7 +97,7 @@ def strongest_frequencies(x: np.ndarray, signal: np.ndarray, count: int) -> Peak
     level = signal - signal.mean(1, keepdims=True) - trend[:, None] * centred
     places = np.rint(along * (cells - 1)).astype(int) + cells * np.arange(fits)[:, None]
     grid = np.bincount(places.ravel(), level.ravel(), fits * cells).reshape(fits, cells)
-    spectrum = np.fft.rfft(grid, _OVERSAMPLING * cells)[:, : cells + 2]
+    spectrum = np.fft.rfft(grid.astype(np.float32), _OVERSAMPLING * cells)[:, : cells + 2]
     power = np.square(spectrum.real) + np.square(spectrum.imag)
     turns = np.arange(1, cells + 1) * ((cells - 1) / cells / _OVERSAMPLING)
     inner = power[:, 1:-1]
