@@ -364,7 +364,9 @@ def trial(name: str, family: Family, seed: int, opaque: bool) -> tuple[bool, flo
     """Return whether the fit reached the best known minimum, and the seconds that it took."""
     x, y, truth, options = draw(family, np.random.default_rng([zlib.crc32(name.encode()), seed]))
     names = family.model.__code__.co_varnames[1 : len(truth) + 1]
-    best = _loss(family.model, x, y, options | {"init": dict(zip(names, truth, strict=True))})
+    params = dict(zip(names, truth, strict=True))
+    best = _loss(family.model, x, y, options | {"init": params})
+    best = min(best, ds.Problem(family.model, x, y, **options).loss(params))
     model, began = untraceable(family.model) if opaque else family.model, time.process_time()
     found = _loss(model, x, y, options)
     seconds = time.process_time() - began

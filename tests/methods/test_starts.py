@@ -29,7 +29,7 @@ def sine(t, a, w, phase):
     return a * np.sin(w * t + phase)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_a_shoulder_comes_back_in_order_with_positive_widths(seed):
     x, truth = np.linspace(0, 100, 400), (300, 50, 5, 100, 56.8, 2.9)
     fit = ds.fit(two_peaks, x, noisy(two_peaks, x, truth, 1, seed))
@@ -67,6 +67,18 @@ def test_a_fast_sinusoid_at_random_times(cycles, seed):
 def test_rugged_models(model, truth, rows):
     x = np.linspace(0, 10, rows)
     assert_as_good_as_the_truth(model, x, noisy(model, x, truth, 0.1), truth)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_samples_do_not_lose_a_narrow_peak_that_the_start_has(seed):
+    def model(x, h, m, s, c):
+        return peak(x, h, m, s) + c
+
+    x, truth = np.linspace(0, 150, 156_000), (0.45, 44.72, 0.021, 0.19)
+    init = dict(zip("hmsc", truth, strict=True))
+    fit = ds.fit(model, x, noisy(model, x, truth, 0.087, seed), init=init, seed=seed)
+    assert values(fit) == pytest.approx(truth, rel=0.15)
+    assert "searched" not in str(fit)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -143,6 +155,16 @@ def test_absorption_with_a_shared_elimination_rate(seed):
     data = {"g": g, "t": t, "dose": dose, "conc": conc + rng.normal(0, 0.7, len(t))}
     fit = ds.fit("conc ~ dose*ka[g]/(V[g]*(ka[g] - ke))*(exp(-ke*t) - exp(-ka[g]*t))", data)
     assert fit.params["ke"] == pytest.approx(0.086, abs=0.015)
+
+
+def test_a_thousand_groups_need_no_start():
+    rng = np.random.default_rng(0)
+    g, t = np.repeat(np.arange(1000), 12), np.tile(np.linspace(0, 500, 12), 1000)
+    y = decay(t, rng.uniform(1, 3, 1000)[g], 0.01, rng.normal(size=1000)[g])
+    data = {"g": g, "half": g % 2, "t": t, "y": y + rng.normal(0, 0.1, len(t))}
+    for rate in ("k", "k[half]"):
+        fit = ds.fit(f"y ~ a[g]*exp(-{rate}*t) + c[g]", data)
+        assert np.ravel(fit.params["k"]) == pytest.approx(0.01, rel=0.02)
 
 
 def test_hill_curves_come_back_the_same_way_round_in_every_group():

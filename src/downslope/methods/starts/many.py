@@ -104,7 +104,7 @@ class Search:
             return None
         own, variance = best["theta"], best["dispersion"] + 1e4 * best["noise"]
         errors = np.sqrt(np.square(best["inverse_root"]).sum(0) * variance / best["count"])
-        margin = _DISTINCT * errors + 1e-4 * abs(own)
+        margin = np.where(self.roles.is_threshold, np.inf, _DISTINCT * errors + 1e-4 * abs(own))
         for found in self.multistart.finalists:
             thetas, excess = found["theta"], (found["total"] - best["total"]) / variance
             is_rival = (

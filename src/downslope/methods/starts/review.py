@@ -26,13 +26,15 @@ _REFITS = 3
 _REFIT = Options(0.02, 150, first_radius=1.0)
 
 
-def is_like_a_constant(objective: Objective, rows: Rows, record: np.void) -> bool:
-    """Return whether a nonlinear model's minimum on these rows explains no more than noise would.
-
-    Every fit from a start comes here, so the usual answer takes a microsecond.
-    """
+def has_faint_entry(record: np.void) -> bool:
+    """Return whether some parameter might be zero. Every fit asks, so it takes a microsecond."""
     signals = map(mul, record["theta"].tolist(), record["sensitivity"].tolist(), strict=True)
-    if min(map(abs, signals)) ** 2 > _FAINT**2 * record["dispersion"]:
+    return not min(map(abs, signals)) > _FAINT * float(record["dispersion"]) ** 0.5
+
+
+def is_like_a_constant(objective: Objective, rows: Rows, record: np.void) -> bool:
+    """Return whether a nonlinear model's minimum on these rows gains no more than noise would."""
+    if not has_faint_entry(record):
         return False
     graph, structure = objective.graph, structure_of(objective.graph)
     if not structure.has_target or structure.is_linear or structure.has_layers:

@@ -28,7 +28,8 @@ class Threshold:
 
         Returns those distances, the value under each gap, and the points, with a line for each fit.
         """
-        steps = np.unique(np.geomspace(1, reach, 2 + int(1.5 * np.log2(reach))).round())
+        longer = np.geomspace(_MIN_REACH, reach, 1 + int(1.5 * np.log2(reach / _MIN_REACH)))
+        steps = np.unique([*range(1, _MIN_REACH), *longer.round()])
         offsets = np.concatenate([[0], steps, -steps]).astype(int)
         is_under = self.values < thetas[:, self.entry].repeat(self.counts)
         here = self.first + np.add.reduceat(is_under, self.first, dtype=int) - 1
@@ -58,7 +59,7 @@ def place_thresholds(project: Projection, roles: Roles, thetas: np.ndarray) -> n
     """
     thresholds = [Threshold(project, roles, i) for i in np.flatnonzero(roles.is_threshold).tolist()]
     thetas, fits, least = thetas.copy(), np.arange(len(thetas)), np.full(len(thetas), np.inf)
-    reach = len(project.data.owner)
+    reach = len(project.data.owner) + _MIN_REACH
     for _ in range(_MAX_SWEEPS):
         furthest = 0
         for each in thresholds:

@@ -12,6 +12,7 @@ from downslope.methods.plan import Attempt, Plan
 from downslope.methods.starts.multistart import Start, search
 from downslope.methods.starts.review import (
     Held,
+    has_faint_entry,
     held_at_jumps,
     is_like_a_constant,
     settled_thresholds,
@@ -35,6 +36,7 @@ from downslope.methods.trust_region.relaxations import (
     SmoothedPenalty,
 )
 from downslope.problem.objective import Objective
+from downslope.problem.structure import structure_of
 
 _SHORT_OF_A_MINIMUM = tuple(x for x in Attempt if x is not Attempt.FINITE_START)
 NEXT_ATTEMPTS: dict[Ending, tuple[Attempt, ...]] = {
@@ -75,6 +77,8 @@ class Attempts:
     def run(self) -> Outcome:
         """Descend from the start, and return the best that any further attempts make of it."""
         outcome = self.descend(self.start)
+        if self.plan.samples and self._has_lost_a_feature(outcome):
+            outcome = self.descend(self.start, by_samples=False)
         if not outcome.is_regular:
             outcome = self._with_thresholds(outcome)
             outcome = self._at_jumps(outcome) if self.has_searched else outcome
@@ -129,6 +133,15 @@ class Attempts:
                     self.notes = [_RESTARTED] if self.was_given else []
                     outcome = self._with_thresholds(outcome)
         return outcome
+
+    def _has_lost_a_feature(self, outcome: Outcome) -> bool:
+        """Return whether samples, which miss a narrow peak, led to a worse fit than the start."""
+        objective = self.objective
+        if outcome.ending in _FINAL or structure_of(objective.graph).is_linear:
+            return False
+        is_suspect = not outcome.is_regular or has_faint_entry(outcome.record)
+        can_go_on = outcome.objective is objective and self.monitor.steps_left > 0
+        return is_suspect and can_go_on and objective.value(self.start) < outcome.loss
 
     def _with_thresholds(self, outcome: Outcome) -> Outcome:
         """Move thresholds, which have no slope, between their best two rows, and hold them."""
