@@ -105,7 +105,10 @@ class Estimator(BaseEstimator):
             X = as_blocks(X).astype(dtype)
         elif is_sparse(X) and X.ndim == 2 and X.dtype.kind != "c":
             X = as_csr(X, "X")  # SciPy and scikit-learn trust its indices.
-        if not (whole and is_dask(X)) and (first or not self._is_ready(X)):
+        if first and _is_float_matrix(X):  # scikit-learn's validation outlasts a small fit.
+            self.n_features_in_ = X.shape[1]
+            self.__dict__.pop("feature_names_in_", None)
+        elif not (whole and is_dask(X)) and (first or not self._is_ready(X)):
             X = validate_data(
                 self, X, reset=first, accept_sparse="csr", dtype=_FLOATS, ensure_all_finite=False
             )
@@ -124,10 +127,8 @@ class Estimator(BaseEstimator):
     def _is_ready(self, X: Any) -> bool:
         """scikit-learn's validation takes far longer than predicting a few rows does."""
         return (
-            (type(X) is np.ndarray or (is_sparse(X) and X.format == "csr"))
-            and X.dtype in _FLOATS
-            and X.shape[1:] == (self.n_features_in_,)
-            and X.shape[0] > 0
+            _is_float_matrix(X)
+            and X.shape[1] == self.n_features_in_
             and not hasattr(self, "feature_names_in_")
         )
 
@@ -148,6 +149,12 @@ class Estimator(BaseEstimator):
         if not (type(y) is np.ndarray or is_dask(y)) or y.ndim != 1:
             y = column_or_1d(y, warn=True)
         require_finite(_one_for_each_row(y, X, "y"), "y")
+        if not first and classes is not None and set(classes) != set(self.classes_.tolist()):
+            raise ValueError(f"classes must stay {listing(self.classes_.tolist())}.")
+        if not first and type(y) is np.ndarray and y.dtype.kind == self.classes_.dtype.kind != "O":
+            codes = self.classes_.searchsorted(y)
+            if (self.classes_.take(codes, mode="clip") == y).all():
+                return codes
         present, codes = _distinct(y)
         if first:
             if present.dtype.kind in "fO":  # Thrice, or so many distinct labels draw a warning.
@@ -159,8 +166,6 @@ class Estimator(BaseEstimator):
                     "For a stream, name them all in partial_fit(X, y, classes=...)."
                 )
             self.classes_ = known
-        elif classes is not None and not np.array_equal(np.unique(classes), self.classes_):
-            raise ValueError(f"classes must stay {listing(self.classes_.tolist())}.")
         if np.array_equal(present, self.classes_):
             return codes
         strangers = sorted(set(present.tolist()) - set(self.classes_.tolist()))
@@ -281,6 +286,12 @@ def require_finite(values: Any, name: str) -> None:
         each_block(lambda block, _: require_finite(block, name), values)
     elif not looks_finite(values):
         assert_all_finite(values, input_name=name)
+
+
+def _is_float_matrix(X: Any) -> bool:
+    """Return whether X can be used as it is."""
+    is_matrix = type(X) is np.ndarray or (is_sparse(X) and X.format == "csr")
+    return is_matrix and X.dtype in _FLOATS and X.ndim == 2 and 0 not in X.shape
 
 
 def _one_for_each_row(values: np.ndarray, X: Any, name: str) -> np.ndarray:

@@ -33,6 +33,7 @@ from downslope.methods.solution import ResumeState
 from downslope.problem import losses
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.moments import MAX_VALUES_IN_NUMPY, Moments, constant_columns
+from downslope.problem.objective import updated
 from downslope.problem.partitions import is_dask
 from downslope.problem.penalties import L1, L2
 from downslope.problem.structure import structure_of
@@ -190,7 +191,10 @@ class _Linear(Estimator):
         penalty = [norm(alpha * scale**power, on="w") for norm, alpha, power in norms if alpha]
         fixed = {} if self.fit_intercept else {"b": np.zeros_like(init["b"])}
         options = {"loss": goal.loss, "penalty": penalty, "weights": weights, "fixed": fixed}
-        return Problem(linear, X, y, init=init | fixed, **options)
+        problem = Problem(linear, X, y, init=init | fixed, **options)
+        # A user's function is compared with its trace again at the solution. Ours needs no check.
+        problem.objective.model = updated(problem.objective.model, snapshot=None)
+        return problem
 
     def _goal(self, loss: losses.Loss) -> PenalisedLoss:
         if self.alpha is None and "classes" in loss.target:

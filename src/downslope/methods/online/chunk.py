@@ -29,6 +29,7 @@ from downslope.problem.structure import structure_of
 
 _TOLERANCE = 0.01  # In squared standard errors.
 _MAX_STEPS, _MAX_HALVINGS = 30, 60
+_SHORT_STEP = 0.2  # In scores. Over this, the curvature of a likelihood changes by a fifth at most.
 _SHORT_ROW = 25  # Entries. Before any data, a score is then expected within five or so.
 _SURE_SCORE, _JUMP = 3, 20  # A typical row that scores their product is on another scale.
 _SIZED_ROWS = 10  # Fewer say little of the size of a column.
@@ -211,6 +212,8 @@ class ChunkProblem:
         self._set_penalty()
         self.preconditioned = self.hessian.solver(self.l2)
         start = self.at(position)
+        if (point := self._exact_step(start)) is not None:
+            return point
         lbfgs = LBFGS(self, start, np.inf, max_steps)
         lbfgs.descend(_TOLERANCE * self.dispersion)
         self.reduction += start.loss - lbfgs.point.loss
@@ -218,6 +221,18 @@ class ChunkProblem:
             self._evaluate(lbfgs.point.position)
             self._add_curvature()
         return lbfgs.point
+
+    def _exact_step(self, start: Evaluation) -> Evaluation | None:
+        """Return the end of Newton's step, if the quadratic model is sure to hold that far."""
+        is_whole = isinstance(self.hessian, FullHessian) and self.criterion.loss.target != "classes"
+        if not (is_whole and self.criterion.loss.is_likelihood) or self.is_constrained:
+            return None
+        step = -self.preconditioned(start.gradient)
+        if not abs(self.X @ step).max() < _SHORT_STEP:
+            return None
+        reduction = -float(np.vdot(start.gradient, step)) / 2
+        self.reduction += reduction
+        return Evaluation(start.position + step, start.loss - reduction, np.zeros_like(step))
 
     def _remember(self, gradient: np.ndarray) -> None:
         self.past.gradient[self.touched] = gradient
@@ -271,7 +286,7 @@ class ChunkProblem:
     def _set_penalty(self) -> None:
         past, (loss, l1, l2, is_standardised) = self.past, self.criterion
         variance = self.hessian.variances()[:, None]
-        unit = variance if is_standardised else np.ones_like(variance)
+        unit = variance if is_standardised else np.ones(variance.shape)
         self.l1, self.l2 = past.weight * l1 * np.sqrt(unit), past.weight * l2 * unit
         if not (loss.is_quadratic and isinstance(self.hessian, FullHessian)):
             # An expansion at an overfitted point would mislead for long. So a column is held

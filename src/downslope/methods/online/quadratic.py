@@ -22,6 +22,18 @@ def _ratio(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
     return top / np.where(bottom > 0, bottom, np.inf)
 
 
+def _about_means(sums: np.ndarray, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the columns' means, and their sums of squares about those."""
+    means = _ratio(sums, squares[-1])
+    spread = squares - means * sums
+    return means, spread * (spread > _RIDGE * squares)
+
+
+def _variances(spread: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """Return the columns' variances; without an intercept, their mean squares in some unit."""
+    return spread.sum(1) / (squares[-1].sum() or np.inf)
+
+
 @dataclass
 class FullHessian:
     """The products of all pairs of columns."""
@@ -51,7 +63,8 @@ class FullHessian:
         return self.products.diagonal(axis1=1, axis2=2).T
 
     def variances(self) -> np.ndarray:
-        return DiagonalHessian(self.products[:, -1].T, self.diagonal()).variances()
+        sums, squares = self.products[:, -1].T, self.diagonal()
+        return _variances(_about_means(sums, squares)[1], squares)
 
     def _factors(self, l2: np.ndarray) -> list[np.ndarray]:
         """Return each output's Cholesky factor, with an L2 penalty added."""
@@ -124,10 +137,7 @@ class DiagonalHessian:
 
     @cached_property
     def _centred(self) -> tuple[np.ndarray, np.ndarray]:
-        """The means, and the squares about them."""
-        means = _ratio(self.sums, self.squares[-1])
-        spread = self.squares - means * self.sums
-        return means, np.where(spread > _RIDGE * self.squares, spread, 0)
+        return _about_means(self.sums, self.squares)
 
     def times(self, step: np.ndarray) -> np.ndarray:
         means, spread = self._centred
@@ -137,8 +147,7 @@ class DiagonalHessian:
         return self.squares
 
     def variances(self) -> np.ndarray:
-        """Return the columns' variances; without an intercept, their mean squares in some unit."""
-        return _ratio(self._centred[1].sum(1), self.squares[-1].sum())
+        return _variances(self._centred[1], self.squares)
 
     def solver(self, l2: np.ndarray) -> InverseHessian:
         means, spread = self._centred

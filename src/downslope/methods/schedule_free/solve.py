@@ -40,6 +40,7 @@ class ScheduleFreeAdam:
     Args:
         epochs: A budget.
         patience, validation: As in `Plateau`.
+        tolerance: The share of the loss that a gain must pass, as in `Plateau`.
         least_gain: What the loss must fall by in an epoch, on average, for a stage to go on.
         units: Each entry's typical size, from a caller that has scaled the problem and drawn a
             sound start. The descent is then a single stage.
@@ -48,9 +49,14 @@ class ScheduleFreeAdam:
     batch_size: int | None = None
     epochs: int | None = None
     patience: int | None = None
-    validation: float | None = None
+    validation: object = None
+    tolerance: float | None = None
     least_gain: float | None = None
     units: np.ndarray | None = None
+
+    @classmethod
+    def stopping_at(cls, rule: Plateau) -> ScheduleFreeAdam:
+        return cls(patience=rule.patience, validation=rule.validation, tolerance=rule.tolerance)
 
     def minimise(self, objective: Objective, run: Run) -> Solution:
         return solve(objective, Monitor(objective, run, _NAME), options=self)
@@ -101,6 +107,7 @@ class _StagedFit:
     ) -> None:
         self.objective, self.monitor, self.options = objective, monitor, options
         self.share = tolerance and tolerance**2 * objective.parameters.size / objective.count
+        self.share = self.share if options.tolerance is None else options.tolerance
         seed = monitor.run.seed
         self.rng = np.random.default_rng(seed)
         self.start = shared_start(objective, seed)
@@ -114,7 +121,8 @@ class _StagedFit:
             raise objective.not_finite_error(self.start)
         monitor.start(self.start, self.least)
         # Tables of parameters have a well-defined optimum, which noisy steps near only slowly.
-        self.will_polish = options.units is None and has_smooth_tables(objective.graph)
+        is_plain = options.units is None and options.validation is None
+        self.will_polish = is_plain and has_smooth_tables(objective.graph)
         self.plateau, self.epochs, self.notes = self._new_plateau(), 0, list[str]()
 
     def descend(self) -> Ending:
