@@ -89,6 +89,8 @@ class Moments:
 
 def constant_columns(X: Any, weights: Any, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     """Return the constant columns that are not zero, and their values. `rows` are those of X."""
+    if type(X) is np.ndarray and weights is None and (abs(X[-1] - X[0]) > 1e-6 * abs(X[0])).all():
+        return np.empty(0, np.intp), np.empty(0)
     sample = rows.scattered(_SCREENED_ROWS).columns
     suspects = np.unique(sample["X"].indices) if is_sparse(X) else np.arange(X.shape[1])
     screened = Moments.of(sample["X"][:, suspects], sample.get(WEIGHTS))

@@ -4,16 +4,12 @@ and the penalty.
 
 from collections import deque
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from downslope.graph.interpret import evaluate
-from downslope.graph.nodes import ONE, Node, column, variable
-from downslope.graph.tracer import Traced
 from downslope.methods.lbfgs.iteration import LBFGS, CurvaturePair, Evaluation
-from downslope.methods.lbfgs.sums import loss_derivatives
+from downslope.methods.online.derivatives import row_derivatives
 from downslope.methods.online.quadratic import (
     Design,
     DiagonalHessian,
@@ -22,10 +18,7 @@ from downslope.methods.online.quadratic import (
     Selection,
 )
 from downslope.methods.online.sample import Chunk
-from downslope.methods.smoothing import WIDTHS, smoothed
 from downslope.problem.losses import Loss
-from downslope.problem.objective import RowGraph
-from downslope.problem.structure import structure_of
 
 _TOLERANCE = 0.01  # In squared standard errors.
 _MAX_STEPS, _MAX_HALVINGS = 30, 60
@@ -65,20 +58,6 @@ class StreamState:
         self.weight += new.weights.sum()
 
 
-@lru_cache(maxsize=32)
-def _derivatives(loss: Loss, outputs: int) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
-    """Return the inputs (scores, targets, smoothing widths), and the loss with two derivatives."""
-    scores = column("scores", (outputs,))
-    target = column("y", () if loss.target == "classes" else (outputs,))
-    losses = loss(Traced(scores, 0), Traced(target, 0))
-    total = losses.sum(1) if losses.ndim > 1 else losses
-    graph = RowGraph((), scores, target, ONE, loss, total.node)
-    graph, gaps = smoothed(graph) if structure_of(graph).is_piecewise_linear else (graph, ())
-    gradient, curvature = loss_derivatives(graph)
-    widths = variable(WIDTHS, (max(len(gaps), 1),))
-    return (scores, target, widths), (graph.unweighted, gradient.node, curvature.node)
-
-
 class ChunkProblem:
     """A `PreconditionedProblem` in the `touched` columns. `past` already counts the new rows."""
 
@@ -97,7 +76,7 @@ class ChunkProblem:
         self.past, self.touched, self.criterion, self.origin = past, touched, criterion, origin
         self.X, self.transposed, self.weights = X, X.T, weights
         is_label = criterion.loss.target == "classes"
-        self.y = (y if is_label else y.reshape(len(y), -1).T).astype(float)
+        self.y = y if is_label else y.reshape(len(y), -1)
         self.is_piecewise = not criterion.loss.is_likelihood and not criterion.loss.is_quadratic
         self.is_constrained, self.width = criterion.l1 > 0, 0.0
         if isinstance(past.hessian, DiagonalHessian) and "classes" in criterion.loss.target:
@@ -239,11 +218,8 @@ class ChunkProblem:
         self.past.hessian.update(self.touched, self.hessian)
 
     def _evaluate(self, position: np.ndarray) -> None:
-        (scores, target, widths), outputs = _derivatives(self.criterion.loss, position.shape[1])
-        inputs = {scores: (self.X @ position).T, target: self.y}
-        if self.is_piecewise:
-            inputs[widths] = np.full((*widths.shape, 1), self.width)
-        self.losses, self.first_derivatives, self.second_derivatives = evaluate(outputs, inputs)
+        found = row_derivatives(self.criterion.loss, self.X @ position, self.y, self.width)
+        self.losses, self.first_derivatives, self.second_derivatives = found
         self.evaluated = position
 
     def _follow_residuals(self, share: float) -> None:

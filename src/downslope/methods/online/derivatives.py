@@ -1,0 +1,64 @@
+"""Each row's loss and its first two derivatives in the scores, by one compiled pass."""
+
+import threading
+from functools import lru_cache
+
+import numpy as np
+
+from downslope.data.rows import Rows
+from downslope.graph.nodes import ONE, column
+from downslope.graph.tracer import Traced
+from downslope.methods.lbfgs.sums import loss_derivatives
+from downslope.methods.smoothing import WIDTHS, smoothed
+from downslope.problem.engines import Engine, Pass
+from downslope.problem.losses import Loss
+from downslope.problem.objective import RowGraph
+from downslope.problem.structure import structure_of
+
+_BUFFER_VALUES = 1 << 12
+
+
+class _Evaluator:
+    """A pass that stays bound to its own buffers, since binding one outlasts a small chunk."""
+
+    def __init__(self, loss: Loss, outputs: int) -> None:
+        scores = column("scores", (outputs,))
+        target = column("y", () if loss.target == "classes" else (outputs,))
+        losses = loss(Traced(scores, 0), Traced(target, 0))
+        total = losses.sum(1) if losses.ndim > 1 else losses
+        graph = RowGraph((), scores, target, ONE, loss, total.node)
+        graph, gaps = smoothed(graph) if structure_of(graph).is_piecewise_linear else (graph, ())
+        nodes = [graph.unweighted, *(each.node for each in loss_derivatives(graph))]
+        self.length, self.widths = _BUFFER_VALUES // outputs + 1, np.zeros(max(len(gaps), 1))
+        self.scores, self.y = (np.zeros((self.length, *x.shape)) for x in (scores, target))
+        self.results = [np.zeros((self.length, *x.shape)) for x in nodes if x.per_row]
+        rows = Rows({"scores": self.scores, "y": self.y}, self.length)
+        self.run = Pass(Engine(native=True, threads=1), nodes, rows, self.results)
+
+    def __call__(self, scores: np.ndarray, y: np.ndarray, width: float) -> list[np.ndarray]:
+        self.widths[:], parts = width, []
+        for first in range(0, len(y), self.length):
+            count = min(self.length, len(y) - first)
+            self.scores[:count], self.y[:count] = (x[first : first + count] for x in (scores, y))
+            constants = self.run({WIDTHS: self.widths}, np.array([[0, count]]))
+            parts.append([each[:count].copy() for each in self.results])
+        found = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+        # Only the curvature can be the same for all rows.
+        return [*(each.T for each in found), *(np.reshape(each, (-1, 1)) for each in constants)]
+
+
+@lru_cache(maxsize=64)
+def _evaluator(loss: Loss, outputs: int, _thread: int) -> _Evaluator:
+    return _Evaluator(loss, outputs)
+
+
+def row_derivatives(
+    loss: Loss, scores: np.ndarray, y: np.ndarray, width: float
+) -> list[np.ndarray]:
+    loss: Loss, scores: np.ndarray, y: np.ndarray, width: float
+) -> list[np.ndarray]:
+    """Return the losses, and the first and second derivatives with the rows on the last axis.
+
+    The corners of a piecewise linear loss are rounded over `width`.
+    """
+    return _evaluator(loss, scores.shape[1], threading.get_ident())(scores, y, width)
