@@ -55,8 +55,6 @@ def _evaluator(loss: Loss, outputs: int, _thread: int) -> _Evaluator:
 def row_derivatives(
     loss: Loss, scores: np.ndarray, y: np.ndarray, width: float
 ) -> list[np.ndarray]:
-    loss: Loss, scores: np.ndarray, y: np.ndarray, width: float
-) -> list[np.ndarray]:
     """Return the losses, and the first and second derivatives with the rows on the last axis.
 
     The corners of a piecewise linear loss are rounded over `width`.
