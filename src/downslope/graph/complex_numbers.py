@@ -11,7 +11,7 @@ import scipy
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from downslope.graph.special import BERNOULLI_NUMBERS, faddeeva_imag
-from downslope.graph.tracer import RULES, StandIn, Traced, UntraceableError, lift
+from downslope.graph.tracer import RULES, StandIn, Traced, UntraceableError, lift, numpy_functions
 
 _MAX_MULTIPLIED_POWER = 100  # As in NumPy.
 _STIRLING_SHIFT = 10
@@ -276,11 +276,8 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "gamma": lambda z: _exp(_loggamma(z)),
 }
 # These are done to each part.
-_LINEAR = frozenset(
-    {
-        *(np.sum, np.mean, np.copy, np.ravel, np.reshape, np.squeeze, np.transpose),
-        *(np.atleast_1d, np.expand_dims, np.zeros_like, np.empty_like),
-    }
+_LINEAR = numpy_functions(
+    "sum mean copy ravel reshape squeeze transpose atleast_1d expand_dims zeros_like empty_like"
 )
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.real: lambda z: z.real,
@@ -291,6 +288,6 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.shape: lambda z: z.shape,
     np.ndim: lambda z: z.ndim,
     np.iscomplexobj: lambda z: True,
-    **{each: _joined(each) for each in (np.stack, np.column_stack)},
+    **{each: _joined(each) for each in numpy_functions("stack column_stack")},
 }
 RULES.update({complex: Complex.of, np.angle: _angle, "wofz": lambda x: _wofz(Complex.of(x))})

@@ -18,18 +18,18 @@ from downslope.graph.tracer import (
     UntraceableError,
     elementwise,
     lift,
+    numpy_functions,
     write,
 )
 
 _MAX_ASSIGNED_ENTRIES = 512  # Of one row. Each becomes a node of its own.
 # NumPy's functions that work entry by entry on their first so many arguments.
-_ELEMENTWISE = {
-    **dict.fromkeys((np.zeros_like, np.ones_like, np.empty_like, np.full_like, np.copy), 1),
-    **dict.fromkeys((np.sinc, np.round, np.nan_to_num, np.real, np.imag, np.interp), 1),
-    np.isclose: 2,
-    np.where: 3,
-    np.clip: 3,
-}
+_ELEMENTWISE: dict[object, int] = {np.isclose: 2, np.where: 3, np.clip: 3}
+_ELEMENTWISE |= dict.fromkeys(
+    numpy_functions("zeros_like ones_like empty_like full_like copy sinc round nan_to_num")
+    | numpy_functions("real imag interp"),
+    1,
+)
 
 
 @dataclass(frozen=True)

@@ -14,18 +14,23 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import ZERO, Node, Shape, ancestry, column, variable
-from downslope.graph.tracer import ROWS, RULES, MixesRowsError, StandIn, Traced, lift
-
-_REDUCTIONS = frozenset(
-    {
-        *(np.sum, np.prod, np.mean, np.average, np.median, np.std, np.var, np.percentile),
-        *(np.quantile, np.min, np.max, np.amin, np.amax, np.ptp, np.argmin, np.argmax, np.any),
-        *(np.all, np.count_nonzero, np.nansum, np.nanmean, np.nanmedian, np.nanstd, np.nanmin),
-        *(np.nanmax, np.trapezoid, np.dot, np.linalg.norm, np.size, len),
-    }
+from downslope.graph.tracer import (
+    ROWS,
+    RULES,
+    MixesRowsError,
+    StandIn,
+    Traced,
+    lift,
+    numpy_functions,
 )
-_KEEP_LENGTH = frozenset({np.cumsum, np.cumprod, np.gradient, np.sort, np.roll, np.flip})
-_CHANGE_LENGTH = frozenset({np.diff, np.ediff1d, np.unique, np.copy, np.ravel})
+
+_REDUCTIONS = {len} | numpy_functions(
+    "sum prod mean average median std var percentile quantile min max amin amax ptp argmin argmax "
+    "any all count_nonzero nansum nanmean nanmedian nanstd nanmin nanmax trapezoid dot linalg.norm "
+    "size"
+)
+_KEEP_LENGTH = numpy_functions("cumsum cumprod gradient sort roll flip")
+_CHANGE_LENGTH = numpy_functions("diff ediff1d unique copy ravel")
 _LITERALS = (int, float, str, np.number, np.bool_, type(None))
 
 

@@ -1,5 +1,6 @@
 """A stand-in for a NumPy array that records what is done to it."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NoReturn
 
@@ -375,6 +376,11 @@ class SparseRows:
         return Traced(build.reduce(products, "sum", [0]), 0)
 
     dot = __matmul__
+
+
+def numpy_functions(names: str) -> frozenset[Callable[..., Any]]:
+    """Return the functions with these names. mypy takes minutes over a long literal set of them."""
+    return frozenset(operator.attrgetter(name)(np) for name in names.split())
 
 
 def _rule(key: Any) -> Callable[..., Any]:
