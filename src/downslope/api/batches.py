@@ -41,7 +41,7 @@ def predictions(fit: Fit | Fits, files: Files, wanted: Wanted) -> Iterator[dict[
     if isinstance(wanted.sigma, str):
         roles[column_named(wanted.sigma, table, "sigma")] = Role.NUMBERS
     if isinstance(fit, Fit):
-        whole = _outputs(fit, table, wanted) if model.mixes_rows else None
+        whole = _outputs(fit, table, wanted) if model.needs_all_rows else None
     else:
         whole = _outputs_by_group(fit, table, wanted)
     start = 0

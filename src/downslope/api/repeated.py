@@ -138,6 +138,7 @@ def remember(key: Hashable, call: Call, fit: Fit) -> None:
         program
         and not program.outline.calls_python
         and is_direct
+        and not objective.variables
         and has_one_start
         and is_known_unchanged
         and not objective.model.output_shape

@@ -34,6 +34,7 @@ def bind(
     gradient: Any,
     earlier: Model | None,
     intake: Intake,
+    is_complex: bool = False,
 ) -> Bound:
     """`earlier` is the model of a fit that the rows continue; its parameters' shapes hold."""
     rows, units = intake.rows, earlier.units if earlier else intake.survey.units
@@ -52,7 +53,17 @@ def bind(
         shapes = {name: rows.columns[name].shape[1:] for name in definition.sources}
         target = intake.survey.titles.get(TARGET)
         levels, labels = intake.levels, intake.classes
-        return Model(definition, parameters, loss, shapes, levels, labels, target, units=units)
+        return Model(
+            definition,
+            parameters,
+            loss,
+            shapes,
+            levels,
+            labels,
+            target,
+            units=units,
+            is_complex=is_complex,
+        )
 
     if earlier:
         model = replace(model_with(earlier.parameters), indexed_by=dict(earlier.indexed_by))

@@ -1,8 +1,10 @@
 """The interface of a model's definition, and models written as functions."""
 
 import inspect
+import math
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from types import MappingProxyType
 from typing import Any, Protocol
 
@@ -48,15 +50,28 @@ def arguments_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
     return list(signature_of(function).parameters.values())
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
 class FunctionModel:
     by_level: ByLevel = MappingProxyType({})
+    starts: Mapping[str, float] = MappingProxyType({})  # The defaults that are fitted.
     # For a subclass that is made before the call: all that it depends on besides its function.
     variant: Hashable | None = None
 
     def __init__(
-        self, function: Callable[..., Any], columns: Collection[str] | None, named: Collection[str]
+        self,
+        function: Callable[..., Any],
+        columns: Collection[str] | None,
+        named: Collection[str],
+        may_fit_defaults: bool = False,
     ) -> None:
-        """`columns` are the table's, or None for an array; `named` are the names given values."""
+        """`columns` are the table's, or None for an array; `named` are the names given values.
+
+        With `may_fit_defaults`, a function whose other arguments all have defaults is fitted in
+        those that are numbers.
+        """
         self.function = function
         self.description = getattr(function, "__name__", type(function).__name__)
         arguments = arguments_of(function)
@@ -77,16 +92,19 @@ class FunctionModel:
                 + " To pass data to the first argument whatever its name, give it as an array."
             )
         self.sources = {name: Source(name) for name in inputs}
+        defaults = {x.name: x.default for x in arguments if x.name not in inputs}
+        if may_fit_defaults and not any(x is inspect.Parameter.empty for x in defaults.values()):
+            self.starts = {name: float(x) for name, x in defaults.items() if _is_number(x)}
         self.constants = {
-            each.name: each.default
-            for each in arguments
-            if each.default is not each.empty and each.name not in inputs and each.name not in named
+            name: default
+            for name, default in defaults.items()
+            if default is not inspect.Parameter.empty and name not in {*named, *self.starts}
         }
         self.names = [name for name in names if name not in inputs and name not in self.constants]
         self.names += [name for name in named if open_ended and name not in names]
 
     def parameters(self, levels: Levels, classes: int | None) -> list[Parameter]:
-        return [Parameter(name) for name in self.names]
+        return [Parameter(name, default=self.starts.get(name, math.nan)) for name in self.names]
 
     def __call__(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Any:
         return self.call(self.function, inputs, params)

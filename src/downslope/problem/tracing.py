@@ -13,10 +13,13 @@ import numpy as np
 from downslope.data.rows import Rows, is_sparse, scattered_positions
 from downslope.data.scratch import allocate
 from downslope.graph import build
+from downslope.graph.complex_numbers import Complex
+from downslope.graph.jumps import with_exact_jumps
 from downslope.graph.nodes import Node, Shape, ancestry, column, dependents
 from downslope.graph.numpy_engine import NumPyFold
 from downslope.graph.programs import Fold
 from downslope.graph.rewrite import substitute
+from downslope.graph.summaries import summaries_in
 from downslope.graph.tracer import (
     MixesRowsError,
     NumberIndexedError,
@@ -33,6 +36,7 @@ from downslope.problem.model import Model
 from downslope.problem.ode.checking import agrees_with_scipy, solutions_in
 from downslope.problem.reading import require
 from downslope.problem.snapshots import InputKind, RecordedCall, Trace
+from downslope.problem.summaries import with_summaries
 from downslope.problem.text import TextError, TracedText
 from downslope.problem.untraced import (
     calling_node,
@@ -40,7 +44,7 @@ from downslope.problem.untraced import (
     repeats,
     trial_points,
 )
-from downslope.problem.whole_numbers import FLOAT32_LIMIT, TracedWhole, exceeds
+from downslope.problem.whole_numbers import FLOAT32_LIMIT, FLOAT64_LIMIT, TracedWhole, exceeds
 
 _MIN_CHECKED_ROWS, _MAX_CHECKED_ROWS, _MAX_CHECKED_CELLS = 16, 128, 1 << 16
 DISAGREES = "its traced values differ from those that it returns"
@@ -65,6 +69,8 @@ def input_kinds(model: Model, rows: Rows) -> dict[str, InputKind]:
         values = rows.columns[name]
         if is_sparse(values):
             kinds[name] = "sparse"
+        elif values.dtype == bool and model.takes_booleans:
+            kinds[name] = "bool"
         elif values.dtype.kind not in "iu":
             kinds[name] = "float"
         elif name in model.levels or values.ndim > 1:
@@ -76,7 +82,7 @@ def input_kinds(model: Model, rows: Rows) -> dict[str, InputKind]:
 
 
 def _input_node(model: Model, name: str, kind: InputKind) -> Node:
-    return column(name, model.shapes[name], "float" if kind == "float" else "index")
+    return column(name, model.shapes[name], "float" if kind in ("float", "bool") else "index")
 
 
 def trace(model: Model, kinds: Mapping[str, InputKind]) -> Node:
@@ -109,6 +115,8 @@ def _trace(model: Model, kinds: Mapping[str, InputKind], fixed: Mapping[str, Any
         elif name in model.levels:
             title = model.definition.sources[name].column
             inputs[name] = TracedText(node, title, model.levels[name])
+        elif kind == "bool":
+            inputs[name] = Traced(node, 0).astype(bool)
         else:
             inputs[name] = (TracedWhole if kind == "large" else Traced)(node, 0)
     layout = model.parameters
@@ -116,7 +124,8 @@ def _trace(model: Model, kinds: Mapping[str, InputKind], fixed: Mapping[str, Any
         x.name: Traced(node) for x, node in zip(layout.moving, layout.variables, strict=True)
     }
     with HAS_ALL_ROWS.set(True):  # type: ignore[attr-defined]
-        result = lift(model.definition(inputs, params))
+        output = model.definition(inputs, params)
+    result = lift(np.stack(Complex.of(output).parts, -1) if model.is_complex else output)
     if isinstance(result, TracedText):
         raise TextError(f"The model returns the column {result.name!r}, which holds categories.")
     if result.row_axis is None and result.node.per_row:
@@ -129,7 +138,7 @@ def _trace(model: Model, kinds: Mapping[str, InputKind], fixed: Mapping[str, Any
         has_rows_first = math.prod(result.shape[: result.row_axis]) == 1
     if not has_rows_first:
         raise UntraceableError("its result does not have the rows first")
-    return build.convert(result.node, "float")
+    return with_exact_jumps((build.convert(result.node, "float"),), layout.variables)
 
 
 _verified: WeakKeyDictionary[Node, tuple[Any, frozenset[str]]] = WeakKeyDictionary()
@@ -140,6 +149,7 @@ def prediction_node(model: Model, rows: Rows, gradient: Any) -> Node:
     kinds = input_kinds(model, rows)
     try:
         node = trace(model, kinds)
+        _check_summaries(node, kinds, rows)
     except NumberIndexedError, TextError:
         raise
     except Exception as error:  # Its real errors come out when it is called with arrays.
@@ -164,10 +174,24 @@ def prediction_node(model: Model, rows: Rows, gradient: Any) -> Node:
             else:
                 model.untraced = DISAGREES
         if model.untraced is None:
-            model.snapshot = kept
+            model.snapshot, model.summaries = kept, summaries_in((node,))
+            model.mixes_rows |= any(each.per_row for each in model.summaries)
             if gradient == "auto":
                 return node
     return opaque_node(model, rows, gradient)
+
+
+def _check_summaries(root: Node, kinds: Mapping[str, InputKind], rows: Rows) -> None:
+    """Refuse functions of all the rows where they would be rounded, or an index unchecked."""
+    summaries = summaries_in((root,))
+    if not summaries:
+        return
+    if _indexes_with(root, summaries):
+        raise MixesRowsError("it computes an index from all the rows")
+    large = [name for name, kind in kinds.items() if kind == "large"]
+    sample = rows.scattered(_MIN_CHECKED_ROWS)
+    if any(exceeds(sample.columns[name], FLOAT64_LIMIT) for name in large):
+        raise MixesRowsError("it combines whole numbers that are too large for a float")
 
 
 def take_snapshot(model: Model) -> None:
@@ -302,9 +326,10 @@ def _check_range(position: Node, extent: int, title: str, rows: Rows) -> None:
 
 def values_by_row(model: Model, node: Node, rows: Rows, theta: np.ndarray) -> np.ndarray:
     """A node's value for each of a few rows, by the NumPy engine."""
+    rows, summaries = with_summaries(summaries_in((node,)), rows)
     values = np.empty((rows.count, *node.shape))
     fold = NumPyFold(Fold((node,)), rows.columns, [values] * node.per_row, whole=True)
-    for shared in fold(model.parameters.inputs(theta), np.array([[0, rows.count]])):
+    for shared in fold(model.parameters.inputs(theta) | summaries, np.array([[0, rows.count]])):
         values[...] = shared
     return values
 
