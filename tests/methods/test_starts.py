@@ -107,6 +107,15 @@ def test_a_fixed_parameter_sets_a_scale():
     assert values(fit) == pytest.approx([2, 23, 1, 1e-9])
 
 
+@pytest.mark.parametrize("phase", [-3, -0.35, 2])
+def test_a_season_has_a_positive_amplitude_and_a_phase_within_one_turn(phase):
+    def model(t, swing, phase, level):
+        return level + swing * np.sin(2 * np.pi * t + phase)
+
+    t = np.linspace(0, 1, 52)
+    assert values(ds.fit(model, t, model(t, 3, phase, 300))) == pytest.approx([3, phase, 300])
+
+
 YEARS = np.arange(1990, 2021)
 
 

@@ -15,12 +15,11 @@ from downslope.graph.nodes import Node, ancestry, dependents, variable
 from downslope.graph.rewrite import substitute
 from downslope.graph.tracer import Traced
 from downslope.methods.starts.datasets import Datasets, plain_inputs
-from downslope.methods.starts.roles import traced_roles
+from downslope.methods.starts.roles import SUMS, flattened, traced_roles
 from downslope.problem.objective import RowGraph
 
 _FAR = 2  # Ranges of a column between zero and its middle.
 _PRODUCTS = {"multiply": (1, 1), "divide": (1, -1), "negative": (1,)}
-_SUMS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}
 
 
 class _Change(NamedTuple):
@@ -93,7 +92,7 @@ def _changes(graph: RowGraph, far: tuple[str, ...]) -> dict[int, _Change]:
     claimed |= {node for node, entry in entries.items() if roles.is_position[entry]}
     for node in (x for x in order if x.kind == "map" and x.per_row and not x.shape):
         is_factor = node.detail in ("multiply", "divide")
-        parts = _flattened(node, _PRODUCTS if is_factor else _SUMS)
+        parts = flattened(node, _PRODUCTS if is_factor else SUMS)
         own = next((x for x in parts if x in entries and x not in claimed), None)
         large = [x for x in parts if x.per_row and x in moving]
         if is_factor:
@@ -116,11 +115,3 @@ def _changes(graph: RowGraph, far: tuple[str, ...]) -> dict[int, _Change]:
         found[entries[own]] = _Change(value.node, is_factor)
         claimed.add(own)
     return found
-
-
-def _flattened(node: Node, signs: dict[str, tuple[int, ...]], sign: int = 1) -> dict[Node, int]:
-    """Return the terms of a sum, or the factors of a product, with their signs or powers."""
-    if node.kind != "map" or node.detail not in signs:
-        return {node: sign}
-    pairs = zip(node.inputs, signs[node.detail], strict=True)
-    return {part: s for x, by in pairs for part, s in _flattened(x, signs, sign * by).items()}

@@ -16,6 +16,7 @@ from downslope.graph.nodes import ZERO, Node, ancestry, dependents
 from downslope.problem.objective import RowGraph
 from downslope.problem.structure import is_step, structure_of
 
+SUMS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal"}
 _REMAINDERS = {"remainder", "fmod"}
 _SAME_UNITS = {
@@ -34,7 +35,7 @@ _POWERS |= dict.fromkeys(("negative", "absolute", "float"), (1,))
 # For each periodic function, the radians in one unit of its argument.
 _RADIANS = dict.fromkeys(("sin", "cos", "j0", "j1", "y0", "y1"), 1.0) | {"tan": 2.0}
 _RADIANS |= dict.fromkeys(("floor", "ceil", "rint", *_REMAINDERS), math.tau)
-_WEAK, _STRONG = 1e-2, 1e3  # Weights of equations, for where they conflict.
+_WEAK, _STRONG = 1e-2, 1e5  # Weights of equations, for where they conflict.
 _GUARD = 1e-8  # A smaller constant that is added or compared only keeps a value from zero.
 
 
@@ -164,10 +165,12 @@ def _solve_units(
     seen: set[Node] = set()
     for node in periodic:  # The first of several harmonics sets the frequency's factor.
         inside = set(ancestry([node])) & set(graph.variables)
-        angle = units[node.inputs[0]] + log * math.log(_RADIANS[node.detail])
         if not inside <= seen:
             divisor = units[node.inputs[1]] if node.detail in _REMAINDERS else none
-            equations.append(_STRONG * (angle - divisor))
+            to_radians = log * math.log(_RADIANS[node.detail]) - divisor
+            equations += [
+                _STRONG * (units[x] + to_radians) for x in flattened(node.inputs[0], SUMS)
+            ]
         seen |= inside
     if graph.loss.target != "none":
         is_like_y = graph.loss.of_residual or graph.loss.name in ("poisson", "own")
@@ -191,3 +194,11 @@ def _positions(order: list[Node], variables: tuple[Node, ...]) -> dict[Node, Nod
                 if own in variables and other.per_row and other not in moving and other.size > 0:
                     found[own] = other
     return found
+
+
+def flattened(node: Node, signs: dict[str, tuple[int, ...]], sign: int = 1) -> dict[Node, int]:
+    """Return the terms of a sum, or the factors of a product, with their signs or powers."""
+    if node.kind != "map" or node.detail not in signs:
+        return {node: sign}
+    pairs = zip(node.inputs, signs[node.detail], strict=True)
+    return {part: s for x, by in pairs for part, s in flattened(x, signs, sign * by).items()}
