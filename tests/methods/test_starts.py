@@ -176,6 +176,14 @@ def test_a_thousand_groups_need_no_start():
         assert np.ravel(fit.params["k"]) == pytest.approx(0.01, rel=0.02)
 
 
+def test_noise_with_a_rate_for_each_group_ends_soon():
+    g, t = np.repeat(np.arange(60), 20), np.tile(np.linspace(0, 5, 20), 60)
+    data = {"g": g, "t": t, "y": np.random.default_rng(0).normal(size=len(g))}
+    with pytest.raises(ds.FitError, match="going to infinity") as caught:
+        ds.fit("y ~ a[g]*exp(-k[g]*t) + c[g]", data)
+    assert caught.value.fit.steps < 300
+
+
 def test_hill_curves_come_back_the_same_way_round_in_every_group():
     rng = np.random.default_rng(0)
     g, x = np.repeat(np.arange(11), 16), np.tile(np.geomspace(0.05, 12.5, 8).repeat(2), 11)

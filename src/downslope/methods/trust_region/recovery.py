@@ -54,6 +54,7 @@ _RESTARTED = (
 )
 _LIKE_A_CONSTANT = "The starting values led to a fit no better than a constant"
 _CLEAR_GAIN = 12.5  # Dispersions: five standard errors, which a search of noise seldom gains.
+_MIN_LEG, _LEG_WORK = 50, 500_000  # Evaluations; and those times the parameters squared.
 _MAX_RESTARTS = 3
 _SIZING = Options(1.0, 20)  # Without a penalty, to see how large the parameters might be.
 
@@ -97,7 +98,35 @@ class Attempts:
         return self._judged(outcome)
 
     def _at_once(self, objective: Objective, theta: np.ndarray, options: Options) -> Outcome:
-        return minimise(objective, theta, options, self.monitor)
+        length = max(_LEG_WORK // len(theta) ** 2, _MIN_LEG)
+        is_short = 2 * length >= options.max_evaluations
+        if is_short or self.plan.patience or structure_of(objective.graph).is_linear:
+            return minimise(objective, theta, options, self.monitor)
+        return self._until_it_crawls(objective, theta, options, length)
+
+    def _until_it_crawls(
+        self, objective: Objective, theta: np.ndarray, options: Options, length: int
+    ) -> Outcome:
+        """Descend in legs, and give up after one that gains nothing and comes no nearer its end.
+
+        With many parameters a step takes milliseconds, and one that runs away never arrives.
+        """
+        leg = options._replace(max_evaluations=length)
+        outcome = minimise(objective, theta, leg, self.monitor)
+        for _ in range(options.max_evaluations // length):
+            has_budget = self.monitor.steps_left and objective.visits[0] < options.max_visits
+            if outcome.ending is not Ending.STEP_LIMIT or not has_budget:
+                break
+            last, outcome = outcome, minimise(objective, outcome.theta, leg, self.monitor)
+            has_gained = last.total - outcome.total > 0.01 * last.dispersion
+            is_nearer = outcome.record["decrement"] < last.record["decrement"] / 10
+            if outcome.ending is Ending.STEP_LIMIT and not (has_gained or is_nearer):
+                left = min(options.max_visits, objective.visits[0] + _MIN_LEG * objective.count)
+                self.options = self.options._replace(max_visits=left)
+                cheap = tuple(x for x in self.plan.attempts if x is Attempt.EXACT_HESSIAN)
+                self.plan = self.plan._replace(attempts=cheap)
+                break
+        return outcome
 
     def _by_stages(
         self, by_samples: bool, objective: Objective, theta: np.ndarray, options: Options
