@@ -138,6 +138,12 @@ def _share(a: Any, b: Any) -> Any:
     return np.where(a > b, 1.0, np.where(a == b, 0.5, 0.0))
 
 
+def _power_of_zero(exponent: Any) -> Any:
+    # Apart from its caller, since mypy takes minutes over three nested calls of `where`.
+    flat = np.where(exponent == 0, 1, np.inf)
+    return np.where(exponent > 0, 0, flat)
+
+
 def _index(position: Any, extent: Any) -> Any:
     wrapped = np.where(position < 0, position + extent, position)
     return np.fmin(np.fmax(wrapped, 0), extent - 1).astype(np.int64)
@@ -163,7 +169,7 @@ _define("cbrt", lambda r, x: 1 / (3 * r**2))
 _define("hypot", lambda r, a, b: a * (1 / r), lambda r, a, b: b * (1 / r), growth="tame")
 _define(
     "power",
-    lambda r, a, b: np.where(a == 0, np.where(b > 1, 0, np.where(b == 1, 1, np.inf)), r / a) * b,
+    lambda r, a, b: np.where(a == 0, _power_of_zero(b - 1), r / a) * b,
     lambda r, a, b: np.where(r == 0, 0, r * np.log(a)),
 )
 _define("remainder", lambda r, a, b: 1, lambda r, a, b: -np.rint((a - r) / b))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from downslope.data.rows import Rows
+from downslope.data.rows import Rows, is_sparse
 from downslope.graph.nodes import ONE
 from downslope.problem.agreement import require_repeatable
 from downslope.problem.calls import SmallFunction
@@ -64,6 +64,8 @@ def _has_the_same_loss(objective: Objective, theta: np.ndarray, loss: float) -> 
     model, graph, rows = objective.model, objective.graph, objective.rows
     is_plain = graph.loss.of_residual and graph.weight is ONE and not objective.penalty.given
     if not (is_plain and rows.count <= MAX_CALLED_ROWS and rows.is_local):
+        return False
+    if any(map(is_sparse, rows.columns.values())):  # SciPy trusts indices that may have changed.
         return False
     with np.errstate(all="ignore"):
         call = partial(model.call, rows.columns, model.parameters.arguments(theta))

@@ -13,6 +13,7 @@ from downslope.methods.trust_region.evaluators import BlockEvaluator
 from downslope.methods.trust_region.quadratic import EPSILON
 from downslope.methods.trust_region.whitening import Spectrum
 from downslope.problem.objective import Objective
+from downslope.problem.penalties import Penalty
 from downslope.problem.structure import structure_of
 from downslope.problem.untraced import trial_points
 
@@ -123,7 +124,10 @@ def column_to_shift(outcome: Outcome) -> tuple[str, float] | None:
     objective = outcome.objective
     if len(outcome.theta) > MAX_PARAMETERS or not structure_of(objective.graph).is_linear:
         return None
-    sample = objective.sample(2048)
+    # The rank of the columns alone: without the penalty, and where no row's loss has gone flat.
+    sample = replace(objective.sample(2048), penalty=Penalty(None, objective.parameters))
+    has_boundary = structure_of(objective.graph).has_domain_boundary
+    theta = outcome.theta if has_boundary else np.zeros_like(outcome.theta)
     for name in sample.model.shapes.keys() - sample.model.levels.keys():
         column = sample.rows.columns[name]
         if not isinstance(column, np.ndarray) or not np.ptp(column, axis=0).all():
@@ -133,7 +137,7 @@ def column_to_shift(outcome: Outcome) -> tuple[str, float] | None:
         if offset.any():
             columns = {**sample.rows.columns, name: column - offset.astype(column.dtype)}
             shifted = sample.on(Rows(columns, sample.count))
-            if _rank(shifted, outcome.theta) > _rank(sample, outcome.theta):
+            if _rank(shifted, theta) > _rank(sample, theta):
                 return name, offset.flat[abs(offset).argmax()]
     return None
 
