@@ -102,7 +102,7 @@ class Search:
         best, project = self.multistart.best[0], self.multistart.project
         if not best["is_regular"] or self.data.objective.graph.loss.target == "none":
             return None
-        own, variance = best["theta"], best["dispersion"] + 1e4 * best["noise"]
+        own, variance = best["theta"], best["dispersion"] + 1e-20 * best["magnitude"]
         errors = np.sqrt(np.square(best["inverse_root"]).sum(0) * variance / best["count"])
         margin = np.where(self.roles.is_threshold, np.inf, _DISTINCT * errors + 1e-4 * abs(own))
         for found in self.multistart.finalists:
