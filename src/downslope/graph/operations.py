@@ -308,6 +308,11 @@ _special(
     *(_differenced("hyp2f1", position) for position in range(3)),
     lambda r, a, b, c, x: a * b / c * scipy.special.hyp2f1(a + 1, b + 1, c + 1, x),
 )
+_special(
+    "log_wright_bessel",
+    *(_differenced("log_wright_bessel", position) for position in (0, 1)),
+    lambda r, a, b, x: np.exp(scipy.special.log_wright_bessel(a, a + b, x) - r),
+)
 _special("voigt_profile", *map(_voigt, range(3)))
 
 # Conditions and conversions
