@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
@@ -172,7 +173,10 @@ def _by_fit(value: Any, keys: Keys, role: Role, name: str) -> np.ndarray | None:
     if is_series and value.index.tolist() != list(range(count)):  # Its labels are not the groups'.
         return None
     array = np.ma.asarray(value.compute() if is_dask(value) else value)
+    array = np.where(array.mask, _DEFAULTS[role], array.data) if array.mask.any() else array.data
+    if array.ndim == len(keys.shape) > 1:
+        with suppress(ValueError):
+            array = np.broadcast_to(array, keys.shape)
     if array.shape[: len(keys.shape)] != keys.shape:
         return None
-    array = as_numbers(array.data, what) if not array.mask.any() else array.astype(float)
-    return np.ma.filled(array, _DEFAULTS[role]).reshape(count, *array.shape[len(keys.shape) :])
+    return as_numbers(array, what).reshape(count, *array.shape[len(keys.shape) :])

@@ -24,6 +24,8 @@ def _mentioned(model: Any, by_row: Mapping[str, Any]) -> list[str]:
 def into_groups(call: Call, data: Any, by_row: dict[str, Any], by: Any, given: Settings) -> Groups:
     """Return the split of a table, or of an array, by labels."""
     mentioned = _mentioned(call.model, by_row)
+    if isinstance(by, list | tuple) and not by:
+        raise ValueError("by is empty. Name at least one column.")
     wanted = mentioned + names_among(by)
     if partitions.is_dask(data) and hasattr(data, "columns"):  # A group's rows lie anywhere.
         folded = {name.casefold() for name in wanted}
