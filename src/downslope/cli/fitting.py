@@ -1,7 +1,7 @@
 """The commands that end in a fit."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import downslope as ds
 from downslope.cli import many, options, output, values
@@ -58,7 +58,7 @@ def fit(
     )
     if table_path is not None:
         check_format(table_path)
-    running = progress_options.keywords() | {
+    running: dict[str, Any] = progress_options.keywords() | {
         "method": method,
         "seed": seed,
         "threads": file_options.threads,

@@ -149,7 +149,7 @@ def _draw_over_keys(ax: Axes, index: Keys, name: str, values: Any, errors: np.nd
         bars = np.where(np.isfinite(errors), errors, np.nan)
         ax.errorbar(x, values, bars, fmt="o", markersize=3.5, linewidth=1, color=style.colour(0))
     if isinstance(index, GroupKeys) and not _is_numbered(index) and len(values) <= _MAX_NAMED:
-        names = [index.title(position) for position in x]
+        names = [index.title(position) for position in range(len(x))]
         style.name_ticks(ax.xaxis, x, names, rotation=90, fontsize="x-small")
     elif x.dtype.kind in "iu":
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))

@@ -87,4 +87,6 @@ def inputs_in(model: Any, data: Any, mentioned: list[str]) -> dict[str | None, A
     if isinstance(model, str) and is_labelled_array(data) and data.name is not None:
         return {str(data.name): data}
     table = None if partitions.is_dask(data) else table_for(model, data, mentioned)
-    return {None: data} if table is None else {**table.read(used(table.names))}
+    if table is None:
+        return {None: data}
+    return {str(name): column for name, column in table.read(used(table.names)).items()}

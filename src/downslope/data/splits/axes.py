@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Any, Self
@@ -22,6 +22,7 @@ class Shared:
     """Values along the fitted axis, which are the same for every fit."""
 
     values: Any
+    _tiled: Any = field(default=(), init=False, repr=False)  # For the next block too.
 
     def take(self, rows: Selection) -> Any:
         values, length = self.values, len(self.values)
@@ -30,8 +31,10 @@ class Shared:
             return replace(taken, order=values.order)
         if not isinstance(rows, slice):
             return values[rows % length]
-        repeats = (rows.stop - rows.start) // length
-        return values if repeats == 1 else np.tile(values, (repeats, *[1] * (values.ndim - 1)))
+        count = rows.stop - rows.start
+        if len(self._tiled) < count:
+            self._tiled = np.tile(values, (count // length, *[1] * (values.ndim - 1)))
+        return self._tiled[:count]
 
 
 @dataclass

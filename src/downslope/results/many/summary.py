@@ -21,7 +21,7 @@ def by_entry(results: Results) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Return the values and errors of each single number among the parameters."""
     params, stderr = results.params(), results.stderr()
     return {
-        label: (params[name][:, *index], stderr[name][:, *index])
+        label: (np.moveaxis(params[name], 0, -1)[index], np.moveaxis(stderr[name], 0, -1)[index])
         for label, (name, index) in entries_of(results.model).items()
     }
 
