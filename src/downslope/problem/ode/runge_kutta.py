@@ -64,9 +64,8 @@ class RungeKutta:
         fifth = np.square(self.sum * self.scale).sum()
         self._combine(_ERROR_3)
         third = np.square(self.sum * self.scale).sum()
-        error = abs(h) * fifth / np.sqrt(fifth + 0.01 * third + 1e-300)
-        if not np.isfinite(self.end + self.slopes[_STAGES]["value"]).all():
-            error = np.inf
+        is_finite = np.isfinite(self.end + self.slopes[_STAGES]["value"]).all()
+        error = abs(h) * fifth / np.sqrt(fifth + 0.01 * third + 1e-300) if is_finite else np.inf
         if path.accepts(h, error, np.sqrt(np.sqrt(np.sqrt(error)))):
             self._test_stiffness(h)
             if path.has_output_within(h):
