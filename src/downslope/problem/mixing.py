@@ -190,6 +190,8 @@ class _FullConvolution(NDArrayOperatorsMixin, StandIn):
 
     part: Callable[[Any, Any], Traced]
 
+    precedence = 1
+
     def __getitem__(self, key: object) -> Traced:
         if not isinstance(key, slice) or key.step is not None:
             raise MixesRowsError("it picks out particular rows")

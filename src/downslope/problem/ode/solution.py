@@ -68,7 +68,8 @@ class Solution(ColumnFunction):
         """Return whether SciPy accepts these times for a span that runs forwards."""
         follows = np.greater if self.interface == "t_eval" else np.greater_equal
         is_sorted = np.count_nonzero(follows(times[1:], times[:-1])) == len(times) - 1
-        return is_sorted and start <= times[0] and times[-1] <= end
+        may_go_on = self.interface == "dense_output"
+        return is_sorted and start <= times[0] and (times[-1] <= end or may_go_on)
 
     @override
     def tangent(self, node: Node, tangents: Sequence[Node | None]) -> Node:
