@@ -141,3 +141,12 @@ def test_a_methods_settings_can_be_searched():
     assert (best.learning_rate, best.momentum, method.learning_rate) == (0.03, 0.5, 0.5)
     with pytest.raises(ValueError, match="learning_rate"):
         search.estimator.set_params(method__learningrate=1)
+
+
+def test_a_wide_l2_path():
+    X, y = data(120, 210)
+    ours = ds.LinearClassifierCV(alphas=ALPHAS, cv=2).fit(X, y > 0)
+    peer = peers.LogisticRegression(solver="newton-cholesky", tol=1e-10)
+    grid = {"alpha": 60 * np.array(ALPHAS)}
+    search = GridSearchCV(peer, grid, cv=2, scoring="neg_log_loss").fit(X, y > 0)
+    assert ours.scores_.mean(1) == pytest.approx(search.cv_results_["mean_test_score"], rel=1e-3)

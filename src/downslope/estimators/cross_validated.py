@@ -49,6 +49,13 @@ def _rows_of(y: Any, rows: np.ndarray) -> Any:
     return y[rows] if isinstance(y, np.ndarray) else type(y)(y.codes[rows], y.levels)
 
 
+def _extreme_variances(X: Any, weights: Any) -> tuple[float, float]:
+    """Return the least and the greatest variance among the columns that are not constant."""
+    moments = Moments.of(X, weights)
+    variances = moments.variance[moments.varies]
+    return (variances.min(), variances.max()) if len(variances) else (1.0, 1.0)
+
+
 class _CrossValidated(_Linear):
     alphas: Any
     eps: float
@@ -132,13 +139,14 @@ class _CrossValidated(_Linear):
             self.alphas_ = np.sort(alphas.astype(float))[::-1]
         elif self.l1_ratio:  # From the least penalty under which every coefficient is zero.
             largest = abs(null_gradient).max() / unit.l1 or 1.0
-            self.alphas_ = np.geomspace(largest, self.eps * largest, self.alphas)
+            least = self.eps * largest
+            if is_classifier(self):  # Go on until the narrowest column is as free as the widest.
+                least *= np.sqrt(np.divide(*_extreme_variances(X, weights)))
+            self.alphas_ = np.geomspace(largest, least, self.alphas)
         else:  # From one that shrinks every coefficient tenfold, to one that moves none.
-            moments = Moments.of(X, weights)
-            variances = moments.variance[moments.varies] if moments.varies.any() else np.ones(1)
-            rows = moments.weight / (1 if weights is None else weights.max())
-            least = variances.min() / (100 * rows)
-            self.alphas_ = np.geomspace(10 * variances.max(), least, self.alphas)
+            low, high = _extreme_variances(X, weights)
+            rows = X.shape[0] if weights is None else weights.sum() / weights.max()
+            self.alphas_ = np.geomspace(10 * high, low / (100 * rows), self.alphas)
         return Penalties(unit.l1 * self.alphas_, unit.l2 * self.alphas_)
 
     def _objective(

@@ -1,9 +1,10 @@
-"""Penalty paths for a smooth loss, by proximal Newton steps.
+"""Penalty paths for a smooth loss, by proximal Newton steps, or L-BFGS for a wide L2 path.
 
 Each penalty is first solved on all the rows. The folds share the Hessian found there, and each
 starts as far from that solution as it ended from the one before.
 """
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -11,8 +12,9 @@ import numpy as np
 import scipy
 
 from downslope.graph.numpy_engine import span_rows
+from downslope.methods.lbfgs.iteration import LBFGS, CurvaturePair, Evaluation
 from downslope.methods.lbfgs.sums import loss_derivatives
-from downslope.methods.online.quadratic import Design
+from downslope.methods.online.quadratic import Design, FullHessian
 from downslope.methods.paths.folds import Fold, Paths, Penalties
 from downslope.methods.proximal_newton import Curvature, proximal_newton
 from downslope.methods.termination import Ending
@@ -20,6 +22,9 @@ from downslope.problem.objective import Objective
 
 _TOLERANCE, _FINAL_TOLERANCE = 1e-7, 1e-13  # Of the loss, before one last step.
 _HESSIAN_ROWS, _MIN_HESSIAN_ROWS = 50, 4096  # For each parameter, and in all.
+_MAX_FACTORED = 200  # Parameters. On more, factoring a Hessian for each step outlasts L-BFGS.
+_MAX_LBFGS_STEPS = 300
+_SHIFT = 1e-8  # Of the diagonal. A softmax's Hessian is singular.
 
 type Poser = Callable[[Design, np.ndarray], Objective]
 """Gives the objective of `design @ w`, with no penalty, for the data's rows in the given order."""
@@ -81,6 +86,33 @@ class _RidgeLoss:
         return matrix
 
 
+class _Preconditioned:
+    """A `PreconditionedProblem` whose preconditioner is a Hessian that several folds share."""
+
+    is_constrained = False
+    l1, low, high = np.array(0.0), np.array(-np.inf), np.array(np.inf)
+
+    def __init__(self, function: _RidgeLoss, x: np.ndarray) -> None:
+        self.function, self.dispersion = (
+            function,
+            float(function.objective.graph.loss.is_likelihood),
+        )
+        hessian = FullHessian(function.hessian(x, np.arange(len(x)))[None])
+        self.solve = hessian.solver(_SHIFT * hessian.diagonal())
+
+    def at(self, position: np.ndarray) -> Evaluation:
+        return Evaluation(position, *self.function.value_and_gradient(position))
+
+    def precondition(self, gradient: np.ndarray) -> np.ndarray:
+        return self.solve(gradient[:, None])[:, 0]
+
+    def refresh(self, point: Evaluation, steps: int, pairs: deque[CurvaturePair]) -> None:
+        """Keep the shared Hessian."""
+
+    def rounding(self, point: Evaluation) -> float:
+        return 0.0
+
+
 class SmoothPaths:
     """Works on one copy of X, centred if dense, and ordered so that each fold is a few spans."""
 
@@ -128,12 +160,12 @@ class SmoothPaths:
         by_fold = np.empty((len(self.folds), len(penalties.l1), len(x)))
         losses = np.empty((len(penalties.l1), len(self.folds)))
         for number, (l1, l2) in enumerate(zip(*penalties, strict=True)):
-            x, curvature = self._solve(self.whole, x, l1, l2, _TOLERANCE)
+            x, solve = self._solve_whole(x, l1, l2)
             for fold, (train, test) in enumerate(self.folds):
                 near = x + offsets[fold]
                 if l1:  # An entry that is zero in the solution on all rows starts there too.
                     near = np.where(near * x > 0, near, 0)
-                by_fold[fold, number], _ = self._solve(train, near, l1, l2, _TOLERANCE, curvature)
+                by_fold[fold, number] = solve(train, near)
                 losses[number, fold] = test.loss(by_fold[fold, number])
             offsets = by_fold[:, number] - x
             self.solutions.append(x)
@@ -144,6 +176,27 @@ class SmoothPaths:
         l1, l2 = penalties.l1[number], penalties.l2[number]
         x, _ = self._solve(self.whole, self.solutions[number], l1, l2, _FINAL_TOLERANCE)
         return self._uncentred([x])[0]
+
+    def _solve_whole(
+        self, x: np.ndarray, l1: float, l2: float
+    ) -> tuple[np.ndarray, Callable[[_RidgeLoss, np.ndarray], np.ndarray]]:
+        """Return the solution on all the rows, and a solver for folds that reuses its Hessian."""
+        if l1 or len(x) <= _MAX_FACTORED:
+            x, curvature = self._solve(self.whole, x, l1, l2, _TOLERANCE)
+            return x, lambda fold, near: self._solve(fold, near, l1, l2, _TOLERANCE, curvature)[0]
+        self.whole.l2 = l2 * self.is_penalised
+        problem = _Preconditioned(self.whole, x)
+
+        def solve(function: _RidgeLoss, near: np.ndarray) -> np.ndarray:
+            problem.function, function.l2 = function, self.whole.l2
+            lbfgs = LBFGS(problem, problem.at(near), np.inf, _MAX_LBFGS_STEPS)
+            if lbfgs.descend(0.0, _TOLERANCE) is Ending.CONVERGED:
+                return lbfgs.point.position
+            return self._solve(function, lbfgs.point.position, l1, l2, _TOLERANCE)[0]
+
+        x = solve(self.whole, x)
+        problem = _Preconditioned(self.whole, x)
+        return x, solve
 
     def _solve(
         self,
