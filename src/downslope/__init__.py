@@ -4,6 +4,7 @@
 # libraries that it does not need.
 lazy from downslope import plot
 lazy from downslope.api.clusters import cluster
+lazy from downslope.api.compare import compare
 lazy from downslope.api.fit import Fit, FitError, UnboundedWarning
 lazy from downslope.api.many.fit_each import fit_each
 lazy from downslope.api.many.fits import Fits
@@ -27,6 +28,7 @@ lazy from downslope.methods.sgd.schedules import (
     WarmUp,
 )
 lazy from downslope.methods.sgd.stops import Box, GradientNorm, Plateau
+lazy from downslope.problem.clustered import Clustered
 lazy from downslope.problem.losses import EpsilonInsensitive, Huber, Quantile
 lazy from downslope.problem.penalties import L1, L2, ElasticNet
 lazy from downslope.problem.untraced import Differences
@@ -43,6 +45,7 @@ __all__ = [
     "Adam",
     "Auto",
     "Box",
+    "Clustered",
     "Cosine",
     "Descent",
     "Differences",
@@ -74,6 +77,7 @@ __all__ = [
     "UnboundedWarning",
     "WarmUp",
     "cluster",
+    "compare",
     "curve_fit",
     "fit",
     "fit_each",

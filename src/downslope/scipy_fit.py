@@ -438,9 +438,9 @@ def _covariance(fit: Fit, absolute_sigma: bool) -> np.ndarray | None:
     """As in SciPy, a bound that holds a parameter leaves its variance as it is."""
     result = fit.result
     information = result.solution.information
-    if information is not None and information.root is not None and information.held.any():
+    if information is not None and information.root is not None and information.is_active.any():
         released = replace(
-            information, held=result.model.parameters.low == result.model.parameters.high
+            information, is_active=result.model.parameters.low == result.model.parameters.high
         )
         result = replace(result, solution=replace(result.solution, information=released))
     uncertainty = result.uncertainty

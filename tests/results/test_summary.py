@@ -24,6 +24,7 @@ def test_a_whole_report():
         "Constants  g = 9.8",
         "Rows       5",
         "Loss       0.0024 (mean squared loss)",
+        "Goodness   R² 0.971 on 3 degrees of freedom, AIC -12.0",
         "Method     Auto: trust-region Gauss-Newton steps",
         "Work",
         "Errors     classical, scaled by the residuals",

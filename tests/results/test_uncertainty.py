@@ -34,11 +34,17 @@ FRAME["kind"] = np.digitize(FRAME["y"], [-0.5, 0.7])
 )
 def test_errors_agree_with_statsmodels(target, keywords, peer, kind):
     fit = ds.fit(f"{target} ~ linear(g, x)", FRAME, errors=kind, **keywords)
-    theirs = peer(f"{target} ~ g + x", FRAME).fit(
-        cov_type="HC0" if kind == "sandwich" else "nonrobust", disp=0
-    )
+    model = peer(f"{target} ~ g + x", FRAME)
+    theirs = model.fit(disp=0)
+    covariance = theirs.cov_params().to_numpy()
+    if kind == "sandwich" and target == "y":
+        covariance = theirs.cov_HC2
+    elif kind == "sandwich":  # For a likelihood, statsmodels' HC2 leaves out the leverage.
+        leverage = theirs.get_influence().hat_matrix_diag
+        scores = model.score_obs(theirs.params) / np.sqrt(1 - leverage)[:, None]
+        covariance = covariance @ scores.T @ scores @ covariance
     assert_allclose(values(fit), theirs.params, rtol=1e-6)
-    assert_allclose(fit.covariance, theirs.cov_params(), rtol=1e-5)
+    assert_allclose(fit.covariance, covariance, rtol=1e-5)
     assert ("sandwich" if kind == "sandwich" else "classical") in str(fit)
 
 

@@ -9,13 +9,17 @@ import numpy as np
 
 from downslope.problem.compiled import ran_compiled
 from downslope.problem.complex_values import from_pairs
+from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
 from downslope.results import prediction
+from downslope.results.coefficients import Limits, coefficient_table, correlation, wald_limits
+from downslope.results.goodness import Criteria, ResidualKind, keep_goodness, residuals
+from downslope.results.intervals import Interval, Noise, interval
 from downslope.results.pages import render
 from downslope.results.recipes import described, rebuilt
 from downslope.results.result import History, Result
 from downslope.results.summary import Summary
-lazy from downslope.api.resuming import resume
+lazy from downslope.api.resuming import objective_on, resume
 lazy from downslope.plot import picture, write_report
 lazy from downslope.results.derived import Derived, derive
 lazy from downslope.results.saving import save
@@ -68,6 +72,64 @@ class Fit:
         return self.result.covariance()
 
     @property
+    def correlation(self) -> np.ndarray | None:
+        """In the order of `covariance`. NaN for an entry whose error is zero or not a number."""
+        return correlation(self.result)
+
+    @property
+    def table(self) -> dict[str, np.ndarray]:
+        """The columns name, value, stderr, low, high (95%) and p, with a row for each entry."""
+        return coefficient_table(self.result)
+
+    def confint(self, level: float = 0.95, method: str = "wald") -> Limits:
+        """Return `{name: (low, high)}`, by the names that the report prints."""
+        if method != "wald":
+            raise unknown(method, "method", "a kind of interval", ["wald"])
+        return wald_limits(self.result, level)
+
+    @property
+    def dof(self) -> int:
+        """The residual degrees of freedom: observations less the parameters that they determine."""
+        return self.result.uncertainty.dof
+
+    @property
+    def r_squared(self) -> float | None:
+        """Under squared loss. As in statsmodels, uncentred for a line with no intercept."""
+        return Criteria.of(self.result, self.objective).r_squared
+
+    @property
+    def deviance(self) -> float | None:
+        """Under squared loss, the weighted sum of squared residuals. None without a likelihood."""
+        return Criteria.of(self.result, self.objective).deviance
+
+    @property
+    def log_likelihood(self) -> float | None:
+        """With all its constants. Under squared loss, that of normal noise."""
+        return Criteria.of(self.result, self.objective).log_likelihood
+
+    @property
+    def aic(self) -> float | None:
+        """Akaike's criterion. As in statsmodels, the noise level counts as no parameter."""
+        return Criteria.of(self.result, self.objective).aic
+
+    @property
+    def bic(self) -> float | None:
+        """Schwarz's criterion, from the log-likelihood."""
+        return Criteria.of(self.result, self.objective).bic
+
+    def residuals(
+        self, data: Any = None, y: Any = None, *, kind: ResidualKind = "response", **rows: Any
+    ) -> np.ndarray | None:
+        """Return y less its fitted mean, for the fit's own rows or for `data`.
+
+        Args:
+            kind: Also "pearson" and "deviance", which are scaled by the rows' variances.
+            rows: With `data`, the `weights`, `sigma` or `trials` that the fit took as arrays.
+        """
+        unneeded = ("weights", "sigma") if kind == "response" else ()
+        return residuals(self.result, objective_on(self, data, {"y": y, **rows}, unneeded), kind)
+
+    @property
     def chi_square(self) -> float | None:
         """The sum of squared residuals over error bars, if `sigma` was given."""
         return self.result.uncertainty.chi_square
@@ -95,13 +157,21 @@ class Fit:
         return prediction.classify(self.result, data)
 
     def interval(
-        self, data: Any, level: float = 0.95, kind: str = "confidence", sigma: Any = None
-    ) -> prediction.Interval:
+        self,
+        data: Any,
+        level: float = 0.95,
+        kind: str = "confidence",
+        sigma: Any = None,
+        *,
+        weights: Any = None,
+        trials: Any = None,
+    ) -> Interval:
         """(low, high) for the model's output ("confidence") or a new observation ("prediction").
 
-        `sigma` gives the new observations' error bars, where the fit does not imply them.
+        `sigma`, `weights` or `trials` tell how precise the new observations are, as numbers or a
+        column's name. By default the column that the fit used is read from `data`.
         """
-        return prediction.interval(self.result, data, level, kind, sigma)
+        return interval(self.result, self.setup, data, level, kind, Noise(sigma, weights, trials))
 
     def derive(self, quantity: str | Callable[..., Any], level: float = 0.95) -> Derived:
         """Return a formula or function of the parameters, with its error by the delta method.
@@ -119,10 +189,12 @@ class Fit:
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page with the verdict, the parameters and pictures."""
+        keep_goodness(self.result, self.objective)
         write_report(self, path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `ds.load`, whole or not at all. It holds no code and no rows."""
+        keep_goodness(self.result, self.objective)
         save(path, self.result, self.setup)
 
     def resume(
@@ -137,6 +209,7 @@ class Fit:
         penalty: Any = None,
         weights: Any = None,
         sigma: Any = None,
+        trials: Any = None,
         gradient: Any = None,
         threads: int | None = None,
         progress: bool | int | None = None,
@@ -148,10 +221,10 @@ class Fit:
         Args:
             epochs, steps: How many more. By default a checkpoint finishes its run, and a finished
                 run gets its budget once again.
-            method, loss, penalty, weights, sigma, gradient: By default, as before. Arrays of rows
-                must be given again, and so must functions of your own if the fit was saved.
+            method, loss, penalty, weights, sigma, trials, gradient: By default, as before. Arrays
+                of rows must be given again, and so must your own functions if the fit was saved.
         """
-        rows = {"y": y, "weights": weights, "sigma": sigma}
+        rows = {"y": y, "weights": weights, "sigma": sigma, "trials": trials}
         return resume(
             self,
             data,
@@ -164,13 +237,16 @@ class Fit:
         )
 
     def __getstate__(self) -> dict[str, Any]:
+        keep_goodness(self.result, self.objective)
         setup = {name: rebuilt(described(value)) for name, value in self.setup.items()}
         return vars(self) | {"objective": None, "setup": setup}
 
     def __repr__(self) -> str:
+        keep_goodness(self.result, self.objective)
         return Summary.of(self.result).text()
 
     def _repr_html_(self) -> str:
+        keep_goodness(self.result, self.objective)
         return render("summary.html", summary=Summary.of(self.result))
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -14,14 +15,14 @@ from downslope.data.threads import reading_with
 from downslope.methods.auto import Auto
 from downslope.methods.solution import Method
 from downslope.problem.assemble import assemble
+from downslope.problem.clustered import Clustered, Errors
 from downslope.problem.names import unknown
-from downslope.problem.options import Options
+from downslope.problem.options import KEYWORDS, Options
 from downslope.problem.templates import Call, model_key, table_key
 from downslope.results.recipes import Absent
 
 _AUTO = Auto()
-_ABSENT = {name: Absent(f"the array {name}") for name in ("y", "weights", "sigma")}
-_KEYWORDS = frozenset(Options.__dataclass_fields__)
+_ABSENT = {name: Absent(f"the array {name}") for name in ("y", "weights", "sigma", "trials")}
 
 
 class Problem:
@@ -36,6 +37,8 @@ class Problem:
         loss: A name such as "squared" or "logit", `Huber(delta)` and its like, or a function.
         penalty: `L2`, `L1`, `ElasticNet`, a function of named parameters, or a list of these.
         weights, sigma: For each row, a weight, or a known error bar. Arrays or column names.
+        trials: With a binary loss, `y` counts the successes out of these.
+        clusters: The column of a later `fit(errors=Clustered(...))`, to save reading twice.
         bounds, fixed: As in `{"k": (0, None)}` and `{"c": 0.0}`.
         missing: "raise" or "drop".
         gradient: "auto", "finite", `Differences(step)`, or a function that gives the Jacobian.
@@ -54,6 +57,8 @@ class Problem:
         penalty: Any = None,
         weights: Any = None,
         sigma: Any = None,
+        trials: Any = None,
+        clusters: str | None = None,
         bounds: Mapping[str, Any] | None = None,
         fixed: Mapping[str, Any] | None = None,
         missing: Literal["raise", "drop"] = "raise",
@@ -71,8 +76,10 @@ class Problem:
         self.options = Options(
             init, loss, penalty, weights, sigma, bounds, fixed, missing, gradient, dtype, engine
         )
+        self.options.trials, self.options.clusters = trials, clusters
+        self._given = model, data, y
         self.objective = assemble(model, data, y, self.options)
-        for name, value in (("y", y), ("weights", weights), ("sigma", sigma)):
+        for name, value in (("y", y), ("weights", weights), ("sigma", sigma), ("trials", trials)):
             holds_rows = value is not None and (type(value) is np.ndarray or not np.isscalar(value))
             self._setup[name] = _ABSENT[name] if holds_rows else value
 
@@ -95,7 +102,7 @@ class Problem:
         progress: bool | int | None = None,
         callback: Callable[[Fit], Any] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
-        errors: Literal["auto", "sandwich"] | None = "auto",
+        errors: Errors = "auto",
     ) -> Fit:
         """Minimise the objective.
 
@@ -107,11 +114,18 @@ class Problem:
                 and notebooks. A number n prints a table of every nth step instead.
             callback: Called with the fit so far after each epoch. A true result ends the fit.
             checkpoint: A file in which the fit is saved as it goes, for `load` and `resume`.
-            errors: "sandwich" asks for robust standard errors, and None for none at all.
+            errors: "auto" suits the loss and the data. "classical" gives the textbook errors,
+                "sandwich" robust ones, `Clustered(column)` those for groups of dependent rows,
+                and None none at all.
         """
         method = _AUTO if method is None else method
         setup = self._setup | {"method": method, "seed": seed, "errors": errors}
-        return Running(self.objective, setup, threads, progress, callback, checkpoint).finish()
+        objective = self.objective
+        if isinstance(errors, Clustered):
+            setup["clusters"] = errors.column
+            if self.options.clusters != errors.column:
+                objective = assemble(*self._given, replace(self.options, clusters=errors.column))
+        return Running(objective, setup, threads, progress, callback, checkpoint).finish()
 
 
 def fit(
@@ -125,7 +139,7 @@ def fit(
     progress: bool | int | None = None,
     callback: Callable[[Fit], Any] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    errors: Literal["auto", "sandwich"] | None = "auto",
+    errors: Errors = "auto",
     **options: Any,
 ) -> Fit:
     """Short for `Problem(model, data, y, ...).fit(...)`, with the keywords of both."""
@@ -138,9 +152,11 @@ def fit(
         shortcut = repeated.shortcuts.get(key)
         if shortcut and (found := shortcut.fit(model, data, y, init)):
             return found
-    for name in options.keys() - _KEYWORDS:
-        known = [*Options.__dataclass_fields__, *(fit.__kwdefaults__ or ())]
+    for name in options.keys() - KEYWORDS:
+        known = [*KEYWORDS, *(fit.__kwdefaults__ or ())]
         raise TypeError(*unknown(name, "The call", "a keyword", known).args)
+    if isinstance(errors, Clustered):
+        options["clusters"] = errors.column
     if threads is None:
         problem = Problem(model, data, y, **options)
     else:

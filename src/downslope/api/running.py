@@ -16,9 +16,10 @@ from downslope.data.threads import checked_threads
 from downslope.methods.finish import finish
 from downslope.methods.monitor import Monitor
 from downslope.methods.sgd.step import with_schedule_called
-from downslope.methods.solution import Progress, ResumeState, Run, Solution
+from downslope.methods.solution import ErrorKind, Progress, ResumeState, Run, Solution
 from downslope.methods.termination import Ending
 from downslope.problem.blas import one_blas_thread
+from downslope.problem.clustered import Clustered, Errors
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective, updated
 from downslope.problem.untraced import with_recorded_call
@@ -90,7 +91,7 @@ class Running:
             method = self.display.recording(method)
         run = Run(
             seed=int(self.setup["seed"]),
-            sandwich=errors == "sandwich",
+            error_kind=error_kind(errors),
             on_progress=self._on_progress if self.display or self.checkpoints else None,
             on_epoch=self._on_epoch if self.callback or self.checkpoints else None,
             resume_state=resume_state,
@@ -149,5 +150,14 @@ def _check(method: Any, seed: Any, errors: Any) -> None:
         )
     if not isinstance(seed, (int, np.integer)) or seed < 0:
         raise ValueError(f"seed must be a whole number from 0 up, not {seed!r}.")
-    if errors not in ("auto", "sandwich", None):
-        raise unknown(errors, "errors", "a kind of errors", ["auto", "sandwich"])
+    error_kind(errors)
+
+
+def error_kind(errors: Errors) -> ErrorKind:
+    if isinstance(errors, Clustered):
+        return "clustered"
+    if errors == "clustered":
+        raise ValueError('For clustered errors, name the column: errors=ds.Clustered("school").')
+    if errors not in ("auto", "classical", "sandwich", None):
+        raise unknown(errors, "errors", "a kind of errors", ["auto", "classical", "sandwich"])
+    return errors or "auto"

@@ -10,6 +10,7 @@ from downslope.methods.information import (
     TOO_MANY,
     attach_information_if_at_optimum,
     information_at,
+    information_at_limit,
 )
 from downslope.methods.monitor import Monitor
 from downslope.methods.solution import FlatHistory, Information, Solution
@@ -81,11 +82,19 @@ def finish(
         solution.information = information
     elif ending is Ending.CONVERGED:
         with np.errstate(all="ignore"):
-            solution.information = information_at(_in_float64(objective), theta, loss, run.sandwich)
+            solution.information = information_at(
+                _in_float64(objective), theta, loss, run.error_kind
+            )
     elif first_order and ending.status in ("stopped", "budget"):
         attach_information_if_at_optimum(solution, objective, run)
     else:
-        solution.no_errors = _WHY_NO_ERRORS.get(ending, _NO_OPTIMUM)
+        if ending is Ending.UNBOUNDED:
+            diverging = np.isin(objective.parameters.entry_names(), names)
+            solution.information = information_at_limit(
+                _in_float64(objective), theta, loss, run.error_kind, diverging
+            )
+        if not solution.information:
+            solution.no_errors = _WHY_NO_ERRORS.get(ending, _NO_OPTIMUM)
     if classes and solution.information:
         solution.information.classes = classes
     return solution

@@ -12,10 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from downslope.methods.auto import Auto
+from downslope.methods.errors.dispersion import is_overdispersed, scatter_by_span
 from downslope.methods.finish import centred_classes
-from downslope.methods.information import held_entries, kind_of_errors
+from downslope.methods.information import (
+    active_entries,
+    kind_of_errors,
+    needs_scatter,
+    weights_are_trials,
+)
 from downslope.methods.plan import Plan, Solver
-from downslope.methods.solution import Kind, Method, Run
+from downslope.methods.solution import SANDWICHES, Kind, Method, Run
 from downslope.methods.starts.many import starts_for_many
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.descent import Options, minimise_many
@@ -31,6 +37,7 @@ class Totals(NamedTuple):
     counted: np.ndarray
     mean_weight: np.ndarray
     precision: np.ndarray | None
+    has_equal_weights: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -63,14 +70,15 @@ class Jobs:
         columns, rows = self.objective.rows.columns, np.diff(self.spans)[:, 0]
         weights = np.asarray(row_weight(columns), float)
         if not weights.ndim:
-            return Totals(rows, rows, np.ones(len(rows)), None)
+            return Totals(rows, rows, np.ones(len(rows)), None, np.ones(len(rows), bool))
         total, counted = self._sums(weights), self._sums(weights != 0).astype(int)
         precision = None
         with np.errstate(all="ignore"):
             if self.objective.precision is not None:
                 plain = self._sums(columns[WEIGHTS]) if WEIGHTS in columns else rows
                 precision = total * counted / plain
-            return Totals(rows, counted, total / rows, precision)
+            are_equal = self._sums(weights**2) * counted <= total**2 * (1 + 1e-12)
+            return Totals(rows, counted, total / rows, precision, are_equal)
 
     def _sums(self, values: np.ndarray) -> np.ndarray:
         sums = np.add.reduceat(np.append(values, 0.0), self.spans.ravel())[::2]
@@ -98,6 +106,7 @@ class Solved(NamedTuple):
     steps: np.ndarray
     passes: np.ndarray
     kind: Kind
+    dispersion: np.ndarray  # As in `Information`, with NaN for None.
 
 
 def can_solve_together(objective: Objective, method: Method, run: Run) -> bool:
@@ -106,7 +115,7 @@ def can_solve_together(objective: Objective, method: Method, run: Run) -> bool:
         return False
     if not objective.engine.compiles((objective.graph.unweighted, objective.penalty.own)):
         return False
-    if run.errors and kind_of_errors(objective, run.sandwich) == "sandwich":
+    if run.errors and kind_of_errors(objective, run.error_kind) in SANDWICHES:
         return False
     plan = _plan(objective, method, run, 1)
     is_plain = not (plan.smooth_loss or plan.smooth_penalty or plan.patience)
@@ -132,10 +141,16 @@ def solve_together(jobs: Jobs, method: Auto, run: Run) -> Solved:
     outcomes = jobs.descend(_starts(jobs, run.seed), options)
 
     theta, penalty = np.ascontiguousarray(outcomes["theta"]), objective.penalty
-    held = held_entries(theta, jobs.low, jobs.high, penalty)
+    held = active_entries(theta, jobs.low, jobs.high, penalty)
     is_settled = outcomes["is_regular"] & (held != outcomes["is_free"]).all(1)
     if run.errors and objective.graph.loss.domain != (-np.inf, np.inf):
         is_settled &= _is_clear_of_boundary(jobs, outcomes)
+    dispersion = np.full(len(theta), np.nan)
+    if run.errors and not objective.graph.loss.is_quadratic and is_settled.any():
+        dispersion[is_settled] = _dispersion(
+            jobs.only(is_settled), theta[is_settled], held[is_settled], run
+        )
+        is_settled &= ~np.isnan(dispersion)
     kept = slice(None) if is_settled.all() else is_settled
     totals = jobs.only(is_settled).totals
     theta, loss = theta[kept], outcomes["total"][kept] / totals.rows + penalty.constant
@@ -149,8 +164,24 @@ def solve_together(jobs: Jobs, method: Auto, run: Run) -> Solved:
         held[kept],
         outcomes["steps"][kept],
         outcomes["evaluations"][kept],
-        kind_of_errors(objective, run.sandwich),
+        kind_of_errors(objective, run.error_kind),
+        dispersion[kept],
     )
+
+
+def _dispersion(jobs: Jobs, theta: np.ndarray, active: np.ndarray, run: Run) -> np.ndarray:
+    """Return each fit's dispersion, or NaN where its counts are overdispersed."""
+    objective, totals = jobs.objective, jobs.totals
+    share, trials = totals.counted / totals.rows, np.ones(len(theta))
+    if weights_are_trials(objective, run.error_kind):
+        trials = totals.mean_weight / share
+    if not needs_scatter(objective, run.error_kind):
+        return 1 / trials
+    sums = scatter_by_span(objective, jobs.spans, theta, jobs.all_inputs, trials * share)
+    dof = totals.counted * objective.graph.prediction.size - (~active).sum(1)
+    if objective.graph.loss.has_dispersion:
+        return sums.e / dof
+    return np.where(is_overdispersed(sums, dof), np.nan, 1 / trials)
 
 
 def _starts(jobs: Jobs, seed: int) -> np.ndarray:

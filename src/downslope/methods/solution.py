@@ -9,7 +9,18 @@ import numpy as np
 from downslope.problem.objective import Objective
 
 Status = Literal["converged", "stopped", "budget", "unbounded", "running", "diverged", "failed"]
-Kind = Literal["residuals", "error bars", "likelihood", "sandwich"]  # Of standard errors.
+ErrorKind = Literal["auto", "classical", "sandwich", "clustered"]  # What the caller asks for.
+Kind = Literal[
+    "residuals",
+    "error bars",
+    "likelihood",
+    "dispersion",
+    "overdispersed",
+    "pooled",
+    "sandwich",
+    "clustered",
+]  # The standard errors that a fit gets.
+SANDWICHES = ("sandwich", "clustered", "pooled")  # The kinds that have a bread and a meat.
 
 
 @dataclass
@@ -33,8 +44,8 @@ class Information:
     # The mean loss has the Hessian root.T @ root. None where `inverse_root` is known in its place.
     root: np.ndarray | None
     resolution: float  # Relative singular values under this cannot be told from zero.
-    held: np.ndarray  # Entries on a bound, fixed, or set to zero by an L1 penalty.
-    idle: np.ndarray  # Entries that no row depends on.
+    is_active: np.ndarray  # Entries on a bound, fixed, or set to zero by an L1 penalty.
+    is_unused: np.ndarray  # Entries that no row depends on.
     kind: Kind
     data_loss: float  # The mean loss, without the penalty.
     classes: int = 0  # If not zero, each run of so many entries was made to sum to zero.
@@ -42,6 +53,15 @@ class Information:
     bread: np.ndarray | None = None
     meat: np.ndarray | None = None
     inverse_root: np.ndarray | None = None  # Only if every entry is free and well determined.
+    dof: np.ndarray | None = None  # For a sandwich, that of each entry's t distribution.
+    # Entries that a rate of zero, or a probability of zero or one, holds in place or sends away.
+    is_at_limit: np.ndarray | None = None
+    # A row's variance is this times the loss's variance function, over its relative weight.
+    dispersion: float | None = None  # None where it follows from `data_loss` or the error bars.
+    overdispersion: float | None = None  # Of counts, if it was found and widened the errors.
+    mean_weight: float = 1.0  # Of the rows that count, with any error bars.
+    has_equal_weights: bool = True
+    has_precisions: bool = True  # Whether the weights are precisions, and not sampling weights.
 
     def hessian(self) -> np.ndarray:
         """Return the Hessian of the mean loss."""
@@ -94,7 +114,7 @@ class Run:
     """What a method is told besides the objective."""
 
     seed: int = 0
-    sandwich: bool = False
+    error_kind: ErrorKind = "auto"
     on_progress: Callable[[Progress], None] | None = None
     on_epoch: Callable[[Progress], Any] | None = None  # A true result ends the fit.
     resume_state: ResumeState | None = None

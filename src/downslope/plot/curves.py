@@ -8,7 +8,7 @@ from downslope.plot import style
 from downslope.plot.observations import Observations
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike, Labels, Values, overlays
-from downslope.results import prediction
+from downslope.results import intervals, prediction
 from downslope.results.result import Result
 
 _MAX_ERROR_BARS = 200
@@ -91,7 +91,7 @@ def curve(
         lines = [_expected(each, data)[order] for _, each in shown]
         edges = []
         if band and not result.uncertainty.why_none:
-            interval = prediction.interval(result, data, level, band)
+            interval = intervals.interval(result, {}, data, level, band, intervals.Noise())
             edges = [_on_scale_of_y(result, edge)[order] for edge in interval]
         for output in range(outputs):
             series = number * outputs + output

@@ -25,7 +25,7 @@ from downslope.problem.options import Options
 from downslope.problem.parameters import by_name
 from downslope.problem.partitions import is_dask
 from downslope.problem.penalties import Penalty
-from downslope.problem.reading import SIGMA, TARGET, WEIGHTS
+from downslope.problem.reading import CLUSTERS, SIGMA, TARGET, TRIALS, WEIGHTS
 from downslope.problem.row_loss import row_graph
 from downslope.problem.settings import Settings
 from downslope.problem.text import not_numbers
@@ -57,7 +57,14 @@ def _assemble_in_full(
     loss = as_loss(options.loss)
     settings = Settings(*(by_name(getattr(options, x), x) for x in ("init", "bounds", "fixed")))
     given = {TARGET: y, WEIGHTS: options.weights, SIGMA: options.sigma}
+    given |= {TRIALS: options.trials, CLUSTERS: options.clusters}
     extras = {key: value for key, value in given.items() if value is not None}
+    if TRIALS in extras and not (loss.target == "two classes" and loss.is_likelihood):
+        advice = " For counts, fit their rate, with the exposure as weights."
+        raise ValueError(
+            f'trials needs loss="logit" or "bernoulli", not the {loss} loss.'
+            + (advice if loss.target == "counts" else "")
+        )
     if SIGMA in extras and (loss.target != "numbers"):
         raise ValueError(f"sigma gives error bars on y, which the {loss} loss does not have.")
     taken = [value for value in extras.values() if isinstance(value, str)]
@@ -98,7 +105,8 @@ def _assemble_in_full(
         counted=survey.counted,
         precision=intake.precision,
         dropped=survey.dropped,
-        has_rates=survey.has_shares and WEIGHTS in extras,
+        weighting=survey.weighting,
+        clusters=len(survey.levels.get(CLUSTERS, ())),
         traced=traced,
     )
 
@@ -155,7 +163,8 @@ def _on_other_data(
 ) -> Objective:
     """Weights and error bars carry over where they are the names of columns."""
     weights, sigma = (x if isinstance(x, str) else None for x in (options.weights, options.sigma))
-    options = replace(options, weights=weights, sigma=sigma)
+    trials = options.trials if np.isscalar(options.trials) else None
+    options = replace(options, weights=weights, sigma=sigma, trials=trials, clusters=None)
     return assemble(model.definition, data, column if y is None else y, options, model)
 
 

@@ -19,7 +19,17 @@ from downslope.problem.definitions import Definition, column_named
 from downslope.problem.formula_model import FormulaModel, table_for
 from downslope.problem.losses import Loss
 from downslope.problem.partitions import Partitions
-from downslope.problem.reading import SIGMA, TARGET, WEIGHTS, Reading, read_for_fit, row_weight
+from downslope.problem.reading import (
+    CLUSTERS,
+    SIGMA,
+    TARGET,
+    TRIALS,
+    WEIGHTS,
+    Reading,
+    read_for_fit,
+    row_weight,
+)
+from downslope.problem.weighting import Weighting, has_fractions, use_trials, weighting_of
 
 _USUAL_PAIRS = ((False, True), (0, 1), (-1, 1))
 
@@ -40,7 +50,8 @@ class Survey:
     levels: dict[str, tuple]
     dtypes: dict[str, np.dtype]
     titles: dict[str, str]
-    has_shares: bool = False  # The target holds proportions or rates, not classes or counts.
+    has_shares: bool = False  # The target holds proportions, not classes.
+    weighting: Weighting = field(default_factory=Weighting)
     weight: float = 0.0  # Summed over the rows, with error bars.
     plain_weight: float = 0.0  # Without them.
     counted: int = 0  # Rows whose weight is not zero.
@@ -137,8 +148,13 @@ def _cleaned(
         count -= dropped
     if not count:
         return reading, Survey(0, dropped, {}, {}, reading.titles)
-    has_shares = loss.target != "none" and _check_target(reading, loss)
+    if TRIALS in extras:
+        use_trials(reading)
+    has_shares = TRIALS in extras or (loss.target != "none" and _check_target(reading, loss))
     weights = _weigh(reading, count)
+    weighting = weighting_of(reading.columns, has_shares, has_counts=loss.target == "counts")
+    if TRIALS in extras:  # With weights besides, the trials stand for others that were not seen.
+        weighting = weighting._replace(makes_counts=WEIGHTS not in extras, is_aggregated=True)
     dtypes = {name: x.dtype for name, x in reading.columns.items() if not isinstance(x, Categories)}
     units = {name: str(unit) for name, unit in reading.units.items()}
     return reading, Survey(
@@ -148,6 +164,7 @@ def _cleaned(
         dtypes,
         reading.titles,
         has_shares,
+        weighting,
         *weights,
         units,
         reading.orders,
@@ -161,7 +178,6 @@ def _check_target(reading: Reading, loss: Loss) -> bool:
         raise TypeError(f"{title} must be a dense array.")
     if loss.target == "counts":
         reading.require(TARGET, lambda x: x >= 0, f"must not be negative for the {loss} loss")
-        return WEIGHTS in reading.columns and _has_fractions(y)
     if "classes" not in loss.target:
         return False
     if (
@@ -171,7 +187,7 @@ def _check_target(reading: Reading, loss: Loss) -> bool:
         and y.dtype.kind == "f"
     ):
         within = y.min() >= 0 and y.max() <= 1
-        if within and _has_fractions(y):
+        if within and has_fractions(y):
             return True
     labels = as_categories(y)
     if loss.target == "classes":
@@ -182,10 +198,6 @@ def _check_target(reading: Reading, loss: Loss) -> bool:
         labels = replace(labels, codes=labels.codes.reshape(-1))
     reading.columns[TARGET] = labels
     return False
-
-
-def _has_fractions(y: np.ndarray) -> bool:
-    return any((y[part] % 1).any() for part in row_slices(y, len(y)))
 
 
 def _weigh(reading: Reading, count: int) -> tuple[float, float, int]:
@@ -233,6 +245,7 @@ def _merged(surveys: list[Survey]) -> Survey:
         dtypes=dtypes,
         orders={name: order for each in surveys for name, order in each.orders.items()},
         has_shares=any(each.has_shares for each in surveys),
+        weighting=Weighting.merged(each.weighting for each in surveys if each.count),
         **summed,
     )
 
@@ -247,6 +260,11 @@ def _decided(request: Request, survey: Survey) -> tuple[dict[str, tuple], tuple 
         raise ValueError("The weights overflow." if survey.weight else "The weights are all zero.")
     loss, levels = request.loss, survey.levels | dict(request.levels)
     classes = levels.pop(TARGET, None)
+    if len(levels.pop(CLUSTERS, (0, 1))) < 2:
+        raise ValueError(
+            f"Clustered errors need at least two clusters, but {survey.titles[CLUSTERS]} has the "
+            "same value in every row."
+        )
     if "classes" not in loss.target or survey.has_shares:
         return levels, (0, 1) if "classes" in loss.target else None
     assert classes is not None
@@ -274,6 +292,7 @@ def _settled(
 ) -> Rows:
     reading.levels(
         levels
+        | ({CLUSTERS: survey.levels[CLUSTERS]} if CLUSTERS in survey.levels else {})
         | ({TARGET: classes} if classes and isinstance(reading.columns[TARGET], Categories) else {})
     )
     rows = reading.rows()

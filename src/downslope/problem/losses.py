@@ -30,6 +30,7 @@ class Loss:
     domain: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
     # Whether y's variance is `variance(mean)` times a factor that the residuals must estimate.
     has_dispersion: ClassVar[bool] = False
+    shape_parameters: ClassVar[int] = 0  # Fields of its own that a fit estimates.
     predicts_mean: ClassVar[bool] = True  # The prediction is on the scale of y, with no link.
     class_boundary: ClassVar[float] = 0.0  # The prediction that divides two classes.
 

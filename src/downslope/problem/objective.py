@@ -20,6 +20,7 @@ from downslope.problem.model import Model
 from downslope.problem.parameters import Parameters
 from downslope.problem.partitions import Partitions
 from downslope.problem.penalties import Penalty
+from downslope.problem.weighting import Weighting
 from downslope.problem.work import outline
 
 MEAN_WEIGHT = variable("mean weight")
@@ -80,7 +81,8 @@ class Objective:
     counted: int = 0  # Rows whose weight is not zero.
     precision: float | None = None  # With error bars, the sum of 1/sigma² over the rows.
     dropped: int = 0
-    has_rates: bool = False  # Weighted fractions stand in for the counts of a likelihood.
+    weighting: Weighting = field(default_factory=Weighting)
+    clusters: int = 0  # How many the rows fall into, for clustered errors.
     traced: RowGraph | None = None  # If `graph` calls the model only because it was asked to.
     for_other_data: Callable[..., Objective] = field(default=_no_data, repr=False)  # (data, y)
     # Values of the graph's further inputs, such as smoothing widths, by name.

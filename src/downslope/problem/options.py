@@ -26,6 +26,8 @@ class Options:
     gradient: Any = "auto"
     dtype: Any = np.float64
     engine: str | None = None
+    trials: Any = None
+    clusters: str | None = None
 
     def __post_init__(self) -> None:
         if self.missing not in ("raise", "drop"):
@@ -45,3 +47,7 @@ class Options:
             raise ValueError(
                 "engine='native' needs llvmlite, and a process that may map executable memory."
             )
+
+
+# Those of `ds.fit`, where `errors` names the clusters.
+KEYWORDS = frozenset(Options.__dataclass_fields__) - {"clusters"}

@@ -20,6 +20,8 @@ from downslope.problem.text import TextArray
 
 # No argument or formula can spell these names of columns.
 TARGET, WEIGHTS, SIGMA = "`y`", "`weights`", "`sigma`"
+TRIALS, CLUSTERS = "`trials`", "`clusters`"
+_NOT_INPUTS = frozenset({TARGET, WEIGHTS, SIGMA, TRIALS, CLUSTERS})
 
 
 class MissingValueError(ValueError):
@@ -159,7 +161,7 @@ class Reading:
     def leave_out_of_loss(self, missing: np.ndarray) -> None:
         """Give rows a weight of zero, for a model that needs their inputs all the same."""
         for name in self.columns:
-            is_input = name not in (TARGET, WEIGHTS, SIGMA)
+            is_input = name not in _NOT_INPUTS
             if is_input and (found := self._missing_in(name, finite=True)) is not None:
                 advice = "In this model one row affects another, so no row's input can be left out"
                 raise self._missing_error(name, found, advice)
@@ -168,7 +170,7 @@ class Reading:
         donors = present[
             np.searchsorted(present, np.arange(len(missing))).clip(0, len(present) - 1)
         ]
-        for name in self.columns.keys() & {TARGET, WEIGHTS, SIGMA}:
+        for name in self.columns.keys() & _NOT_INPUTS:
             column = self.columns[name]
             is_text = isinstance(column, Categories)
             filled = _values(column)[donors]
@@ -245,7 +247,8 @@ def read_for_fit(
     if table is None:
         (name,) = sources
         reading.add(name, data, name)
-    holds = {TARGET: "labels" if "classes" in loss.target else "numbers"}
+    has_labels = "classes" in loss.target and TRIALS not in extras
+    holds = {TARGET: "labels" if has_labels else "numbers", CLUSTERS: "categories"}
     for key, value in extras.items():
         if isinstance(value, str):
             if table is None:
@@ -271,8 +274,8 @@ def read_for_fit(
         _compute_target(reading, target)
     for key, value in extras.items():
         if not isinstance(value, str):
-            if key == SIGMA and np.ndim(value) == 0:
-                reading.add(key, value, "sigma", "numbers")
+            if key in (SIGMA, TRIALS) and np.ndim(value) == 0:
+                reading.add(key, value, key.strip("`"), "numbers")
                 each = np.broadcast_to(reading.columns.pop(key), reading.count())
                 reading.columns[key] = each.astype(float, copy=False)
             else:

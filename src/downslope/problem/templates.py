@@ -28,6 +28,7 @@ from downslope.problem.reading import SIGMA, TARGET, WEIGHTS, row_weight
 from downslope.problem.snapshots import Trace
 from downslope.problem.tracing import has_changed, has_indices
 from downslope.problem.untraced import is_call_of
+from downslope.problem.weighting import has_fractions, weighting_of
 from downslope.problem.whole_numbers import FLOAT32_LIMIT, exceeds
 
 _MAX_TEMPLATES = 64
@@ -111,8 +112,11 @@ class Template(NamedTuple):
             ):
                 return None
             columns[key] = values
-        is_negative = self.objective.graph.loss.target == "counts" and columns[TARGET].min() < 0
-        return None if is_negative else Rows(columns, count)
+        if self.objective.graph.loss.target == "counts":
+            y = columns[TARGET]
+            if y.min() < 0 or has_fractions(y):
+                return None
+        return Rows(columns, count)
 
 
 _templates: dict[Hashable, Template] = {}
@@ -129,6 +133,8 @@ def key_of(call: Call) -> Hashable | None:
         return None
     if options.gradient != "auto" or (bounds is not None and not _are_plain_bounds(bounds)):
         return None
+    if options.trials is not None or options.clusters is not None:
+        return None
     roles = [x if x is None or type(x) is str else ... for x in (y, options.weights, options.sigma)]
     choices = options.loss, options.dtype, options.engine, tuple(bounds or ())
     return of_model, of_table, init, fixed, *roles, *choices
@@ -143,7 +149,7 @@ def remember(key: Hashable, call: Call, objective: Objective) -> None:
     """Keep a template of an objective, if nothing in it depends on the values of its rows."""
     model, graph = objective.model, objective.graph
     has_labels = model.levels or model.classes or model.indexed_by or model.units or model.notes
-    is_plain = not (has_labels or objective.variables or objective.has_rates)
+    is_plain = not (has_labels or objective.variables or objective.weighting.has_fractions)
     if not is_plain or is_own_loss(graph.loss) or has_indices(graph.prediction):
         return
     if graph.is_heavy and not objective.calls_python:  # It would keep a large constant alive.
@@ -286,6 +292,7 @@ def _weigh(objective: Objective) -> bool:
     if objective.graph.loss.is_likelihood or not all(x.min() > 1e-100 for x in given.values()):
         return False
     total = float(row_weight(given).sum())
+    objective.weighting = weighting_of(given, has_shares=False, has_counts=False)
     objective.mean_weight = total / count
     if SIGMA in given:
         objective.precision = (

@@ -157,13 +157,18 @@ def errors_in(result: Result, slopes: np.ndarray) -> np.ndarray:
     layout, uncertainty = result.model.parameters, result.uncertainty
     if uncertainty.why_none:
         return np.full(slopes.shape[:-1], np.nan)
-    on_bound = uncertainty.held & (layout.low < layout.high)
+    on_bound = (uncertainty.is_active | uncertainty.is_at_limit) & (layout.low < layout.high)
     errors = propagated(slopes[None], uncertainty.factor[None], on_bound[None])[0]
     return np.where(uncertainty.cannot_determine(slopes[..., : layout.size]), np.inf, errors)
 
 
+def dof_in(result: Result, slopes: np.ndarray) -> np.ndarray:
+    """Return the degrees of freedom of the intervals' t, for quantities with these gradients."""
+    return result.uncertainty.dof_of(slopes[..., : result.model.parameters.size])
+
+
 def with_interval(value: np.ndarray, errors: np.ndarray, degrees: Any, level: float) -> Derived:
-    reach = (errors.T * critical_value(level, degrees)).T
+    reach = errors * critical_value(level, degrees)
     with np.errstate(invalid="ignore"):
         return Derived(value, errors, value - reach, value + reach)
 
@@ -173,5 +178,5 @@ def derive(result: Result, what: str | Callable[..., Any], level: float) -> Deri
     values = flat_values(model, model.parameters.named(result.solution.theta), 1)
     (value,), (slopes,) = Quantity(what, model).linearised(values)
     errors = errors_in(result, slopes)
-    derived = with_interval(np.array(value), errors, result.uncertainty.t_degrees, level)
+    derived = with_interval(np.array(value), errors, dof_in(result, slopes), level)
     return derived if value.shape else Derived(*map(float, derived))

@@ -10,6 +10,7 @@ from downslope.methods.auto import Auto
 from downslope.methods.sgd import rules, schedules, stops
 from downslope.methods.sgd.local_steps import LocalSteps
 from downslope.problem import losses, penalties
+from downslope.problem.clustered import Clustered
 from downslope.problem.untraced import Differences
 
 # The only things that a saved file can ask to have built, by the names that the format gives them.
@@ -45,6 +46,7 @@ _KINDS: dict[str, type] = {
     "Softmax": losses.Softmax,
     "ModelOutput": losses.ModelOutput,
     "Differences": Differences,
+    "Clustered": Clustered,
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}
 

@@ -13,6 +13,17 @@ from downslope.results.uncertainty import Uncertainty
 
 
 @dataclass
+class Goodness:
+    """The sums over a fit's rows that its criteria follow from. None is for what has no meaning."""
+
+    r_squared: float | None
+    deviance: float | None
+    log_likelihood: float | None
+    total_weight: float
+    checksums: dict[str, np.ndarray]  # By column, the sums of its values and of their squares.
+
+
+@dataclass
 class Result:
     model: Model
     solution: Solution
@@ -23,6 +34,7 @@ class Result:
     passes: float
     seconds: float
     penalties: list[Any] = field(default_factory=list)
+    goodness: Goodness | None = None  # Until it is asked for.
 
     @cached_property
     def uncertainty(self) -> Uncertainty:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from downslope.methods.solution import FlatHistory, Information, ResumeState, Solution
+from downslope.methods.solution import SANDWICHES, FlatHistory, Information, ResumeState, Solution
 from downslope.results.archive import require
 from downslope.results.schema import SavedHistory, SavedInformation, SavedResumeState, SavedSolution
 
@@ -79,13 +79,20 @@ def _saved_information(information: Information) -> SavedInformation:
     return SavedInformation(
         root=information.root,
         resolution=information.resolution,
-        held=information.held,
-        idle=information.idle,
+        held=information.is_active,
+        idle=information.is_unused,
         kind=information.kind,
         data_loss=information.data_loss,
         classes=information.classes,
         bread=information.bread,
         meat=information.meat,
+        at_limit=information.is_at_limit,
+        dof=information.dof,
+        dispersion=information.dispersion,
+        overdispersion=information.overdispersion,
+        mean_weight=information.mean_weight,
+        has_equal_weights=information.has_equal_weights,
+        has_precisions=information.has_precisions,
         inverse_root=information.inverse_root,
     )
 
@@ -94,13 +101,18 @@ def _read_information(saved: SavedInformation, size: int) -> Information:
     root = saved.inverse_root if saved.root is None else saved.root
     require(root is not None and (saved.root is not None or len(root) == size), "the curvature")
     assert root is not None
-    halves = (saved.bread, saved.meat) if saved.kind == "sandwich" else ()
+    is_sandwich = saved.kind in SANDWICHES or saved.meat is not None
+    halves = (saved.bread, saved.meat) if is_sandwich else ()
+    masks = [each for each in (saved.held, saved.idle, saved.at_limit) if each is not None]
     require(
         root.shape[1:] == (size,)
         and root.dtype == float
         and np.isfinite(root).all()
         and saved.resolution >= 0
-        and all(each.shape == (size,) and each.dtype == bool for each in (saved.held, saved.idle))
+        and all(each.shape == (size,) and each.dtype == bool for each in masks)
+        and (saved.dof is None or (saved.dof.shape == (size,) and (saved.dof > 0).all()))
+        and (saved.dispersion or 0) >= 0
+        and saved.mean_weight > 0
         and all(each is not None and each.shape == (len(root),) * 2 for each in halves)
         and (saved.classes == 0 or size % saved.classes == 0 < saved.classes),
         "the curvature",
@@ -108,13 +120,20 @@ def _read_information(saved: SavedInformation, size: int) -> Information:
     return Information(
         root=saved.root,
         resolution=saved.resolution,
-        held=saved.held,
-        idle=saved.idle,
+        is_active=saved.held,
+        is_unused=saved.idle,
         kind=saved.kind,
         data_loss=saved.data_loss,
         classes=saved.classes,
         bread=saved.bread,
         meat=saved.meat,
+        is_at_limit=saved.at_limit,
+        dof=saved.dof,
+        dispersion=saved.dispersion,
+        overdispersion=saved.overdispersion,
+        mean_weight=saved.mean_weight,
+        has_equal_weights=saved.has_equal_weights,
+        has_precisions=saved.has_precisions,
         inverse_root=saved.inverse_root,
     )
 

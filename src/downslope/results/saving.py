@@ -7,10 +7,10 @@ from typing import Any
 from downslope.methods.kmeans.model import NearestCentre
 from downslope.results.archive import require, write_archive
 from downslope.results.recipes import Absent, described, rebuilt
-from downslope.results.result import Result
+from downslope.results.result import Goodness, Result
 from downslope.results.saved_models import read_model, saved_model
 from downslope.results.saved_solutions import read_solution, saved_solution
-from downslope.results.schema import Json, SavedFit, SavedTotals
+from downslope.results.schema import Json, SavedFit, SavedGoodness, SavedTotals
 
 type Setup = dict[str, Any]  # The keywords that a fit was made with, as far as resuming needs them.
 
@@ -30,6 +30,7 @@ def save(path: str | os.PathLike[str], result: Result, setup: Setup) -> None:
             passes=result.passes,
             seconds=result.seconds,
         ),
+        goodness=result.goodness and SavedGoodness(**vars(result.goodness)),
         setup={name: described(value) for name, value in setup.items()},
     )
     write_archive(path, saved)
@@ -48,6 +49,7 @@ def read_fit(saved: SavedFit, function: Callable[..., Any] | None) -> tuple[Resu
         passes=totals.passes,
         seconds=totals.seconds,
         penalties=rebuilt(saved.penalties),
+        goodness=saved.goodness and Goodness(**vars(saved.goodness)),
     )
     return result, read_setup(saved.setup)
 
@@ -56,6 +58,8 @@ def _check_totals(saved: SavedFit) -> None:
     totals, information = saved.totals, saved.solution.information
     require(0 < totals.counted <= totals.rows < 1 << 62, "the number of rows")
     require(totals.precision is None or totals.precision > 0, "the sum of the error bars")
+    checksums = saved.goodness.checksums.values() if saved.goodness else ()
+    require(all(each.shape == (2,) for each in checksums), "the sums of the columns")
     if information is not None and information.kind == "error bars":
         require(totals.precision, "the kind of errors")
 

@@ -89,11 +89,27 @@ class SavedInformation:
     resolution: float
     held: np.ndarray
     idle: np.ndarray
-    kind: Literal["residuals", "error bars", "likelihood", "sandwich"]
+    kind: Literal[
+        "residuals",
+        "error bars",
+        "likelihood",
+        "dispersion",
+        "overdispersed",
+        "pooled",
+        "sandwich",
+        "clustered",
+    ]
     data_loss: float
     classes: int
     bread: np.ndarray | None
     meat: np.ndarray | None
+    dof: np.ndarray | None
+    at_limit: np.ndarray | None
+    dispersion: float | None
+    overdispersion: float | None
+    mean_weight: float
+    has_equal_weights: bool
+    has_precisions: bool
 
 
 @dataclass(kw_only=True)
@@ -133,11 +149,21 @@ class SavedTotals:
 
 
 @dataclass(kw_only=True)
+class SavedGoodness:
+    r_squared: float | None
+    deviance: float | None
+    log_likelihood: float | None
+    total_weight: float
+    checksums: dict[str, np.ndarray]
+
+
+@dataclass(kw_only=True)
 class SavedFit:
     model: SavedModel
     solution: SavedSolution
     penalties: list[Json]
     totals: SavedTotals
+    goodness: SavedGoodness | None
     setup: dict[str, Json]
 
 
@@ -168,7 +194,7 @@ class SavedFits:
     keys: SavedKeys
     columns: dict[str, np.ndarray]  # Each has a row for each fit.
     fixed: dict[str, np.ndarray]
-    kind: Literal["residuals", "error bars", "likelihood", "sandwich"] | None
+    kind: Literal["residuals", "error bars", "likelihood", "dispersion"] | None
     solutions: dict[str, SavedSolution]  # By position, for the fits that were solved alone.
     reasons: list[str]
     reason_codes: np.ndarray  # For each failed fit in turn, its place in `reasons`.
@@ -180,8 +206,11 @@ def _to_version_2(document: dict[str, Json]) -> None:
     """In version 1, whole numbers that indexed a parameter were positions, and units were lost."""
     document["model"]["definition"] |= {"by_level": {}, "knots": {}, "orders": {}}
     document["model"] |= {"units": None, "notes": []}
-    if document["solution"]["information"] is not None:
-        document["solution"]["information"]["inverse_root"] = None
+    document["goodness"] = None
+    if (information := document["solution"]["information"]) is not None:
+        information |= dict.fromkeys(["inverse_root", "dof", "at_limit"])
+        information |= {"dispersion": None, "overdispersion": None, "mean_weight": 1.0}
+        information |= {"has_equal_weights": True, "has_precisions": False}
 
 
 # Entry n edits a document of version n, in place, into one of version n + 1.

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from downslope.data.categories import listing
+from downslope.results.goodness import Criteria
 from downslope.results.result import Result
+from downslope.results.text_tables import aligned
 from downslope.results.uncertainty import KINDS
 
 _MAX_ROWS = 60
@@ -60,12 +62,11 @@ class Summary:
 
     def text(self) -> str:
         lines = [self.headline, "", *(f"{label:<11}{value}" for label, value in self.facts), ""]
-        name, value, error = (max((len(row[i]) for row in self.rows), default=0) for i in range(3))
-        for row in self.rows:
-            spread = f"± {row.error:<{error}}" if row.error else " " * (error + 2) * bool(error)
-            lines.append(
-                f"  {row.name:<{name}}  {row.value:>{value}} {spread}  {row.remark}".rstrip()
-            )
+        cells = [
+            (row.name, row.value, f"± {row.error}" if row.error else "", row.remark)
+            for row in self.rows
+        ]
+        lines += aligned(cells, "  <  > <  <")
         return "\n".join([*lines, *[""] * bool(self.notes), *self.notes])
 
 
@@ -90,12 +91,28 @@ def _facts(result: Result) -> list[tuple[str, str]]:
         "Loss": f"{solution.loss:.6g} (mean {model.loss} loss{added})",
         "Chi-square": ""
         if chi_square is None
-        else f"{chi_square:.4g} on {uncertainty.degrees_of_freedom:,} degrees of freedom",
+        else f"{chi_square:.4g} on {uncertainty.dof:,} degrees of freedom",
+        "Goodness": Criteria.of(result).text(),
         "Method": solution.method,
         "Work": f"{steps}, {result.passes:,.1f} passes over the rows, {result.seconds:.2g} s",
-        "Errors": KINDS[uncertainty.kind] if uncertainty.kind else f"none: {uncertainty.why_none}",
+        "Errors": _kind_of_errors(result),
     }
     return [(label, value) for label, value in facts.items() if value]
+
+
+def _kind_of_errors(result: Result) -> str:
+    uncertainty, information = result.uncertainty, result.solution.information
+    if not (uncertainty.kind and information):
+        return f"none: {uncertainty.why_none}"
+    words = KINDS[uncertainty.kind]
+    if uncertainty.kind == "clustered":
+        return f"{words}, from {uncertainty.entry_dof[0] + 1:,.0f} clusters"
+    if result.model.loss.is_likelihood and information.mean_weight != 1:
+        unit = "exposures" if result.model.loss.target == "counts" else "trials"
+        unit = "precisions" if result.model.loss.has_dispersion else unit
+        meaning = f"the weights as {unit}" if information.has_precisions else "sampling weights"
+        return f"{words}, with {meaning}"
+    return words
 
 
 def _some(items: list[str], most: int = 12) -> str:
@@ -137,7 +154,9 @@ def _remark(result: Result, entry: int) -> str:
     )
     if value <= layout.low[entry] or value >= layout.high[entry]:
         return f"on its {'lower' if value <= layout.low[entry] else 'upper'} bound"
-    if uncertainty.held[entry]:
+    if uncertainty.is_at_limit[entry]:
+        return "has no finite estimate" if result.solution.status == "unbounded" else "at its limit"
+    if uncertainty.is_active[entry]:
         return "set to zero by the penalty" if value == 0 and result.penalties else "at a jump"
     return "not determined by the data" if uncertainty.undetermined[entry] else ""
 
@@ -150,14 +169,14 @@ def _notes(result: Result) -> list[str]:
         if uncertainty.undetermined.any():
             cause = (
                 "There are no more rows than parameters"
-                if uncertainty.degrees_of_freedom <= 0 and uncertainty.kind == "residuals"
+                if uncertainty.lacks_spare_rows
                 else "Other values fit as well"
             )
             notes.append(
                 f"The data cannot determine {listing(names[uncertainty.undetermined].tolist())}. "
                 f"{cause}."
             )
-        if (np.isnan(uncertainty.errors) & ~uncertainty.held).any():
+        if (np.isnan(uncertainty.errors) & ~uncertainty.is_active & ~uncertainty.is_at_limit).any():
             notes.append("The loss is too flat at its minimum to give errors.")
         with np.errstate(all="ignore"):
             correlation = np.triu(
@@ -170,6 +189,12 @@ def _notes(result: Result) -> list[str]:
         if pairs:
             shown = [f"{names[i]} and {names[j]} ({correlation[i, j]:+.3f})" for i, j in pairs]
             notes.append(f"Strongly correlated: {_some(shown, 3)}.")
+        if uncertainty.information and (ratio := uncertainty.information.overdispersion):
+            notes.append(
+                f"The counts are overdispersed: their variance is {ratio:.3g} times what the "
+                f'{model.loss} loss expects. The errors are widened; errors="classical" '
+                "leaves that out."
+            )
         if result.penalties:
             notes.append("The errors leave out the bias that the penalty brings.")
     if model.untraced:

@@ -2,119 +2,162 @@
 
 import math
 from functools import cached_property, lru_cache
-from typing import Any
 
 import numpy as np
-import scipy
+lazy import scipy.special
 
+from downslope.graph.tracer import Traced
 from downslope.methods.finish import centre_classes
 from downslope.methods.solution import Information, Kind, Solution
-from downslope.methods.trust_region.whitening import Spectrum
 from downslope.problem.model import Model
 from downslope.problem.parameters import uniform
+lazy from downslope.methods.errors.inverse import pseudo_inverse
 
-KINDS = {
+type Numbers = np.ndarray | float
+
+KINDS: dict[Kind, str] = {
     "residuals": "classical, scaled by the residuals",
     "error bars": "classical, from the given error bars",
     "likelihood": "classical, from the likelihood",
+    "dispersion": "classical, scaled by the estimated dispersion",
+    "overdispersed": "from the likelihood, widened for overdispersion",
+    "pooled": "classical, for residuals of one distribution",
     "sandwich": "sandwich (robust)",
+    "clustered": "clustered",
 }
+_NEED_NO_SPARE_ROWS = ("error bars", "likelihood")
 
 
 class Uncertainty:
     """The covariance is `factor @ factor.T`, for the entries that have a finite error.
 
     An entry's error is NaN where the theory does not apply (on a bound, or away from an optimum),
-    and infinite where the data cannot determine it. The columns of `unseen` are the directions
-    that the data cannot determine, of length 1 once multiplied by `scale`.
+    and infinite where the data cannot determine it.
+
+    Attributes:
+        rank: How many parameters the data determine.
+        dispersion: A row of mean weight has this times the loss's variance function as variance.
+        null_space: Its columns are the directions that the data cannot determine, of length 1 once
+            multiplied by `scale`.
+        is_active, is_at_limit: As in `Information`.
+        is_regular: Whether every entry has a finite error.
     """
 
     def __init__(
         self, model: Model, solution: Solution, counted: int, precision: float | None
     ) -> None:
         size, information = len(solution.theta), solution.information
-        self.counted, self.outputs = counted, math.prod(model.output_shape)
-        self.factor = self.unseen = _nothing(size, 0)
+        self.model, self.information, self.counted = model, information, counted
+        is_one_observation = model.loss.target in ("classes", "none")
+        self.outputs = 1 if is_one_observation else math.prod(model.output_shape)
+        self.factor = self.null_space = _nothing(size, 0)
         self.scale = uniform(1.0, size)
-        self.held = self.undetermined = _nothing(size)
-        self.kind = information.kind if information else None
-        self.why_none = (
-            "" if information else solution.no_errors or "the fit did not end at an optimum"
-        )
-        self.rank, self.residual_variance = 0, np.nan
+        self.is_active = self.is_at_limit = self.undetermined = _nothing(size)
+        self.kind: Kind | None = None
+        self.why_none, self.dispersion, self.is_regular = "", math.nan, False
         self.chi_square: float | None = None
-        self.is_regular = False  # Every entry has a finite error.
         if information:
             self._finish(information, precision)
+        else:
+            self.why_none = solution.no_errors or "the fit did not end at an optimum"
+            self.rank = int(np.count_nonzero(model.parameters.low < model.parameters.high))
 
     @property
-    def degrees_of_freedom(self) -> int:
+    def dof(self) -> int:
+        """The residual degrees of freedom."""
         return self.counted * self.outputs - self.rank
+
+    @property
+    def lacks_spare_rows(self) -> bool:
+        """Whether the errors need the rows' scatter, and the fit leaves none."""
+        return self.kind is not None and self.kind not in _NEED_NO_SPARE_ROWS and self.dof <= 0
 
     @cached_property
     def entry_dof(self) -> np.ndarray:
         """For each entry, the degrees of freedom of its interval's t. Infinite for the normal."""
-        return uniform(self.t_degrees, len(self.scale))
+        if self.information and self.information.dof is not None:
+            return self.information.dof
+        is_estimated = self.kind not in _NEED_NO_SPARE_ROWS and self.dof > 0
+        return uniform(float(self.dof) if is_estimated else np.inf, len(self.scale))
 
     @property
-    def t_degrees(self) -> float:
-        """Those of the t distribution for intervals: infinite unless the noise was estimated."""
-        spare = self.degrees_of_freedom
-        return spare if self.kind == "residuals" and spare > 0 else np.inf
+    def has_one_dof(self) -> bool:
+        return bool((self.entry_dof == self.entry_dof[:1]).all())
+
+    def mixed_dof[T: (np.ndarray, Traced)](self, slopes: T) -> T:
+        """Return Welch's mean of the entries' degrees of freedom, by their shares in a variance."""
+        shares = (slopes * lengths(self.factor)) ** 2 + np.finfo(float).tiny ** 0.5
+        return shares.sum(-1) / (shares @ (1 / self.entry_dof))
+
+    def dof_of(self, slopes: np.ndarray) -> np.ndarray:
+        """Return the t's degrees of freedom for quantities with these gradients (last axis)."""
+        if self.has_one_dof:
+            return np.full(slopes.shape[:-1], self.entry_dof.min(initial=np.inf))
+        return self.mixed_dof(slopes)
 
     def cannot_determine(self, slopes: np.ndarray) -> np.ndarray:
-        """Return where the data leave open a quantity whose gradient is on the last axis."""
-        if self.degrees_of_freedom <= 0 and self.kind in ("residuals", "sandwich"):
+        """Return where the data leave open a quantity with these gradients, along the last axis."""
+        if self.lacks_spare_rows:
             return (slopes[..., self.undetermined] != 0).any(-1)
-        return lengths(slopes @ self.unseen) > 1e-5 * lengths(slopes / self.scale)
+        return lengths(slopes @ self.null_space) > 1e-5 * lengths(slopes / self.scale)
 
     def _finish(self, information: Information, precision: float | None) -> None:
         inverse, directions = information.inverse_root, None
         if inverse is None:
-            inverse, directions = self._invert(information)
-        self.rank = inverse.shape[1]
-        spare = self.degrees_of_freedom
-        self.residual_variance = (
-            information.data_loss * self.counted / spare if spare > 0 else np.inf
-        )
-        if spare <= 0 and information.kind in ("residuals", "sandwich"):
-            self.undetermined, self.factor = ~self.held, np.zeros_like(inverse)
+            self.is_active = information.is_active
+            inverse, directions, self.null_space, self.scale, self.undetermined = pseudo_inverse(
+                information
+            )
+        self.rank, kind = inverse.shape[1], information.kind
+        self.dispersion = self._dispersion(information, precision)
+        if information.dof is not None and (reason := self._why_too_few_rows()):
+            self.why_none = reason
             return
-        kind, data_loss = information.kind, information.data_loss
-        if kind == "sandwich":
+        self.kind = kind
+        if self.lacks_spare_rows:
+            self.undetermined, self.factor = ~self.is_active, np.zeros_like(inverse)
+            return
+        if information.meat is not None:
             self.factor = inverse @ _sandwich_root(information, directions)
         else:
-            self.factor = inverse * classical_scale(kind, data_loss, spare, self.counted, precision)
-        if precision is not None and kind == "error bars":
-            self.chi_square = data_loss * precision
-        self.is_regular = directions is None
+            scale = classical_scale(
+                kind, information.data_loss, self.dof, self.counted, precision, self.dispersion
+            )
+            self.factor = inverse * scale
+        if precision is not None and self.model.loss.is_quadratic:
+            self.chi_square = information.data_loss * precision
+        self.is_regular = directions is None and information.is_at_limit is None
+        if information.is_at_limit is not None:
+            self.is_at_limit = information.is_at_limit
+            self.undetermined = self.undetermined & ~self.is_at_limit
         if information.classes:  # Made to sum to zero over the classes, they are determined.
             self.factor = centre_classes(self.factor, information.classes)
-            self.unseen = centre_classes(self.unseen, information.classes)
-            self.undetermined = np.linalg.norm(self.unseen, axis=1) * self.scale > 1e-3
+            self.null_space = centre_classes(self.null_space, information.classes)
+            self.undetermined = np.linalg.norm(self.null_space, axis=1) * self.scale > 1e-3
 
-    def _invert(self, information: Information) -> tuple[np.ndarray, np.ndarray]:
-        """Return the root's pseudo-inverse over the free entries, and its resolved directions."""
-        assert information.root is not None
-        self.held, self.undetermined = information.held, information.idle & ~information.held
-        free = ~self.held & ~information.idle
-        root = information.root[:, free]
-        spectrum = Spectrum(root, np.hypot.reduce(root, axis=0))
-        resolved = spectrum.resolved(information.resolution)
-        self.undetermined[free] = spectrum.undetermined(information.resolution)
-        self.scale = np.ones(len(free))
-        self.scale[free] = spectrum.scale
-        directions = np.zeros((len(free), len(resolved)))
-        directions[free] = spectrum.right / spectrum.scale[:, None]
-        unused = np.eye(len(free))[:, information.idle & ~self.held]
-        self.unseen = np.hstack([directions[:, ~resolved], unused])
-        return directions[:, resolved] / spectrum.values[resolved], spectrum.left[:, resolved]
+    def _dispersion(self, information: Information, precision: float | None) -> float:
+        if information.dispersion is not None:
+            return information.dispersion
+        if not self.model.loss.is_quadratic:
+            return 1.0
+        if precision is not None:
+            return self.counted / precision
+        return information.data_loss * self.counted / self.dof if self.dof > 0 else math.inf
+
+    def _why_too_few_rows(self) -> str:
+        """Return why no interval for a quantile could be trusted, or nothing if one can."""
+        quantile = self.model.loss.quantile
+        if quantile is None:
+            return ""
+        needed = math.ceil(round((self.rank + 1) / min(quantile, 1 - quantile), 6))
+        if self.counted * self.outputs >= needed:
+            return ""
+        return f"too few rows lie beyond the {quantile:g} quantile; errors need {needed:,} in all"
 
     def _blanks(self) -> np.ndarray:
-        """What to add to an error: zero for those that are finite."""
-        return np.where(
-            self.held | bool(self.why_none), np.nan, np.where(self.undetermined, np.inf, 0)
-        )
+        """Return what to add to each error: zero for those that are finite."""
+        has_none = self.is_active | self.is_at_limit | bool(self.why_none)
+        return np.where(has_none, np.nan, np.where(self.undetermined, np.inf, 0))
 
     @cached_property
     def errors(self) -> np.ndarray:
@@ -130,23 +173,32 @@ class Uncertainty:
             return self.factor @ self.factor.T + blanks + blanks[:, None]
 
 
-def scaled_by_residuals(inverse_root: Any, loss: Any, degrees_of_freedom: Any) -> Any:
+def scaled_by_residuals(inverse_root: Numbers, loss: Numbers, dof: Numbers) -> np.ndarray:
     """Return the factor of least squares' covariance, s²·(JᵀJ)⁻¹, from the mean loss's Hessian."""
-    return inverse_root * (2 * abs(loss) / degrees_of_freedom) ** 0.5
+    return inverse_root * (2 * abs(loss) / dof) ** 0.5  # type: ignore[return-value]
 
 
-def classical_scale(kind: Kind, data_loss: Any, spare: Any, counted: Any, precision: Any) -> Any:
+def classical_scale(
+    kind: Kind,
+    data_loss: Numbers,
+    dof: Numbers,
+    counted: Numbers,
+    precision: Numbers | None,
+    dispersion: Numbers,
+) -> Numbers:
     """Return what turns an inverse root of the Hessian into a root of the covariance.
 
     The numbers may be arrays, with an entry for each of many fits.
     """
     if kind == "residuals":
-        return scaled_by_residuals(1.0, data_loss, spare)
-    return (2 / precision) ** 0.5 if kind == "error bars" else counted**-0.5
+        return scaled_by_residuals(1.0, data_loss, dof)
+    if kind == "error bars" and precision is not None:
+        return (2 / precision) ** 0.5
+    return (dispersion / counted) ** 0.5
 
 
-def critical_value(level: float, dof: np.ndarray | float) -> Any:
-    """Return how many standard errors an interval reaches to each side."""
+def critical_value(level: float, dof: Numbers) -> np.ndarray:
+    """Return how many standard errors a two-sided interval reaches to each side."""
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, as 0.95 does, not {level}.")
     return scipy.special.stdtrit(dof, (1 + level) / 2)
@@ -155,7 +207,7 @@ def critical_value(level: float, dof: np.ndarray | float) -> Any:
 def lengths(vectors: np.ndarray) -> np.ndarray:
     """Return the norms along the last axis, even of vectors whose squares overflow."""
     with np.errstate(all="ignore"):
-        norms = np.asarray(np.sqrt(np.einsum("...i,...i", vectors, vectors)))
+        norms = np.asarray(np.sqrt(np.einsum("...i,...i", vectors, vectors, dtype=float)))
     extreme = ~((norms > 1e-150) & (norms < 1e150))
     norms[extreme] = np.hypot.reduce(vectors[extreme], axis=-1, initial=0.0)
     return norms

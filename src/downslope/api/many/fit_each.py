@@ -1,7 +1,7 @@
 """`fit_each`: one call for many independent fits."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from downslope.api.fit import Fit
 from downslope.api.many.fits import Fits
@@ -15,9 +15,10 @@ from downslope.data.threads import reading_with
 from downslope.methods.auto import Auto
 from downslope.methods.solution import Method
 from downslope.problem import partitions
+from downslope.problem.clustered import Clustered, Errors
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
-from downslope.problem.options import Options
+from downslope.problem.options import KEYWORDS, Options
 from downslope.problem.parameters import by_name
 from downslope.problem.settings import Settings
 from downslope.problem.settings_by_fit import SettingsByFit
@@ -38,7 +39,7 @@ def fit_each(
     threads: int | None = None,
     progress: bool | int | None = None,
     callback: Callable[[Fit], Any] | None = None,
-    errors: Literal["auto", "sandwich"] | None = "auto",
+    errors: Errors = "auto",
     **options: Any,
 ) -> Fits:
     """Fit a model to each group of a table, or to each line of an array along an axis.
@@ -57,6 +58,8 @@ def fit_each(
     _check_keywords(options)
     by_row = {name: options.pop(name, None) for name in BY_ROW} | {"y": y}
     given = Settings(*(by_name(options.pop(x, None), x) for x in ("init", "bounds", "fixed")))
+    if isinstance(errors, Clustered):
+        by_row["clusters"] = errors.column
     call = Call(model, Options(**options))
     setup = {
         x: getattr(call.options, x) for x in ("loss", "penalty", "missing", "gradient", "engine")
@@ -90,8 +93,8 @@ def fit_each(
 def _check_keywords(options: Mapping[str, Any]) -> None:
     if options.get("checkpoint") is not None:
         raise TypeError("fit_each takes no checkpoint. Save its result with fits.save(path).")
-    for name in options.keys() - Options.__dataclass_fields__.keys():
-        known = [*Options.__dataclass_fields__, *(fit_each.__kwdefaults__ or ())]
+    for name in options.keys() - KEYWORDS:
+        known = [*KEYWORDS, *(fit_each.__kwdefaults__ or ())]
         raise TypeError(*unknown(name, "The call", "a keyword", known).args)
 
 

@@ -19,13 +19,22 @@ from downslope.problem.losses import as_loss
 from downslope.problem.model import Model
 from downslope.problem.objective import Objective
 from downslope.problem.options import Options
-from downslope.problem.reading import SIGMA, TARGET, WEIGHTS, Reading, read_for_fit
+from downslope.problem.reading import (
+    CLUSTERS,
+    SIGMA,
+    TARGET,
+    TRIALS,
+    WEIGHTS,
+    Reading,
+    read_for_fit,
+)
 from downslope.problem.screening import unusable_rows
 from downslope.problem.settings import Settings
 from downslope.problem.settings_by_fit import SettingsByFit
 from downslope.results.many.store import Results
 
-BY_ROW = {"y": TARGET, "weights": WEIGHTS, "sigma": SIGMA}  # The keywords that can hold rows.
+# The keywords that can hold rows.
+BY_ROW = {"y": TARGET, "weights": WEIGHTS, "sigma": SIGMA, "trials": TRIALS, "clusters": CLUSTERS}
 BLOCK_ROWS = 1 << 18  # Enough to hide the Python around a block, and few enough to stay in cache.
 _MAX_FIRST_TRIES = 8  # If the model cannot be set up for so many fits, the fault is the model's.
 _ALL_MISSING = "Every row has a missing value."
@@ -197,7 +206,8 @@ def _candidates(
         screened = _Screened(call, definition, split, fits)
         columns = screened.reading.columns
         labelled = {name for name, each in columns.items() if isinstance(each, Categories)}
-        labelled |= {TARGET} & columns.keys() if has_classes else set()
+        labelled |= {TARGET} & columns.keys() if has_classes and TRIALS not in columns else set()
+        labelled -= {CLUSTERS}
         usable = screened.sizes - screened.count(np.flatnonzero(~screened.is_usable))
         for name in settings.names("fixed"):
             values = settings.varying["fixed", name][fits]

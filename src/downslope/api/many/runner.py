@@ -14,7 +14,7 @@ import numpy as np
 
 from downslope.api.fit import Fit, FitError, UnboundedWarning
 from downslope.api.progress import Bar, display_for
-from downslope.api.running import Running
+from downslope.api.running import Running, error_kind
 from downslope.data.threads import available_threads, checked_threads, in_order
 from downslope.methods.many import Jobs, Solved, can_solve_together, solve_together
 from downslope.methods.solution import Run
@@ -52,7 +52,7 @@ class Runner:
 
     def __post_init__(self) -> None:
         errors, layout = self.setup["errors"], self.results.model.parameters
-        self._run = Run(int(self.setup["seed"]), errors == "sandwich", errors=errors is not None)
+        self._run = Run(int(self.setup["seed"]), error_kind(errors), errors=errors is not None)
         display = display_for(self.progress, layout)
         self._bar = display if isinstance(display, Bar) else None
         self._shows_steps = display is not None and self._bar is None

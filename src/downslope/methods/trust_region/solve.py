@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from downslope.methods.finish import finish
-from downslope.methods.information import MAX_PARAMETERS, information_at
+from downslope.methods.information import MAX_PARAMETERS, information_at, information_at_limit
 from downslope.methods.monitor import Monitor
 from downslope.methods.plan import Plan
-from downslope.methods.solution import Solution
+from downslope.methods.solution import ErrorKind, Information, Solution
 from downslope.methods.starts.multistart import find_start
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region import diagnosis
@@ -40,10 +40,7 @@ def conclude(objective: Objective, monitor: Monitor, outcome: Outcome, **details
         and monitor.run.errors
         and len(theta) <= MAX_PARAMETERS
     ):
-        details["no_errors"] = why_not = _why_no_errors(objective, outcome)
-        if not why_not:
-            sandwich = monitor.run.sandwich
-            details["information"] = information_at(objective, theta, loss, sandwich, outcome)
+        details |= _errors(objective, outcome, theta, loss, monitor.run.error_kind)
     return finish(monitor, outcome.ending, theta, loss, **details)
 
 
@@ -89,13 +86,23 @@ def _last_point(
     return record["target"], float(outcome.total - record["reduction"]) / objective.count
 
 
-def _why_no_errors(objective: Objective, outcome: Outcome) -> str:
+def _errors(
+    objective: Objective, outcome: Outcome, theta: np.ndarray, loss: float, kind: ErrorKind
+) -> dict[str, Information | str | None]:
+    """Return the `information` for `finish`, or else `no_errors`, the reason for having none."""
     if outcome.objective.penalty is not objective.penalty:
-        return "the penalty has corners"
-    if objective.graph.loss.domain != (-np.inf, np.inf):
-        # Against the boundary the curvature is so large that every step looks negligible.
-        layout, step = objective.parameters, outcome.record["target"] - outcome.theta
-        beyond = np.clip(outcome.theta + 10 * step, layout.low, layout.high)
-        if outcome.objective is not objective or not np.isfinite(objective.value(beyond)):
-            return "the model reaches its limit at some row; a bound would avoid that"
-    return ""
+        return {"no_errors": "the penalty has corners"}
+    if not _is_at_boundary(objective, outcome):
+        return {"information": information_at(objective, theta, loss, kind, outcome)}
+    if information := information_at_limit(objective, theta, loss, kind):
+        return {"information": information}
+    return {"no_errors": "the model reaches its limit at some row; a bound would avoid that"}
+
+
+def _is_at_boundary(objective: Objective, outcome: Outcome) -> bool:
+    if objective.graph.loss.domain == (-np.inf, np.inf):
+        return False
+    # Against the boundary the curvature is so large that every step looks negligible.
+    layout, step = objective.parameters, outcome.record["target"] - outcome.theta
+    beyond = np.clip(outcome.theta + 10 * step, layout.low, layout.high)
+    return outcome.objective is not objective or not np.isfinite(objective.value(beyond))

@@ -222,19 +222,6 @@ def exact_sums(graph: RowGraph) -> Sums[Node]:
     )
 
 
-@graph_cache
-def sandwich_sums(graph: RowGraph) -> tuple[Node, Node]:
-    """Return the upper triangles of the Hessian and of the scores' outer products, whitened."""
-    basis = _basis(graph)
-    if graph.loss.target == "none":
-        score = (Traced(_row_gradient(graph)) @ basis)[None]
-        return (basis.T @ Traced(_exact_hessian(graph)) @ basis).node, _gram(score, score)
-    first, second = loss_derivatives(graph, for_steps=False)
-    rows = Traced(build.concatenate(structure_of(graph).jacobians, 1)) @ basis
-    score = Traced(graph.weighted((first @ rows).node))[None]
-    return _gram(Traced(graph.weighted((second @ rows).node)), rows), _gram(score, score)
-
-
 def penalised(sums: Sums[Node], own: Node, variables: tuple[Node, ...]) -> Sums[Node]:
     """Return plain sums with the penalty added once for each row."""
     theta, count = Traced(build.flattened(variables)), Traced(ROW_COUNT)

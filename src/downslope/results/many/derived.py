@@ -9,6 +9,7 @@ from downslope.data.rows import row_slices
 from downslope.results.derived import (
     Derived,
     Quantity,
+    dof_in,
     errors_in,
     flat_values,
     propagated,
@@ -29,10 +30,11 @@ def derive_each(results: Results, what: str | Callable[..., Any], level: float) 
         found, slopes = quantity.linearised(values[at])
         if not part.start:
             value, errors = np.full((2, count, *found.shape[1:]), np.nan)
+            degrees = (np.zeros_like(value).T + degrees).T
         value[at] = found
         errors[at] = propagated(slopes, results.factors(at), results.on_bound(at))
         for row in np.flatnonzero(np.isin(at, list(results.solutions))):
             result = results.result(int(at[row]))
             errors[at[row]] = errors_in(result, slopes[row])
-            degrees[at[row]] = result.uncertainty.t_degrees
+            degrees[at[row]] = dof_in(result, slopes[row])
     return with_interval(value, errors, degrees, level)

@@ -25,7 +25,12 @@ def blank_columns(count: int, size: int) -> dict[str, np.ndarray]:
     return {
         "status": np.full(count, FAILED, np.uint8),
         **{name: np.full((count, size), np.nan) for name in ("theta", "errors")},
-        **{name: np.full(count, np.nan) for name in ("loss", "data_loss", "precision")},
+        **{
+            name: np.full(count, np.nan)
+            for name in ("loss", "data_loss", "precision", "dispersion")
+        },
+        "mean_weight": np.ones(count),
+        "has_equal_weights": np.ones(count, bool),
         **{name: np.zeros(count, np.int64) for name in ("rows", "counted", "dropped", "steps")},
         **{name: np.zeros(count) for name in ("passes", "seconds")},
         "inverse_root": np.zeros((count, size, size)),
@@ -70,10 +75,21 @@ class Results:
         if len(positions) and positions[-1] - positions[0] + 1 == len(positions):
             at = slice(positions[0], positions[-1] + 1)
         columns, totals = self.columns, solved.totals
-        for name in ("theta", "loss", "data_loss", "inverse_root", "held", "steps", "passes"):
+        for name in (
+            "theta",
+            "loss",
+            "data_loss",
+            "inverse_root",
+            "held",
+            "steps",
+            "passes",
+            "dispersion",
+        ):
             columns[name][at] = getattr(solved, name)
         columns["status"][at] = CONVERGED
         columns["rows"][at], columns["counted"][at] = totals.rows, totals.counted
+        columns["mean_weight"][at] = totals.mean_weight * totals.rows / totals.counted
+        columns["has_equal_weights"][at] = totals.has_equal_weights
         if totals.precision is not None:
             columns["precision"][at] = totals.precision
         if has_errors:
@@ -125,15 +141,19 @@ class Results:
         assert self.kind is not None
         with np.errstate(all="ignore"):
             spare = self._degrees_of_freedom(at)
-            return classical_scale(self.kind, loss, spare, counted, precision)
+            return classical_scale(
+                self.kind, loss, spare, counted, precision, self.columns["dispersion"][at]
+            )
 
     def _degrees_of_freedom(self, at: slice | np.ndarray) -> np.ndarray:
         values = self.columns["counted"][at] * int(np.prod(self.model.output_shape))
         return values - (~self.columns["held"][at]).sum(1)
 
     def t_degrees(self) -> np.ndarray:
-        """Return `Uncertainty.t_degrees` for each fit that was solved with others."""
-        return np.where(self.kind == "residuals", self._degrees_of_freedom(slice(None)), np.inf)
+        """Return the t's degrees of freedom for each fit that was solved with others."""
+        return np.where(
+            self.kind in ("residuals", "dispersion"), self._degrees_of_freedom(slice(None)), np.inf
+        )
 
     def on_bound(self, at: np.ndarray) -> np.ndarray:
         low, high = self._limits()
@@ -164,7 +184,9 @@ class Results:
         theta = self.columns["theta"].copy()
         for position, solution in self.solutions.items() if self.model.levels else ():
             if solution.information is not None:
-                theta[position, solution.information.idle & ~solution.information.held] = np.nan
+                theta[
+                    position, solution.information.is_unused & ~solution.information.is_active
+                ] = np.nan
         return theta
 
     def _blanked(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -198,6 +220,11 @@ class Results:
             return solution
         held, idle = row["held"], np.zeros(len(theta), bool)
         information = Information(None, 0.0, held, idle, self.kind, float(row["data_loss"]))
+        information.mean_weight = float(row["mean_weight"])
+        information.has_equal_weights = bool(row["has_equal_weights"])
+        if not np.isnan(row["dispersion"]):
+            information.dispersion = float(row["dispersion"])
+            information.has_precisions = self.kind == "dispersion" or information.dispersion != 1
         if held.any():
             information.root = np.zeros((int((~held).sum()), len(theta)))
             information.root[:, ~held] = np.linalg.inv(row["inverse_root"][np.ix_(~held, ~held)])

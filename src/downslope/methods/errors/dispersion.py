@@ -1,0 +1,110 @@
+"""Pearson's estimate of the dispersion, and the test of whether counts are overdispersed."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+lazy import scipy.special
+
+from downslope.data.rows import Rows
+from downslope.graph import build
+from downslope.graph.caching import graph_cache
+from downslope.graph.nodes import Node, ancestry, column, variable
+from downslope.graph.numpy_engine import span_rows
+from downslope.graph.rewrite import substitute
+from downslope.graph.tracer import Traced, lift
+from downslope.problem.objective import Objective, RowGraph
+
+TRIALS = "trials of a row of mean weight"
+# A variance 10% too small still gives 95% intervals that cover 93.8%.
+_MIN_DISPERSION = 1.1
+# Few rows show even a large dispersion only faintly, so a large one needs less evidence.
+_LARGE_DISPERSION, _LEVEL_IF_LARGE, _LEVEL = 1.5, 0.05, 0.01
+_TREND_CRITICAL = 3.84  # Chi-square's 95% point, on one degree of freedom.
+
+
+class Scatter[T](NamedTuple):
+    """Sums over the rows, for one fit or in arrays for many.
+
+    A row expects counts of variance v, and e is its squared Pearson residual. Since e has a
+    variance of about 2 + 1/v, the test weights it by the inverse, a. Otherwise a few rows that
+    expect almost nothing would decide it.
+    """
+
+    n: T
+    e: T
+    a: T
+    ae: T
+    v: T
+    vv: T
+    ve: T
+    ee: T
+
+
+@graph_cache
+def scatter_terms(graph: RowGraph) -> Scatter[Node]:
+    """Return one row's part in each sum."""
+    mean, weight = graph.loss.mean(Traced(graph.prediction)), Traced(graph.weight)
+    trials, variance = weight * Traced(variable(TRIALS)), graph.loss.variance(mean) + 0 * mean
+    is_counted = (weight != 0) & (variance > 0)
+    v, e = trials * variance, trials * (Traced(graph.target) - mean) ** 2 / variance
+    a = v / (2 * v + 1)
+    terms = (1.0, e, a, a * e, v, v * v, v * e, e * e)
+    return Scatter(*(lift(np.where(is_counted, each, 0)).sum().node for each in terms))
+
+
+@graph_cache
+def _totals(graph: RowGraph) -> Node:
+    return build.flattened([build.total(each) for each in scatter_terms(graph)])
+
+
+def scatter_at(objective: Objective, theta: np.ndarray, trials: float) -> Scatter[np.ndarray]:
+    """Return the sums, where a row's weight of mean 1 times `trials` is its number of trials."""
+    return Scatter(*objective.sums([_totals(objective.graph)])(theta, **{TRIALS: trials})[0])
+
+
+@graph_cache
+def _with_inputs_by_row(graph: RowGraph, names: tuple[str, ...]) -> list[Node]:
+    """Return the terms that the test needs, with these run-time inputs turned into columns."""
+    terms = scatter_terms(graph)[:4]
+    inputs = (x for x in ancestry(terms) if x.kind == "input" and not x.per_row)
+    return substitute(terms, {x: column(x.detail, x.shape) for x in inputs if x.detail in names})
+
+
+def scatter_by_span(
+    objective: Objective,
+    spans: np.ndarray,
+    theta: np.ndarray,
+    inputs: Mapping[str, np.ndarray],
+    trials: np.ndarray,
+) -> Scatter[np.ndarray]:
+    """Return the sums for many fits, without those for a trend. Each array has a row for each."""
+    sizes, variables = np.diff(spans)[:, 0], objective.graph.variables
+    parts = np.split(theta, np.cumsum([each.size for each in variables])[:-1], axis=1)
+    own = {x.detail: part.reshape(-1, *x.shape) for x, part in zip(variables, parts, strict=True)}
+    own |= {**inputs, TRIALS: trials}
+    columns = {name: np.repeat(values, sizes, axis=0) for name, values in own.items()}
+    rows = Rows({**objective.rows.take(span_rows(spans)).columns, **columns}, int(sizes.sum()))
+    nodes = _with_inputs_by_row(objective.graph, tuple(own))
+    terms = objective.on(rows, threads=1).by_row(nodes, theta[0])
+    n, e, a, ae = (np.add.reduceat(each, np.cumsum(sizes) - sizes) for each in terms)
+    return Scatter(n, e, a, ae, *np.full((4, len(n)), np.nan))
+
+
+@np.errstate(all="ignore")
+def is_overdispersed(sums: Scatter[np.ndarray], dof: np.ndarray | int) -> np.ndarray:
+    """Return whether the counts plainly vary more than their distribution allows."""
+    expected = sums.a * dof / sums.n
+    ratio = sums.ae / expected
+    chance = scipy.special.chdtrc(2 * expected, 2 * sums.ae)
+    level = np.where(ratio > _LARGE_DISPERSION, _LEVEL_IF_LARGE, _LEVEL)
+    return (dof > 0) & (ratio > _MIN_DISPERSION) & (sums.e > dof) & (chance < level)
+
+
+@np.errstate(all="ignore")
+def has_trend(sums: Scatter[np.ndarray]) -> np.ndarray:
+    """Return whether the dispersion changes with the expected count, by Koenker's (1981) test."""
+    n = sums.n
+    covariance = sums.ve - sums.v * sums.e / n
+    of_v, of_e = sums.vv - sums.v**2 / n, sums.ee - sums.e**2 / n
+    return (of_v > 1e-9 * sums.vv) & (n * covariance**2 > _TREND_CRITICAL * of_v * of_e)

@@ -1,0 +1,215 @@
+"""Confidence intervals for a model's output, and prediction intervals for new observations."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+lazy import scipy.special
+lazy import scipy.stats
+
+from downslope.graph import build
+from downslope.graph.gradient import jacobian
+from downslope.graph.indexing import stack
+from downslope.graph.nodes import Node
+from downslope.graph.operations import expit
+from downslope.graph.tracer import Traced
+from downslope.problem.definitions import column_named
+from downslope.problem.formula_model import table_for
+from downslope.problem.losses import Loss
+from downslope.problem.partitions import is_dask, lazily
+from downslope.results.prediction import by_row
+from downslope.results.result import Result
+from downslope.results.uncertainty import critical_value
+
+
+class Interval(NamedTuple):
+    low: np.ndarray
+    high: np.ndarray
+
+
+class Noise(NamedTuple):
+    """How precise new rows are. Each is a number, an array, a column's name, or None."""
+
+    sigma: Any = None
+    weights: Any = None
+    trials: Any = None
+
+    def or_as_fitted(self, setup: dict[str, Any]) -> Noise:
+        """Return the fit's own numbers and columns, if nothing is given."""
+        if any(each is not None for each in self):
+            return self
+        # Under a sandwich the weights are sampling weights, which say nothing of a row's noise.
+        names = ["sigma", "trials"] if setup.get("errors") == "sandwich" else self._fields
+        own = {name: setup.get(name) for name in names}
+        return Noise(**{name: x for name, x in own.items() if np.isscalar(x)})
+
+
+def interval(
+    result: Result, setup: dict[str, Any], data: Any, level: float, kind: str, noise: Noise
+) -> Interval:
+    """Return limits by the delta method, which stay in the range of a rate or a probability."""
+    critical_value(level, 1)
+    if kind not in ("confidence", "prediction"):
+        raise ValueError(f'kind must be "confidence" or "prediction", not {kind!r}.')
+    model, uncertainty = result.model, result.uncertainty
+    if uncertainty.why_none:
+        raise ValueError(f"This fit has no intervals: {uncertainty.why_none}.")
+    if is_dask(data):
+        if any(map(np.ndim, noise)):
+            raise TypeError("For a Dask collection, give sigma or weights as a number or a column.")
+        both = lazily(
+            lambda part: np.stack(interval(result, setup, part, level, kind, noise), -1),
+            data,
+            (*model.output_shape, 2),
+            model.dtype,
+        )
+        return Interval(both[..., 0], both[..., 1])
+
+    found = by_row(model, result.solution.theta, data, lambda node: _moments(result, node))
+    centre, variance, *dof = np.moveaxis(found, -1, 0)
+    if uncertainty.lacks_spare_rows:
+        variance = variance + np.inf
+    multiple = critical_value(level, dof[0] if dof else uncertainty.entry_dof.min(initial=np.inf))
+    if kind == "confidence":
+        return _within(model.loss.domain, centre, multiple * np.sqrt(variance))
+
+    given = _as_numbers(result, data, noise.or_as_fitted(setup), centre, noise)
+    if given.sigma is not None:
+        scatter = np.square(given.sigma) * _error_bar_factor(result, given)
+        return _around(centre, multiple * np.sqrt(variance + scatter))
+    _check_implies_noise(model.loss)
+    weight = _weight_of_new_rows(result, setup, given)
+    variance = variance + uncertainty.dispersion * model.loss.variance(centre) / weight
+    if model.loss.domain == (-np.inf, np.inf):
+        return _around(centre, multiple * np.sqrt(variance))
+    information = uncertainty.information
+    trials = weight * information.mean_weight if information and information.has_precisions else 1
+    return _skewed(model.loss, centre, variance, scipy.special.ndtr(-multiple), trials)
+
+
+def _moments(result: Result, node: Node) -> Node:
+    """Return the output beside its variance, and its degrees of freedom if those differ."""
+    uncertainty, variables = result.uncertainty, result.model.parameters.variables
+    slopes = Traced(build.flattened(jacobian(node, variables), len(node.shape)))
+    unresolved = _squared_length(slopes, uncertainty.null_space)
+    is_open = unresolved > 1e-10 * ((slopes / uncertainty.scale) ** 2).sum(-1)
+    moments = [Traced(node), np.where(is_open, np.inf, _squared_length(slopes, uncertainty.factor))]
+    if not uncertainty.has_one_dof:
+        moments.append(uncertainty.mixed_dof(slopes))
+    return stack(moments, -1).node
+
+
+def _squared_length(slopes: Traced, directions: np.ndarray) -> Traced:
+    return ((slopes @ directions) ** 2).sum(-1) if directions.size else 0 * slopes.sum(-1)
+
+
+def _around(centre: np.ndarray, reach: np.ndarray) -> Interval:
+    return Interval(centre - reach, centre + reach)
+
+
+@np.errstate(all="ignore")
+def _within(domain: tuple[float, float], centre: np.ndarray, reach: np.ndarray) -> Interval:
+    """Return limits that are symmetric in the logarithm of a rate, or the logit of a probability.
+
+    A centre on or beyond the boundary has neither, and its plain limits are cut off there.
+    """
+    low, high = domain
+    plain = np.clip(_around(centre, reach), low, high)
+    if np.isinf(low):
+        return Interval(*plain)
+    if np.isinf(high):
+        linked = low + np.exp(_around(np.log(centre - low), reach / (centre - low)))
+    else:
+        share = (centre - low) / (high - low)
+        spread = reach / (high - low) / (share * (1 - share))
+        linked = low + (high - low) * expit(np.array(_around(scipy.special.logit(share), spread)))
+    return Interval(*np.where((low < centre) & (centre < high), linked, plain))
+
+
+def _as_numbers(
+    result: Result, data: Any, noise: Noise, centre: np.ndarray, asked_for: Noise
+) -> Noise:
+    """Read the columns that are named. One that only the fit named may be absent."""
+    found = {}
+    for name, value in noise._asdict().items():
+        if isinstance(value, str):
+            table = table_for(result.model.definition, data, [value])
+            if table is None or table.match(value) is None:
+                if getattr(asked_for, name) is None:
+                    return Noise()
+                raise ValueError(f"{name} names the column {value!r}, which the data lacks.")
+            column = column_named(value, table, name)
+            value = table.read([column], numbers=[column])[column]
+        if value is not None:
+            found[name] = _for_each_row(np.asarray(value, float), name, centre)
+    return Noise(**found)
+
+
+def _for_each_row(values: np.ndarray, name: str, centre: np.ndarray) -> np.ndarray:
+    if (values < 0).any():
+        raise ValueError(f"{name} must not be negative.")
+    if values.ndim == 1 and centre.ndim > 1 and len(values) == len(centre):
+        values = np.expand_dims(values, tuple(range(1, centre.ndim)))
+    try:
+        return np.broadcast_to(values, centre.shape)
+    except ValueError:
+        raise ValueError(
+            f"{name} has shape {values.shape}, but the predictions have {centre.shape}."
+        ) from None
+
+
+def _error_bar_factor(result: Result, given: Noise) -> np.ndarray | float:
+    """Return what a row's weight multiplies the square of its error bar by."""
+    information = result.uncertainty.information
+    if given.weights is None or information is None or result.precision is None:
+        return 1.0
+    return result.uncertainty.dispersion * information.mean_weight / given.weights
+
+
+def _check_implies_noise(loss: Loss) -> None:
+    if loss.variance(0.5) is None or not loss.predicts_mean:
+        hint = "" if loss.predicts_mean else " Its model is not on the scale of y."
+        raise ValueError(
+            f"The {loss} loss does not say how far new observations scatter.{hint} Give their "
+            "sigma, or ask for a confidence interval."
+        )
+
+
+def _weight_of_new_rows(result: Result, setup: dict[str, Any], given: Noise) -> np.ndarray | float:
+    """Return the new rows' weights, over the mean of those that were fitted."""
+    information = result.uncertainty.information
+    assert information is not None
+    weights = given.weights if given.trials is None else given.trials
+    has_error_bars = result.precision is not None
+    are_ignored = not information.has_precisions
+    if weights is not None and not has_error_bars and not are_ignored:
+        return weights / information.mean_weight
+    are_sampling_weights = setup.get("errors") == "sandwich" and not has_error_bars
+    if information.has_equal_weights or are_sampling_weights or are_ignored:
+        return 1.0
+    name = next((x for x in ("sigma", "trials") if setup.get(x) is not None), "weights")
+    column = f", or in a column {setup[name]!r}" if isinstance(setup.get(name), str) else ""
+    raise ValueError(
+        f"The fitted rows differ in their {name}, so a prediction interval needs those of the new "
+        f"rows. Give them as `{name}`{column}."
+    )
+
+
+@np.errstate(all="ignore")
+def _skewed(
+    loss: Loss, mean: np.ndarray, variance: np.ndarray, tail: np.ndarray, trials: np.ndarray | float
+) -> Interval:
+    """Return the quantiles of the distribution in the loss's range that has these two moments."""
+    expected, spread = mean * trials, variance * trials**2
+    if loss.has_dispersion:
+        law, unit = scipy.stats.gamma(mean**2 / variance, scale=variance / mean), 1.0
+    elif np.isinf(loss.domain[1]):
+        chance = np.minimum(expected / spread, 1 - 1e-9)
+        law, unit = scipy.stats.nbinom(expected * chance / (1 - chance), chance), trials
+    else:
+        inflation = spread / (expected * (1 - mean))
+        size = 1 / np.clip((inflation - 1) / np.maximum(trials - 1, 1), 1e-7, 0.999) - 1
+        law, unit = scipy.stats.betabinom(np.rint(trials), mean * size, (1 - mean) * size), trials
+    limits = np.array([law.ppf(tail), law.ppf(1 - tail)]) / unit
+    is_unknown = np.isnan(limits) & ~np.isnan(mean + variance)
+    plain = _around(mean, -scipy.special.ndtri(tail) * np.sqrt(variance))
+    return Interval(*np.where(is_unknown, np.clip(plain, *loss.domain), limits))
