@@ -12,7 +12,7 @@ from hypothesis import given, settings, strategies as st
 from scipy.spatial.distance import cdist
 
 import downslope as ds
-from downslope.api.clusters import cluster, labels
+from downslope.api.clusters import cluster
 from downslope.methods.kmeans.lloyd import Lloyd
 
 
@@ -119,7 +119,7 @@ def test_centres_are_the_means_of_clusters_and_none_is_empty(seed, distinct, wei
     weights = rng.lognormal(0, 2, len(X)) if weighted else np.ones(len(X))
     data = scipy.sparse.csr_array(X) if sparse else X
     fit = cluster(data, 5, weights=weights if weighted else None, seed=seed)
-    centres, found = fit.params["centres"], labels(fit, data)
+    centres, found = fit.params["centres"], fit.classify(data)
     np.testing.assert_array_equal(found, cdist(X, centres).argmin(1))
     assert set(found) == set(range(5))
     means = [np.average(X[found == x], 0, weights[found == x]) for x in range(5)]
@@ -136,7 +136,7 @@ def test_a_file_is_clustered_by_its_columns_of_numbers(tmp_path):
     centres = fit.params["centres"]
     assert (sorted(centres.tolist()), fit.dropped) == ([[3, 0], [50, 8]], 1)
     small = centres[:, 0].argmin()
-    assert list(labels(fit, path)) == [small, small, -1, 1 - small, 1 - small]
+    assert list(fit.classify(path)) == [small, small, -1, 1 - small, 1 - small]
     assert fit.predict({"centres": [2], "size (m2)": [3]}) == [4]
     assert sorted(cluster(path, 2, ["size (m2)"]).params["centres"].flat) == [13 / 3, 50]
 
@@ -158,7 +158,7 @@ def test_sorted_uneven_and_empty_partitions_give_the_groups(form):
     fit = cluster(data, 4)
     assert fit.loss == pytest.approx(loss_of_groups(X, groups))
     owners = cdist(X, fit.params["centres"]).argmin(1)
-    np.testing.assert_array_equal(labels(fit, data).compute(), owners)
+    np.testing.assert_array_equal(fit.classify(data).compute(), owners)
 
 
 TABLE = {"x": [1.0, 2, 3], "name": ["a", "b", "c"]}

@@ -117,7 +117,8 @@ def test_sigmoid_and_accuracy(named):
     ax = fit.plot()
     x, line = named(ax, "fit").T
     np.testing.assert_allclose(line, expit(a * x + b))
-    assert ax.get_title() == f"Accuracy {np.mean((a * X[:, 0] + b > 0) == (Y > 0)):.1%}"
+    accuracy = np.mean((a * X[:, 0] + b > 0) == (Y > 0))
+    assert ax.get_title() == f"Accuracy {accuracy:.1%} on the training rows"
     assert ax.get_ylabel() == "probability of y = yes"
 
 

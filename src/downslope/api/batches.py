@@ -19,7 +19,6 @@ from downslope.data.text import Role
 from downslope.methods.kmeans.model import NearestCentre
 from downslope.problem.definitions import column_named
 from downslope.problem.model import Model
-lazy from downslope.api.clusters import labels
 lazy from downslope.api.many.fits import Fits
 
 
@@ -77,7 +76,7 @@ def _outputs(fit: Fit, rows: Table, wanted: Wanted) -> dict[str, pa.Array]:
     model, values = fit.result.model, fit.predict(rows)
     columns: dict[str, pa.Array] = {}
     if isinstance(model.definition, NearestCentre):
-        found = labels(fit, rows).astype(np.int64)
+        found = fit.classify(rows).astype(np.int64)
         columns = {"cluster": to_arrow(found, found < 0), "distance": to_arrow(np.sqrt(values))}
     elif fit.classes is not None:
         columns = _classes(fit, rows, values)

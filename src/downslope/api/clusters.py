@@ -1,7 +1,6 @@
-"""k-means on an array or on a table's columns, and new rows' places among the centres."""
+"""k-means on an array or on a table's columns."""
 
 from collections.abc import Sequence
-from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -11,19 +10,14 @@ from downslope.api.fit import Fit
 from downslope.api.problem import Problem
 from downslope.data.categories import Categories, listing
 from downslope.data.inputs import as_table
-from downslope.data.rows import Rows, as_csr, is_sparse
-from downslope.data.scratch import allocate
 from downslope.data.tables import MemoryTable, Table
 from downslope.data.threads import reading_with
 from downslope.data.units import Unit
-from downslope.graph.nodes import ONE, Node, column
 from downslope.methods.kmeans.lloyd import Lloyd
 from downslope.methods.kmeans.model import CENTRES, NearestCentre
-from downslope.methods.kmeans.points import nearest, point_of
 from downslope.problem.definitions import column_named
-from downslope.problem.engines import Engine, Pass
-from downslope.problem.partitions import is_dask, lazily, whole_rows
-from downslope.problem.reading import WEIGHTS
+from downslope.problem.partitions import is_dask
+from downslope.results.clusters import one_entry_each
 
 
 def cluster(
@@ -37,6 +31,8 @@ def cluster(
     **keywords: Any,
 ) -> Fit:
     """Find the `k` centres nearest to the rows. They are `params["centres"]`, one to a row.
+
+    The fit's `classify(data)` gives each row's cluster.
 
     Args:
         data: A matrix, dense or sparse; a table, a path or a glob; or a Dask array or frame.
@@ -104,57 +100,3 @@ def k_means(
     """The problem of moving `centres` to the rows. `options` are those of `Problem`."""
     model = NearestCentre(columns)
     return Problem(model, one_entry_each(data), init={CENTRES: centres}, loss="model", **options)
-
-
-def one_entry_each(data: Any) -> Any:
-    """A sparse matrix may store a cell in several pieces, whose squares do not add up."""
-    if is_dask(data) and is_sparse(data._meta):
-        return whole_rows(data).map_blocks(one_entry_each, meta=data._meta)
-    if not is_sparse(data):
-        return data
-    data = as_csr(data, "X")
-    if not data.has_canonical_format:
-        data = data.copy()
-        data.sum_duplicates()
-    return data
-
-
-def labels(fit: Fit, data: Any, threads: int | None = None) -> np.ndarray:
-    """Each row's nearest centre, counted from 0. A row with a missing value gives -1."""
-    if is_dask(data):
-        return lazily(partial(labels, Fit(fit.result), threads=1), data, (), np.int32)
-    rows, missing = fit.result.model.read(one_entry_each(data))
-    found = Measure(rows, fit.params[CENTRES], Engine(True, threads=threads)).labels()
-    if missing is not None:
-        found[missing] = -1
-    return found
-
-
-class Measure:
-    """Rows against some centres, by the arithmetic that a fit uses."""
-
-    def __init__(self, rows: Rows, centres: np.ndarray, engine: Engine) -> None:
-        self.rows, self.engine = rows, engine
-        point = point_of(rows, list(rows.columns))
-        self.nearest = nearest(point, len(centres))
-        origin = point.origin(lambda nodes: Pass(engine, nodes, rows)({}), rows.count)
-        self.values = {"centres": centres, "origin": origin}
-
-    def labels(self) -> np.ndarray:
-        return self._by_row(self.nearest.label, np.int32)
-
-    def distances(self, dtype: Any) -> np.ndarray:
-        return self._by_row(self.nearest.distances, dtype)
-
-    def inertia(self, weights: np.ndarray | None, labels: np.ndarray | None = None) -> float:
-        """The weighted sum of squared distances from the nearest centres. Fills in `labels`."""
-        rows, weight = self.rows, ONE
-        if weights is not None:
-            rows, weight = Rows({**rows.columns, WEIGHTS: weights}, rows.count), column(WEIGHTS)
-        nodes, out = self.nearest.labelling(self.nearest.totals(weight), labels)
-        return float(Pass(self.engine, nodes, rows, out)(self.values)[1])
-
-    def _by_row(self, node: Node, dtype: Any) -> np.ndarray:
-        out = allocate((self.rows.count, *node.shape), dtype)
-        Pass(self.engine, [node], self.rows, [out])(self.values)
-        return out

@@ -8,7 +8,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, Transfor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_array, check_random_state
 
-from downslope.api.clusters import Measure, k_means, one_entry_each
+from downslope.api.clusters import k_means
 from downslope.api.fit import Fit
 from downslope.data.rows import Rows, is_sparse, looks_finite
 from downslope.data.scratch import allocate
@@ -24,6 +24,7 @@ from downslope.methods.solution import ResumeState
 from downslope.problem.engines import Engine
 from downslope.problem.objective import Objective
 from downslope.problem.partitions import is_dask
+from downslope.results.clusters import Measure, one_entry_each
 
 _FLOAT32_SIZES = (1e-10, 1e15)  # Beyond these, squared differences may vanish or overflow.
 _TYPICAL_ROWS = 256

@@ -50,6 +50,8 @@ def classifier(
     else:
         titles = _confusion(seen, actual, chosen[0], ax)
     accuracy = "Accuracy " + ", ".join(accuracies)
+    if seen.are_fitted:
+        accuracy += " on the training rows"
     return style.finish(ax, *titles, accuracy, seen.note)
 
 

@@ -38,6 +38,7 @@ class Observations:
     model: Model
     rows: Rows
     total: int  # The rows that these are a sample of.
+    are_fitted: bool = False  # Whether they are the fit's own.
 
     @classmethod
     def of(cls, fit: FitLike, data: Any = None, y: Any = None) -> Observations:
@@ -55,7 +56,7 @@ class Observations:
         total = objective.count if rows.count < objective.count else 0
         if WEIGHTS in rows.columns and not model.needs_all_rows:  # Rows of no weight had no say.
             rows = rows.take(np.flatnonzero(rows.columns[WEIGHTS]))
-        return cls(model, rows, total)
+        return cls(model, rows, total, data is None)
 
     @property
     def note(self) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from downslope.data.rows import Rows
 from downslope.data.scratch import allocate
 from downslope.graph.nodes import Node
+from downslope.methods.kmeans.model import NearestCentre
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.model import Model
 from downslope.problem.ode.checking import solutions_in
@@ -16,6 +17,7 @@ from downslope.problem.partitions import is_dask, lazily
 from downslope.problem.snapshots import Trace
 from downslope.problem.tracing import has_changed, output_node
 from downslope.results.result import Result
+lazy from downslope.results.clusters import nearest_centres
 
 _MAX_CELLS_CALLED = 1 << 19  # On more, compiling the model repays its time.
 
@@ -89,6 +91,8 @@ def probability(result: Result, data: Any) -> np.ndarray:
 
 
 def classify(result: Result, data: Any) -> np.ndarray:
+    if isinstance(result.model.definition, NearestCentre):
+        return nearest_centres(result, data)
     model, labels = result.model, np.array(_classes(result.model))
     if is_dask(data):
         return lazily(
