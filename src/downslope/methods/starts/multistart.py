@@ -95,7 +95,12 @@ def search(
         if found is None or sample.count == objective.count:
             return found
         is_large = objective.count >= _MIN_TO_LOOK_CLOSER * sample.count
-        if is_large and done.multistart.ruggedness and _may_be_noise(sample, found.theta, unknown):
+        is_regular = done.multistart.best["is_regular"].all()  # A peak on one row of noise is not.
+        if (
+            is_large
+            and done.multistart.ruggedness
+            and (not is_regular or _may_be_noise(sample, found.theta, unknown))
+        ):
             _, other = search_on(closer_look(objective, sample, found.theta))
             if other and not objective.value(found.theta) <= objective.value(other.theta):
                 found = other
