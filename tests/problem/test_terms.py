@@ -224,3 +224,11 @@ def test_mistakes_show_our_spelling(table, right, advice):
     with pytest.raises(ValueError) as raised:  # noqa: PT011
         fit(f"y ~ {right}", table)
     assert advice in str(raised.value)
+
+
+def test_each_of_many_fits_has_its_own_knots_and_the_order_of_levels(table):
+    ordered = table.assign(g=pd.Categorical(table.g, DOSES, ordered=True))
+    formula, rows = "y ~ linear(spline(x, 3), g, z*g)", ordered[ordered.h == "v"]
+    found, expected = ds.fit_each(formula, ordered, by="h", engine="numpy")["v"], fit(formula, rows)
+    assert found.params == pytest.approx(expected.params)
+    assert_allclose(found.predict(rows), expected.predict(rows))
