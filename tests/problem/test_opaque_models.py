@@ -44,7 +44,8 @@ def test_a_fit_takes_about_as_many_calls_as_scipys_and_repeats_none():
     assert fit.params == first.params
     assert_allclose(list(fit.params.values()), values, rtol=1e-6)
     assert_allclose(list(fit.stderr.values()), np.sqrt(np.diag(covariance)), rtol=1e-4)
-    assert len(set(ours.points)) == len(ours.points) <= 1.3 * len(theirs.points)
+    # Its tolerance is ten thousand times tighter than SciPy's, which takes two more Jacobians.
+    assert len(set(ours.points)) == len(ours.points) <= len(theirs.points) + 2 * (1 + len(START))
 
 
 def test_another_fit_of_the_function_has_the_same_graph_unless_its_limits_differ():

@@ -12,7 +12,7 @@ _SINGLE_EPSILON = float(np.finfo(np.float32).eps)
 _GOOD_ENOUGH = 300  # Times the error that a well-scaled function has.
 _MAX_ERROR, _MAX_TRIES = 0.01, 6
 _MAX_DRIFT = 100  # Once any entry has changed by such a factor, all steps are chosen anew.
-_REACH = 300  # Forward steps. Slopes that were found so near still have five digits.
+_REACH = 4  # Forward steps. Slopes that were found so near are about as good as new ones.
 
 type Function = Callable[[np.ndarray], np.ndarray]
 type Limit = np.ndarray | float

@@ -14,6 +14,7 @@ from downslope.methods.trust_region.relaxations import penalty_corners
 from downslope.methods.trust_region.solve import solve as solve_by_trust_region
 from downslope.methods.trust_region.sparsity import row_width
 from downslope.problem.objective import Objective, RowGraph
+from downslope.problem.ode.checking import solutions_in
 from downslope.problem.structure import structure_of
 from downslope.problem.work import outline
 lazy from downslope.methods.kmeans.solve import is_k_means, solve as solve_k_means
@@ -114,6 +115,7 @@ def _plan(
         has_layers=core is None and structure.has_layers,
         picks_nearest=structure.picks_nearest,
         is_opaque=outline((graph.unweighted,)).calls_python,
+        solves_ode=bool(solutions_in(graph.prediction)),
         has_target=structure.has_target,
         has_bounded_loss=loss.is_convex and not has_penalty,
         is_least_squares=loss.is_quadratic,

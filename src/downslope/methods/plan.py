@@ -16,7 +16,7 @@ _MAX_COLUMNS, _MAX_SUBSAMPLED_COLUMNS = 80, 400
 _GROWTH = 8  # Of samples. Faster growth often costs a third pass over all the rows.
 _MIN_SAMPLE, _SAMPLE_PER_PARAMETER, _HESSIAN_SAMPLE_PER_PARAMETER = 512, 16, 100
 _MAX_WORK, _MAX_OPAQUE_CALLS = 2e9, 20_000  # In a whole fit that keeps failing: some seconds.
-_OPAQUE_TOLERANCE = 1e-4  # Each further digit costs a Jacobian, which may not even hold it.
+_ODE_TOLERANCE = 1e-4  # Further digits would be those of the integration's error.
 _MAX_UNSAMPLED_OPAQUE = 100_000  # Rows. Steps on samples are steered by Python.
 
 
@@ -54,6 +54,7 @@ class Profile(NamedTuple):
     has_layers: bool = False
     picks_nearest: bool = False
     is_opaque: bool = False
+    solves_ode: bool = False
     has_target: bool = True
     has_bounded_loss: bool = True  # It has a lower bound, and no penalty holds parameters back.
     is_least_squares: bool = False
@@ -114,7 +115,7 @@ def plan_for(problem: Profile, tolerance: float | None = None) -> Plan:
     }
     # NIST's hardest start takes over a thousand steps.
     evaluations = 3000 if problem.rows <= 10_000 else 400 if problem.rows <= 200_000 else 120
-    least = _OPAQUE_TOLERANCE if problem.is_opaque else 0.0
+    least = _ODE_TOLERANCE if problem.solves_ode else 0.0
     return Plan(
         solvers,
         max(500, 2 * size, size**2 // 300)

@@ -25,6 +25,7 @@ _MAX_ROUNDS = 8
 _PROBE_POINTS, _PROBE_ROWS = 6, 2048
 # Relative noise: the first leaves the usual steps good enough, and the second is that of float32.
 _ROUNDING, _FULL_PRECISION = 1e-12, 1e-6
+_NEXT_TO_NONE = 1e-15  # It makes the differences central, and hardly changes their steps.
 _MAX_PROBE_STEP = 1e-2  # Relative to a parameter.
 _smooth: WeakSet[Opaque] = WeakSet()  # Those that had no noise at a minimum.
 
@@ -52,13 +53,15 @@ def descend_through_noise(
     is_tight = outcome.is_regular and outcome.record["decrement"] <= options.tolerance
     was_paused = can_pause and outcome.ending is Ending.STEP_LIMIT
     is_at_rest = outcome.ending in (Ending.CONVERGED, Ending.STALLED)
-    if (is_tight and call.detail in _smooth) or not (was_paused or is_at_rest):
+    is_done = is_tight and not _is_faint(outcome)
+    if (is_done and call.detail in _smooth) or not (was_paused or is_at_rest):
         return outcome
     options, noise = options._replace(first_radius=1.0), _noise_at(outcome, is_tight)
     if noise.relative:
         return _with_longer_steps(objective, outcome, noise, options, descend)
-    if outcome.ending is Ending.STALLED:  # Forward differences must not have the last word.
-        return _with_longer_steps(objective, outcome, Noise(_ROUNDING, 0.0), options, descend)
+    # Forward differences must not have the last word here.
+    if outcome.ending is Ending.STALLED or (is_tight and not is_done):
+        return _with_longer_steps(objective, outcome, Noise(_NEXT_TO_NONE, 0.0), options, descend)
     if was_paused:
         return descend_through_noise(objective, outcome.theta, options, descend, can_pause=False)
     if is_tight:
@@ -100,6 +103,12 @@ def _with_longer_steps(
     if is_short or (outcome.ending is Ending.CONVERGED and _matters(noise)):
         outcome.ending, outcome.is_regular = Ending.NOISE, False
     return outcome
+
+
+def _is_faint(outcome: Outcome) -> bool:
+    """Return whether no parameter is known to one digit. Errors in slopes then move them most."""
+    variances = np.square(outcome.record["inverse_root"]).sum(0) * outcome.dispersion
+    return bool((np.square(outcome.theta) * outcome.objective.count < 100 * variances).all())
 
 
 def _matters(noise: Noise) -> bool:
