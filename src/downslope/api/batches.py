@@ -19,6 +19,7 @@ from downslope.data.text import Role
 from downslope.methods.kmeans.model import NearestCentre
 from downslope.problem.definitions import column_named
 from downslope.problem.model import Model
+from downslope.results.intervals import Noise
 lazy from downslope.api.many.fits import Fits
 
 
@@ -39,6 +40,10 @@ def predictions(fit: Fit | Fits, files: Files, wanted: Wanted) -> Iterator[dict[
     roles = _roles(model, table)
     if isinstance(wanted.sigma, str):
         roles[column_named(wanted.sigma, table, "sigma")] = Role.NUMBERS
+    if wanted.interval == "prediction":  # The columns that tell how precise the fit's rows were.
+        named = (fit.setup.get(keyword) for keyword in Noise._fields)
+        found = (table.match(name) for name in named if isinstance(name, str))
+        roles |= {name: Role.NUMBERS for name in found if name and name not in roles}
     if isinstance(fit, Fit):
         whole = _outputs(fit, table, wanted) if model.needs_all_rows else None
     else:
@@ -80,7 +85,7 @@ def _outputs(fit: Fit, rows: Table, wanted: Wanted) -> dict[str, pa.Array]:
         columns = {"cluster": to_arrow(found, found < 0), "distance": to_arrow(np.sqrt(values))}
     elif fit.classes is not None:
         columns = _classes(fit, rows, values)
-    if not columns or wanted.interval or model.loss.name == "hinge":
+    if not columns or wanted.interval or (fit.classes and not model.loss.is_likelihood):
         columns |= _spread("prediction", values, model)
     if wanted.interval:
         sigma: Any = wanted.sigma
@@ -109,7 +114,7 @@ def _classes(fit: Fit, rows: Table, scores: np.ndarray) -> dict[str, pa.Array]:
         codes[chosen == label] = code
     labels = text_array(classes) if isinstance(classes[0], str) else to_arrow(np.array(classes))
     columns = {"class": labels.take(to_arrow(codes, codes < 0))}
-    if loss.name != "hinge":
+    if loss.is_likelihood:
         chances = loss.probability(scores).reshape(len(scores), -1)
         if loss.target == "two classes":
             chances = np.hstack([1 - chances, chances])

@@ -28,12 +28,20 @@ _RESPELLINGS = {
     r"\bbatch_size=": "--batch-size ",
     r"\b(in|unless) init\b": r"\1 --init",
     r"^(init|bounds|fixed|weights|sigma|seed|threads|epochs|steps|by)(?= must| names|\[)": r"--\1",
+    r"^trials(?= must| needs| names)": "--trials",
     r"^(batch|learning)_(size|rate)": r"--\1-\2",
     r'\bon="(\w+)"': r"--penalty-on \1",
     r"\bmodel=": "--model FILE.py:NAME",
 }
 
-_COMMANDS = (fitting.fit, predicting.predict, fitting.resume, fitting.cluster, studying.study)
+_COMMANDS = (
+    fitting.fit,
+    predicting.predict,
+    fitting.compare,
+    fitting.resume,
+    fitting.cluster,
+    studying.study,
+)
 _SHELLS = ("bash", "zsh", "fish")
 
 

@@ -1,10 +1,11 @@
 """The commands that end in a fit."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import downslope as ds
 from downslope.cli import many, options, output, values
+from downslope.cli.groups import Spelling
 from downslope.cli.options import (
     FileOptions,
     MethodOptions,
@@ -14,6 +15,9 @@ from downslope.cli.options import (
 )
 lazy from downslope.data.writing import check_format
 
+_ERRORS = "Standard errors: auto, classical, sandwich, clustered:COLUMN or none."
+_FUNCTIONS = "The function that was fitted: one for all, or one for each fit."
+_TRIALS = "With a binary loss, what the target counts successes out of."
 _TABLE = "With --by, write a row for each fit: .csv, .tsv, .parquet, or - to print CSV."
 
 
@@ -21,9 +25,8 @@ def fit(
     arguments: options.PathsAndFormula,
     *,
     problem_options: ProblemOptions,
-    errors: Annotated[
-        Literal["auto", "sandwich", "none"], options.what(None, "The kind of standard errors.")
-    ] = "auto",
+    trials: Annotated[options.Text, options.what("COLUMN|NUMBER", _TRIALS)] = None,
+    errors: Annotated[str, options.what("KIND", _ERRORS)] = "auto",
     by: Annotated[options.Texts, options.what("COLUMNS", "Make a fit for each group.")] = (),
     by_file: Annotated[bool, options.what(None, "Make a fit for each file.")] = False,
     output_options: OutputOptions,
@@ -62,15 +65,50 @@ def fit(
         "method": method,
         "seed": seed,
         "threads": file_options.threads,
-        "errors": None if errors == "none" else errors,
+        "errors": _kind_of_errors(errors),
     }
+    keywords = problem_options.keywords() | {"trials": options.number_or_text(trials)}
     if groups:
-        fits = ds.fit_each(model, data, by=groups, **problem_options.keywords(), **running)
+        fits = ds.fit_each(model, data, by=groups, **keywords, **running)
         many.deliver(fits, output_options, save, table_path)
         return
     with output.spinner("Reading", not progress_options.quiet):
-        problem = problem_options.problem(model, data)
+        clusters = getattr(running["errors"], "column", None)
+        problem = ds.Problem(model, data, clusters=clusters, **keywords)
     output.deliver(lambda: problem.fit(**running), output_options, save)
+
+
+def _kind_of_errors(text: str) -> str | ds.Clustered | None:
+    kind, _, column = text.partition(":")
+    if kind == "clustered" and column:
+        return ds.Clustered(column)
+    if text not in ("auto", "classical", "sandwich", "none"):
+        raise ValueError(
+            f"--errors must be auto, classical, sandwich, clustered:COLUMN or none, not {text!r}."
+        )
+    return None if text == "none" else text
+
+
+def compare(
+    saved: Annotated[options.Texts, Spelling(None, "SAVED...")],
+    *,
+    model: Annotated[options.Texts, options.what("FILE.py:NAME", _FUNCTIONS)] = (),
+    as_json: Annotated[bool, options.output(None, "Print the table as JSON.", "--json")] = False,
+) -> None:
+    """Compare saved fits of the same rows, with the test between nested ones.
+
+    \b
+    Examples:
+      downslope compare line.fit parabola.fit
+    """
+    models = [*model] if len(model) > 1 else [model[0] if model else None] * len(saved)
+    if len(models) != len(saved):
+        raise ValueError("Give --model once for all the fits, or once for each in their order.")
+    comparison = ds.compare(*map(load, map(Path, saved), models, strict=True))
+    if as_json:
+        output.print_json(comparison.table | {"notes": comparison.notes})
+    else:
+        output.print_text(comparison)
 
 
 def resume(
