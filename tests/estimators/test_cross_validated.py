@@ -143,6 +143,18 @@ def test_a_methods_settings_can_be_searched():
         search.estimator.set_params(method__learningrate=1)
 
 
+@pytest.mark.parametrize("columns", [100, 1600])
+def test_sparse_least_squares(columns):
+    rng = np.random.default_rng(0)
+    X = scipy.sparse.random_array((300, columns), density=0.03, format="csr", rng=rng)
+    y, weights = X[:, :9].sum(1) + rng.normal(0, 0.1, 300), rng.random(300)
+    options = {"cv": 2, "alphas": 4, "eps": 0.1}
+    ours = ds.LinearRegressorCV(l1_ratio=1, **options).fit(X, y, weights)
+    peer = peers.LassoCV(tol=1e-10, **options).fit(X.toarray(), y, weights)
+    assert ours.mse_path_ == pytest.approx(peer.mse_path_, rel=1e-4)
+    assert ours.coef_ == pytest.approx(peer.coef_, abs=1e-6)
+
+
 def test_a_wide_l2_path():
     X, y = data(120, 210)
     ours = ds.LinearClassifierCV(alphas=ALPHAS, cv=2).fit(X, y > 0)

@@ -54,6 +54,16 @@ def test_a_long_sorted_stream_is_bounded_and_survives_pickling():
     assert ours.score(X, y) > ds.LinearClassifier().fit(X, y).score(X, y) - 0.005
 
 
+def test_a_row_whose_expected_count_would_overflow():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 2))
+    y = rng.poisson(np.exp(X @ [1, 0.5]))
+    X[550, 0] = 9999
+    expected = PoissonRegressor(alpha=0, solver="newton-cholesky", tol=1e-10).fit(X, y).coef_
+    ours = streamed(ds.LinearRegressor("poisson"), X, y, 100)
+    assert ours.coef_ == pytest.approx(expected, abs=0.03)
+
+
 def test_an_overflow_is_an_error():
     X = np.random.default_rng(0).normal(size=(20, 2))
     with pytest.raises(OverflowError, match="units"):

@@ -202,6 +202,7 @@ class _Linear(Estimator):
         return self._goal_for(loss, self.alpha or 0.0)
 
     def _goal_for(self, loss: losses.Loss, alpha: float) -> PenalisedLoss:
+        """Return the loss and the penalties that a value of `alpha` stands for."""
         if isinstance(loss, losses.Squared):  # scikit-learn's rate and alpha go with half of it.
             loss, alpha = (_HalfSquared(), alpha) if self._is_hand_set else (loss, 2 * alpha)
         return PenalisedLoss(loss, alpha * self.l1_ratio, alpha * (1 - self.l1_ratio))

@@ -24,7 +24,6 @@ _TOLERANCE = 0.01  # In squared standard errors.
 _MAX_STEPS, _MAX_HALVINGS = 30, 60
 _SHORT_STEP = 0.2  # In scores. Over this, the curvature of a likelihood changes by a fifth at most.
 _SHORT_ROW = 25  # Entries. Before any data, a score is then expected within five or so.
-_SURE_SCORE, _JUMP = 3, 20  # A typical row that scores their product is on another scale.
 _SIZED_ROWS = 10  # Fewer say little of the size of a column.
 _RECENT_ROWS = 100  # The size of the residuals follows about so many.
 
@@ -79,8 +78,6 @@ class ChunkProblem:
         self.y = y if is_label else y.reshape(len(y), -1)
         self.is_piecewise = not criterion.loss.is_likelihood and not criterion.loss.is_quadratic
         self.is_constrained, self.width = criterion.l1 > 0, 0.0
-        if isinstance(past.hessian, DiagonalHessian) and "classes" in criterion.loss.target:
-            self._follow_jump()
         self._evaluate(origin)
         if criterion.loss.is_likelihood and "classes" not in criterion.loss.target:
             self._back_off()
@@ -100,22 +97,6 @@ class ChunkProblem:
             if np.isfinite(loss) and not self.losses @ self.weights < loss:
                 self._evaluate(start)
                 return
-
-    def _follow_jump(self) -> None:
-        """If the columns have grown vastly, treat the earlier rows as if they had been as large.
-
-        Else the curvature of the first few mistakes would stiffen a diagonal for good.
-        """
-        scores = self.X @ self.origin - self.origin[-1]
-        growth = float(np.median(abs(scores))) / _SURE_SCORE
-        if growth > _JUMP:
-            factors = np.append(np.full(len(self.origin) - 1, growth), 1)[:, None]
-            self.origin /= factors
-            self.past.gradient[self.touched] *= factors
-            earlier = self.past.hessian.part(self.touched)
-            assert isinstance(earlier, DiagonalHessian)
-            grown = DiagonalHessian(earlier.sums * factors, earlier.squares * factors**2)
-            self.past.hessian.update(self.touched, grown)
 
     def minimise(self, max_steps: int = _MAX_STEPS) -> np.ndarray:
         """Return the position with the least objective. Raises `OverflowError` on overflow."""

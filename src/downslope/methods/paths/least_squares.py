@@ -7,6 +7,7 @@ a fold's training matrix is the total less that of its test rows.
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 
 from downslope.methods.active_set import GramOperator, L1Quadratic
 from downslope.methods.online.quadratic import Design
@@ -14,6 +15,7 @@ from downslope.methods.paths.folds import Fold, Paths, Penalties
 
 _BLOCK_VALUES, _MIN_BLOCK_ROWS = 1 << 15, 512  # A block of rows stays in the cache.
 _MAX_KEPT_VALUES = 1 << 24  # Of the folds' matrices.
+_SPARSE_SHARE = 0.05  # Of entries that are stored. With more, dense products are quicker.
 _ROUNDING = 1e-13  # Of a sum of squares. What is left under this, after centring, is a constant.
 
 
@@ -73,6 +75,8 @@ class LeastSquaresPaths:
 
     def _gram(self, rows: np.ndarray | None) -> np.ndarray:
         size, count = len(self.origin), len(self.y if rows is None else rows)
+        if not isinstance(self.X, np.ndarray) and self.X.nnz < _SPARSE_SHARE * len(self.y) * size:
+            return self._sparse_gram(slice(None) if rows is None else rows)
         gram, length = np.zeros((size, size)), max(_BLOCK_VALUES // size, _MIN_BLOCK_ROWS)
         for first in range(0, count, length):
             part = slice(first, first + length) if rows is None else rows[first : first + length]
@@ -81,6 +85,14 @@ class LeastSquaresPaths:
                 block *= np.sqrt(self.weights[part])[:, None]
             gram += block.T @ block
         return gram
+
+    def _sparse_gram(self, rows: np.ndarray | slice) -> np.ndarray:
+        y, sparse = self.y[rows], scipy.sparse.csr_array
+        ones = sparse(np.ones((len(y), 1)))
+        block = scipy.sparse.hstack([self.X[rows], sparse(y), ones], "csr")
+        block -= ones @ sparse(self.origin[None])  # It is zero in all but the fullest columns.
+        weighted = block if self.weights is None else block.multiply(self.weights[rows, None])
+        return (block.T @ weighted).toarray()
 
     def _covariance(self, gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the covariances and means of [X, y]; without an intercept, the means are zero."""

@@ -52,38 +52,47 @@ class _RidgeLoss:
         return self.factor * value + ridge @ x / 2, self.factor * gradient + ridge
 
     def hessian(self, x: np.ndarray, entries: np.ndarray) -> np.ndarray:
-        """Estimate it on evenly spaced rows, unless that misses a column."""
+        """Estimate it on evenly spaced rows, unless those may miss a column."""
         assert self.objective.spans is not None
-        rows = span_rows(self.objective.spans)
-        stride = len(rows) // max(_HESSIAN_ROWS * len(entries), _MIN_HESSIAN_ROWS) or 1
-        matrix = self._hessian_on(rows[::stride], x, entries)
-        if stride > 1 and not matrix.diagonal().all():
-            matrix = self._hessian_on(rows, x, entries)
-        return matrix + np.diag(self.l2[entries])
-
-    def _hessian_on(self, rows: np.ndarray, x: np.ndarray, entries: np.ndarray) -> np.ndarray:
-        graph, count = self.objective.graph, self.objective.graph.prediction.size
-        columns, outputs = np.divmod(entries, count)
-        if isinstance(self.design, np.ndarray):
-            X = self.design[np.ix_(rows, columns)]
+        rows, design = span_rows(self.objective.spans), self.design
+        columns, outputs = np.divmod(entries, self.objective.graph.prediction.size)
+        if isinstance(design, np.ndarray):
+            stride = len(rows) // max(_HESSIAN_ROWS * len(entries), _MIN_HESSIAN_ROWS) or 1
+            if not design[:, columns[~design[rows[::stride]].any(0)[columns]]].any():
+                rows = rows[::stride]
+            X = design[np.ix_(rows, columns)]
         else:
-            X = self.design[:, columns][rows].toarray()
-        X *= np.sqrt(self.weights[rows] / self.weights[rows].sum())[:, None]
+            X = design[:, columns][rows]
+        shares = (self.weights[rows] / self.weights[rows].sum())[:, None]
+        curvatures, matrix = self._curvatures(x, rows), np.diag(self.l2[entries])
+        if self.objective.graph.loss.target == "classes":  # The curvature is diag(p) − p·pᵀ.
+            matrix -= _gram(X, curvatures * np.sqrt(shares), outputs)
+        roots = np.sqrt(curvatures * shares)
+        for output in range(roots.shape[1]):
+            (own,) = (outputs == output).nonzero()
+            part = X if len(own) == len(entries) else X[:, own]
+            matrix[np.ix_(own, own)] += _gram(part, roots, outputs[own])
+        return matrix
+
+    def _curvatures(self, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Return the loss's second derivative in each score; for a softmax, the probabilities."""
+        graph = self.objective.graph
         is_softmax = graph.loss.target == "classes"
         node = graph.prediction if is_softmax else loss_derivatives(graph)[1].node
         (values,) = replace(self.objective, spans=None).by_row([node], x)
         values = values[rows].reshape(len(rows), -1)
         values = graph.loss.probability(values) if is_softmax else values
-        values = np.broadcast_to(values, (len(rows), count))
-        matrix = np.zeros((len(entries), len(entries)))
-        if is_softmax:  # Its curvature in the scores is diag(p) − p·pᵀ.
-            scaled = X * values[:, outputs]
-            matrix -= scaled.T @ scaled
-        for output in range(count):
-            (own,) = (outputs == output).nonzero()
-            scaled = (X[:, own] if count > 1 else X) * np.sqrt(values[:, output, None])
-            matrix[np.ix_(own, own)] += scaled.T @ scaled
-        return matrix
+        return np.broadcast_to(values, (len(rows), graph.prediction.size))
+
+
+def _gram(X: Design, factors: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    """Return ZᵀZ, where Z[i, j] = X[i, j] · factors[i, outputs[j]]."""
+    if isinstance(X, np.ndarray):
+        scaled = X * (factors if factors.shape[1] == 1 else factors[:, outputs])
+        return scaled.T @ scaled
+    entries = X.tocoo(copy=True)
+    entries.data = entries.data * factors[entries.row, outputs[entries.col]]
+    return (entries.T @ entries).toarray()
 
 
 class _Preconditioned:
@@ -149,7 +158,9 @@ class SmoothPaths:
         self.is_penalised = np.arange(objective.parameters.size) < width * self.shape[1]
         self.solutions: list[np.ndarray] = []
         # Under an overwhelming L1 penalty, only the intercept moves.
-        self.start, _ = self._solve(self.whole, np.zeros(self.shape).ravel(), 1e300, 0, _TOLERANCE)
+        self.start, _ = self._solve(
+            self.whole, np.zeros_like(self.whole.l2), 1e300, 0.0, _TOLERANCE
+        )
 
     def null_gradient(self) -> np.ndarray:
         """Return the gradient in the coefficients where they are all zero."""
