@@ -219,40 +219,39 @@ def _as_columns(array: Any) -> Traced:
     return array[:, None] if array.ndim == 1 else array
 
 
-RULES.update(
-    {
-        np.take: take,
-        np.take_along_axis: take_along_axis,
-        np.transpose: transpose,
-        np.moveaxis: moveaxis,
-        np.swapaxes: swapaxes,
-        np.reshape: reshape,
-        np.ravel: ravel,
-        np.expand_dims: expand_dims,
-        np.squeeze: squeeze,
-        np.broadcast_to: broadcast_to,
-        np.concatenate: concatenate,
-        np.stack: stack,
-        np.column_stack: lambda arrays: concatenate([_as_columns(each) for each in arrays], 1),
-        np.vstack: lambda arrays: concatenate([_at_least(each, 2) for each in arrays]),
-        np.hstack: lambda arrays: concatenate(
-            [_at_least(each, 1) for each in arrays], int(np.ndim(arrays[0]) > 1)
-        ),
-        np.atleast_1d: lambda array: _at_least(array, 1),
-        np.atleast_2d: lambda array: _at_least(array, 2),
-        np.flip: lambda array, axis=None: array[
-            tuple(
-                slice(None, None, -1 if axis is None or each == axis % array.ndim else None)
-                for each in range(array.ndim)
-            )
-        ],
-        np.shape: lambda array: array.shape,
-        np.ndim: lambda array: array.ndim,
-        np.size: lambda array: array.size,
-        np.copy: lambda array: Traced(array.node, array.row_axis),
-        np.full_like: full_like,
-        np.empty_like: _filled_with(0),
-        np.zeros_like: _filled_with(0),
-        np.ones_like: _filled_with(1),
-    }
-)
+_RULES: dict[object, Callable[..., Any]] = {
+    np.take: take,
+    np.take_along_axis: take_along_axis,
+    np.transpose: transpose,
+    np.moveaxis: moveaxis,
+    np.swapaxes: swapaxes,
+    np.reshape: reshape,
+    np.ravel: ravel,
+    np.expand_dims: expand_dims,
+    np.squeeze: squeeze,
+    np.broadcast_to: broadcast_to,
+    np.concatenate: concatenate,
+    np.stack: stack,
+    np.column_stack: lambda arrays: concatenate([_as_columns(each) for each in arrays], 1),
+    np.vstack: lambda arrays: concatenate([_at_least(each, 2) for each in arrays]),
+    np.hstack: lambda arrays: concatenate(
+        [_at_least(each, 1) for each in arrays], int(np.ndim(arrays[0]) > 1)
+    ),
+    np.atleast_1d: lambda array: _at_least(array, 1),
+    np.atleast_2d: lambda array: _at_least(array, 2),
+    np.flip: lambda array, axis=None: array[
+        tuple(
+            slice(None, None, -1 if axis is None or each == axis % array.ndim else None)
+            for each in range(array.ndim)
+        )
+    ],
+    np.shape: lambda array: array.shape,
+    np.ndim: lambda array: array.ndim,
+    np.size: lambda array: array.size,
+    np.copy: lambda array: Traced(array.node, array.row_axis),
+    np.full_like: full_like,
+    np.empty_like: _filled_with(0),
+    np.zeros_like: _filled_with(0),
+    np.ones_like: _filled_with(1),
+}
+RULES.update(_RULES)

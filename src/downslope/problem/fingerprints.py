@@ -40,9 +40,9 @@ def _of(value: object, depth: int) -> Hashable:
     if isinstance(value, FunctionType) and not value.__dict__ and depth:
         return value if _is_library(value.__module__) else _of_function(value, depth - 1)
     if isinstance(value, float):
-        return kind, value.hex()
+        return "float", value.hex()
     if value is None or kind in (int, bool, str, complex) or isinstance(value, np.number):
-        return kind, value
+        return kind.__name__, value
     if isinstance(value, tuple) and kind is tuple:
         return tuple([_of(each, depth) for each in value])
     if isinstance(value, np.ndarray) and kind is np.ndarray and value.dtype.kind in "fiub":

@@ -62,13 +62,13 @@ def block_layout(graph: RowGraph) -> BlockLayout | None:
     arrays_by_group: dict[Node, list[int]] = defaultdict(list)
     for start, pieces in by_array.items():
         if (lookup := pieces[0].lookup) and all(each.lookup == lookup for each in pieces):
-            arrays_by_group[lookup.index].append(start)
+            arrays_by_group[lookup.group].append(start)
     if not arrays_by_group:
         return None
     group, starts = max(arrays_by_group.items(), key=lambda x: sum(lengths[at] for at in x[1]))
 
     lookups = [lookup for start in starts if (lookup := by_array[start][0].lookup)]
-    positions = np.arange(max(x.count for x in lookups))[:, None] + [x.offset for x in lookups]
+    positions = np.arange(max(x.groups for x in lookups))[:, None] + [x.offset for x in lookups]
     exists = (positions >= 0) & (positions < [lengths[start] for start in starts])
     local = np.where(exists, positions + starts, size)
     shared = np.setdiff1d(np.arange(size), local)

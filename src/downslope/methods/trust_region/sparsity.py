@@ -14,11 +14,11 @@ from downslope.problem.objective import RowGraph
 
 
 class Lookup(NamedTuple):
-    """The position `index + offset` in an array, where the index is below `count`."""
+    """The position `group + offset` in an array, where the group is one of so many `groups`."""
 
-    index: Node
+    group: Node
     offset: int
-    count: int
+    groups: int
 
 
 class Piece(NamedTuple):
