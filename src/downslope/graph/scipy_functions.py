@@ -78,16 +78,15 @@ def _rel_entr(x: Any, y: Any) -> Any:
 
 
 # Ufuncs go by name, since naming SciPy's would import it.
-RULES.update(
-    {
-        "kn": _of_whole_order("kv"),
-        "yn": _of_whole_order("yv"),
-        "jve": lambda v, x: scipy.special.jv(v, x),
-        "yve": lambda v, x: scipy.special.yv(v, x),
-        "exp10": lambda x: 10.0**x,
-        "chdtr": lambda v, x: scipy.special.gammainc(v / 2, x / 2),
-        "chdtrc": lambda v, x: scipy.special.gammaincc(v / 2, x / 2),
-        "entr": lambda x: np.where(x < 0, -np.inf, -scipy.special.xlogy(x, x)),
-        "rel_entr": _rel_entr,
-    }
-)
+_RULES: dict[object, Callable[..., Any]] = {
+    "kn": _of_whole_order("kv"),
+    "yn": _of_whole_order("yv"),
+    "jve": lambda v, x: scipy.special.jv(v, x),
+    "yve": lambda v, x: scipy.special.yv(v, x),
+    "exp10": lambda x: 10.0**x,
+    "chdtr": lambda v, x: scipy.special.gammainc(v / 2, x / 2),
+    "chdtrc": lambda v, x: scipy.special.gammaincc(v / 2, x / 2),
+    "entr": lambda x: np.where(x < 0, -np.inf, -scipy.special.xlogy(x, x)),
+    "rel_entr": _rel_entr,
+}
+RULES.update(_RULES)

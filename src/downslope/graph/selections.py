@@ -236,13 +236,12 @@ def _copyto(destination: Traced, source: Any, *, where: Any = True) -> None:
     write(destination, lift(np.where(where, source, destination)))
 
 
-RULES.update(
-    {
-        "getitem": _get,
-        "setitem": _set,
-        np.piecewise: _piecewise,
-        np.where: _where,
-        np.nonzero: _nonzero,
-        np.copyto: _copyto,
-    }
-)
+_RULES: dict[object, Callable[..., Any]] = {
+    "getitem": _get,
+    "setitem": _set,
+    np.piecewise: _piecewise,
+    np.where: _where,
+    np.nonzero: _nonzero,
+    np.copyto: _copyto,
+}
+RULES.update(_RULES)
