@@ -66,7 +66,7 @@ class Model:
         if result.dtype.kind == "c":
             raise TypeError("The model returned complex numbers, but y is real.")
         if result.dtype.kind not in "fiub":
-            raise TypeError(f"The model must return numbers, but returned {result.dtype} values.")
+            raise TypeError(f"The model must return real numbers, not {result.dtype} values.")
         return result.astype(np.float64, copy=False)
 
     def apply(
