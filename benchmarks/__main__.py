@@ -16,6 +16,7 @@ TOPICS = [
     "curves",
     "many",
     "differential",
+    "inference",
     "descent",
     "linear",
     "clusters",

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from downslope.data.units import Unit, in_unit, unit_of, without_unit
 from downslope.graph import build
 from downslope.graph.gradient import jacobian
 from downslope.methods.auto import Auto
+from downslope.problem.decorrelation import cholesky_factor, decorrelated
 from downslope.problem.definitions import FunctionModel, Levels, Source, arguments_of
 from downslope.problem.model_calls import call_model
 from downslope.problem.parameters import Parameter
@@ -384,17 +385,7 @@ def _decorrelated(
 ) -> tuple[Any, ...]:
     """With correlated errors, fit combinations of the rows that are independent."""
     present = ~np.isnan(ydata)
-    try:
-        factor = np.linalg.cholesky(covariance[np.ix_(present, present)])
-    except np.linalg.LinAlgError:
-        raise ValueError("`sigma` must be positive definite.") from None
-
-    def whiten(values: Any) -> np.ndarray:
-        result = np.array(values, float)
-        result[present] = scipy.linalg.solve_triangular(
-            factor, result[present], lower=True, check_finite=False
-        )
-        return result
+    whiten = partial(decorrelated, cholesky_factor(covariance, present), present=present)
 
     def whitened(function: Any) -> Any:
         return (lambda *args: whiten(function(*args))) if callable(function) else function

@@ -16,10 +16,14 @@ from downslope.results.coefficients import Limits, coefficient_table, correlatio
 from downslope.results.goodness import Criteria, ResidualKind, keep_goodness, residuals
 from downslope.results.intervals import Interval, Noise, interval
 from downslope.results.pages import render
+from downslope.results.propagation import all_errors
 from downslope.results.recipes import described, rebuilt
 from downslope.results.result import History, Result
 from downslope.results.summary import Summary
-lazy from downslope.api.resuming import objective_on, resume
+lazy from downslope.api.bootstrap import bootstrap, percentile_limits
+lazy from downslope.api.many.fits import Fits
+lazy from downslope.api.profiling import Profile, profile_curves, profile_limits
+lazy from downslope.api.resuming import fitted_objective, objective_on, resume
 lazy from downslope.plot import picture, write_report
 lazy from downslope.results.derived import Derived, derive
 lazy from downslope.results.saving import save
@@ -62,8 +66,8 @@ class Fit:
         optimum; zero for a fixed one.
         """
         layout, errors = self.result.model.parameters, self.result.uncertainty.errors
-        if layout.is_bounded:
-            errors = np.where(layout.low == layout.high, 0, errors)
+        if layout.is_bounded or layout.ties:
+            return layout.unflattened(all_errors(self.result))
         return layout.named(errors, fixed=0.0)
 
     @cached_property
@@ -81,11 +85,36 @@ class Fit:
         """The columns name, value, stderr, low, high (95%) and p, with a row for each entry."""
         return coefficient_table(self.result)
 
-    def confint(self, level: float = 0.95, method: str = "wald") -> Limits:
-        """Return `{name: (low, high)}`, by the names that the report prints."""
-        if method != "wald":
-            raise unknown(method, "method", "a kind of interval", ["wald"])
-        return wald_limits(self.result, level)
+    def confint(
+        self, level: float = 0.95, method: str = "wald", data: Any = None, **rows: Any
+    ) -> Limits:
+        """Return `{name: (low, high)}`, by the names that the report prints.
+
+        Args:
+            method: "wald", from the standard errors; "profile", by the F or likelihood-ratio test;
+                or "bootstrap", the percentiles of resampled fits.
+            data, rows: For a loaded fit, its rows, and any arrays such as `y` and `sigma`.
+        """
+        match method:
+            case "wald":
+                return wald_limits(self.result, level)
+            case "profile":
+                return profile_limits(self.result, fitted_objective(self, data, rows), level)
+            case "bootstrap":
+                return percentile_limits(
+                    self.result, fitted_objective(self, data, rows), self.setup, level
+                )
+        raise unknown(method, "method", "a kind of interval", ["wald", "profile", "bootstrap"])
+
+    def profile(
+        self, *names: str, level: float = 0.99, data: Any = None, **rows: Any
+    ) -> dict[str, Profile]:
+        """Return the profiles of these parameters, or of all, out to their limits at `level`."""
+        return profile_curves(self.result, fitted_objective(self, data, rows), level, names or None)
+
+    def bootstrap(self, n: int = 1000, seed: int = 0, data: Any = None, **rows: Any) -> Fits:
+        """Return the fits of `n` resamples of the rows, or of the clusters if errors have them."""
+        return bootstrap(self.result, fitted_objective(self, data, rows), self.setup, n, seed)
 
     @property
     def dof(self) -> int:
@@ -209,6 +238,7 @@ class Fit:
         penalty: Any = None,
         weights: Any = None,
         sigma: Any = None,
+        sigma_x: Any = None,
         trials: Any = None,
         gradient: Any = None,
         threads: int | None = None,
@@ -224,7 +254,7 @@ class Fit:
             method, loss, penalty, weights, sigma, trials, gradient: By default, as before. Arrays
                 of rows must be given again, and so must your own functions if the fit was saved.
         """
-        rows = {"y": y, "weights": weights, "sigma": sigma, "trials": trials}
+        rows = {"y": y, "weights": weights, "sigma": sigma, "sigma_x": sigma_x, "trials": trials}
         return resume(
             self,
             data,

@@ -16,13 +16,17 @@ from downslope.methods.auto import Auto
 from downslope.methods.solution import Method
 from downslope.problem.assemble import assemble
 from downslope.problem.clustered import Clustered, Errors
+from downslope.problem.error_bars import as_keywords
 from downslope.problem.names import unknown
 from downslope.problem.options import KEYWORDS, Options
+from downslope.problem.priors import by_entry
 from downslope.problem.templates import Call, model_key, table_key
 from downslope.results.recipes import Absent
 
 _AUTO = Auto()
-_ABSENT = {name: Absent(f"the array {name}") for name in ("y", "weights", "sigma", "trials")}
+_ABSENT = {
+    name: Absent(f"the array {name}") for name in ("y", "weights", "sigma", "trials", "sigma_x")
+}
 
 
 class Problem:
@@ -37,9 +41,13 @@ class Problem:
         loss: A name such as "squared" or "logit", `Huber(delta)` and its like, or a function.
         penalty: `L2`, `L1`, `ElasticNet`, a function of named parameters, or a list of these.
         weights, sigma: For each row, a weight, or a known error bar. Arrays or column names.
+            `sigma` may also be shaped like a `y` of several outputs, or be a covariance matrix.
+        sigma_x: Error bars on the input, or a dict of them by column.
         trials: With a binary loss, `y` counts the successes out of these.
         clusters: The column of a later `fit(errors=Clustered(...))`, to save reading twice.
         bounds, fixed: As in `{"k": (0, None)}` and `{"c": 0.0}`.
+        tied: Parameters that follow from others, by a formula or function: `{"b": "a/2"}`.
+        priors: Outside measurements, as a mean and a standard deviation: `{"c": (0.5, 0.05)}`.
         missing: "raise" or "drop".
         gradient: "auto", "finite", `Differences(step)`, or a function that gives the Jacobian.
         dtype: float64, or float32 for speed.
@@ -57,10 +65,13 @@ class Problem:
         penalty: Any = None,
         weights: Any = None,
         sigma: Any = None,
+        sigma_x: Any = None,
         trials: Any = None,
         clusters: str | None = None,
         bounds: Mapping[str, Any] | None = None,
         fixed: Mapping[str, Any] | None = None,
+        tied: Mapping[str, str | Callable[..., Any]] | None = None,
+        priors: Mapping[str, Any] | None = None,
         missing: Literal["raise", "drop"] = "raise",
         gradient: Any = "auto",
         dtype: DTypeLike = np.float64,
@@ -74,7 +85,20 @@ class Problem:
             "engine": engine,
         }
         self.options = Options(
-            init, loss, penalty, weights, sigma, bounds, fixed, missing, gradient, dtype, engine
+            init,
+            loss,
+            penalty,
+            weights,
+            sigma,
+            bounds,
+            fixed,
+            missing,
+            gradient,
+            dtype,
+            engine,
+            tied=tied,
+            priors=priors,
+            sigma_x=sigma_x,
         )
         self.options.trials, self.options.clusters = trials, clusters
         self._given = model, data, y
@@ -82,6 +106,11 @@ class Problem:
         for name, value in (("y", y), ("weights", weights), ("sigma", sigma), ("trials", trials)):
             holds_rows = value is not None and (type(value) is np.ndarray or not np.isscalar(value))
             self._setup[name] = _ABSENT[name] if holds_rows else value
+        if priors:
+            self._setup["priors"] = dict(by_entry(priors))
+        if sigma_x is not None:
+            parts = as_keywords(sigma_x).values()
+            self._setup["sigma_x"] = sigma_x if all(map(np.isscalar, parts)) else _ABSENT["sigma_x"]
 
     def loss(self, params: Mapping[str, Any]) -> float:
         """The objective on all rows."""

@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 
 from downslope.api.fit import Fit
-from downslope.api.running import Running
+from downslope.api.running import Running, error_kind
 from downslope.data.threads import reading_with
 from downslope.methods.history import thinned
 from downslope.methods.kmeans.lloyd import Lloyd
 from downslope.methods.kmeans.model import NearestCentre
 from downslope.methods.sgd.rules import Descent
-from downslope.methods.solution import FlatHistory, Solution
+from downslope.methods.solution import FlatHistory, Run, Solution
+from downslope.methods.weighing_priors import with_priors_weighed
 from downslope.problem.assemble import assemble
 from downslope.problem.formula_model import FormulaModel
 from downslope.problem.objective import Objective
 from downslope.problem.options import Options
+from downslope.results.goodness import check_same_loss
 from downslope.results.recipes import absent_from, described
 from downslope.results.result import Result
 
@@ -43,12 +45,7 @@ def resume(
     ):
         setup["method"] = Lloyd("init")  # From these centres, and not from new ones.
     setup |= {name: value for name, value in changes.items() if value is not None}
-    for name, value in setup.items():
-        for absent in absent_from(value):
-            raise TypeError(
-                f"A fit keeps no rows, and a saved one no code, so this one lacks {absent}. "
-                f"To resume it, give `{name}` again."
-            )
+    _require_whole(setup)
     solution = fit.result.solution
     resume_state = (
         solution.resume_state if _is_same_rule(setup["method"], fit.setup["method"]) else None
@@ -60,6 +57,32 @@ def resume(
     with reading_with(watching["threads"]):
         objective = _objective(fit, data, setup)
     return _Resumed(fit.result, objective, setup, **watching).finish(resume_state)
+
+
+def fitted_objective(fit: Fit, data: Any, rows: dict[str, Any]) -> Objective:
+    """Return the objective that the fit minimised. `data` must hold the rows that it had."""
+    for name in rows.keys() - {"y", "weights", "sigma", "sigma_x", "trials", "loss", "penalty"}:
+        raise TypeError(f"{name!r} is not a keyword that a fit can lack.")
+    if data is None:
+        if fit.objective is None or rows:
+            raise ValueError("This needs the rows that were fitted, so give them as data=.")
+        return fit.objective
+    setup = {"y": None} | fit.setup | {"method": None, "gradient": "auto"} | rows
+    _require_whole(setup)
+    objective, theta = _objective(fit, data, setup), fit.result.solution.theta
+    if objective.priors:
+        objective = with_priors_weighed(objective, Run(error_kind=error_kind(setup["errors"])))
+    check_same_loss(fit.result, objective, objective.value(theta) - objective.penalty.value(theta))
+    return objective
+
+
+def _require_whole(setup: dict[str, Any]) -> None:
+    for name, value in setup.items():
+        for absent in absent_from(value):
+            raise TypeError(
+                f"A fit keeps no rows, and a saved one no code, so this one lacks {absent}. "
+                f"To go on, give `{name}` again."
+            )
 
 
 def objective_on(
@@ -77,7 +100,7 @@ def objective_on(
             reason = "They go with other rows" if given else "A saved fit keeps no rows"
             raise ValueError(f"{reason}, so give `data`.")
         return fit.objective
-    left_out = dict.fromkeys([*unneeded, "penalty", "clusters"])
+    left_out = dict.fromkeys([*unneeded, "penalty", "priors", "sigma_x", "clusters"])
     setup = {"y": None} | fit.setup | left_out | {"loss": fit.result.model.loss} | given
     for name in ("y", "weights", "sigma", "trials"):
         for absent in absent_from(setup.get(name)):
@@ -109,10 +132,12 @@ def _with_budget(method: Any, epochs: int | None, steps: int | None) -> Any:
 def _objective(fit: Fit, data: Any, setup: dict[str, Any]) -> Objective:
     model = fit.result.model
     layout, definition = model.parameters, model.definition
+    tied = layout.ties.rules if layout.ties else {}
     options = Options(
         init={name: value for name, value in fit.params.items() if name not in layout.fixed},
         bounds=layout.bounds,
-        fixed=layout.fixed,
+        fixed={name: value for name, value in layout.fixed.items() if name not in tied},
+        tied=tied,
         dtype=model.dtype,
         **{each.name: setup[each.name] for each in fields(Options) if each.name in setup},
     )

@@ -18,6 +18,7 @@ from downslope.methods.monitor import Monitor
 from downslope.methods.sgd.step import with_schedule_called
 from downslope.methods.solution import ErrorKind, Progress, ResumeState, Run, Solution
 from downslope.methods.termination import Ending
+from downslope.methods.weighing_priors import count_other_observations, with_priors_weighed
 from downslope.problem.blas import one_blas_thread
 from downslope.problem.clustered import Clustered, Errors
 from downslope.problem.names import unknown
@@ -55,6 +56,10 @@ class Running:
         self.began = time.perf_counter()
 
     def finish(self, resume_state: ResumeState | None = None) -> Fit:
+        if self.objective.priors:
+            self.given = self.objective = with_priors_weighed(
+                self.objective, Run(self.setup["seed"], error_kind(self.setup["errors"]))
+            )
         solution = self._solve(resume_state)
         while self._corrects_a_trace(solution):
             self.display = display_for(self.progress, self.objective.parameters)
@@ -130,6 +135,7 @@ class Running:
 
     def result(self, solution: Solution) -> Result:
         objective = self.objective
+        count_other_observations(solution, objective)
         return Result(
             objective.model,
             solution,
@@ -139,7 +145,7 @@ class Running:
             objective.precision,
             passes=objective.visits[0] / objective.count,
             seconds=time.perf_counter() - self.began - objective.engine.compiling[0],
-            penalties=objective.penalty.given,
+            penalties=objective.penalty.of_user,
         )
 
 

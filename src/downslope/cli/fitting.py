@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import downslope as ds
 from downslope.cli import many, options, output, values
 from downslope.cli.groups import Spelling
+from downslope.cli.inference import InferenceOptions
 from downslope.cli.options import (
     FileOptions,
     MethodOptions,
@@ -30,6 +31,7 @@ def fit(
     by: Annotated[options.Texts, options.what("COLUMNS", "Make a fit for each group.")] = (),
     by_file: Annotated[bool, options.what(None, "Make a fit for each file.")] = False,
     output_options: OutputOptions,
+    inference_options: InferenceOptions,
     table_path: Annotated[options.File, options.output("FILE", _TABLE, "--output", "-o")] = None,
     save: options.Save = None,
     file_options: FileOptions,
@@ -54,6 +56,7 @@ def fit(
     paths, model = problem_options.split(arguments)
     data, method = file_options.open(paths), method_options.chosen(method_options.method)
     groups = many.grouping(by, by_file)
+    inference_options.check(is_many=bool(groups))
     if table_path is not None and not groups:
         raise ValueError("--output writes a row for each fit, so it needs --by or --by-file.")
     output.check_destinations(
@@ -70,12 +73,12 @@ def fit(
     keywords = problem_options.keywords() | {"trials": options.number_or_text(trials)}
     if groups:
         fits = ds.fit_each(model, data, by=groups, **keywords, **running)
-        many.deliver(fits, output_options, save, table_path)
+        many.deliver(fits, output_options, save, table_path, inference_options)
         return
     with output.spinner("Reading", not progress_options.quiet):
         clusters = getattr(running["errors"], "column", None)
         problem = ds.Problem(model, data, clusters=clusters, **keywords)
-    output.deliver(lambda: problem.fit(**running), output_options, save)
+    output.deliver(lambda: problem.fit(**running), output_options, save, inference_options)
 
 
 def _kind_of_errors(text: str) -> str | ds.Clustered | None:
@@ -119,6 +122,7 @@ def resume(
     epochs: Annotated[options.Whole, options.how("N", "How many more passes.")] = None,
     steps: Annotated[options.Whole, options.how("N", "How many more updates.")] = None,
     output_options: OutputOptions,
+    inference_options: InferenceOptions,
     save: options.Save = None,
     file_options: FileOptions,
     progress_options: ProgressOptions,
@@ -132,6 +136,7 @@ def resume(
       downslope resume run.fit big.parquet --checkpoint run.fit
       downslope resume line.fit line.csv --epochs 20 --save line.fit
     """
+    inference_options.check()
     earlier, data = load(saved, model), file_options.open(paths)
     if not isinstance(earlier, ds.Fit):
         raise ValueError(f"{saved} holds many fits, and only a single fit can be resumed.")
@@ -146,6 +151,7 @@ def resume(
         ),
         output_options,
         save,
+        inference_options,
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import downslope as ds
 from downslope.cli import output, values
+from downslope.cli.inference import InferenceOptions
 from downslope.cli.options import OutputOptions
 lazy from downslope.data.splits.groups import BY_FILE
 lazy from downslope.data.writing import write_columns
@@ -16,19 +17,27 @@ def grouping(by: tuple[str, ...], by_file: bool) -> list[str]:
     return list(dict.fromkeys([*([BY_FILE] if by_file else []), *values.items(by)]))
 
 
-def deliver(fits: ds.Fits, options: OutputOptions, save: Path | None, table: Path | None) -> None:
+def deliver(
+    fits: ds.Fits,
+    options: OutputOptions,
+    save: Path | None,
+    table: Path | None,
+    inference: InferenceOptions,
+) -> None:
     """Print, save and draw the fits. It is an error only if all of them failed."""
-    is_piped = str(table) == "-"
+    is_piped, columns = str(table) == "-", dict(fits.table)
     try:
+        additions = inference.for_fits(fits)
+        columns |= additions.columns
         if is_piped:
-            write_columns(fits.table, None)
+            write_columns(columns, None)
         elif options.json:
-            output.print_json(_as_dict(fits))
+            output.print_json(_as_dict(fits) | additions.keys)
         else:
-            output.print_text(fits)
+            output.print_text("\n\n".join([str(fits), *additions.paragraphs]))
     finally:  # A reader that closed the pipe early must not cost the user the fits.
         if table is not None and not is_piped:
-            write_columns(fits.table, table)
+            write_columns(columns, table)
         if save is not None:
             fits.save(save)
         output.draw(fits, options)

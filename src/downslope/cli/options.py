@@ -98,11 +98,14 @@ class ProblemOptions:
     init: Annotated[Texts, what("NAME=VALUE", "Starting values: a=1,k=0.5 or w=[0,0].")] = ()
     bounds: Annotated[Texts, what("NAME=LOW:HIGH", "Limits: k=0:10, or k=0: for one.")] = ()
     fixed: Annotated[Texts, what("NAME=VALUE", "Parameters to hold still.")] = ()
+    tied: Annotated[Texts, what("NAME=FORMULA", "Parameters that follow others: b=a/2.")] = ()
+    prior: Annotated[Texts, what("NAME=MEAN:SD", "Outside measurements: c=0.5:0.05.")] = ()
     loss: Annotated[str, what("NAME", _LOSSES)] = "squared"
     penalty: Annotated[Texts, what("NAME:ALPHA", _PENALTIES)] = ()
     penalty_on: Annotated[Texts, what("NAMES", "By default, the terms of linear(...).")] = ()
     weights: Weights = None
     sigma: Annotated[Text, what("COLUMN|NUMBER", "Known error bars.")] = None
+    sigma_x: Annotated[Texts, what("[INPUT=]COLUMN|NUMBER", "Error bars on an input.")] = ()
     missing: Missing = "raise"
     gradient: Annotated[str, what("NAME", "auto, finite, finite:STEP or FILE.py:NAME.")] = "auto"
     dtype: Annotated[Literal["float64", "float32"], what(None, "Of the rows.")] = "float64"
@@ -124,6 +127,12 @@ class ProblemOptions:
     def problem(self, model: Any, data: ds.Files) -> ds.Problem:
         return ds.Problem(model, data, **self.keywords())
 
+    def _sigma_x(self) -> Any:
+        if len(self.sigma_x) == 1 and "=" not in self.sigma_x[0]:
+            return number_or_text(self.sigma_x[0])
+        given = values.formulas(self.sigma_x, "--sigma-x", "t=0.1")
+        return {name: number_or_text(text) for name, text in given.items()} or None
+
     def keywords(self) -> dict[str, Any]:
         on = values.items(self.penalty_on) or None
         penalties = {"l2": ds.L2, "l1": ds.L1, "elastic_net": ds.ElasticNet}
@@ -135,6 +144,9 @@ class ProblemOptions:
             init=values.by_name(self.init, "--init", "k=0.5"),
             bounds=values.by_name(self.bounds, "--bounds", "k=0:10"),
             fixed=values.by_name(self.fixed, "--fixed", "c=0"),
+            tied=values.formulas(self.tied, "--tied", "b=a/2") or None,
+            priors=values.by_name(self.prior, "--prior", "c=0.5:0.05") or None,
+            sigma_x=self._sigma_x(),
             loss=values.built(self.loss, "--loss", LOSSES),
             penalty=[values.built(x, "--penalty", penalties, on=on) for x in self.penalty],
             weights=self.weights,

@@ -18,6 +18,7 @@ lazy from rich.live import Live
 lazy from rich.spinner import Spinner
 
 import downslope as ds
+from downslope.cli.inference import InferenceOptions
 from downslope.cli.options import OutputOptions
 lazy from downslope.api.progress import PATIENCE
 lazy from downslope.results.summary import Summary
@@ -112,7 +113,12 @@ def fit_as_dict(fit: ds.Fit) -> dict[str, Any]:
     }
 
 
-def deliver(run: Callable[[], ds.Fit], output_options: OutputOptions, save: Path | None) -> None:
+def deliver(
+    run: Callable[[], ds.Fit],
+    output_options: OutputOptions,
+    save: Path | None,
+    inference: InferenceOptions | None = None,
+) -> None:
     """Run a fit, then print, save and draw it."""
     try:
         fit = run()
@@ -121,10 +127,11 @@ def deliver(run: Callable[[], ds.Fit], output_options: OutputOptions, save: Path
             print_json(fit_as_dict(error.fit))
         raise
     try:
+        additions = (inference or InferenceOptions()).for_fit(fit)
         if output_options.json:
-            print_json(fit_as_dict(fit))
+            print_json(fit_as_dict(fit) | additions.keys)
         else:
-            print_text(fit)
+            print_text("\n\n".join([str(fit), *additions.paragraphs]))
     finally:  # A reader that closed the pipe early must not cost the user the fit.
         if save is not None:
             fit.save(save)

@@ -54,6 +54,19 @@ def by_name(texts: Iterable[str], option: str, example: str) -> dict[str, Any]:
     return values
 
 
+def formulas(texts: Iterable[str], option: str, example: str) -> dict[str, str]:
+    """Return the formulas by name. A formula may hold further equals signs."""
+    found = {}
+    for item in items(texts):
+        name, _, formula = (part.strip() for part in item.partition("="))
+        if not name or not formula:
+            raise ValueError(f"{option} takes values such as {example}, not {item!r}.")
+        if name in found:
+            raise ValueError(f"{option} names {name!r} twice.")
+        found[name] = formula
+    return found
+
+
 def numbers(text: str | None, option: str) -> list[Any] | None:
     if text is None:
         return None

@@ -174,6 +174,9 @@ def add_scatter(information: Information, at: sandwich.Point, asked: ErrorKind) 
     else:
         found = sandwich.by_rows(at)
     information.bread, information.meat, information.dof = found
+    if objective.priors:  # The variance of their scores is known.
+        scores = 2 * objective.prior_strength * objective.prior_slopes(at.theta) @ at.basis
+        information.meat = found.meat + scores.T @ scores
 
 
 def _add_dispersion(information: Information, at: sandwich.Point, asked: ErrorKind) -> None:

@@ -26,6 +26,7 @@ from downslope.methods.starts.many import starts_for_many
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.descent import Options, minimise_many
 from downslope.methods.trust_region.iteration import MANY_ROWS
+from downslope.problem.error_bars import count_missing_cells
 from downslope.problem.objective import MEAN_WEIGHT, Objective
 from downslope.problem.reading import WEIGHTS, row_weight
 
@@ -112,6 +113,8 @@ class Solved(NamedTuple):
 def can_solve_together(objective: Objective, method: Method, run: Run) -> bool:
     """Return whether small fits of this objective need nothing but a descent in machine code."""
     if type(method) is not Auto or objective.model.mixes_rows or not objective.parameters.size:
+        return False
+    if objective.priors or count_missing_cells(objective.rows):  # They change each fit's weights.
         return False
     if not objective.engine.compiles((objective.graph.unweighted, objective.penalty.own)):
         return False

@@ -36,7 +36,8 @@ def smoothed(graph: RowGraph) -> tuple[RowGraph, tuple[Node, ...]]:
     if isinstance(graph.loss, Huber):
         residual = Traced(graph.prediction) - Traced(graph.target)
         width = Traced(variable(WIDTHS, (1,)))[0]
-        widened = huber(residual, width).sum() * (graph.loss.delta / width)
+        losses = Traced(graph.by_cell(huber(residual, width).node))
+        widened = losses.sum() * (graph.loss.delta / width)
         return replace(graph, unweighted=widened.node), (abs(residual).node,)
     structure = structure_of(graph)
     # Between curved pieces, `where` most often joins smoothly.

@@ -98,6 +98,9 @@ class Solution:
     no_errors: str = ""  # Why there is no information.
     resume_state: ResumeState | None = None
     notes: list[str] = field(default_factory=list)
+    extra_observations: int = 0  # Besides the cells of the rows: priors, less missing cells.
+    prior_chi_square: float = 0.0
+    prior_redundancy: float = 0.0  # The priors' share of the degrees of freedom.
 
 
 class Progress(NamedTuple):

@@ -16,6 +16,7 @@ from downslope.problem import templates
 from downslope.problem.binding import Bound, bind
 from downslope.problem.definitions import Definition, FunctionModel, is_definition
 from downslope.problem.engines import Engine
+from downslope.problem.error_bars import by_input, columns_named, rescales_residuals
 from downslope.problem.formula_model import FormulaModel, names_in, table_for
 from downslope.problem.intake import Intake, Request, take_in
 from downslope.problem.losses import Loss, OwnLoss, Softmax, as_loss
@@ -25,8 +26,9 @@ from downslope.problem.options import Options
 from downslope.problem.parameters import by_name
 from downslope.problem.partitions import is_dask
 from downslope.problem.penalties import Penalty
+from downslope.problem.priors import read_priors
 from downslope.problem.reading import CLUSTERS, SIGMA, TARGET, TRIALS, WEIGHTS
-from downslope.problem.row_loss import row_graph
+from downslope.problem.row_loss import plain_row_graph, row_graph
 from downslope.problem.settings import Settings
 from downslope.problem.text import not_numbers
 from downslope.problem.tracing import output_node, shaped
@@ -68,16 +70,19 @@ def _assemble_in_full(
     if SIGMA in extras and (loss.target != "numbers"):
         raise ValueError(f"sigma gives error bars on y, which the {loss} loss does not have.")
     taken = [value for value in extras.values() if isinstance(value, str)]
+    taken += columns_named(options.sigma_x)
+    tied = by_name(options.tied, "tied")
     # A Dask collection's `_meta` is an empty one of its kind, which names its columns.
     table = table_for(model, data._meta if is_dask(data) else data, names_in(model) + taken)
     definition = earlier.definition if earlier else _define(model, table, settings.names(), taken)
+    extras |= by_input(options.sigma_x, definition)
     _check_roles(definition, loss, y, [*settings.init, *settings.fixed, *settings.bounds])
 
     request = Request(definition, loss, "drop" if options.missing == "drop" else "raise", {})
     if earlier:
         classes = {TARGET: earlier.classes} if earlier.classes else {}
         request = replace(request, levels=earlier.levels | classes, units=earlier.units)
-    bind_to = partial(bind, definition, loss, settings, options.gradient, earlier)
+    bind_to = partial(bind, definition, loss, settings, tied, options.gradient, earlier)
     intake, (fitted, rows, prediction) = _take_in_and_bind(request, data, table, extras, bind_to)
     survey, fitted.notes = intake.survey, tuple(table.notes if table else ())
     if fitted.mixes_rows and is_dask(data):
@@ -93,11 +98,15 @@ def _assemble_in_full(
         _check_called_model(fitted, rows)
 
     traced = None
+    prediction = shaped(prediction, fitted.output_shape)
     if fitted.untraced is None and options.gradient != "auto":
-        traced = row_graph(fitted, output_node(fitted, rows), rows)
-    return Objective(
+        traced = plain_row_graph(fitted, output_node(fitted, rows), rows)
+    elif rescales_residuals(rows):
+        traced = plain_row_graph(fitted, prediction, rows)
+    graph = row_graph(fitted, prediction, rows)
+    objective = Objective(
         fitted,
-        row_graph(fitted, shaped(prediction, fitted.output_shape), rows),
+        graph,
         Penalty(options.penalty, fitted.parameters),
         rows,
         Engine(options.engine != "numpy", fitted.dtype, fitted.mixes_rows),
@@ -108,7 +117,9 @@ def _assemble_in_full(
         weighting=survey.weighting,
         clusters=len(survey.levels.get(CLUSTERS, ())),
         traced=traced,
+        priors=read_priors(options.priors, fitted) if options.priors else None,
     )
+    return objective.with_prior_strength(objective.chi_square_unit) if options.priors else objective
 
 
 def _take_in_and_bind(
@@ -164,7 +175,9 @@ def _on_other_data(
     """Weights and error bars carry over where they are the names of columns."""
     weights, sigma = (x if isinstance(x, str) else None for x in (options.weights, options.sigma))
     trials = options.trials if np.isscalar(options.trials) else None
-    options = replace(options, weights=weights, sigma=sigma, trials=trials, clusters=None)
+    options = replace(
+        options, sigma_x=None, weights=weights, sigma=sigma, trials=trials, clusters=None
+    )
     return assemble(model.definition, data, column if y is None else y, options, model)
 
 

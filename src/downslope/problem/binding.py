@@ -16,9 +16,11 @@ from downslope.problem.intake import Intake
 from downslope.problem.losses import Loss, Softmax
 from downslope.problem.model import Model
 from downslope.problem.parameters import Parameter, Parameters, as_numbers
+from downslope.problem.quantities import Rule
 from downslope.problem.reading import TARGET, WEIGHTS
 from downslope.problem.settings import Settings, by_position
 from downslope.problem.tracing import prediction_node
+from downslope.problem.tying import check_tied_names, with_tied_as_fixed, with_ties
 
 
 class Bound(NamedTuple):
@@ -31,6 +33,7 @@ def bind(
     definition: Definition,
     loss: Loss,
     settings: Settings,
+    tied: Mapping[str, Rule],
     gradient: Any,
     earlier: Model | None,
     intake: Intake,
@@ -48,6 +51,10 @@ def bind(
             f"The model has no parameters. It takes {listing(list(definition.sources))} from the "
             "data, and an argument with a default is a constant, unless init names it."
         )
+
+    if tied:
+        check_tied_names(tied, declared)
+        settings = with_tied_as_fixed(settings, tied)
 
     def model_with(parameters: Parameters) -> Model:
         shapes = {name: rows.columns[name].shape[1:] for name in definition.sources}
@@ -67,7 +74,9 @@ def bind(
 
     if earlier:
         model = replace(model_with(earlier.parameters), indexed_by=dict(earlier.indexed_by))
-        return _traced(_laid_out(model, earlier.parameters.declared, settings), rows, gradient)
+        return _traced(
+            _laid_out(model, earlier.parameters.declared, settings), rows, tied, gradient
+        )
 
     may_have_groups = not settings.are_plain or any(
         rows.columns[name].dtype.kind != "f" for name in definition.sources
@@ -81,12 +90,14 @@ def bind(
         if indexes or may_have_groups:
             model, coded = _with_groups(draft, rows, indexes, settings)
         try:
-            return _traced(model, coded, gradient)
+            return _traced(model, coded, tied, gradient)
         except NumberIndexedError as error:
             indexes = {**indexes, **_index_in(error, model), **find_indexes(draft, rows, {})}
 
 
-def _traced(model: Model, rows: Rows, gradient: Any) -> Bound:
+def _traced(model: Model, rows: Rows, tied: Mapping[str, Rule], gradient: Any) -> Bound:
+    if tied:
+        model = replace(model, parameters=with_ties(model, tied))
     indexed_by = model.indexed_by
     prediction = prediction_node(model, rows, gradient)
     # Tracing does not see fixed parameters, and sees arrays that are indexed by position too.

@@ -16,6 +16,11 @@ from downslope.data.rows import Rows, is_sparse, row_slices
 from downslope.data.tables import MemoryTable, Table
 from downslope.problem import partitions
 from downslope.problem.definitions import Definition, column_named
+from downslope.problem.error_bars import (
+    leave_out_missing_cells,
+    set_aside_covariance,
+    settle_error_bars,
+)
 from downslope.problem.formula_model import FormulaModel, table_for
 from downslope.problem.losses import Loss
 from downslope.problem.partitions import Partitions
@@ -138,7 +143,10 @@ def _cleaned(
 ) -> tuple[Reading, Survey]:
     loss, definition = request.loss, request.definition
     reading = read_for_fit(definition, data, table, loss, extras, request.units)
+    covariance = set_aside_covariance(reading)
     reading.where, count = where, reading.count()
+    if request.missing != "raise":
+        leave_out_missing_cells(reading, loss)
     missing = reading.missing_rows(allowed=request.missing != "raise")
     dropped = 0 if missing is None else int(missing.sum())
     if missing is not None and request.missing == "weigh zero":
@@ -151,6 +159,7 @@ def _cleaned(
     if TRIALS in extras:
         use_trials(reading)
     has_shares = TRIALS in extras or (loss.target != "none" and _check_target(reading, loss))
+    settle_error_bars(reading, definition, loss, covariance)
     weights = _weigh(reading, count)
     weighting = weighting_of(reading.columns, has_shares, has_counts=loss.target == "counts")
     if TRIALS in extras:  # With weights besides, the trials stand for others that were not seen.

@@ -10,7 +10,7 @@ from downslope.data.rows import Rows
 from downslope.data.scratch import allocate
 from downslope.graph import build
 from downslope.graph.caching import graph_cache
-from downslope.graph.gradient import gradient
+from downslope.graph.gradient import gradient, jacobian
 from downslope.graph.nodes import ONE, ZERO, Node, variable
 from downslope.graph.numpy_engine import span_rows
 from downslope.graph.rewrite import narrow_extrema
@@ -20,6 +20,7 @@ from downslope.problem.model import Model
 from downslope.problem.parameters import Parameters
 from downslope.problem.partitions import Partitions
 from downslope.problem.penalties import Penalty
+from downslope.problem.priors import STRENGTH, Priors
 from downslope.problem.weighting import Weighting
 from downslope.problem.work import outline
 
@@ -36,6 +37,7 @@ class RowGraph:
     weight: Node  # Of mean 1.
     loss: Loss
     unweighted: Node  # The loss, summed over a row's outputs.
+    cell_weights: Node = ONE  # Shaped like the target. They are part of `unweighted`.
 
     def __hash__(self) -> int:
         return id(self.unweighted)
@@ -46,9 +48,17 @@ class RowGraph:
 
     def weighted(self, node: Node) -> Node:
         """A row of weight zero counts for nothing, even if its loss is not finite."""
-        if self.weight is ONE:
-            return node
-        return build.apply("where", self.weight, build.apply("multiply", self.weight, node), ZERO)
+        return _times(self.weight, node)
+
+    def by_cell(self, node: Node) -> Node:
+        """Return a value for each of a row's outputs, times that output's weight."""
+        return _times(self.cell_weights, node)
+
+
+def _times(weight: Node, node: Node) -> Node:
+    if weight is ONE:
+        return node
+    return build.apply("where", weight, build.apply("multiply", weight, node), ZERO)
 
 
 @graph_cache
@@ -83,7 +93,8 @@ class Objective:
     dropped: int = 0
     weighting: Weighting = field(default_factory=Weighting)
     clusters: int = 0  # How many the rows fall into, for clustered errors.
-    traced: RowGraph | None = None  # If `graph` calls the model only because it was asked to.
+    traced: RowGraph | None = None  # Of the model alone, if `graph` calls it or rescales residuals.
+    priors: Priors | None = None  # Their term is among the penalty's.
     for_other_data: Callable[..., Objective] = field(default=_no_data, repr=False)  # (data, y)
     # Values of the graph's further inputs, such as smoothing widths, by name.
     variables: Mapping[str, np.ndarray | float] = field(default_factory=dict)
@@ -108,6 +119,38 @@ class Objective:
         changed = replace(self.engine, **engine)
         counted = self.counted if rows is self.rows else rows.count
         return replace(self, rows=rows, counted=counted, spans=None, engine=changed, passes={})
+
+    def with_penalty_term(self, term: Node, inputs: Mapping[Node, np.ndarray]) -> Objective:
+        """Return a copy whose penalty has this term, with these values of its inputs."""
+        variables = {**self.variables, **{node.detail: x for node, x in inputs.items()}}
+        return replace(self, penalty=self.penalty.with_term(term, inputs), variables=variables)
+
+    @property
+    def chi_square_unit(self) -> float:
+        """What a unit of chi-square, or of deviance, adds to the mean loss at a dispersion of 1."""
+        if self.graph.loss.is_quadratic:
+            return 1 / (self.precision or self.counted)
+        return 1 / (
+            2 * (self.mean_weight * self.count if self.weighting.are_trials else self.counted)
+        )
+
+    @property
+    def prior_strength(self) -> float:
+        return float(self.penalty.inputs[STRENGTH])
+
+    def prior_slopes(self, theta: np.ndarray) -> np.ndarray:
+        """Return the Jacobian of the priors' residuals."""
+        assert self.priors is not None
+        slopes = jacobian(self.priors.residuals, self.parameters.variables)
+        return self.penalty.evaluate([build.flattened(slopes, 1)], theta)[0]
+
+    def with_prior_strength(self, strength: float) -> Objective:
+        """Return a copy in which a unit of the priors' chi-square adds so much to the loss."""
+        assert self.priors is not None
+        shifts = self.priors.shifts
+        values = np.asarray(self.variables.get(shifts.detail, np.zeros(shifts.shape)))
+        inputs = {STRENGTH: np.array(strength), shifts: values}
+        return self.with_penalty_term(self.priors.penalty, inputs)
 
     def part(self, count: int, rng: np.random.Generator) -> Objective:
         """On about `count` random rows: short runs, spread evenly over the data.

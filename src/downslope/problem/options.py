@@ -26,6 +26,9 @@ class Options:
     gradient: Any = "auto"
     dtype: Any = np.float64
     engine: str | None = None
+    tied: Mapping[str, Any] | None = None
+    priors: Mapping[str, Any] | None = None
+    sigma_x: Any = None
     trials: Any = None
     clusters: str | None = None
 
@@ -34,6 +37,8 @@ class Options:
             raise unknown(self.missing, "missing", "a choice", ("raise", "drop"))
         if self.engine not in (None, "native", "numpy"):
             raise unknown(self.engine, "engine", "a choice", ("native", "numpy"))
+        if self.sigma_x is not None and self.sigma is None:
+            raise ValueError("sigma_x needs sigma too: the error bars on y, to weigh it against.")
         gradient = self.gradient
         if not (
             callable(gradient)

@@ -8,8 +8,10 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from downslope.graph.nodes import Shape, variable
+from downslope.graph.nodes import Node, Shape, variable
+from downslope.graph.tracer import Traced
 from downslope.problem.names import unknown
+from downslope.problem.ties import Ties
 
 type Values = Mapping[str, Any]
 
@@ -55,8 +57,10 @@ class Parameters:
     """The layout of all parameters, with their start and bounds.
 
     One that is wholly fixed is a run-time input, and no part of `theta`. A fixed entry of a
-    larger array has equal bounds. An unknown start is NaN.
+    larger array has equal bounds. An unknown start is NaN. A tied one is laid out as if fixed.
     """
+
+    ties: Ties | None = None
 
     def __init__(
         self,
@@ -155,6 +159,29 @@ class Parameters:
             raise unknown(name, what, "a parameter of the model", self.places)
         return self.places[name]
 
+    def nodes(self) -> dict[str, Node]:
+        """Return each declared parameter's node: an input, or the graph of its tie."""
+        moving = {each.name: node for each, node in zip(self.moving, self.variables, strict=True)}
+        return moving | self.fixed_variables | dict(self.ties.nodes if self.ties else {})
+
+    def by_place(self, nodes: Mapping[str, Node]) -> dict[str, Node]:
+        """Return the nodes of declared parameters by the names that users know."""
+        found: dict[str, Node] = {}
+        for each in self.declared:
+            node = nodes[each.name]
+            rows = {label: Traced(node)[row].node for row, label in enumerate(each.labels)}
+            found |= rows or {each.name: node}
+        return found
+
+    def is_tied(self, position: int) -> bool:
+        return self.ties is not None and position in self.ties.positions
+
+    def all_values(self, theta: np.ndarray) -> np.ndarray:
+        """Return theta and then the fixed values, along the last axis, with the ties applied."""
+        values = np.empty((*theta.shape[:-1], len(self._values)))
+        values[..., : self.size], values[..., self.size :] = theta, self._values[self.size :]
+        return self.ties.fill_in(values) if self.ties else values
+
     def inputs(self, theta: np.ndarray) -> dict[str, np.ndarray]:
         """Return the values of `variables`, and then those of `fixed_variables`."""
         pairs = zip(self.moving, self.variables, strict=True)
@@ -169,7 +196,7 @@ class Parameters:
         """Return what the model is called with."""
         if self._are_numbers:
             return dict(zip(self.slices, theta, strict=True))
-        values = np.concatenate([theta, self._values[self.size :]])
+        values = self.all_values(theta)
         return {x.name: self._part(values, x.name, x.shape) for x in self.declared}
 
     def _part(self, values: np.ndarray, name: str, shape: Shape) -> np.ndarray:
@@ -183,10 +210,14 @@ class Parameters:
         """
         if self._are_numbers and theta.ndim == 1:
             return dict(zip(self.places, theta.tolist(), strict=True))
-        lead = theta.shape[:-1]
-        values = np.empty((*lead, len(self._values)))
-        values[..., : self.size] = theta
-        values[..., self.size :] = self._values[self.size :] if fixed is None else fixed
+        if fixed is None:
+            return self.unflattened(self.all_values(theta))
+        rest = np.full((*theta.shape[:-1], len(self._values) - self.size), fixed)
+        return self.unflattened(np.concatenate([theta, rest], -1))
+
+    def unflattened(self, values: np.ndarray) -> dict[str, Any]:
+        """Return by name a number for each of `all_values`."""
+        lead = values.shape[:-1]
         return {
             name: values[..., place].reshape(lead + shape)
             if lead + shape
@@ -198,6 +229,8 @@ class Parameters:
         """The inverse of `named`. Fixed parameters may be left out."""
         values = self._values.copy()
         self._assign(values, by_name(params, "params"), "params")
+        if self.ties:
+            values[self.ties.positions] = self._values[self.ties.positions]
         for name, (place, _) in self.places.items():
             if name not in params and name not in self.fixed:
                 raise ValueError(f"params has no value for {name!r}.")

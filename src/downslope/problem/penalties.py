@@ -13,7 +13,6 @@ from downslope.graph.gradient import gradient
 from downslope.graph.interpret import evaluate_variables
 from downslope.graph.nodes import ZERO, Node, constant
 from downslope.graph.rebinding import rebound
-from downslope.graph.tracer import Traced
 from downslope.problem.calls import SmallFunction, signature_of
 from downslope.problem.parameters import Parameters, as_numbers, uniform
 
@@ -56,7 +55,10 @@ class L1(ElasticNet):
 
 
 class Penalty:
-    """All of a problem's penalties: `l1` and `l2` by entry of theta, and the user's `own`."""
+    """All of a problem's penalties: `l1` and `l2` by entry of theta, and the user's `own`.
+
+    `given` also holds the nodes of any terms that were added to `own`, such as the priors'.
+    """
 
     def __init__(self, given: Any, parameters: Parameters) -> None:
         self.parameters = parameters
@@ -82,6 +84,17 @@ class Penalty:
         self.own = build.add_all([ZERO, *(node for _, node in self.terms)])
         self.own_slopes = [] if self.own is ZERO else _slopes(self.own, parameters.variables)
 
+    @property
+    def of_user(self) -> list[Any]:
+        return [each for each in self.given if not isinstance(each, Node)]
+
+    def with_term(self, term: Node, inputs: Mapping[Node, np.ndarray]) -> Penalty:
+        """Return a copy that has this term, with these values of its inputs."""
+        is_new = not any(each is term for each in self.given)
+        changed = self.with_own(build.add_all([self.own, term]) if is_new else self.own, inputs)
+        changed.given = [*self.given, term] if is_new else self.given
+        return changed
+
     def with_own(self, own: Node, inputs: Mapping[Node, np.ndarray] | None = None) -> Penalty:
         """A copy with another graph for the user's part, and values for any new inputs of it."""
         changed = copy.copy(self)
@@ -93,7 +106,8 @@ class Penalty:
         """A copy in which one of the user's functions is called, not traced."""
         terms, (function, _) = list(self.terms), self.terms[position]
         terms[position] = function, function.calling_node()
-        changed = self.with_own(build.add_all([node for _, node in terms]))
+        added = [each for each in self.given if isinstance(each, Node)]
+        changed = self.with_own(build.add_all([*(node for _, node in terms), *added]))
         changed.terms = terms
         return changed
 
@@ -114,6 +128,8 @@ class Penalty:
             )
             for label in levels or [name]:
                 place, shape = layout.place(label, "The penalty")
+                if layout.ties and any(map(layout.is_tied, range(place.start, place.stop))):
+                    raise ValueError(f"{label!r} is tied, so write its penalty as a function.")
                 weights = np.broadcast_to(norms.alpha, shape).ravel()
                 if place.start < layout.size:
                     alpha[place] = weights
@@ -127,9 +143,10 @@ class Penalty:
     def _of_parameters(self, function: Callable[..., Any]) -> SmallFunction:
         layout = self.parameters
         nodes = {name: constant(value) for name, value in layout.named(layout.start).items()}
-        for each, node in zip(layout.moving, layout.variables, strict=True):
-            rows = {label: Traced(node)[row].node for row, label in enumerate(each.labels)}
-            nodes |= rows or {each.name: node}
+        fixed = layout.fixed_variables.values()
+        nodes |= {
+            x: node for x, node in layout.by_place(layout.nodes()).items() if node not in fixed
+        }
         signature = signature_of(function).parameters.values()
         names = [
             x.name

@@ -24,6 +24,11 @@ TRIALS, CLUSTERS = "`trials`", "`clusters`"
 _NOT_INPUTS = frozenset({TARGET, WEIGHTS, SIGMA, TRIALS, CLUSTERS})
 
 
+def sigma_x_of(name: str) -> str:
+    """Return the name of the column that holds an input's error bars."""
+    return f"`sigma_x[{name}]`"
+
+
 class MissingValueError(ValueError):
     """A value is missing. Each interface has its own advice on leaving such rows out."""
 
@@ -92,6 +97,12 @@ class Reading:
         if unit and not isinstance(column, Categories):
             title = self.titles[name]
             self.columns[name] = in_unit(column, unit, target, title, reference, **options)
+
+    def convert_error_bars(self, name: str, of: str, fitted: Mapping[str, str] | None) -> None:
+        """Express error bars in the unit of their column, or in the one that a fit had for it."""
+        own = str(self.units[of]) if of in self.units else None
+        unit = own if fitted is None else fitted.get(of)
+        self.convert(name, unit, self.titles[of], is_difference=True)
 
     def convert_to_fitted(self, units: Mapping[str, str] | None) -> None:
         """Express the inputs and the target in the `units` of a fit, if it recorded them."""
@@ -274,7 +285,7 @@ def read_for_fit(
         _compute_target(reading, target)
     for key, value in extras.items():
         if not isinstance(value, str):
-            if key in (SIGMA, TRIALS) and np.ndim(value) == 0:
+            if key.startswith(("`sigma", TRIALS)) and np.ndim(value) == 0:
                 reading.add(key, value, key.strip("`"), "numbers")
                 each = np.broadcast_to(reading.columns.pop(key), reading.count())
                 reading.columns[key] = each.astype(float, copy=False)
@@ -282,12 +293,12 @@ def read_for_fit(
                 reading.add(key, value, key.strip("`"), holds.get(key, "numbers"))
     if reading.units:
         reading.units.pop(WEIGHTS, None)  # Their scale does not matter.
+        for name in [x for x in definition.sources if sigma_x_of(x) in reading.units]:
+            reading.convert_error_bars(sigma_x_of(name), name, units)
         reading.convert_to_fitted(units)
         reading.check_units_agree(definition.sources)
         if SIGMA in reading.units:
-            own = str(reading.units[TARGET]) if TARGET in reading.units else None
-            unit = own if units is None else units.get(TARGET)
-            reading.convert(SIGMA, unit, reading.titles[TARGET], is_difference=True)
+            reading.convert_error_bars(SIGMA, TARGET, units)
     return reading
 
 

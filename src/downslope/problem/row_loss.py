@@ -1,5 +1,6 @@
 """Joins a model's prediction to its loss and weight: one row's part in the objective."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,8 @@ from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import ONE, ZERO, Node, column
 from downslope.graph.tracer import Traced
 from downslope.problem.calls import trace_or_call
+from downslope.problem.effective_residuals import effective_prediction
+from downslope.problem.error_bars import CELL_WEIGHTS
 from downslope.problem.losses import Bernoulli, Logit, Loss, OwnLoss, row_loss
 from downslope.problem.model import Model
 from downslope.problem.objective import MEAN_WEIGHT, RowGraph
@@ -22,13 +25,25 @@ from downslope.problem.reading import (
 
 
 def row_graph(model: Model, prediction: Node, rows: Rows) -> RowGraph:
+    """Return the graph to minimise, in which correlated errors and those of the inputs count."""
+    return plain_row_graph(model, effective_prediction(model, prediction, rows), rows)
+
+
+def plain_row_graph(model: Model, prediction: Node, rows: Rows) -> RowGraph:
     loss, y = model.loss, rows.columns.get(TARGET)
     target = ZERO if y is None else column(TARGET, y.shape[1:])
     weighing = tuple(key for key in (WEIGHTS, SIGMA) if key in rows.columns)
     if isinstance(loss, OwnLoss):
         _check_own_loss(model, rows)
         return _traced_loss(prediction, model.parameters.variables, target, weighing, loss)
-    return _remembered(prediction, model.parameters.variables, target, weighing, loss)
+    graph = _remembered(prediction, model.parameters.variables, target, weighing, loss)
+    return _with_cell_weights(graph) if CELL_WEIGHTS in rows.columns else graph
+
+
+def _with_cell_weights(graph: RowGraph) -> RowGraph:
+    graph = replace(graph, cell_weights=column(CELL_WEIGHTS, graph.target.shape))
+    losses = graph.loss(Traced(graph.prediction, 0), Traced(graph.target, 0))
+    return replace(graph, unweighted=Traced(graph.by_cell(losses.node)).sum().node)
 
 
 def _check_own_loss(model: Model, rows: Rows) -> None:

@@ -131,6 +131,8 @@ def key_of(call: Call) -> Hashable | None:
     bounds = options.bounds
     if None in (of_model, of_table, init, fixed) or not is_plain_loss:
         return None
+    if not (options.tied is options.priors is options.sigma_x is None):
+        return None
     if options.gradient != "auto" or (bounds is not None and not _are_plain_bounds(bounds)):
         return None
     if options.trials is not None or options.clusters is not None:

@@ -123,6 +123,8 @@ def _trace(model: Model, kinds: Mapping[str, InputKind], fixed: Mapping[str, Any
     params = dict(fixed) | {
         x.name: Traced(node) for x, node in zip(layout.moving, layout.variables, strict=True)
     }
+    if layout.ties:
+        params |= {name: Traced(node) for name, node in layout.ties.nodes.items()}
     with HAS_ALL_ROWS.set(True):  # type: ignore[attr-defined]
         output = model.definition(inputs, params)
     result = lift(np.stack(Complex.of(output).parts, -1) if model.is_complex else output)

@@ -3,7 +3,8 @@
 import numpy as np
 lazy import scipy.special
 
-from downslope.results.entries import entries_of
+from downslope.problem.quantities import entries_of
+from downslope.results.propagation import all_errors
 from downslope.results.result import Result
 from downslope.results.uncertainty import critical_value
 
@@ -26,15 +27,17 @@ def coefficient_table(result: Result, level: float = 0.95) -> dict[str, np.ndarr
     values = np.array([np.asarray(params[name])[at] for name, at in entries.values()], float)
     positions = [i for place, _ in layout.places.values() for i in range(place.start, place.stop)]
 
-    def by_entry(of_theta: np.ndarray, fill: float) -> np.ndarray:
-        return np.append(of_theta, np.full(len(values) - layout.size, fill))[positions]
+    def by_entry(of_theta: np.ndarray, if_tied: float) -> np.ndarray:
+        found = np.append(of_theta, np.full(len(values) - layout.size, if_tied))
+        found[layout.ties.positions if layout.ties else []] = if_tied
+        return found[positions]
 
-    errors = by_entry(np.where(layout.low == layout.high, 0, uncertainty.errors), 0.0)
-    dof = by_entry(uncertainty.entry_dof, np.inf)
+    errors = all_errors(result)[positions]
+    dof = by_entry(uncertainty.entry_dof, min(uncertainty.entry_dof, default=np.inf))
     reach = critical_value(level, dof) * errors
     with np.errstate(all="ignore"):
         p = 2 * scipy.special.stdtr(dof, -abs(values) / errors)
-    is_fixed = by_entry(layout.low == layout.high, True)
+    is_fixed = by_entry(layout.low == layout.high, True) & (errors == 0)
     return {
         "name": np.array(list(entries)),
         "value": values,

@@ -16,6 +16,7 @@ from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import Node, column, variable
 from downslope.graph.tracer import Traced, lift
 from downslope.methods.errors.rows import totals, where_counted
+from downslope.problem.error_bars import count_missing_cells
 from downslope.problem.names import unknown
 from downslope.problem.objective import MEAN_WEIGHT, Objective, RowGraph
 from downslope.problem.reading import TARGET
@@ -38,12 +39,13 @@ def _for_one_pass(objective: Objective, nodes: tuple[Node, ...]) -> Objective:
 
 @graph_cache
 def _sums(graph: RowGraph, checked: tuple[Node, ...]) -> tuple[Node, ...]:
-    """Return the sums of the loss, the deviance, the log-likelihood, and two of y about a centre.
+    """Return the sums of the loss, the deviance, the log-likelihood, and three for y's variance.
 
     Then come the sums of each `checked` column and of its square.
     """
     loss, prediction, y = graph.loss, Traced(graph.prediction)[None], Traced(graph.target)[None]
-    weight, scale = Traced(graph.weight), Traced(variable(_PRECISION))
+    row_weight, scale = Traced(graph.weight), Traced(variable(_PRECISION))
+    weight = row_weight * Traced(graph.cell_weights)
     deviance, density = loss.deviance(prediction, y), None
     if loss.target == "none":
         density = -weight * scale * Traced(graph.unweighted)
@@ -52,15 +54,16 @@ def _sums(graph: RowGraph, checked: tuple[Node, ...]) -> tuple[Node, ...]:
         density = np.where(Traced(variable(_IS_REPEATED)) > 0, weight * scale * single, aggregated)
     deviations = y[0] - Traced(variable(_CENTRE, graph.target.shape))
     terms = (
-        weight * Traced(graph.unweighted),
+        row_weight * Traced(graph.unweighted),
         lift(math.nan if deviance is None else weight * deviance),
-        lift(math.nan if density is None else density),
+        lift(math.nan if density is None else np.where(weight != 0, density, 0)),
         weight * deviations**2,
     )
     columns = (Traced(each) for each in checked)
     return (
         totals(*(where_counted(graph, each) for each in terms)),
         build.total(where_counted(graph, weight * deviations).node),
+        build.total(where_counted(graph, weight + 0 * y).node),
         *(totals(where_counted(graph, x), where_counted(graph, x * x)) for x in columns),
     )
 
@@ -88,7 +91,10 @@ def _precision(result: Result, objective: Objective) -> float:
         return objective.precision / objective.count
     if loss.is_quadratic:  # The variance at its maximum likelihood.
         data_loss = result.solution.loss - objective.penalty.value(result.solution.theta)
-        return share * objective.graph.prediction.size / data_loss if data_loss > 0 else math.inf
+        outputs = (
+            objective.graph.prediction.size - count_missing_cells(objective.rows) / result.counted
+        )
+        return share * outputs / data_loss if data_loss > 0 else math.inf
     return share / uncertainty.dispersion
 
 
@@ -106,15 +112,18 @@ def measure(result: Result, objective: Objective) -> Goodness:
         _PRECISION: _precision(result, objective),
         _IS_REPEATED: float(not (loss.has_dispersion or weighting.are_trials)),
     }
-    sums, deviations, *checksums = _for_one_pass(objective, nodes).sums(nodes)(theta, **inputs)
+    sums, deviations, weights, *checksums = _for_one_pass(objective, nodes).sums(nodes)(
+        theta, **inputs
+    )
     total, deviance, log_likelihood, squares = sums.tolist()
-    _check_same_loss(result, objective, total / objective.count)
+    log_likelihood -= result.solution.prior_chi_square / 2
+    check_same_loss(result, objective, total / objective.count)
 
     r_squared, count = math.nan, objective.count
     if loss.is_quadratic:
-        spread = squares - np.square(deviations).sum() / count
+        spread = squares - np.nansum(np.square(deviations) / weights)
         if lacks_intercept(objective, theta):
-            spread += count * np.square(centre + deviations / count).sum()
+            spread += np.nansum(weights * np.square(centre + deviations / weights))
         r_squared = 1 - deviance / spread if spread > 0 else math.nan
     is_likelihood = result.uncertainty.kind == "likelihood" or loss.target != "none"
     are_counts = loss.has_dispersion or weighting.are_trials or not weighting.has_fractions
@@ -131,7 +140,7 @@ def _or_none(value: float) -> float | None:
     return None if math.isnan(value) else float(value)
 
 
-def _check_same_loss(result: Result, objective: Objective, data_loss: float) -> None:
+def check_same_loss(result: Result, objective: Objective, data_loss: float) -> None:
     solution = result.solution
     loss = data_loss + objective.penalty.value(solution.theta)
     # Rounding error in y and the model is all that is left of an exact fit's loss.
@@ -221,7 +230,10 @@ def residuals(result: Result, objective: Objective, kind: ResidualKind) -> np.nd
         return None
     else:
         mean = loss.mean(prediction)
-        value, weight = y - mean, Traced(graph.weight) * Traced(MEAN_WEIGHT)
+        value, weight = (
+            y - mean,
+            Traced(graph.weight) * Traced(graph.cell_weights) * Traced(MEAN_WEIGHT),
+        )
         if kind != "response" and loss.variance(mean) is None:
             return None
         if kind == "pearson":
@@ -230,5 +242,7 @@ def residuals(result: Result, objective: Objective, kind: ResidualKind) -> np.nd
             value = np.sign(value) * np.sqrt(weight * np.maximum(loss.deviance(prediction, y), 0))
     if objective.model.mixes_rows and objective.dropped:  # Such rows stay, with no weight.
         value = np.where(Traced(graph.weight) != 0, value, np.nan)
+    if graph.cell_weights.per_row:
+        value = np.where(Traced(graph.cell_weights) != 0, value, np.nan)
     nodes = (lift(value).node,)
     return _for_one_pass(objective, nodes).by_row(nodes, result.solution.theta)[0]

@@ -1,7 +1,7 @@
 """Methods, losses and penalties as plain data. Code and rows are left out, and only named."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,8 @@ def described(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, list | tuple):
         return [described(each) for each in value]
+    if isinstance(value, Mapping):
+        return {"items": {str(name): described(each) for name, each in value.items()}}
     if isinstance(value, losses.OwnLoss):
         return described(value.function)
     kind = type(value)
@@ -107,6 +109,8 @@ def rebuilt(description: Any) -> Any:
         return description
     if "absent" in description:
         return Absent(str(description["absent"]))
+    if "items" in description:
+        return {name: rebuilt(each) for name, each in description["items"].items()}
     settings = {name: rebuilt(setting) for name, setting in description["settings"].items()}
     return _KINDS[description["kind"]](**settings)
 
@@ -118,5 +122,7 @@ def absent_from(value: Any) -> Iterator[Absent]:
     elif isinstance(value, list):
         for each in value:
             yield from absent_from(each)
+    elif isinstance(value, dict):
+        yield from absent_from(list(value.values()))
     elif type(value) in _NAMES:
         yield from absent_from(list(vars(value).values()))

@@ -52,6 +52,13 @@ class Result:
             np.flatnonzero(layout.low < layout.high),
         )
         matrix[np.ix_(varies, varies)] = self.uncertainty.covariance[np.ix_(varies, varies)]
+        if layout.ties:
+            slopes = layout.ties.gradients(layout.all_values(self.solution.theta))
+            for position, row in zip(layout.ties.positions, slopes, strict=True):
+                used = varies[row[varies] != 0]
+                with np.errstate(invalid="ignore"):
+                    matrix[position] = matrix[:, position] = row[used] @ matrix[used]
+                    matrix[position, position] = row[used] @ matrix[used, position]
         return matrix[np.ix_(order, order)]
 
 

@@ -16,6 +16,7 @@ from downslope.problem.losses import as_loss
 from downslope.problem.model import Model
 from downslope.problem.parameters import Parameter, Parameters
 from downslope.problem.tracing import has_changed, output_node, take_snapshot, values_by_row
+from downslope.problem.tying import with_ties
 from downslope.results.archive import ArchiveError, require
 from downslope.results.recipes import described, rebuilt
 from downslope.results.schema import (
@@ -63,7 +64,12 @@ def _saved_parameters(layout: Parameters) -> SavedParameters:
         SavedParameter(name=x.name, shape=x.shape, labels=x.labels, role=x.role)
         for x in layout.declared
     ]
-    return SavedParameters(declared=declared, lower=lower, upper=upper, fixed=fixed)
+    tied = {}
+    for name, rule in layout.ties.rules.items() if layout.ties else ():
+        if not isinstance(rule, str):
+            raise TypeError(f"A saved fit holds no code, so write tied[{name!r}] as a formula.")
+        tied[name] = rule
+    return SavedParameters(declared=declared, lower=lower, upper=upper, fixed=fixed, tied=tied)
 
 
 def _as_array(limit: Any) -> np.ndarray | None:
@@ -152,6 +158,8 @@ def read_model(record: SavedModel, theta: np.ndarray, function: Callable[..., An
         expected = definition.parameters(model.levels, per_class)
         names = [[(x.name, x.labels) for x in each] for each in (expected, layout.declared)]
         require(names[0] == names[1], "the list of parameters")
+    if record.parameters.tied:
+        model.parameters = with_ties(model, record.parameters.tied)
     if saved.outputs is not None:
         outputs = _outputs(model, theta)
         if outputs is None or not same_values(outputs.ravel(), saved.outputs.ravel(), 1e-6):

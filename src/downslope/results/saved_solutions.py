@@ -23,6 +23,9 @@ def saved_solution(solution: Solution, *, whole_history: bool) -> SavedSolution:
         no_errors=solution.no_errors,
         bookmark=None if state is None else _saved_resume_state(state),
         notes=solution.notes,
+        extra_observations=solution.extra_observations,
+        prior_chi_square=solution.prior_chi_square,
+        prior_redundancy=solution.prior_redundancy,
     )
 
 
@@ -41,6 +44,9 @@ def read_solution(saved: SavedSolution) -> Solution:
         no_errors=saved.no_errors,
         resume_state=None if state is None else _read_resume_state(state),
         notes=saved.notes,
+        extra_observations=saved.extra_observations,
+        prior_chi_square=saved.prior_chi_square,
+        prior_redundancy=saved.prior_redundancy,
     )
 
 

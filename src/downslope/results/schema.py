@@ -49,6 +49,7 @@ class SavedParameters:
     lower: dict[str, np.ndarray | None]
     upper: dict[str, np.ndarray | None]
     fixed: dict[str, np.ndarray]
+    tied: dict[str, str]  # Formulas. The names are also among the fixed, or have equal bounds.
 
 
 @dataclass(kw_only=True)
@@ -136,6 +137,9 @@ class SavedSolution:
     no_errors: str
     bookmark: SavedResumeState | None
     notes: list[str]
+    extra_observations: int
+    prior_chi_square: float
+    prior_redundancy: float
 
 
 @dataclass(kw_only=True)
@@ -206,6 +210,12 @@ def _to_version_2(document: dict[str, Json]) -> None:
     """In version 1, whole numbers that indexed a parameter were positions, and units were lost."""
     document["model"]["definition"] |= {"by_level": {}, "knots": {}, "orders": {}}
     document["model"] |= {"units": None, "notes": []}
+    document["model"]["parameters"]["tied"] = {}
+    document["solution"] |= {
+        "extra_observations": 0,
+        "prior_chi_square": 0.0,
+        "prior_redundancy": 0.0,
+    }
     document["goodness"] = None
     if (information := document["solution"]["information"]) is not None:
         information |= dict.fromkeys(["inverse_root", "dof", "at_limit"])

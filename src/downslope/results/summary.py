@@ -8,6 +8,7 @@ import numpy as np
 
 from downslope.data.categories import listing
 from downslope.results.goodness import Criteria
+from downslope.results.propagation import all_errors
 from downslope.results.result import Result
 from downslope.results.text_tables import aligned
 from downslope.results.uncertainty import KINDS
@@ -137,7 +138,9 @@ def _rows(result: Result) -> list[Row]:
                 else name
             )
             value = float(np.asarray(values[name])[index])
-            if name in layout.fixed:
+            if layout.is_tied(entry):
+                rows.append(Row(label, *rounded(value, all_errors(result)[entry]), "tied"))
+            elif name in layout.fixed:
                 rows.append(Row(label, f"{value:.6g}", "", "fixed"))
             else:
                 rows.append(

@@ -48,6 +48,7 @@ class Uncertainty:
     ) -> None:
         size, information = len(solution.theta), solution.information
         self.model, self.information, self.counted = model, information, counted
+        self.solution = solution
         is_one_observation = model.loss.target in ("classes", "none")
         self.outputs = 1 if is_one_observation else math.prod(model.output_shape)
         self.factor = self.null_space = _nothing(size, 0)
@@ -65,20 +66,27 @@ class Uncertainty:
     @property
     def dof(self) -> int:
         """The residual degrees of freedom."""
-        return self.counted * self.outputs - self.rank
+        return self.counted * self.outputs + self.solution.extra_observations - self.rank
+
+    @property
+    def noise_dof(self) -> float:
+        """Those from which the rows' noise is estimated: all but the priors' share."""
+        return self.dof - self.solution.prior_redundancy
 
     @property
     def lacks_spare_rows(self) -> bool:
         """Whether the errors need the rows' scatter, and the fit leaves none."""
-        return self.kind is not None and self.kind not in _NEED_NO_SPARE_ROWS and self.dof <= 0
+        return (
+            self.kind is not None and self.kind not in _NEED_NO_SPARE_ROWS and self.noise_dof < 1e-6
+        )
 
     @cached_property
     def entry_dof(self) -> np.ndarray:
         """For each entry, the degrees of freedom of its interval's t. Infinite for the normal."""
         if self.information and self.information.dof is not None:
             return self.information.dof
-        is_estimated = self.kind not in _NEED_NO_SPARE_ROWS and self.dof > 0
-        return uniform(float(self.dof) if is_estimated else np.inf, len(self.scale))
+        is_estimated = self.kind not in _NEED_NO_SPARE_ROWS and self.noise_dof > 0
+        return uniform(float(self.noise_dof) if is_estimated else np.inf, len(self.scale))
 
     @property
     def has_one_dof(self) -> bool:
@@ -121,11 +129,16 @@ class Uncertainty:
             self.factor = inverse @ _sandwich_root(information, directions)
         else:
             scale = classical_scale(
-                kind, information.data_loss, self.dof, self.counted, precision, self.dispersion
+                kind,
+                information.data_loss,
+                self.noise_dof,
+                self.counted,
+                precision,
+                self.dispersion,
             )
             self.factor = inverse * scale
         if precision is not None and self.model.loss.is_quadratic:
-            self.chi_square = information.data_loss * precision
+            self.chi_square = information.data_loss * precision + self.solution.prior_chi_square
         self.is_regular = directions is None and information.is_at_limit is None
         if information.is_at_limit is not None:
             self.is_at_limit = information.is_at_limit
@@ -142,7 +155,11 @@ class Uncertainty:
             return 1.0
         if precision is not None:
             return self.counted / precision
-        return information.data_loss * self.counted / self.dof if self.dof > 0 else math.inf
+        return (
+            information.data_loss * self.counted / self.noise_dof
+            if self.noise_dof > 0
+            else math.inf
+        )
 
     def _why_too_few_rows(self) -> str:
         """Return why no interval for a quantile could be trusted, or nothing if one can."""

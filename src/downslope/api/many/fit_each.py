@@ -16,10 +16,12 @@ from downslope.methods.auto import Auto
 from downslope.methods.solution import Method
 from downslope.problem import partitions
 from downslope.problem.clustered import Clustered, Errors
+from downslope.problem.error_bars import as_keywords, from_keywords
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
 from downslope.problem.options import KEYWORDS, Options
 from downslope.problem.parameters import by_name
+from downslope.problem.priors import by_entry
 from downslope.problem.settings import Settings
 from downslope.problem.settings_by_fit import SettingsByFit
 from downslope.results.many.store import Results
@@ -57,6 +59,7 @@ def fit_each(
     """
     _check_keywords(options)
     by_row = {name: options.pop(name, None) for name in BY_ROW} | {"y": y}
+    by_row |= as_keywords(options.pop("sigma_x", None))
     given = Settings(*(by_name(options.pop(x, None), x) for x in ("init", "bounds", "fixed")))
     if isinstance(errors, Clustered):
         by_row["clusters"] = errors.column
@@ -67,6 +70,7 @@ def fit_each(
     setup |= {
         name: x if is_constant(x) else Absent(f"the array {name}") for name, x in by_row.items()
     }
+    setup = from_keywords(setup) | {"priors": dict(by_entry(call.options.priors or {}))}
     setup |= {"method": Auto() if method is None else method, "seed": seed, "errors": errors}
 
     with reading_with(threads):
@@ -80,7 +84,7 @@ def fit_each(
     )
     Running(first, setup, threads, False, callback)  # Checks these keywords, once for all.
     problems = Problems(call, split, settings, first.model)
-    results = Results.blank(first.model, len(split.edges) - 1, first.penalty.given)
+    results = Results.blank(first.model, len(split.edges) - 1, first.penalty.of_user)
     if is_lazy:
         objective_of = fit_blocks(problems, results, setup, callback)
     else:

@@ -14,6 +14,7 @@ from downslope.graph.nodes import ancestry
 from downslope.methods.many import Jobs
 from downslope.problem.assemble import _define as define, assemble
 from downslope.problem.definitions import Definition
+from downslope.problem.error_bars import from_keywords, leave_out_missing_cells
 from downslope.problem.formula_model import names_in, table_for
 from downslope.problem.losses import as_loss
 from downslope.problem.model import Model
@@ -57,13 +58,14 @@ class Call:
         return define(self.model, table, settings.names(), taken)
 
     def reading(self, definition: Definition, part: Part) -> Reading:
-        extras = {BY_ROW[name]: x for name, x in part.by_row.items() if x is not None}
+        given = {name: x for name, x in part.by_row.items() if x is not None}
+        extras = {BY_ROW.get(name, f"`{name}`"): x for name, x in given.items()}
         table = table_for(definition, part.data, ())
         return read_for_fit(definition, part.data, table, as_loss(self.options.loss), extras)
 
     def objective(self, part: Part, settings: Settings, common: Model | None = None) -> Objective:
         """Return the objective on some rows, with the levels and shapes of a `common` model."""
-        by_row = dict(part.by_row)
+        by_row = from_keywords(part.by_row)
         y = by_row.pop("y")
         given = {"init": settings.init, "bounds": settings.bounds, "fixed": settings.fixed}
         options = replace(self.options, **by_row, **given)
@@ -148,7 +150,10 @@ class _Screened:
         self.sizes = np.diff(split.edges[fits.start : fits.stop + 1])
         self.part = split.part(self._rows)
         self.reading = call.reading(definition, self.part)
-        self.missing, self.invalid = unusable_rows(self.reading, as_loss(call.options.loss))
+        loss = as_loss(call.options.loss)
+        if call.options.missing == "drop":
+            leave_out_missing_cells(self.reading, loss)
+        self.missing, self.invalid = unusable_rows(self.reading, loss)
 
     def count(self, rows: np.ndarray) -> np.ndarray:
         """Return how many of these rows each fit has."""

@@ -13,7 +13,6 @@ from downslope.api.many.runner import Block, Runner
 from downslope.data.splits.keys import GridKeys
 from downslope.methods.many import Jobs
 from downslope.problem.objective import Objective
-from downslope.problem.parameters import Parameters
 from downslope.results.many.store import Results
 
 
@@ -40,7 +39,7 @@ def fit_spans(
         return own_objective(jobs_of(position // block), position % block)
 
     first = jobs_of(0).objective
-    results, layout = Results.blank(first.model, count, first.penalty.given), first.parameters
+    results, layout = Results.blank(first.model, count, first.penalty.of_user), first.parameters
     runner = Runner(results, objective_of, setup, threads, progress)
 
     def blocks() -> Iterator[Block]:
@@ -63,11 +62,13 @@ def own_objective(jobs: Jobs, job: int) -> Objective:
         objective = objective.on(objective.rows.take(np.arange(start, stop)))
     if not 0 < totals.mean_weight[job] < math.inf:
         raise ValueError("The weights are all zero." if stop > start else "The data has no rows.")
-    starts, low, high = (layout.named(each[job]) for each in (jobs.starts, jobs.low, jobs.high))
+    starts, low, high = (
+        layout.named(each[job], 0.0) for each in (jobs.starts, jobs.low, jobs.high)
+    )
     moving = [name for name in layout.places if name not in layout.fixed]
     init = {x: np.ma.masked_invalid(starts[x]) for x in moving if not np.isnan(starts[x]).all()}
     bounds = {x: (low[x], high[x]) for x in moving if np.isfinite([low[x], high[x]]).any()}
-    own = Parameters(layout.declared, init, bounds, layout.fixed)
+    own = layout.with_values(init, bounds, layout.fixed)
     return replace(
         objective,
         model=replace(objective.model, parameters=own),

@@ -46,7 +46,7 @@ def scatter_terms(graph: RowGraph) -> Scatter[Node]:
     """Return one row's part in each sum."""
     mean, weight = graph.loss.mean(Traced(graph.prediction)), Traced(graph.weight)
     trials, variance = weight * Traced(variable(TRIALS)), graph.loss.variance(mean) + 0 * mean
-    is_counted = (weight != 0) & (variance > 0)
+    is_counted = (weight * Traced(graph.cell_weights) != 0) & (variance > 0)
     v, e = trials * variance, trials * (Traced(graph.target) - mean) ** 2 / variance
     a = v / (2 * v + 1)
     terms = (1.0, e, a, a * e, v, v * v, v * e, e * e)

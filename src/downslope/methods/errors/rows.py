@@ -38,6 +38,8 @@ def design(graph: RowGraph, columns: int) -> Traced:
     basis = basis_of(graph, columns)
     if row_width(graph) == size_of(graph):
         whole = Traced(build.concatenate(structure_of(graph).jacobians, 1))
+        if graph.cell_weights.per_row:
+            whole = lift(np.where(Traced(graph.cell_weights).reshape(-1, 1) != 0, whole, 0))
         return where_counted(graph, whole @ basis)
     parts = [
         values @ basis[start : start + len(values)]
@@ -58,7 +60,7 @@ def loss_curvature(graph: RowGraph) -> Traced:
     prediction, outputs = graph.prediction, graph.prediction.size
     stand_in = graph.loss.curvature(Traced(prediction), Traced(graph.target))
     if stand_in is not None:
-        return where_counted(graph, np.eye(outputs) * stand_in.ravel())
+        return where_counted(graph, np.eye(outputs) * Traced(graph.by_cell(stand_in.node)).ravel())
     (second,) = jacobian(gradient(graph.unweighted, [prediction])[0], [prediction])
     return where_counted(graph, Traced(second).reshape(outputs, outputs))
 

@@ -26,6 +26,7 @@ from downslope.methods.errors.rows import (
     symmetric,
     totals,
 )
+from downslope.problem.error_bars import count_missing_cells
 from downslope.problem.objective import Objective, RowGraph
 from downslope.problem.reading import CLUSTERS
 
@@ -59,7 +60,8 @@ class Point(NamedTuple):
     def observations(self) -> int:
         graph = self.objective.graph
         is_one = graph.loss.target in ("classes", "none") or not graph.loss.is_convex
-        return self.objective.counted * (1 if is_one else graph.prediction.size)
+        cells = self.objective.counted * (1 if is_one else graph.prediction.size)
+        return cells - count_missing_cells(self.objective.rows)
 
     @property
     def dof(self) -> int:

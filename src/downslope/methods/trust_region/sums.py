@@ -70,7 +70,7 @@ def loss_derivatives(graph: RowGraph, for_steps: bool) -> tuple[Traced, Traced]:
     (first,) = gradient(graph.unweighted, [prediction])
     stand_in = graph.loss.curvature(Traced(prediction), Traced(graph.target))
     if stand_in is not None:
-        return Traced(first).ravel(), np.eye(outputs) * stand_in.ravel()
+        return Traced(first).ravel(), np.eye(outputs) * Traced(graph.by_cell(stand_in.node)).ravel()
     second: Any = Traced(jacobian(first, [prediction])[0]).reshape(outputs, outputs)
     if for_steps and not graph.loss.is_likelihood and not graph.loss.is_quadratic:
         flat, loss = Traced(first).ravel(), abs(Traced(graph.unweighted))

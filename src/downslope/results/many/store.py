@@ -11,8 +11,8 @@ from downslope.methods.solution import FlatHistory, Information, Kind, Solution,
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.solve import NAME as METHOD_NAME
 from downslope.problem.model import Model
-from downslope.problem.parameters import Parameters
 from downslope.problem.tracing import has_changed
+from downslope.results.propagation import errors_in, flat_values, propagated
 from downslope.results.result import Result
 from downslope.results.uncertainty import classical_scale, lengths
 
@@ -172,12 +172,30 @@ class Results:
         return roots * (self._scales(at)[:, None, None] if self.kind else np.nan)
 
     def params(self) -> dict[str, np.ndarray]:
-        values = self.model.parameters.named(self._theta()) | self.fixed
+        layout = self.model.parameters
+        values = layout.named(self._theta()) | self.fixed
+        if layout.ties and self.fixed:
+            flat = flat_values(self.model, values, len(self))
+            values = layout.unflattened(layout.ties.fill_in(flat))
         return self._blanked(values)
 
     def stderr(self) -> dict[str, np.ndarray]:
         layout, (low, high) = self.model.parameters, self._limits()
-        return self._blanked(layout.named(np.where(low == high, 0, self.columns["errors"]), 0.0))
+        errors = layout.named(np.where(low == high, 0, self.columns["errors"]), 0.0)
+        if layout.ties:
+            flat, values = (flat_values(self.model, x, len(self)) for x in (errors, self.params()))
+            at = np.flatnonzero(~self.has_failed)
+            tied = self.errors_of(layout.ties.gradients(values[at]), at) if len(at) else np.nan
+            flat[np.ix_(at, layout.ties.positions)] = tied
+            errors = layout.unflattened(flat)
+        return self._blanked(errors)
+
+    def errors_of(self, slopes: np.ndarray, at: np.ndarray) -> np.ndarray:
+        """Return, for some of the fits, the standard errors of quantities with these gradients."""
+        errors = propagated(slopes, self.factors(at), self.on_bound(at))
+        for row in np.flatnonzero(np.isin(at, list(self.solutions))):
+            errors[row] = errors_in(self.result(int(at[row])), slopes[row])
+        return errors
 
     def _theta(self) -> np.ndarray:
         """Return theta, with NaN for the levels that a fit's own rows do not have."""
@@ -239,9 +257,11 @@ class Results:
         fixed = layout.fixed | {name: values[position] for name, values in self.fixed.items()}
         bounds = {name: pair for name, pair in layout.bounds.items() if name not in fixed}
         if "low" in self.columns:
-            low, high = (layout.named(self.columns[side][position]) for side in ("low", "high"))
+            low, high = (
+                layout.named(self.columns[side][position], 0.0) for side in ("low", "high")
+            )
             bounds = {name: (low[name], high[name]) for name in low if name not in fixed}
-        model = replace(self.model, parameters=Parameters(layout.declared, {}, bounds, fixed))
+        model = replace(self.model, parameters=layout.with_values({}, bounds, fixed))
         if self.fixed and has_changed(model) and not has_changed(self.model):
             model.snapshot = None  # It is of the function with another fit's values.
         return model
