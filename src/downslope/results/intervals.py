@@ -200,6 +200,7 @@ def _skewed(
 ) -> Interval:
     """Return the quantiles of the distribution in the loss's range that has these two moments."""
     expected, spread = mean * trials, variance * trials**2
+    unit: np.ndarray | float
     if loss.has_dispersion:
         law, unit = scipy.stats.gamma(mean**2 / variance, scale=variance / mean), 1.0
     elif np.isinf(loss.domain[1]):
