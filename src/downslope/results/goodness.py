@@ -82,8 +82,7 @@ def _precision(result: Result, objective: Objective) -> float:
     """Return the precision that the likelihood gives to a row of weight 1."""
     loss, uncertainty = objective.graph.loss, result.uncertainty
     if not loss.has_dispersion:
-        is_raw = objective.weighting.are_trials or objective.weighting.makes_counts
-        return objective.mean_weight if is_raw else objective.counted / objective.count
+        return objective.mean_weight
     share = (
         objective.counted / objective.count
     )  # The mean weight of the rows that count is 1/share.

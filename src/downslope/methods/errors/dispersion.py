@@ -19,7 +19,9 @@ TRIALS = "trials of a row of mean weight"
 # A variance 10% too small still gives 95% intervals that cover 93.8%.
 _MIN_DISPERSION = 1.1
 # Few rows show even a large dispersion only faintly, so a large one needs less evidence.
-_LARGE_DISPERSION, _LEVEL_IF_LARGE, _LEVEL = 1.5, 0.05, 0.01
+_LARGE_DISPERSION, _LEVEL_IF_LARGE, _LEVEL = 1.5, 0.1, 0.01
+# With still fewer degrees of freedom, a false alarm would widen the interval several times over.
+_FEW_DOF, _LEVEL_IF_FEW = 8, 0.05
 _TREND_CRITICAL = 3.84  # Chi-square's 95% point, on one degree of freedom.
 
 
@@ -97,7 +99,8 @@ def is_overdispersed(sums: Scatter[np.ndarray], dof: np.ndarray | int) -> np.nda
     expected = sums.a * dof / sums.n
     ratio = sums.ae / expected
     chance = scipy.special.chdtrc(2 * expected, 2 * sums.ae)
-    level = np.where(ratio > _LARGE_DISPERSION, _LEVEL_IF_LARGE, _LEVEL)
+    if_large = np.where(dof < _FEW_DOF, _LEVEL_IF_FEW, _LEVEL_IF_LARGE)
+    level = np.where(ratio > _LARGE_DISPERSION, if_large, _LEVEL)
     return (dof > 0) & (ratio > _MIN_DISPERSION) & (sums.e > dof) & (chance < level)
 
 
