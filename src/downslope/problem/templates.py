@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from downslope.data.categories import Categories
 from downslope.data.rows import Rows
 from downslope.graph.nodes import ancestry
 from downslope.problem.definitions import Definition, FunctionModel
@@ -98,6 +99,8 @@ class Template(NamedTuple):
         self, data: object, y: object, weights: object = None, sigma: object = None
     ) -> Rows | None:
         """Return a call's rows, if they are clean and of the template's types."""
+        if isinstance(y, Categories):  # Their levels are part of the key.
+            y = y.codes if y.codes.min(initial=0) >= 0 else None
         given = {TARGET: y, WEIGHTS: weights, SIGMA: sigma}
         columns, count = {}, 0
         for key, name, dtype, shape in self.columns:
@@ -137,8 +140,12 @@ def key_of(call: Call) -> Hashable | None:
         return None
     if options.trials is not None or options.clusters is not None:
         return None
-    roles = [x if x is None or type(x) is str else ... for x in (y, options.weights, options.sigma)]
+    roles: list[Hashable] = [
+        x if x is None or type(x) is str else ... for x in (y, options.weights, options.sigma)
+    ]
     choices = options.loss, options.dtype, options.engine, tuple(bounds or ())
+    if isinstance(y, Categories):
+        roles[0] = *y.levels, *map(type, y.levels), y.order
     return of_model, of_table, init, fixed, *roles, *choices
 
 
@@ -150,7 +157,8 @@ def recalled(key: Hashable, call: Call) -> Objective | None:
 def remember(key: Hashable, call: Call, objective: Objective) -> None:
     """Keep a template of an objective, if nothing in it depends on the values of its rows."""
     model, graph = objective.model, objective.graph
-    has_labels = model.levels or model.classes or model.indexed_by or model.units or model.notes
+    has_read_classes = model.classes and not isinstance(call.y, Categories)
+    has_labels = model.levels or has_read_classes or model.indexed_by or model.units or model.notes
     is_plain = not (has_labels or objective.variables or objective.weighting.has_fractions)
     if not is_plain or is_own_loss(graph.loss) or has_indices(graph.prediction):
         return
