@@ -165,11 +165,8 @@ class _Resumed(Running):
 
 def _joined(first: FlatHistory, second: FlatHistory, thins: bool) -> FlatHistory:
     """The second starts where the first ends, though it may count its steps from zero."""
-    second = replace(
-        second,
-        step=second.step + (first.step[-1] - second.step[0]),
-        epoch=second.epoch + (first.epoch[-1] - second.epoch[0]),
-    )
+    shift = first.step[-1] - second.step[0], first.epoch[-1] - second.epoch[0]
+    second = replace(second, step=second.step + shift[0], epoch=second.epoch + shift[1])
     steps = np.concatenate([first.step, second.step[1:]])
     room = max(min(_MAX_ENTRIES, _MAX_CELLS // max(first.theta.shape[1], 1)), 2)
     kept, stride = np.ones(len(steps), bool), 1
@@ -182,6 +179,11 @@ def _joined(first: FlatHistory, second: FlatHistory, thins: bool) -> FlatHistory
         if each.name == "row_counts":
             is_same_data = before is not None and np.shape(before) == np.shape(after)
             joined[each.name] = before + after if is_same_data else after
+        elif each.name == "validation":
+            after = None if after is None else after + np.array([*shift, 0])
+            if before is not None and after is not None:
+                after = np.concatenate([before, after[after[:, 0] > before[-1, 0]]])
+            joined[each.name] = before if after is None else after
         elif before is not None and after is not None:
             joined[each.name] = np.concatenate([before, after[1:]])[kept]
     return FlatHistory(**joined)

@@ -162,6 +162,9 @@ class Perceptron(Estimator):
         self.loss_ = fit.loss / examples.loss_factor
         self.loss_curve_ += [loss / examples.loss_factor for loss in logged.losses]
         self.n_iter_, self.n_layers_ = len(logged.losses), len(layers) // 2 + 1
+        self.validation_loss_ = fit.history.validation_loss
+        if self.validation_loss_ is not None:
+            self.validation_loss_ = self.validation_loss_ / examples.loss_factor
         self.t_ += self.n_iter_ * len(y)
         if fit.status == "budget" and isinstance(method, ScheduleFreeAdam):
             message = f"The loss was still falling after max_iter={self.max_iter} epochs."

@@ -43,6 +43,7 @@ class Monitor:
         self.objective, self.run, self.method_name = objective, run, method_name
         self.max_steps, self.patience = max_steps, patience
         self.steps, self.ending = 0, Ending.RUNNING
+        self.validation: list[tuple[int, float, float]] = []  # As in `FlatHistory`.
         self.is_watched = run.on_epoch is not None
         self.is_reported = self.is_watched or run.on_progress is not None
         self._recorder = HistoryRecorder(objective.parameters.size)
@@ -127,7 +128,14 @@ class Monitor:
 
     def history(self, theta: np.ndarray, loss: float) -> FlatHistory:
         """Return the steps so far, with this point as the last."""
-        return self._recorder.ending_at(self.steps, self._epoch, loss, theta, self._gradient_norm)
+        log = self._recorder.ending_at(self.steps, self._epoch, loss, theta, self._gradient_norm)
+        return self.with_validation(log)
+
+    def with_validation(self, history: FlatHistory) -> FlatHistory:
+        """Add the losses on held-out rows to a history, if any were measured."""
+        if self.validation:
+            history.validation = np.array(self.validation)
+        return history
 
     def snapshot(self, theta: np.ndarray) -> Solution:
         """Return the fit so far, at the cost of a pass for its loss on all rows."""

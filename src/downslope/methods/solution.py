@@ -35,6 +35,7 @@ class FlatHistory:
     theta: np.ndarray  # After the step; a row for each entry.
     gradient: np.ndarray | None = None  # Only for few parameters.
     row_counts: np.ndarray | None = None
+    validation: np.ndarray | None = None  # Rows of (step, epoch, loss on held-out rows).
 
 
 @dataclass

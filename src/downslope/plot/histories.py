@@ -40,7 +40,7 @@ def history(
     ax: Axes = None,
     labels: Labels = None,
 ) -> Axes:
-    """Draw the loss of each recorded step.
+    """Draw the loss of each recorded step, and that of any rows held out for validation.
 
     Args:
         show: "loss", which is the batch's; "full_loss", worked out again on all rows after each
@@ -51,7 +51,7 @@ def history(
         raise unknown(show, "show", "a measure of the history", _MEASURES)
     fits = (fit, *others)
     shown = named_results(fits, labels)
-    lines, note = [], ""
+    lines, note, measure = [], "", _MEASURES[show]
     for each in fits:
         record = history_of(each.result)
         if show == "full_loss":
@@ -65,6 +65,8 @@ def history(
     for position, ((name, _), (times, values)) in enumerate(zip(shown, lines, strict=True)):
         values = np.where(abs(values) < _LARGEST, values, np.nan)
         look = style.line_style(position) | {"label": style.entry(name) * bool(others or labels)}
+        if not look["label"] and show == "loss" and record.validation is not None:
+            look["label"] = "training rows"
         rises = np.mean(np.diff(values) > 0) if len(values) > _NOISY_FROM else 0
         if 0.2 < rises < 0.8:  # It jumps up and down, and its trend would be hidden.
             ax.plot(times, values, color=look["color"], alpha=0.25, lw=0.6)
@@ -72,11 +74,27 @@ def history(
             note = "Faint: as recorded. Bold: local means"
         else:
             ax.plot(times, values, marker="." if len(times) < 40 else "", **look)
+        held_out = history_of(fits[position].result).validation
+        if held_out is not None and show.endswith("loss"):
+            _draw_validation(ax, held_out, against, position, name if others or labels else "")
+            measure = "loss"
     everything = np.concatenate([values for _, values in lines])
     finite = everything[abs(everything) < _LARGEST]
     if len(finite) and finite.min() >= 0 and finite.max() > 10 * np.quantile(finite, 0.25) > 0:
         ax.set_yscale("log", nonpositive="mask")
-    return _finish(ax, against, _MEASURES[show], note)
+    return _finish(ax, against, measure, note)
+
+
+def _draw_validation(
+    ax: Axes, held_out: np.ndarray, against: str, position: int, name: str
+) -> None:
+    """Draw the loss on held-out rows, and ring its least."""
+    times, losses = held_out[:, int(against == "epoch")], held_out[:, 2]
+    losses = np.where(abs(losses) < _LARGEST, losses, np.nan)
+    colour, best = style.colour(position if name else 1), np.nan_to_num(losses, nan=np.inf).argmin()
+    label = style.entry(f"{name}: held-out rows" if name else "held-out rows")
+    ax.plot(times, losses, color=colour, marker=".", lw=0.8, label=label)
+    ax.plot(times[best], losses[best], "o", color=colour, fillstyle="none", markersize=10)
 
 
 def _clock(record: FlatHistory, against: str) -> np.ndarray:

@@ -76,6 +76,10 @@ class History:
     step_norm: np.ndarray
     gradient: dict[str, np.ndarray] | None  # Only for few parameters.
     row_counts: np.ndarray | None  # How often each row was drawn; only with record="all".
+    # The loss on held-out rows, at the start and after each epoch; None unless some were held out.
+    validation_step: np.ndarray | None = None
+    validation_epoch: np.ndarray | None = None
+    validation_loss: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.step)
@@ -85,6 +89,7 @@ class History:
         history, layout = result.solution.history, result.model.parameters
         assert history is not None
         gradient = None if history.gradient is None else layout.named(history.gradient, fixed=0.0)
+        held = history.validation
         return cls(
             history.step,
             history.epoch,
@@ -94,4 +99,5 @@ class History:
             history.step_norm,
             gradient,
             history.row_counts,
+            *(() if held is None else (held[:, 0].astype(np.int64), held[:, 1], held[:, 2])),
         )

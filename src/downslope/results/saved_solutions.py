@@ -60,6 +60,7 @@ def _saved_history(history: FlatHistory, entries: slice) -> SavedHistory:
         theta=history.theta[entries],
         gradient=None if history.gradient is None else history.gradient[entries],
         row_counts=history.row_counts,
+        validation=history.validation,
     )
 
 
@@ -69,6 +70,7 @@ def _read_history(saved: SavedHistory, size: int) -> FlatHistory:
     require(count and all(each.shape == (count,) for each in series), "the history")
     points = (each for each in (saved.theta, saved.gradient) if each is not None)
     require(all(each.shape == (count, size) for each in points), "the history")
+    require(saved.validation is None or saved.validation.shape[1:] == (3,), "the history")
     return FlatHistory(
         step=saved.step,
         epoch=saved.epoch,
@@ -78,6 +80,7 @@ def _read_history(saved: SavedHistory, size: int) -> FlatHistory:
         theta=saved.theta,
         gradient=saved.gradient,
         row_counts=saved.row_counts,
+        validation=saved.validation,
     )
 
 

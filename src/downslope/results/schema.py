@@ -81,6 +81,7 @@ class SavedHistory:
     theta: np.ndarray
     gradient: np.ndarray | None
     row_counts: np.ndarray | None
+    validation: np.ndarray | None
 
 
 @dataclass(kw_only=True)
@@ -217,6 +218,8 @@ def _to_version_2(document: dict[str, Json]) -> None:
         "prior_redundancy": 0.0,
     }
     document["goodness"] = None
+    if document["solution"]["trail"] is not None:
+        document["solution"]["trail"]["validation"] = None
     if (information := document["solution"]["information"]) is not None:
         information |= dict.fromkeys(["inverse_root", "dof", "at_limit"])
         information |= {"dispersion": None, "overdispersion": None, "mean_weight": 1.0}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from downslope.data.categories import listing
+from downslope.methods.solution import FlatHistory
 from downslope.results.goodness import Criteria
 from downslope.results.propagation import all_errors
 from downslope.results.result import Result
@@ -90,6 +91,7 @@ def _facts(result: Result) -> list[tuple[str, str]]:
         "Rows": f"{result.rows:,}"
         + f" ({result.dropped:,} dropped for missing values)" * bool(result.dropped),
         "Loss": f"{solution.loss:.6g} (mean {model.loss} loss{added})",
+        "Validation": _validation(solution.history),
         "Chi-square": ""
         if chi_square is None
         else f"{chi_square:.4g} on {uncertainty.dof:,} degrees of freedom",
@@ -114,6 +116,13 @@ def _kind_of_errors(result: Result) -> str:
         meaning = f"the weights as {unit}" if information.has_precisions else "sampling weights"
         return f"{words}, with {meaning}"
     return words
+
+
+def _validation(history: FlatHistory | None) -> str:
+    if history is None or history.validation is None:
+        return ""
+    _, epoch, loss = min(history.validation, key=lambda row: np.nan_to_num(row[2], nan=np.inf))
+    return f"{loss:.6g} on held-out rows, at best (epoch {epoch:g})"
 
 
 def _some(items: list[str], most: int = 12) -> str:

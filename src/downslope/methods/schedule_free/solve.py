@@ -17,13 +17,18 @@ from downslope.methods.schedule_free.starts import (
 )
 from downslope.methods.schedule_free.tables import has_smooth_tables, with_poor_groups_refitted
 from downslope.methods.sgd.stops import Plateau, PlateauWatch
-from downslope.methods.solution import Run, Solution
+from downslope.methods.solution import FlatHistory, Run, Solution
 from downslope.methods.termination import Ending
 from downslope.problem.objective import Objective
 from downslope.problem.reading import TARGET
+from downslope.problem.structure import structure_of
 from downslope.problem.work import work_per_row
 
 _NAME = "Auto: schedule-free Adam"
+_ON_TRAINING_ROWS = (
+    "The loss is that of the training rows, and new rows may fare worse. To stop early by held-out "
+    "rows, give the method stop=ds.Plateau(validation=0.1)."
+)
 _TOLERANCE = 1e-3  # Of the loss.
 _TOLERANCE_BEFORE_POLISH = 0.05  # From here on, steps on all rows gain more in a pass.
 _POLISH_TOLERANCE, _MAX_POLISH_STEPS = 1e-6, 1000
@@ -78,7 +83,7 @@ def solve(
         fit = _StagedFit(objective, monitor, tolerance, options or ScheduleFreeAdam())
         ending = fit.descend()
         loss = fit.least if fit.judge is objective else objective.value(fit.best)
-    history = monitor.history(fit.best, fit.least)
+    history = fit.history()
     return finish(
         monitor, ending, fit.best, loss, notes=fit.notes, first_order=True, history=history
     )
@@ -119,11 +124,13 @@ class _StagedFit:
         self.best, self.least = self.start, self.judge.value(self.start)
         if not np.isfinite(self.least):
             raise objective.not_finite_error(self.start)
-        monitor.start(self.start, self.least)
+        monitor.start(self.start, self._training_loss(self.start, self.least, 0))
         # Tables of parameters have a well-defined optimum, which noisy steps near only slowly.
         is_plain = options.units is None and options.validation is None
         self.will_polish = is_plain and has_smooth_tables(objective.graph)
         self.plateau, self.epochs, self.notes = self._new_plateau(), 0, list[str]()
+        if options.validation is None and structure_of(objective.graph).has_layers:
+            self.notes.append(_ON_TRAINING_ROWS)
 
     def descend(self) -> Ending:
         if self.options.units is None:
@@ -242,16 +249,28 @@ class _StagedFit:
         self.epochs += 1
         if loss < self.least:
             self.best, self.least = theta, loss
+        loss = self._training_loss(theta, loss, self.epochs)
         self.monitor.record(theta, loss, epoch=self.epochs)
-        if self.monitor.is_watched and self.options.validation is not None:
-            loss = self.loop.trial_loss(theta)  # The callback is told the training loss.
         return self._report(loss, ends_epoch=True)
+
+    def _training_loss(self, theta: np.ndarray, judged_loss: float, epoch: int) -> float:
+        """Return the loss on training rows. One that was judged on others is recorded apart."""
+        if self.options.validation is None:
+            return judged_loss
+        self.monitor.validation.append((self.monitor.steps, epoch, judged_loss))
+        return self.loop.trial_loss(theta)
+
+    def history(self) -> FlatHistory:
+        """Return the steps so far, with the best point last."""
+        is_held_out = self.options.validation is not None
+        loss = self.loop.trial_loss(self.best) if is_held_out else self.least
+        return self.monitor.history(self.best, loss)
 
     def _report(self, loss: float, ends_epoch: bool = False) -> Ending:
         monitor = self.monitor
         return monitor.report(
             loss,
             lambda: monitor.snapshot(self.best),
-            lambda: monitor.history(self.best, self.least),
+            self.history,
             ends_epoch=ends_epoch,
         )

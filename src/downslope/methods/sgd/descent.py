@@ -72,6 +72,8 @@ class DescentLoop(Looping):
         self.start = self.last_finite = self.theta
         if self.plateau:
             self.plateau.begin(self.start, values)
+            if self.plateau.rule.validation is not None:
+                self._note_validation(self.plateau.loss(self.start))
         self.ends_at_best = self.plateau is not None
         self.stop_reason = ""
         self.log = LoopLog(graph, self.cursor, method.record, None if method.stop else budget)
@@ -132,12 +134,19 @@ class DescentLoop(Looping):
             cursor.position = -(-state.position // state.rows) * cursor.rows
 
     def _end_epoch(self, theta: np.ndarray) -> Ending:
-        self.stop_reason = (self.plateau and self.plateau(theta)) or ""
+        if self.plateau:
+            self.stop_reason = self.plateau(theta) or ""
+            self._note_validation(self.plateau.latest)
         ending = self._report(ends_epoch=True)
         for rule in self.norms:
             if reason := rule.reason_to_stop(self.training, theta):
                 return self._stop_here(reason)
         return Ending.STOP_RULE if self.stop_reason else ending
+
+    def _note_validation(self, loss: float) -> None:
+        if self.plateau and self.plateau.rule.validation is not None:
+            cursor = self.cursor
+            self.monitor.validation.append((cursor.step, cursor.position / cursor.rows, loss))
 
     def _stop_here(self, reason: str) -> Ending:
         """End by a rule that is about the present point, so that no earlier one is returned."""
@@ -182,7 +191,7 @@ class DescentLoop(Looping):
         if len(history.step) == 1:
             history.loss[0] = loss
             history.gradient_norm[0] = np.linalg.norm(self.objective.gradient(self.start))
-        return history
+        return self.monitor.with_validation(history)
 
     def _best_known(self, history: FlatHistory) -> tuple[np.ndarray, float]:
         """Return the best of a few promising points, and its loss on all rows."""
