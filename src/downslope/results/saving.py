@@ -67,7 +67,8 @@ def _check_totals(saved: SavedFit) -> None:
 def read_setup(saved: dict[str, Json]) -> Setup:
     setup = {name: rebuilt(value) for name, value in saved.items()}
     require(not setup or setup.keys() >= {"method", "seed", "errors", "y"}, "the setup")
-    for rule in getattr(setup.get("method"), "stop", ()):  # Text would name a file to read.
+    rules = getattr(setup.get("method"), "stop", None)
+    for rule in rules if isinstance(rules, list) else [rules]:  # Text would name a file to read.
         validation = getattr(rule, "validation", None)
         require(isinstance(validation, float | Absent | None), "the validation share")
     return setup
