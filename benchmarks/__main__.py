@@ -19,6 +19,7 @@ TOPICS = [
     "inference",
     "descent",
     "linear",
+    "regression",
     "clusters",
     "networks",
     "studies",

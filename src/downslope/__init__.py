@@ -29,6 +29,7 @@ lazy from downslope.methods.sgd.schedules import (
 )
 lazy from downslope.methods.sgd.stops import Box, GradientNorm, Plateau
 lazy from downslope.problem.clustered import Clustered
+lazy from downslope.problem.families import NegativeBinomial, Tweedie
 lazy from downslope.problem.losses import EpsilonInsensitive, Huber, Quantile
 lazy from downslope.problem.penalties import L1, L2, ElasticNet
 lazy from downslope.problem.untraced import Differences
@@ -69,11 +70,13 @@ __all__ = [
     "MLPClassifier",
     "MLPRegressor",
     "ModelRegressor",
+    "NegativeBinomial",
     "Plateau",
     "Problem",
     "Quantile",
     "RMSProp",
     "StepDecay",
+    "Tweedie",
     "UnboundedWarning",
     "WarmUp",
     "cluster",

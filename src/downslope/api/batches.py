@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +18,9 @@ from downslope.data.text import Role
 from downslope.methods.kmeans.model import NearestCentre
 from downslope.problem.definitions import column_named
 from downslope.problem.model import Model
+from downslope.problem.unseen import Unseen
 from downslope.results.intervals import Noise
+from downslope.results.prediction import Scale
 lazy from downslope.api.many.fits import Fits
 
 
@@ -29,6 +30,7 @@ class Wanted:
     interval: str | None = None
     level: float = 0.95
     sigma: float | str | None = None
+    unseen: Unseen = "raise"
 
 
 def predictions(fit: Fit | Fits, files: Files, wanted: Wanted) -> Iterator[dict[str, pa.Array]]:
@@ -78,37 +80,51 @@ def _roles(model: Model, table: Table) -> dict[str, Role]:
 
 
 def _outputs(fit: Fit, rows: Table, wanted: Wanted) -> dict[str, pa.Array]:
-    model, values = fit.result.model, fit.predict(rows)
+    model, values = fit.result.model, fit.predict(rows, unseen=wanted.unseen)
     columns: dict[str, pa.Array] = {}
     if isinstance(model.definition, NearestCentre):
         found = fit.classify(rows).astype(np.int64)
         columns = {"cluster": to_arrow(found, found < 0), "distance": to_arrow(np.sqrt(values))}
     elif fit.classes is not None:
-        columns = _classes(fit, rows, values)
+        columns = _classes(fit, rows, values, wanted.unseen)
     if not columns or wanted.interval or (fit.classes and not model.loss.is_likelihood):
         columns |= _spread("prediction", values, model)
+    has_link = not model.loss.predicts_mean
+    # A new observation has no logarithm or logit, unless its error bar is given on that scale.
+    is_new_y = has_link and wanted.interval == "prediction" and wanted.sigma is None
     if wanted.interval:
-        sigma: Any = wanted.sigma
-        if isinstance(sigma, str):
-            name = column_named(sigma, rows, "sigma")
-            sigma = rows.read([name], numbers=[name])[name]
-            sigma = np.expand_dims(np.asarray(sigma), tuple(range(1, values.ndim)))
-        low, high = fit.interval(rows, wanted.level, wanted.interval, sigma)
-        columns |= _spread("low", low, model) | _spread("high", high, model)
+        columns |= _limits("", fit, rows, wanted, "response" if is_new_y else "model")
+    if has_link and (wanted.interval or fit.classes is None):
+        columns |= _spread("mean", model.loss.mean(values), model)
+    if has_link and wanted.interval == "confidence":
+        columns |= _limits("mean_", fit, rows, wanted, "response")
     return columns
+
+
+def _limits(
+    prefix: str, fit: Fit, rows: Table, wanted: Wanted, scale: Scale
+) -> dict[str, pa.Array]:
+    assert wanted.interval is not None
+    low, high = fit.interval(
+        rows, wanted.level, wanted.interval, wanted.sigma, scale=scale, unseen=wanted.unseen
+    )
+    model = fit.result.model
+    return _spread(f"{prefix}low", low, model) | _spread(f"{prefix}high", high, model)
 
 
 def _outputs_by_group(fits: Fits, rows: Table, wanted: Wanted) -> dict[str, pa.Array]:
     if wanted.interval:
         raise ValueError("--interval is for a single fit, and this file holds many.")
+    if wanted.unseen != "raise":
+        raise ValueError("--unseen is for a single fit, and this file holds many.")
     if not isinstance(fits.index, GroupKeys):
         raise ValueError("These are the fits of an array, so rows cannot say which is theirs.")
     return _spread("prediction", fits.predict(rows, list(fits.index.columns)), fits.results.model)
 
 
-def _classes(fit: Fit, rows: Table, scores: np.ndarray) -> dict[str, pa.Array]:
+def _classes(fit: Fit, rows: Table, scores: np.ndarray, unseen: Unseen) -> dict[str, pa.Array]:
     classes, loss = fit.classes or (), fit.result.model.loss
-    chosen = fit.classify(rows).reshape(len(scores))
+    chosen = fit.classify(rows, unseen=unseen).reshape(len(scores))
     codes = np.full(len(chosen), -1)
     for code, label in enumerate(classes):
         codes[chosen == label] = code

@@ -11,11 +11,14 @@ from downslope.problem.compiled import ran_compiled
 from downslope.problem.complex_values import from_pairs
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
+from downslope.problem.unseen import Unseen
 from downslope.results import prediction
 from downslope.results.coefficients import Limits, coefficient_table, correlation, wald_limits
+from downslope.results.dispersion import dispersion_of
 from downslope.results.goodness import Criteria, ResidualKind, keep_goodness, residuals
 from downslope.results.intervals import Interval, Noise, interval
 from downslope.results.pages import render
+from downslope.results.prediction import Scale, allowing, is_response
 from downslope.results.propagation import all_errors
 from downslope.results.recipes import described, rebuilt
 from downslope.results.result import History, Result
@@ -159,6 +162,11 @@ class Fit:
         return residuals(self.result, objective_on(self, data, {"y": y, **rows}, unneeded), kind)
 
     @property
+    def dispersion(self) -> float | None:
+        """The factor on the loss's variance function, or the negative binomial's alpha."""
+        return dispersion_of(self.result)
+
+    @property
     def chi_square(self) -> float | None:
         """The sum of squared residuals over error bars, if `sigma` was given."""
         return self.result.uncertainty.chi_square
@@ -172,18 +180,24 @@ class Fit:
         """Whether the model ran as machine code. If it could not be traced, `print` says why."""
         return ran_compiled(self.result.model, self.setup, self.objective)
 
-    def predict(self, data: Any) -> np.ndarray:
-        """The model's output, with no hidden transform. A row with a missing value gives NaN."""
-        output = prediction.predict(self.result, data)
+    def predict(self, data: Any, *, scale: Scale = "model", unseen: Unseen = "raise") -> np.ndarray:
+        """The model's output, with no hidden transform. A row with a missing value gives NaN.
+
+        Args:
+            scale: "response" gives the mean of y, where the model gives its logarithm or logit.
+            unseen: For a level that the fit has not seen, "nan" or the "average" level.
+        """
+        on_scale = prediction.response if is_response(scale) else prediction.predict
+        output = on_scale(allowing(self.result, unseen), data)
         return from_pairs(output) if self.result.model.is_complex else output
 
-    def probability(self, data: Any) -> np.ndarray:
+    def probability(self, data: Any, *, unseen: Unseen = "raise") -> np.ndarray:
         """Of two classes, that of the later one; under softmax, a column for each class."""
-        return prediction.probability(self.result, data)
+        return prediction.probability(allowing(self.result, unseen), data)
 
-    def classify(self, data: Any) -> np.ndarray:
+    def classify(self, data: Any, *, unseen: Unseen = "raise") -> np.ndarray:
         """The likeliest class, as the label that the data had."""
-        return prediction.classify(self.result, data)
+        return prediction.classify(allowing(self.result, unseen), data)
 
     def interval(
         self,
@@ -194,13 +208,17 @@ class Fit:
         *,
         weights: Any = None,
         trials: Any = None,
+        scale: Scale = "model",
+        unseen: Unseen = "raise",
     ) -> Interval:
         """(low, high) for the model's output ("confidence") or a new observation ("prediction").
 
         `sigma`, `weights` or `trials` tell how precise the new observations are, as numbers or a
-        column's name. By default the column that the fit used is read from `data`.
+        column's name. By default the column that the fit used is read from `data`. `scale` and
+        `unseen` are as in `predict`.
         """
-        return interval(self.result, self.setup, data, level, kind, Noise(sigma, weights, trials))
+        result, noise = allowing(self.result, unseen), Noise(sigma, weights, trials)
+        return interval(result, self.setup, data, level, kind, noise, is_response(scale))
 
     def derive(self, quantity: str | Callable[..., Any], level: float = 0.95) -> Derived:
         """Return a formula or function of the parameters, with its error by the delta method.

@@ -21,12 +21,14 @@ from downslope.methods.termination import Ending
 from downslope.methods.weighing_priors import count_other_observations, with_priors_weighed
 from downslope.problem.blas import one_blas_thread
 from downslope.problem.clustered import Clustered, Errors
+from downslope.problem.links import link_advice
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective, updated
 from downslope.problem.untraced import with_recorded_call
 from downslope.problem.verification import corrected
 from downslope.results.result import Result
 from downslope.results.summary import headline
+lazy from downslope.methods.dispersion import with_estimated_alpha
 
 _MAX_UNTHREADED = 12  # Parameters. BLAS starts no threads for matrices this small.
 
@@ -60,6 +62,10 @@ class Running:
             self.given = self.objective = with_priors_weighed(
                 self.objective, Run(self.setup["seed"], error_kind(self.setup["errors"]))
             )
+        if self.objective.graph.loss.shape_parameters and resume_state is None:
+            self.objective = with_estimated_alpha(self.objective, int(self.setup["seed"]))
+            model, variables = self.objective.model, self.objective.variables
+            self.given = updated(self.given, model=model, variables=variables)
         solution = self._solve(resume_state)
         while self._corrects_a_trace(solution):
             self.display = display_for(self.progress, self.objective.parameters)
@@ -69,7 +75,7 @@ class Running:
             self.objective.model = with_recorded_call(model, rows, solution.theta)
         fit = self._as_fit(solution)
         if fit.status in ("diverged", "failed"):
-            raise FitError(headline(fit.result), fit)
+            raise FitError(" ".join([headline(fit.result), *link_advice(model)]), fit)
         if self.checkpoints:
             fit.save(self.checkpoints.path)
         if fit.status == "unbounded":

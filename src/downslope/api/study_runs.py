@@ -96,6 +96,8 @@ class StudyRunner:
         given = self.problem.objective
         engine = replace(given.engine, threads=self.threads, compiling=[0.0])
         objective = replace(given, engine=engine, visits=[0], passes={})
+        if given.graph.loss.shape_parameters:  # Only a whole fit estimates them.
+            return {}
         alike: dict[tuple[StepGraphs, int, int, str], list[int]] = {}
         for place in self.order:
             run, method = self.runs[place], self.runs[place].method

@@ -84,7 +84,8 @@ Weights = Annotated[Text, what("COLUMN", "A weight for each row.")]
 Missing = Annotated[Literal["raise", "drop"], what(None, "Whether a missing value is an error.")]
 _LOSSES = (
     "squared (the default), absolute, huber:DELTA, quantile:Q, epsilon_insensitive:EPSILON, "
-    "poisson, bernoulli, log_poisson, logit, softmax, hinge, model, or FILE.py:NAME."
+    "poisson, bernoulli, log_poisson, logit, gamma, tweedie:POWER, negative_binomial, softmax, "
+    "hinge, model, or FILE.py:NAME."
 )
 _PENALTIES = "l2:ALPHA, l1:ALPHA, elastic_net:ALPHA,L1_RATIO, or FILE.py:NAME."
 

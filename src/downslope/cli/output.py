@@ -101,6 +101,7 @@ def fit_as_dict(fit: ds.Fit) -> dict[str, Any]:
         "errors": result.uncertainty.kind,
         "loss": fit.loss,
         "chi_square": fit.chi_square,
+        "dispersion": fit.dispersion,
         "rows": fit.rows,
         "dropped": fit.dropped,
         "classes": fit.classes,

@@ -25,6 +25,7 @@ from downslope.estimators.blocks import as_labels, lazy_on_dask, looked_up
 from downslope.graph.nodes import column, variable
 from downslope.graph.operations import expit
 from downslope.graph.tracer import Traced
+from downslope.methods.dispersion import estimate_alpha
 from downslope.methods.finish import centre_classes
 from downslope.methods.online.chunk import PenalisedLoss
 from downslope.methods.online.solve import OnlineNewton
@@ -32,6 +33,7 @@ from downslope.methods.plan import CHEAP_NONSMOOTH_HESSIAN
 from downslope.methods.solution import ResumeState
 from downslope.problem import losses
 from downslope.problem.engines import Engine, Pass
+from downslope.problem.families import Family, Gamma, LogLink, NegativeBinomial, Tweedie
 from downslope.problem.moments import MAX_VALUES_IN_NUMPY, Moments, constant_columns
 from downslope.problem.objective import updated
 from downslope.problem.partitions import is_dask
@@ -53,7 +55,11 @@ _REGRESSION_LOSSES = {
     "epsilon_insensitive": lambda x: losses.EpsilonInsensitive(x.epsilon),
     "poisson": lambda _: losses.LogPoisson(),
     "log_poisson": lambda _: losses.LogPoisson(),
+    "gamma": lambda _: Gamma(),
+    "tweedie": lambda _: Tweedie(),
+    "negative_binomial": lambda _: NegativeBinomial(),
 }
+_LOG_LINKED = ("poisson", "log_poisson", "gamma", "tweedie", "negative_binomial")
 _CLASS_LOSSES = {"log_loss", "logistic", "logit", "softmax", "hinge"}
 
 
@@ -235,7 +241,8 @@ class LinearRegressor(Regressor, _Linear):
 
     Args:
         loss: "squared" (which counts half, as in scikit-learn), "absolute", "huber", "quantile",
-            "epsilon_insensitive" or "poisson" (with a log link); or `ds.Huber(2.0)` and its like.
+            "epsilon_insensitive"; with a log link, "poisson", "gamma", "tweedie" (of power 1.5) or
+            "negative_binomial"; or `ds.Huber(2.0)`, `ds.Tweedie(1.2)` and their like.
         alpha, l1_ratio: The penalty on the raw coefficients. By default there is none.
         epsilon: Where "huber" turns straight, or the width that "epsilon_insensitive" ignores.
         quantile: The one that "quantile" fits.
@@ -244,11 +251,14 @@ class LinearRegressor(Regressor, _Linear):
 
     Attributes:
         coef_, intercept_: In the units of X and y; for several targets, a row for each.
+        dispersion_: Under the negative binomial, its alpha. A stream keeps its first chunk's.
     """
 
     _allowed: ClassVar[dict[str, arguments.Allowed]] = _Linear._allowed | {
         "loss": arguments.one_of(_REGRESSION_LOSSES)
-        | arguments.instance_of(losses.Huber, losses.Quantile, losses.EpsilonInsensitive),
+        | arguments.instance_of(
+            losses.Huber, losses.Quantile, losses.EpsilonInsensitive, Tweedie, NegativeBinomial
+        ),
         "epsilon": arguments.NOT_NEGATIVE,
         "quantile": arguments.PROPER_SHARE,
     }
@@ -272,11 +282,11 @@ class LinearRegressor(Regressor, _Linear):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
-        tags.target_tags.positive_only = self._fits_counts()
+        tags.target_tags.positive_only = self._has_log_link()
         return tags
 
-    def _fits_counts(self) -> bool:
-        return self.loss in ("poisson", "log_poisson")
+    def _has_log_link(self) -> bool:
+        return isinstance(self.loss, Family) or self.loss in _LOG_LINKED
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         return self._take(X, y, sample_weight, partial=False)
@@ -292,14 +302,24 @@ class LinearRegressor(Regressor, _Linear):
         y = self._read_targets(y, X, several=True)
         if not first and y.shape[1:] != self._outputs:
             raise ValueError(f"A row of y has shape {y.shape[1:]}, but had {self._outputs} before.")
-        if self._fits_counts() and y.min() < 0:
-            raise ValueError(
-                f"y must not be negative for the Poisson loss, but has {float(y.min()):g}."
-            )
-        self._outputs = y.shape[1:]
         loss = _REGRESSION_LOSSES[self.loss](self) if isinstance(self.loss, str) else self.loss
-        self._learn(X, y, read_weights(sample_weight, X), loss, first, partial)
+        if self._has_log_link():
+            _check_sign(float(y.min()), loss)
+        self._outputs, weights = y.shape[1:], read_weights(sample_weight, X)
+        if isinstance(loss, NegativeBinomial):
+            if first:
+                self.dispersion_ = self._dispersion(X, y, weights, loss)
+            loss = NegativeBinomial(self.dispersion_)
+        loss = LogLink(loss) if isinstance(loss, Family) else loss
+        self._learn(X, y, weights, loss, first, partial)
         return self
+
+    def _dispersion(self, X: Any, y: Any, weights: Any, loss: NegativeBinomial) -> float | None:
+        if not loss.shape_parameters:
+            return loss.alpha
+        init = {"w": np.zeros((X.shape[1], *self._outputs)), "b": np.zeros(self._outputs)}
+        objective = self._problem(X, y, weights, self._goal(LogLink(loss)), init).objective
+        return estimate_alpha(objective, seed=0)
 
     def _validation_rows(self, X: Any, y: Any) -> tuple[Any, Any]:
         X = self._read_rows(X)
@@ -307,9 +327,16 @@ class LinearRegressor(Regressor, _Linear):
 
     @lazy_on_dask
     def predict(self, X: Any) -> np.ndarray:
-        """Under the Poisson loss, the expected count."""
+        """Under a loss with a log link, the mean of y."""
         scores = self._scores(X)
-        return np.exp(scores, out=scores) if self._fits_counts() else scores
+        return np.exp(scores, out=scores) if self._has_log_link() else scores
+
+
+def _check_sign(least: float, loss: losses.Loss) -> None:
+    if least < 0 or (least == 0 and loss.needs_positive_target):
+        rule = "be positive" if loss.needs_positive_target else "not be negative"
+        name = "Poisson" if isinstance(loss, losses.LogPoisson) else loss.name
+        raise ValueError(f"y must {rule} for the {name} loss, but has {least:g}.")
 
 
 def _gives_probabilities(classifier: LinearClassifier) -> bool:

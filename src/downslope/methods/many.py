@@ -116,6 +116,8 @@ def can_solve_together(objective: Objective, method: Method, run: Run) -> bool:
         return False
     if objective.priors or count_missing_cells(objective.rows):  # They change each fit's weights.
         return False
+    if objective.graph.loss.shape_parameters:
+        return False
     if not objective.engine.compiles((objective.graph.unweighted, objective.penalty.own)):
         return False
     if run.errors and kind_of_errors(objective, run.error_kind) in SANDWICHES:

@@ -19,6 +19,7 @@ from downslope.problem.engines import Engine
 from downslope.problem.error_bars import by_input, columns_named, rescales_residuals
 from downslope.problem.formula_model import FormulaModel, names_in, table_for
 from downslope.problem.intake import Intake, Request, take_in
+from downslope.problem.links import link_advice
 from downslope.problem.losses import Loss, OwnLoss, Softmax, as_loss
 from downslope.problem.model import Model
 from downslope.problem.objective import Objective
@@ -57,6 +58,8 @@ def _assemble_in_full(
     model: Any, data: Any, y: Any, options: Options, earlier: Model | None
 ) -> Objective:
     loss = as_loss(options.loss)
+    if earlier and loss.shape_parameters and earlier.loss.shape_parameters:
+        loss = earlier.loss  # With its estimates.
     settings = Settings(*(by_name(getattr(options, x), x) for x in ("init", "bounds", "fixed")))
     given = {TARGET: y, WEIGHTS: options.weights, SIGMA: options.sigma}
     given |= {TRIALS: options.trials, CLUSTERS: options.clusters}
@@ -84,7 +87,7 @@ def _assemble_in_full(
         request = replace(request, levels=earlier.levels | classes, units=earlier.units)
     bind_to = partial(bind, definition, loss, settings, tied, options.gradient, earlier)
     intake, (fitted, rows, prediction) = _take_in_and_bind(request, data, table, extras, bind_to)
-    survey, fitted.notes = intake.survey, tuple(table.notes if table else ())
+    survey, fitted.notes = intake.survey, (*(table.notes if table else ()), *link_advice(fitted))
     if fitted.mixes_rows and is_dask(data):
         raise ValueError(
             f"The model needs all its rows at once ({fitted.untraced}), so it cannot be fitted on "
@@ -117,6 +120,7 @@ def _assemble_in_full(
         weighting=survey.weighting,
         clusters=len(survey.levels.get(CLUSTERS, ())),
         traced=traced,
+        variables=loss.run_time_inputs,
         priors=read_priors(options.priors, fitted) if options.priors else None,
     )
     return objective.with_prior_strength(objective.chi_square_unit) if options.priors else objective

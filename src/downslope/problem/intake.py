@@ -185,7 +185,9 @@ def _check_target(reading: Reading, loss: Loss) -> bool:
     y, title = reading.columns[TARGET], reading.titles[TARGET]
     if is_sparse(y):
         raise TypeError(f"{title} must be a dense array.")
-    if loss.target == "counts":
+    if loss.needs_positive_target:
+        reading.require(TARGET, lambda x: x > 0, f"must be positive for the {loss} loss")
+    elif loss.target == "counts":
         reading.require(TARGET, lambda x: x >= 0, f"must not be negative for the {loss} loss")
     if "classes" not in loss.target:
         return False

@@ -46,6 +46,7 @@ class Model:
     indexed_by: dict[str, str] = field(default_factory=dict)  # Parameter -> the column in its [].
     is_complex: bool = False  # The last axis of its output holds a real and an imaginary part.
     summaries: tuple[Node, ...] = ()  # Inputs of its graph that are functions of all the rows.
+    unseen: str = "raise"  # What `unseen.read_new_rows` does with a new level. Never saved.
     snapshot: Trace | RecordedCall | None = field(default=None, repr=False)  # Never saved.
 
     @property
@@ -138,6 +139,10 @@ class Model:
 
     def read(self, data: Any) -> tuple[Rows, np.ndarray | None]:
         """New rows for the inputs, and which of them have missing values."""
+        return self.rows_of(self.reading(data), self.levels)
+
+    def reading(self, data: Any) -> Reading:
+        """Read the inputs from new data, each category with its own levels."""
         sources = self.definition.sources
         reading = Reading(table_for(self.definition, data, [x.column for x in sources.values()]))
         if reading.table is not None:
@@ -165,7 +170,14 @@ class Model:
             for name in sources or [""]:
                 reading.add(name, data, name, "either" if name in self.levels else "numbers")
         reading.convert_to_fitted(self.units)
-        reading.levels(self.levels)
+        return reading
+
+    def rows_of(
+        self, reading: Reading, levels: Mapping[str, tuple]
+    ) -> tuple[Rows, np.ndarray | None]:
+        """Return the rows with their categories as codes into `levels`, as `read` does."""
+        sources = self.definition.sources
+        reading.levels(levels)
         for name, shape in self.shapes.items():
             self._match_shape(reading, name, shape)
         return reading.rows(), reading.missing_rows(True, finite=False) if sources else None

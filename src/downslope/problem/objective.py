@@ -15,6 +15,7 @@ from downslope.graph.nodes import ONE, ZERO, Node, variable
 from downslope.graph.numpy_engine import span_rows
 from downslope.graph.rewrite import narrow_extrema
 from downslope.problem.engines import Engine, Pass
+from downslope.problem.links import link_advice
 from downslope.problem.losses import Loss
 from downslope.problem.model import Model
 from downslope.problem.parameters import Parameters
@@ -244,6 +245,7 @@ class Objective:
         return ValueError(
             f"The {self.model.loss} loss, or its slope, is not finite at the starting values"
             f"{place}. Choose other values in init."
+            + "".join(f" {advice}" for advice in link_advice(self.model))
         )
 
     def without_rows(self) -> Objective:

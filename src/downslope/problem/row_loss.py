@@ -13,6 +13,7 @@ from downslope.graph.tracer import Traced
 from downslope.problem.calls import trace_or_call
 from downslope.problem.effective_residuals import effective_prediction
 from downslope.problem.error_bars import CELL_WEIGHTS
+from downslope.problem.families import Family, LogLink
 from downslope.problem.losses import Bernoulli, Logit, Loss, OwnLoss, row_loss
 from downslope.problem.model import Model
 from downslope.problem.objective import MEAN_WEIGHT, RowGraph
@@ -30,7 +31,7 @@ def row_graph(model: Model, prediction: Node, rows: Rows) -> RowGraph:
 
 
 def plain_row_graph(model: Model, prediction: Node, rows: Rows) -> RowGraph:
-    loss, y = model.loss, rows.columns.get(TARGET)
+    loss, y = model.loss.for_graph(), rows.columns.get(TARGET)
     target = ZERO if y is None else column(TARGET, y.shape[1:])
     weighing = tuple(key for key in (WEIGHTS, SIGMA) if key in rows.columns)
     if isinstance(loss, OwnLoss):
@@ -67,6 +68,8 @@ def _traced_loss(
     score = _score_inside(prediction) if isinstance(loss, Bernoulli) else None
     if score is not None:  # Through the probability, extreme scores would round to 0 or 1.
         prediction, loss = score, Logit()
+    if isinstance(loss, Family) and (logarithms := _arguments(prediction, "exp")):
+        prediction, loss = logarithms[0], LogLink(loss)
     if not prediction.per_row:  # Gives it rows, so that every loss sees what it expects.
         rows = build.reduce(build.apply("multiply", target, ZERO), "sum", range(len(target.shape)))
         prediction = build.apply("add", prediction, rows)
@@ -76,27 +79,24 @@ def _traced_loss(
         weight = (
             row_weight({key: Traced(column(key)) for key in weighing}) / Traced(MEAN_WEIGHT)
         ).node
-    return RowGraph(
-        variables,
-        prediction,
-        target,
-        weight,
-        loss,
-        trace_or_call(partial(row_loss, loss), [prediction, target]),
-    )
+    if loss.run_time_inputs:  # It holds variables of the graph, so cannot be checked on arrays.
+        unweighted = row_loss(loss, Traced(prediction)[None], Traced(target)[None])[0].node
+    else:
+        unweighted = trace_or_call(partial(row_loss, loss), [prediction, target])
+    return RowGraph(variables, prediction, target, weight, loss, unweighted)
 
 
 _remembered = graph_cache(_traced_loss)  # Not for a loss of the user's, whose closure may change.
 
 
+def _arguments(node: Node, name: str) -> tuple[Node, ...]:
+    return node.inputs if node.kind == "map" and node.detail == name else ()
+
+
 def _score_inside(probability: Node) -> Node | None:
     """The z of `expit(z)`, or of `1 / (1 + exp(-z))`."""
-
-    def arguments(node: Node, name: str) -> tuple[Node, ...]:
-        return node.inputs if node.kind == "map" and node.detail == name else ()
-
-    match arguments(probability, "divide"):
-        case (top, bottom) if top is ONE and ONE in arguments(bottom, "add"):
-            powers = [x for term in bottom.inputs for x in arguments(term, "exp")]
+    match _arguments(probability, "divide"):
+        case (top, bottom) if top is ONE and ONE in _arguments(bottom, "add"):
+            powers = [x for term in bottom.inputs for x in _arguments(term, "exp")]
             return build.apply("negative", powers[0]) if powers else None
-    return next(iter(arguments(probability, "expit")), None)
+    return next(iter(_arguments(probability, "expit")), None)

@@ -1,5 +1,6 @@
 """Confidence intervals for a model's output, and prediction intervals for new observations."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from downslope.graph.nodes import Node
 from downslope.graph.operations import expit
 from downslope.graph.tracer import Traced
 from downslope.problem.definitions import column_named
+from downslope.problem.families import Tweedie
 from downslope.problem.formula_model import table_for
 from downslope.problem.losses import Loss
 from downslope.problem.partitions import is_dask, lazily
@@ -44,20 +46,33 @@ class Noise(NamedTuple):
 
 
 def interval(
-    result: Result, setup: dict[str, Any], data: Any, level: float, kind: str, noise: Noise
+    result: Result,
+    setup: dict[str, Any],
+    data: Any,
+    level: float,
+    kind: str,
+    noise: Noise,
+    as_response: bool = False,
 ) -> Interval:
-    """Return limits by the delta method, which stay in the range of a rate or a probability."""
+    """Return limits by the delta method, which stay in the range of a rate or a probability.
+
+    `as_response` takes them through the inverse of the loss's link, to the scale of y.
+    """
     critical_value(level, 1)
     if kind not in ("confidence", "prediction"):
         raise ValueError(f'kind must be "confidence" or "prediction", not {kind!r}.')
     model, uncertainty = result.model, result.uncertainty
     if uncertainty.why_none:
         raise ValueError(f"This fit has no intervals: {uncertainty.why_none}.")
+    if as_response and model.classes is not None and model.loss.variance(0.5) is None:
+        raise ValueError(f"The {model.loss} loss has intervals only for the model's scores.")
     if is_dask(data):
         if any(map(np.ndim, noise)):
             raise TypeError("For a Dask collection, give sigma or weights as a number or a column.")
         both = lazily(
-            lambda part: np.stack(interval(result, setup, part, level, kind, noise), -1),
+            lambda part: np.stack(
+                interval(result, setup, part, level, kind, noise, as_response), -1
+            ),
             data,
             (*model.output_shape, 2),
             model.dtype,
@@ -69,21 +84,27 @@ def interval(
     if uncertainty.lacks_spare_rows:
         variance = variance + np.inf
     multiple = critical_value(level, dof[0] if dof else uncertainty.entry_dof.min(initial=np.inf))
+    loss = model.loss
     if kind == "confidence":
-        return _within(model.loss.domain, centre, multiple * np.sqrt(variance))
+        limits = _within(loss.domain, centre, multiple * np.sqrt(variance))
+        with np.errstate(over="ignore"):
+            return Interval(*map(loss.mean, limits)) if as_response else limits
+    if as_response and not loss.predicts_mean:  # A canonical link's inverse has the slope V(mean).
+        centre, loss = loss.mean(centre), loss.of_mean()
+        variance = variance * loss.variance(centre) ** 2
 
     given = _as_numbers(result, data, noise.or_as_fitted(setup), centre, noise)
     if given.sigma is not None:
         scatter = np.square(given.sigma) * _error_bar_factor(result, given)
         return _around(centre, multiple * np.sqrt(variance + scatter))
-    _check_implies_noise(model.loss)
+    _check_implies_noise(loss)
     weight = _weight_of_new_rows(result, setup, given)
-    variance = variance + uncertainty.dispersion * model.loss.variance(centre) / weight
-    if model.loss.domain == (-np.inf, np.inf):
+    variance = variance + uncertainty.dispersion * loss.variance(centre) / weight
+    if loss.domain == (-np.inf, np.inf):
         return _around(centre, multiple * np.sqrt(variance))
     information = uncertainty.information
     trials = weight * information.mean_weight if information and information.has_precisions else 1
-    return _skewed(model.loss, centre, variance, scipy.special.ndtr(-multiple), trials)
+    return _skewed(loss, centre, variance, scipy.special.ndtr(-multiple), trials)
 
 
 def _moments(result: Result, node: Node) -> Node:
@@ -167,7 +188,7 @@ def _error_bar_factor(result: Result, given: Noise) -> np.ndarray | float:
 
 def _check_implies_noise(loss: Loss) -> None:
     if loss.variance(0.5) is None or not loss.predicts_mean:
-        hint = "" if loss.predicts_mean else " Its model is not on the scale of y."
+        hint = "" if loss.predicts_mean else ' For the scale of y, give scale="response".'
         raise ValueError(
             f"The {loss} loss does not say how far new observations scatter.{hint} Give their "
             "sigma, or ask for a confidence interval."
@@ -201,16 +222,17 @@ def _skewed(
     """Return the quantiles of the distribution in the loss's range that has these two moments."""
     expected, spread = mean * trials, variance * trials**2
     unit: np.ndarray | float
-    if loss.has_dispersion:
-        law, unit = scipy.stats.gamma(mean**2 / variance, scale=variance / mean), 1.0
+    if isinstance(loss, Tweedie):
+        quantile, unit = partial(loss.approximate_quantile, mean=mean, variance=variance), 1.0
     elif np.isinf(loss.domain[1]):
         chance = np.minimum(expected / spread, 1 - 1e-9)
-        law, unit = scipy.stats.nbinom(expected * chance / (1 - chance), chance), trials
+        quantile, unit = scipy.stats.nbinom(expected * chance / (1 - chance), chance).ppf, trials
     else:
         inflation = spread / (expected * (1 - mean))
         size = 1 / np.clip((inflation - 1) / np.maximum(trials - 1, 1), 1e-7, 0.999) - 1
-        law, unit = scipy.stats.betabinom(np.rint(trials), mean * size, (1 - mean) * size), trials
-    limits = np.array([law.ppf(tail), law.ppf(1 - tail)]) / unit
+        law = scipy.stats.betabinom(np.rint(trials), mean * size, (1 - mean) * size)
+        quantile, unit = law.ppf, trials
+    limits = np.array([quantile(tail), quantile(1 - tail)]) / unit
     is_unknown = np.isnan(limits) & ~np.isnan(mean + variance)
     plain = _around(mean, -scipy.special.ndtri(tail) * np.sqrt(variance))
     return Interval(*np.where(is_unknown, np.clip(plain, *loss.domain), limits))

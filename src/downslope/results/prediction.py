@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -12,14 +12,34 @@ from downslope.graph.nodes import Node
 from downslope.methods.kmeans.model import NearestCentre
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.model import Model
+from downslope.problem.names import unknown
+from downslope.problem.objective import updated
 from downslope.problem.ode.checking import solutions_in
 from downslope.problem.partitions import is_dask, lazily
 from downslope.problem.snapshots import Trace
 from downslope.problem.tracing import has_changed, output_node
+from downslope.problem.unseen import Unseen, read_new_rows
 from downslope.results.result import Result
 lazy from downslope.results.clusters import nearest_centres
 
 _MAX_CELLS_CALLED = 1 << 19  # On more, compiling the model repays its time.
+
+Scale = Literal["model", "response"]
+
+
+def allowing(result: Result, unseen: Unseen) -> Result:
+    """Return a result whose predictions treat levels that it has not seen as `unseen` says."""
+    if unseen not in get_args(Unseen):
+        raise unknown(unseen, "unseen", "a way to treat new levels", get_args(Unseen))
+    if unseen == result.model.unseen:
+        return result
+    return updated(result, model=updated(result.model, unseen=unseen))
+
+
+def is_response(scale: Scale) -> bool:
+    if scale not in get_args(Scale):
+        raise unknown(scale, "scale", "a scale of predictions", get_args(Scale))
+    return scale == "response"
 
 
 def by_row(
@@ -32,7 +52,7 @@ def by_row(
     """The model's output, or a function of its node. A row with a missing value gives NaN."""
     if not isinstance(data, str) and np.isscalar(data):
         return by_row(model, theta, [data], build_node, threads)[0]
-    rows, missing = model.read(data)
+    model, rows, missing = read_new_rows(model, data)
     cells = sum(getattr(column, "nnz", column.size) for column in rows.columns.values())
     is_large = cells > _MAX_CELLS_CALLED
     is_plain = build_node is None and not is_large and not model.levels and not model.unconverted
@@ -73,6 +93,13 @@ def predict(result: Result, data: Any, threads: int | None = None) -> np.ndarray
             partial(predict, result, threads=1), data, result.model.output_shape, result.model.dtype
         )
     return by_row(result.model, result.solution.theta, data, threads=threads)
+
+
+def response(result: Result, data: Any) -> np.ndarray:
+    """Return the mean of y, which for classes is a probability."""
+    if result.model.classes is not None:
+        return probability(result, data)
+    return result.model.loss.mean(predict(result, data))
 
 
 def _classes(model: Model) -> tuple:

@@ -9,7 +9,7 @@ import numpy as np
 from downslope.methods.auto import Auto
 from downslope.methods.sgd import rules, schedules, stops
 from downslope.methods.sgd.local_steps import LocalSteps
-from downslope.problem import losses, penalties
+from downslope.problem import families, losses, penalties
 from downslope.problem.clustered import Clustered
 from downslope.problem.untraced import Differences
 
@@ -41,6 +41,9 @@ _KINDS: dict[str, type] = {
     "Hinge": losses.Hinge,
     "Poisson": losses.Poisson,
     "LogPoisson": losses.LogPoisson,
+    "Gamma": families.Gamma,
+    "Tweedie": families.Tweedie,
+    "NegativeBinomial": families.NegativeBinomial,
     "Bernoulli": losses.Bernoulli,
     "Logit": losses.Logit,
     "Softmax": losses.Softmax,

@@ -49,6 +49,7 @@ def read_many(saved: SavedFits, function: Callable[..., Any] | None) -> tuple[Re
     layout, count, columns = model.parameters, math.prod(keys.shape), saved.columns
     expected = blank_columns(0, layout.size)
     expected |= {name: expected["theta"] for name in ("low", "high") if "low" in columns}
+    expected |= {"alpha": expected["loss"]} if "alpha" in columns else {}
     require(columns.keys() == expected.keys(), "the list of results")
     for name, like in expected.items():
         shape = (count, *like.shape[1:])

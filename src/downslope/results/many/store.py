@@ -10,8 +10,10 @@ from downslope.methods.many import Solved
 from downslope.methods.solution import FlatHistory, Information, Kind, Solution, Status
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.solve import NAME as METHOD_NAME
+from downslope.problem.families import NegativeBinomial
 from downslope.problem.model import Model
 from downslope.problem.tracing import has_changed
+from downslope.results.dispersion import dispersion_of
 from downslope.results.propagation import errors_in, flat_values, propagated
 from downslope.results.result import Result
 from downslope.results.uncertainty import classical_scale, lengths
@@ -44,7 +46,8 @@ class Results:
 
     Attributes:
         model: That of any one fit. The others differ from it only by `fixed` and by their bounds.
-        columns: See `blank_columns`. Where bounds differ between fits, also `low` and `high`.
+        columns: See `blank_columns`. Where bounds differ between fits, also `low` and `high`;
+            under the negative binomial, `alpha`.
         kind: The kind of errors of the fits that were solved together, or None if they have none.
         solutions: Those of the fits that were solved one at a time, by position.
         reasons: Why each failed fit did, by position.
@@ -111,6 +114,9 @@ class Results:
         }
         for name, value in values.items():
             self.columns[name][position] = value
+        if result.model.loss.shape_parameters:
+            alphas = self.columns.setdefault("alpha", np.full(len(self), np.nan))
+            alphas[position] = dispersion_of(result)
 
     def add_all(self, positions: np.ndarray, other: Results) -> None:
         """Copy in the results of some of the fits, which were made elsewhere."""
@@ -251,6 +257,13 @@ class Results:
         return replace(solution, information=information)
 
     def model_of(self, position: int) -> Model:
+        model = self._with_own_limits(position)
+        if "alpha" in self.columns and position not in self.reasons:
+            alpha = float(self.columns["alpha"][position])
+            return replace(model, loss=NegativeBinomial(alpha, is_estimate=True))
+        return model
+
+    def _with_own_limits(self, position: int) -> Model:
         layout = self.model.parameters
         if not (self.fixed or "low" in self.columns) or position in self.reasons:
             return self.model
