@@ -139,6 +139,15 @@ def test_classes_and_levels_are_those_of_all_the_groups(plates):
     assert np.isfinite(fits.predict(plates)).all()
 
 
+def test_each_fit_has_its_own_knots(plates, tmp_path):
+    fits = assert_like_a_loop("y ~ linear(spline(t, 3))", plates)
+    fits.save(tmp_path / "splines.fit")
+    predicted = ds.load(tmp_path / "splines.fit").predict(plates)
+    for _, rows in plates.groupby("run"):
+        alone = ds.fit("y ~ linear(spline(t, 3))", rows)
+        np.testing.assert_allclose(predicted[rows.index], alone.predict(rows))
+
+
 def test_the_rest_of_the_columns_leaves_out_the_groups(plates):
     fits = ds.fit_each("y ~ linear(...)", plates[["run", "t", "y"]], by="run")
     assert list(fits.params) == ["intercept", "t"]
@@ -240,6 +249,7 @@ def test_a_trace_that_is_wrong_at_some_solution_is_not_used(plates):
         ({"by": "run", "wieghts": "w"}, TypeError, "Did you mean 'weights'"),
         ({"by": "run", "init": {"kk": 1}}, ValueError, "kk"),
         ({"by": "run", "weights": np.ones(3)}, ValueError, "weights has 3 rows"),
+        ({"by": "run", "init": {"k": [1, 2]}}, ValueError, r"for each fit needs \(5,\)"),
         ({"by": "run", "method": "adam"}, TypeError, "method must be"),
         ({"by": "run", "threads": 0}, ValueError, "threads must be"),
         ({"by": "run", "checkpoint": "x"}, TypeError, "no checkpoint"),

@@ -201,6 +201,7 @@ class SavedFits:
     fixed: dict[str, np.ndarray]
     kind: Literal["residuals", "error bars", "likelihood", "dispersion"] | None
     solutions: dict[str, SavedSolution]  # By position, for the fits that were solved alone.
+    models: dict[str, SavedModel]  # Likewise, for those that have knots or a loss of their own.
     reasons: list[str]
     reason_codes: np.ndarray  # For each failed fit in turn, its place in `reasons`.
     penalties: list[Json]

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from downslope.api.fit import Fit
 from downslope.api.many.fits import Fits
 from downslope.api.many.problems import BY_ROW, Call, Problems, common_objective
@@ -111,9 +113,21 @@ def _set_up(
         return settings, objective_for(call, split, settings)
     except (TypeError, ValueError) as error:
         if not settings.varying:
-            raise
+            raise _with_advice(error, given, split.keys.shape) from error.__cause__
         whole = SettingsByFit(given, {})
         try:
             return whole, objective_for(call, split, whole)
         except TypeError, ValueError:
             raise error from error.__cause__
+
+
+def _with_advice(error: Exception, given: Settings, shape: tuple[int, ...]) -> Exception:
+    """Point to an array that may have been meant as a value for each fit."""
+    for what, values in (("init", given.init), ("fixed", given.fixed)):
+        for name, value in values.items():
+            if isinstance(value, np.ndarray | list) and "shape" in str(error):
+                return ValueError(
+                    f"{error} {what}[{name!r}] has shape {np.shape(value)}; a value for each fit "
+                    f"needs {shape}."
+                )
+    return error

@@ -6,7 +6,7 @@ import numpy as np
 
 from downslope.api.many.problems import BLOCK_ROWS
 from downslope.api.many.splitting import inputs_in
-from downslope.data.categories import listing
+from downslope.data.categories import Categories, listing
 from downslope.data.rows import Rows
 from downslope.data.scratch import allocate
 from downslope.data.splits.axes import AlongAxis
@@ -69,7 +69,7 @@ def _on_grid(results: Results, keys: GridKeys, data: Any) -> Any:
     """The result is shaped like the y that was fitted, but for the length of its axis."""
     columns = inputs_in(results.model.definition, data, names_in(results.model.definition))
     columns = dict(zip(columns, partitions.in_memory(*columns.values()), strict=True))
-    widest = max(columns.values(), key=lambda x: np.ndim(getattr(x, "codes", x)))
+    widest = max(columns.values(), key=lambda x: len(_shape_of(x)))
     dims = keys.dims or ()
     if is_labelled_array(widest) and dims:
         along = next((dim for dim in widest.dims if dim not in keys.names), None)
@@ -77,7 +77,7 @@ def _on_grid(results: Results, keys: GridKeys, data: Any) -> Any:
             raise ValueError(f"The data needs a dimension besides {listing(keys.names)}.")
         dims, length = (*dims[: keys.axis], along, *dims[keys.axis + 1 :]), widest.sizes[along]
     else:
-        shape = np.shape(getattr(widest, "codes", widest))
+        shape = _shape_of(widest)
         others = (shape[: keys.axis] + shape[keys.axis + 1 :])[: len(keys.shape)]
         length = shape[keys.axis if len(shape) > len(keys.shape) and others == keys.shape else 0]
     blank = np.broadcast_to(0.0, (*keys.shape[: keys.axis], length, *keys.shape[keys.axis :]))
@@ -90,6 +90,10 @@ def _on_grid(results: Results, keys: GridKeys, data: Any) -> Any:
     if dims and is_labelled_array(widest) and dims[keys.axis] in widest.coords:
         return found.assign_coords({dims[keys.axis]: widest[dims[keys.axis]].variable})
     return found
+
+
+def _shape_of(values: Any) -> tuple[int, ...]:
+    return np.shape(values.codes if isinstance(values, Categories) else values)
 
 
 def _outputs(results: Results, split: Split, fits: np.ndarray) -> np.ndarray:
@@ -115,7 +119,7 @@ def _together(
 ) -> bool:
     """Evaluate the model with each row's own parameters, if its graph allows; return whether so."""
     model, layout = results.model, results.model.parameters
-    if model.untraced or model.mixes_rows or getattr(model, "summaries", ()):
+    if model.untraced or model.needs_all_rows or results.models:
         return False
     rows, missing = model.read(data)
     node = output_node(model, rows)

@@ -9,7 +9,7 @@ import numpy as np
 
 from downslope.api.many.runner import Block
 from downslope.data.categories import Categories, as_categories
-from downslope.data.splits.split import Part, Selection, Split, blocks
+from downslope.data.splits.split import Part, Split, blocks
 from downslope.graph.nodes import ancestry
 from downslope.methods.many import Jobs
 from downslope.problem.assemble import _define as define, assemble
@@ -32,7 +32,8 @@ from downslope.problem.reading import (
 from downslope.problem.screening import unusable_rows
 from downslope.problem.settings import Settings
 from downslope.problem.settings_by_fit import SettingsByFit
-from downslope.results.many.store import Results
+from downslope.problem.summaries import inputs_for_spans
+from downslope.results.many.store import Results, has_knots
 
 # The keywords that can hold rows.
 BY_ROW = {"y": TARGET, "weights": WEIGHTS, "sigma": SIGMA, "trials": TRIALS, "clusters": CLUSTERS}
@@ -67,7 +68,11 @@ class Call:
         """Return the objective on some rows, with the levels and shapes of a `common` model."""
         by_row = from_keywords(part.by_row)
         y = by_row.pop("y")
-        given = {"init": settings.init, "bounds": settings.bounds, "fixed": settings.fixed}
+        given: dict[str, Any] = {
+            "init": settings.init,
+            "bounds": settings.bounds,
+            "fixed": settings.fixed,
+        }
         options = replace(self.options, **by_row, **given)
         return assemble(self.model, part.data, y, options, common)
 
@@ -83,7 +88,12 @@ class Problems:
 
     def objective_of(self, fit: int) -> Objective:
         part = self.split.part(_rows_of(self.split, slice(fit, fit + 1)))
-        return self.call.objective(part, self.settings.at(fit), self.common)
+        settings, common = self.settings.at(fit), self.common
+        if has_knots(common):  # A new definition takes them from these rows.
+            definition = self.call.definition(part, settings)
+            vars(definition)["by_level"] = getattr(common.definition, "by_level", {})
+            common = replace(common, definition=definition)
+        return self.call.objective(part, settings, common)
 
     def blocks(self, results: Results, can_batch: Callable[[Objective], bool]) -> Iterator[Block]:
         """Yield the fits in blocks, and note in `results` what is known before they are solved."""
@@ -92,7 +102,8 @@ class Problems:
             results.fixed[name] = np.full((len(results), *layout.places[name][1]), np.nan)
         if any(role != "init" for role, _ in settings.varying):
             results.set_limits(slice(None), layout.low, layout.high)
-        is_batched = not (common.untraced or common.mixes_rows or getattr(common, "summaries", ()))
+        has_own_columns = has_knots(common) or any(node.per_row for node in common.summaries)
+        is_batched = not (common.untraced or common.mixes_rows or has_own_columns)
         for fits in blocks(self.split.edges, BLOCK_ROWS):
             block = self._block(fits, results, is_batched)
             if block.jobs is not None and not can_batch(block.jobs.objective):
@@ -112,7 +123,7 @@ class Problems:
         is_fine = limits.is_valid & ~is_empty & (screened.count(screened.invalid) == 0)
         if self.call.options.missing == "drop":
             results.columns["dropped"][fits] = dropped
-        else:
+        if self.call.options.missing != "drop" or self.common.summaries:  # These see every row.
             is_fine &= dropped == 0
         if not (is_batched and is_fine.any()):
             return Block(fits)
@@ -120,7 +131,7 @@ class Problems:
         members = np.flatnonzero(is_fine)
         try:
             part = screened.part_with(is_fine)
-            objective = self.call.objective(part, settings.at(members[0]), self.common)
+            objective = self.call.objective(part, settings.at(int(members[0])), self.common)
         except TypeError, ValueError:  # Each fit on its own will tell whether it is to blame.
             return Block(fits)
         fixed = {name: settings.varying["fixed", name][members] for name in settings.names("fixed")}
@@ -134,6 +145,7 @@ class Problems:
             results.set_limits(fits, limits.low, limits.high)
         stops = np.cumsum((screened.sizes - dropped)[members])
         spans = np.column_stack([np.append(0, stops[:-1]), stops])
+        inputs |= inputs_for_spans(objective.model, objective.rows, spans)
         starts, low, high = (each[members] for each in limits[:3])
         return Block(fits, Jobs(objective, spans, starts, low, high, inputs), fits.start + members)
 
@@ -204,7 +216,7 @@ def common_objective(call: Call, split: Split, settings: SettingsByFit) -> Objec
 
 def _candidates(
     call: Call, definition: Definition, split: Split, settings: SettingsByFit
-) -> Iterator[tuple[int, Selection, set[str]]]:
+) -> Iterator[tuple[int, np.ndarray, set[str]]]:
     """Yield the fits with the most usable rows, with those rows and the columns of labels."""
     has_classes = "classes" in as_loss(call.options.loss).target
     for fits in blocks(split.edges, BLOCK_ROWS // 16):
@@ -227,7 +239,7 @@ def _with_every_level(
     definition: Definition,
     split: Split,
     settings: Settings,
-    rows: Selection,
+    rows: np.ndarray,
     labelled: set[str],
 ) -> Objective:
     """Return the objective on these rows and on one for each level that they lack."""

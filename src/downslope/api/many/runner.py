@@ -72,7 +72,7 @@ class Runner:
                 if solved is not None and len(solved.jobs):
                     assert block.members is not None
                     positions = block.members[solved.jobs]
-                    if self._trace_holds(positions, solved.theta, solved.loss):
+                    if self._trace_holds(block, solved):
                         results.add_solved(positions, solved, self._run.errors)
                         results.columns["seconds"][positions] = seconds / len(positions)
                 self._finish(block.fits)
@@ -85,15 +85,22 @@ class Runner:
             return block, None, 0.0
         began, compiling = time.perf_counter(), block.jobs.objective.engine.compiling
         solved = solve_together(block.jobs, self.setup["method"], self._run)
-        return block._replace(jobs=None), solved, time.perf_counter() - began - compiling[0]
+        return block, solved, time.perf_counter() - began - compiling[0]
 
-    def _trace_holds(self, positions: np.ndarray, theta: np.ndarray, loss: np.ndarray) -> bool:
+    def _trace_holds(self, block: Block, solved: Solved) -> bool:
         """Compare the graphs with the user's functions, at each new extreme of a parameter."""
+        jobs, members, theta = block.jobs, block.members, solved.theta
+        assert jobs is not None
+        assert members is not None
         both = np.stack([theta.T, -theta.T])
         extremes = both.max(2)
         for at in np.unique(both.argmax(2)[extremes > self._checked]):
-            objective = self.objective_of(int(positions[at]))
-            if corrected(objective, theta[at], loss[at], self.setup.get("gradient", "auto")):
+            job = solved.jobs[at]
+            if jobs.inputs:
+                objective = self.objective_of(int(members[job]))
+            else:
+                objective = jobs.objective.on(jobs.objective.rows.take(np.arange(*jobs.spans[job])))
+            if corrected(objective, theta[at], solved.loss[at], self.setup.get("gradient", "auto")):
                 return False
         self._checked = np.maximum(self._checked, extremes)
         return True

@@ -36,6 +36,10 @@ def save_many(path: str | os.PathLike[str], results: Results, keys: Keys, setup:
             str(position): saved_solution(solution, whole_history=True)
             for position, solution in results.solutions.items()
         },
+        models={
+            str(position): saved_model(model, results.columns["theta"][position])
+            for position, model in results.models.items()
+        },
         reasons=list(reasons),
         reason_codes=np.array(codes, np.int64),
         penalties=described(results.penalties),
@@ -64,6 +68,8 @@ def read_many(saved: SavedFits, function: Callable[..., Any] | None) -> tuple[Re
     reasons = {at: saved.reasons[x] for at, x in zip(failed, saved.reason_codes, strict=True)}
     penalties = rebuilt(saved.penalties)
     results = Results(model, columns, penalties, saved.kind, solutions, reasons, saved.fixed)
+    for position, own in saved.models.items():
+        results.models[int(position)] = read_model(own, solutions[int(position)].theta, function)
     return results, keys, read_setup(saved.setup)
 
 

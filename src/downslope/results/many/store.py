@@ -52,6 +52,7 @@ class Results:
         solutions: Those of the fits that were solved one at a time, by position.
         reasons: Why each failed fit did, by position.
         fixed: The fixed parameters whose values differ, with the fits first.
+        models: Those of fits that learnt more than theta, such as a spline's knots, by position.
     """
 
     model: Model
@@ -61,6 +62,7 @@ class Results:
     solutions: dict[int, Solution] = field(default_factory=dict)
     reasons: dict[int, str] = field(default_factory=dict)
     fixed: dict[str, np.ndarray] = field(default_factory=dict)
+    models: dict[int, Model] = field(default_factory=dict)
 
     @classmethod
     def blank(cls, model: Model, count: int, penalties: list[Any]) -> Self:
@@ -103,6 +105,8 @@ class Results:
     def add_result(self, position: int, result: Result) -> None:
         solution, uncertainty = result.solution, result.uncertainty
         self.solutions[position] = solution
+        if has_knots(result.model) or result.model.loss != self.model.loss:
+            self.models[position] = result.model
         values = {
             "status": STATUSES.index(solution.status),
             "theta": solution.theta,
@@ -130,6 +134,7 @@ class Results:
             self.fixed[name][positions] = values
         self.solutions |= {int(positions[at]): each for at, each in other.solutions.items()}
         self.reasons |= {int(positions[at]): each for at, each in other.reasons.items()}
+        self.models |= {int(positions[at]): each for at, each in other.models.items()}
         self.kind = self.kind or other.kind
 
     def set_limits(self, at: slice | int, low: np.ndarray, high: np.ndarray) -> None:
@@ -220,7 +225,7 @@ class Results:
         """Return what one of the fits would have kept on its own."""
         row = {name: values[position].copy() for name, values in self.columns.items()}
         return Result(
-            self.model_of(position),
+            self.models.get(position) or self.model_of(position),
             self.solutions.get(position) or self._solution(position, row),
             int(row["rows"]),
             int(row["counted"]),
@@ -278,6 +283,10 @@ class Results:
         if self.fixed and has_changed(model) and not has_changed(self.model):
             model.snapshot = None  # It is of the function with another fit's values.
         return model
+
+
+def has_knots(model: Model) -> bool:
+    return bool(getattr(model.definition, "knots", None))
 
 
 def last_entry(steps: int, passes: float, loss: float, theta: np.ndarray) -> FlatHistory:
