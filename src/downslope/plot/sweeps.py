@@ -46,8 +46,8 @@ def sweep(
     Args:
         show: "steps", "passes", "loss", "seconds" or "seconds_per_step". By default the steps if
             there was a target to stop at, and otherwise the loss.
-        against: "learning_rate" or "batch_size". Times go against the batch size by default, as
-            medians over the rates too.
+        against: "learning_rate" or "batch_size". Times go against the batch size by default.
+            The time of a step does not depend on the rate, so it is a median over the rates too.
     """
     comparison = study.comparison
     show = show or ("steps" if comparison.reached.any() else "loss")
@@ -68,7 +68,7 @@ def sweep(
     distinct = list(dict.fromkeys(given))
     is_numeric = not any(map(callable, given))
     x = np.array(given if is_numeric else [distinct.index(each) for each in given], float)
-    pools_rates = is_time and against == "batch_size" and len(rates) > 1
+    pools_rates = show == "seconds_per_step" and against == "batch_size" and len(rates) > 1
     apart = [x for x in comparison.described if x != against]
     apart = [x for x in apart if x != "learning_rate" or not pools_rates]
 
