@@ -12,27 +12,21 @@ def nearest(X, centres):
 
 rng = np.random.default_rng(0)
 angles = np.linspace(np.pi / 6, 7 * np.pi / 6, 3)
-X = np.vstack([[np.cos(s), np.sin(s)] + 0.2 * rng.normal(size=(50, 2)) for s in angles])
-problem = ds.Problem(nearest, X, loss="model", init={"centres": X[[0, 50, 100]]})
+X = np.vstack([[np.cos(s), np.sin(s)] + 0.15 * rng.normal(size=(50, 2)) for s in angles])
+method = ds.SGD(0.02, batch_size=1, epochs=15, record="all")
+starts = [rng.choice(X, 3, replace=False) for _ in range(30)]
+fits = [ds.fit(nearest, X, loss="model", init={"centres": x}, method=method) for x in starts]
+good, bad = fits[:2]
+stuck = [fit for fit in fits if fit.loss > 2 * good.loss]
+print(f"The first two starts end with the losses {good.loss:.3f} and {bad.loss:.3f}.")
+print(f"Of 30 starts, {len(stuck)} end in a local minimum.")
 
-plain = ds.SGD(0.05, batch_size=1, steps=5000, sampling="replace")
-sgd = problem.fit(plain)
-adam = problem.fit(ds.Adam(0.01, batch_size=1, epochs=15, record="all"))
-optimum = problem.fit()
-print(f"SGD {sgd.loss:.4f}, Adam {adam.loss:.4f}, the optimum {optimum.loss:.7f}")
-
-# A centre that is nearest to no row has no gradient, and so stays where it started.
-starts = [np.random.default_rng(seed).normal(size=(3, 2)) for seed in range(30)]
-from_anywhere = [
-    ds.fit(nearest, X, loss="model", init={"centres": x}, method=plain) for x in starts
-]
-wrong = [fit for fit in from_anywhere if fit.loss > 2 * optimum.loss]
-print(f"From random starts, plain SGD ends with a wrong clustering {len(wrong)} times in 30.")
 careful = [ds.KMeans(3, random_state=seed).fit(X).inertia_ / len(X) for seed in range(30)]
-print(f"The worst of 30 runs of ds.KMeans: {max(careful):.7f}")
+print(f"The worst of 30 runs of ds.KMeans: {max(careful):.4f}")
 
 figure, axes = plt.subplots(1, 3, figsize=(15, 4.4), layout="constrained")
-adam.plot(ax=axes[0]).set_title("Adam, from three of the rows")
-wrong[0].plot(ax=axes[1]).set_title("SGD, from a bad start")
-ds.plot.history(sgd, adam, show="full_loss", against="epoch", labels=["SGD", "Adam"], ax=axes[2])
+good.plot(ax=axes[0]).set_title("The lowest minimum")
+bad.plot(ax=axes[1]).set_title("A local minimum")
+labels = ["lowest minimum", "local minimum"]
+ds.plot.history(good, bad, show="full_loss", against="epoch", labels=labels, ax=axes[2])
 figure.savefig("clusters.png")

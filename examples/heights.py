@@ -1,4 +1,7 @@
-"""Two groups told apart by height, with the logistic loss. Writes heights.png."""
+"""Two groups told apart by height, with the logistic loss.
+
+Writes before_training.png, heights.png and contest.png.
+"""
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -34,6 +37,15 @@ for name, fit in fits.items():
 print("Far away, the loss is", problem.loss({"b0": 120, "b1": -10}))
 as_probability = ds.fit(chance, data, "group", loss="bernoulli", init=start)
 print(as_probability)
+
+budget = {"batch_size": 10, "epochs": 120}
+methods = [ds.SGD(1, **budget), ds.SGD(1, momentum=0.9, **budget), ds.Adam(**budget)]
+rates = [0.03, 0.1, 0.3, 1, 3, 10, 30, 100]
+contest = ds.study(problem, methods, rates, repeats=15)
+print(contest)
+
+ds.plot.classifier(before, labels=["start"]).figure.savefig("before_training.png")
+contest.plot("loss").figure.savefig("contest.png")
 
 figure, axes = plt.subplots(1, 2, figsize=(13, 4.8), layout="constrained")
 ds.plot.classifier(before, slow, optimum, labels=["start", "rate 0.5", "optimum"], ax=axes[0])

@@ -72,7 +72,7 @@ def test_rates_and_batches(run):
 
 
 def test_heights(run):
-    it = run("heights")
+    it = run("heights", "before_training", "contest")
     assert (it.before.loss, it.accuracy["start"]) == approx((0.534816, 0.64), abs=1e-6)
     assert it.problem.loss({"b0": 120, "b1": -10}) == approx(51.273134, abs=1e-6)
     assert 37.9 <= it.slow.params["b0"] <= 38.4
@@ -83,6 +83,8 @@ def test_heights(run):
         assert values(fit.stderr) == approx([29.927, 17.684], abs=1e-3)
         assert fit.loss == approx(0.0974029, abs=1e-7)
         assert np.mean(fit.classify(it.height) == it.group) == 0.97
+    losses = np.median(it.contest.table["loss"].reshape(3, len(it.rates), -1), 2)
+    assert [it.rates[best] for best in losses.argmin(1)] == [10, 1, 3]
 
 
 def test_line(run):
@@ -94,13 +96,39 @@ def test_line(run):
     assert max(it.understated) > 60
 
 
+def test_small_batches(run):
+    it = run("small_batches")
+    design = np.c_[np.ones(len(it.x)), it.x]
+    answer = np.linalg.lstsq(design, it.y)[0]
+    hessian = 2 * design.T @ design / len(it.x)
+    steps, passes = (it.rough.table[x].reshape(3, 5) for x in ("steps", "passes"))
+    for rate, counted in zip(it.rates, steps[:, -1], strict=True):
+        error, expected = -answer, 0
+        while np.abs(error).max() > 0.01:
+            error, expected = error - rate * hessian @ error, expected + 1
+        assert counted == expected
+    assert (it.rough.table["status"] == "stopped").all()
+    assert steps[:, 0] == approx(steps[:, -1], rel=0.2)
+    assert (passes[:, 0] < passes[:, -1] / 500).all()
+    assert it.precise.table["status"].tolist() == ["budget", "stopped"]
+    assert (it.few_rows.table["status"] == "stopped").all()
+    assert len(it.axes[1].get_legend_handles_labels()[1]) == len(it.rates)
+
+
 def test_clusters(run):
     it = run("clusters")
-    assert it.optimum.loss == approx(0.0806194, abs=1e-7)
-    assert it.sgd.loss < 0.10
-    assert it.adam.loss < 0.087
-    assert 5 <= len(it.wrong) <= 19  # 12 of 30, give or take what other random starts bring.
-    assert it.careful == approx([0.0806194] * 30, abs=1e-7)
+    groups = it.X.reshape(3, 50, 2)
+    lowest = groups.var(1).sum(1).mean()
+    assert it.good.loss == approx(lowest, rel=0.03)
+    assert it.careful == approx([lowest] * 30, abs=1e-7)
+    assert len(it.stuck) == 6
+
+    # The bad fit is a minimum: each centre lies at the mean of the rows that are nearest to it.
+    centres = it.bad.params["centres"]
+    owner = ((it.X[:, None] - centres) ** 2).sum(2).argmin(1)
+    assert centres == approx(np.array([it.X[owner == k].mean(0) for k in range(3)]), abs=0.15)
+    assert np.bincount(owner).max() >= 95
+    assert it.bad.loss > 8 * lowest
 
 
 def test_the_readme_picture(run):
