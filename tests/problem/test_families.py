@@ -160,9 +160,9 @@ def test_public_tables(name, y, terms, kind):
 
 
 def test_targets_outside_the_range_are_refused(table):
-    fit("y ~ exp(linear(x))", {"x": table.x.values, "y": table.gamma.values}, "gamma")
+    fit("y ~ exp(linear(x))", {"x": table.x.values, "y": np.ceil(table.gamma.values)}, "gamma")
     with pytest.raises(ValueError, match=r"y must be positive for the gamma loss.*row"):
-        fit("y ~ exp(linear(x))", {"x": table.x.values, "y": table.amount.values}, "gamma")
+        fit("y ~ exp(linear(x))", {"x": table.x.values, "y": np.ceil(table.amount.values)}, "gamma")
     with pytest.raises(ValueError, match="must not be negative"):
         fit("x ~ exp(linear(w))", table, ds.Tweedie(1.5))
     with pytest.raises(ValueError, match="must be positive"):

@@ -167,7 +167,8 @@ def remember(key: Hashable, call: Call, objective: Objective) -> None:
     fixed = model.parameters.fixed_variables.values()
     if not model.untraced and not set(ancestry([graph.prediction])).issuperset(fixed):
         return  # Their values are constants of the graph.
-    if isinstance(model.definition, FormulaModel) and model.definition.knots:
+    has_knots = isinstance(model.definition, FormulaModel) and model.definition.knots
+    if has_knots or graph.loss.needs_positive_target:
         return
     names = _column_names(call, model.definition)
     if names is None or objective.rows.columns.keys() != names.keys():
