@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 lazy import json
@@ -21,6 +22,7 @@ import downslope as ds
 from downslope.cli.inference import InferenceOptions
 from downslope.cli.options import OutputOptions
 lazy from downslope.api.progress import PATIENCE
+lazy from downslope.results.goodness import Criteria, keep_goodness
 lazy from downslope.results.summary import Summary
 
 _PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".eps", ".tif", ".tiff", ".webp")
@@ -91,6 +93,7 @@ def _plain(value: Any) -> Any:
 
 
 def fit_as_dict(fit: ds.Fit) -> dict[str, Any]:
+    keep_goodness(fit.result, fit.objective)
     summary, result = Summary.of(fit.result), fit.result
     return {
         "status": fit.status,
@@ -101,6 +104,11 @@ def fit_as_dict(fit: ds.Fit) -> dict[str, Any]:
         "errors": result.uncertainty.kind,
         "loss": fit.loss,
         "chi_square": fit.chi_square,
+        **{
+            name: value
+            for name, value in asdict(Criteria.of(result)).items()
+            if name != "parameters"
+        },
         "dispersion": fit.dispersion,
         "rows": fit.rows,
         "dropped": fit.dropped,
