@@ -124,11 +124,8 @@ def _take_in_partitions(
             if own.count
         ]
     )
-    (empty,) = partitions.computed([partitions.task(Rows.take, parts[0], np.empty(0, np.intp))])
     counts = [each.count for each in surveys if each.count]
-    return Intake(
-        Partitions(empty.columns, survey.count, parts=parts, counts=counts), survey, levels, classes
-    )
+    return Intake(Partitions.of(parts, counts), survey, levels, classes)
 
 
 def _cleaned_part(
