@@ -182,7 +182,7 @@ def fit(
         if shortcut and (found := shortcut.fit(model, data, y, init)):
             return found
     for name in options.keys() - KEYWORDS:
-        known = [*KEYWORDS, *(fit.__kwdefaults__ or ())]
+        known = sorted([*KEYWORDS, *(fit.__kwdefaults__ or ())])
         raise TypeError(*unknown(name, "The call", "a keyword", known).args)
     if isinstance(errors, Clustered):
         options["clusters"] = errors.column

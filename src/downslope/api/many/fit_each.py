@@ -100,7 +100,7 @@ def _check_keywords(options: Mapping[str, Any]) -> None:
     if options.get("checkpoint") is not None:
         raise TypeError("fit_each takes no checkpoint. Save its result with fits.save(path).")
     for name in options.keys() - KEYWORDS:
-        known = [*KEYWORDS, *(fit_each.__kwdefaults__ or ())]
+        known = sorted([*KEYWORDS, *(fit_each.__kwdefaults__ or ())])
         raise TypeError(*unknown(name, "The call", "a keyword", known).args)
 
 
