@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.sparse
+import scipy.stats
 from numpy.testing import assert_allclose
 
 import downslope as ds
@@ -63,3 +64,67 @@ def test_fixed_effects_beside_another_category(alpha):
     exact = np.linalg.solve(design.T @ design + ridge, design.T @ data["y"])
     assert_allclose(list(fit.params.values()), exact, atol=1e-8)
     assert fit.passes < 4
+
+
+@pytest.mark.parametrize("groups", [100, 400])
+def test_errors_are_those_of_the_dense_jacobian(groups, tmp_path):
+    data = decays(groups)
+    ds.fit("y ~ a[g]*exp(-k*t) + c[g]", data, init=START).save(tmp_path / "groups.fit")
+    fit = ds.load(tmp_path / "groups.fit")
+    jacobian, residuals = jacobian_and_residuals(data, **fit.params)
+    dof = len(residuals) - 2 * groups - 1
+    covariance = np.linalg.inv((jacobian.T @ jacobian).toarray()) * (residuals @ residuals) / dof
+    assert_allclose(np.hstack(list(fit.stderr.values())), np.sqrt(covariance.diagonal()), rtol=1e-5)
+
+    first = jacobian[:20].toarray()
+    low, high = fit.interval({name: values[:20] for name, values in data.items()})
+    reach = scipy.stats.t.ppf(0.975, dof) * np.sqrt(np.diag(first @ covariance @ first.T))
+    assert_allclose((high - low) / 2, reach, rtol=1e-5)
+
+    slopes = np.eye(2 * groups + 1)[[0, 1, groups + 1]].sum(0)
+    total = fit.derive(lambda a, c: a[0] + a[1] + c[0])
+    assert total.stderr == pytest.approx(np.sqrt(slopes @ covariance @ slopes), rel=1e-5)
+    assert "k  " in str(fit)
+
+
+def test_a_group_with_one_row_leaves_the_others_errors():
+    data = {name: values[7:] for name, values in decays(400).items()}
+    errors = ds.fit("y ~ a[g]*exp(-k*t) + c[g]", data, init=START).stderr
+    assert errors["a"][0] == errors["c"][0] == np.inf
+    assert np.isfinite([*errors["a"][1:], *errors["c"][1:], errors["k"]]).all()
+
+
+def panel(firms=610, years=3):
+    rng = np.random.default_rng(0)
+    firm = np.repeat(np.arange(firms), years)
+    x = rng.normal(size=len(firm)) + firm % 3
+    y = 0.5 * x + firm % 7 + rng.normal(size=len(firm)) * (1 + abs(x))
+    data = {"firm": firm, "region": firm % 40, "size": firm % 5 * 1.0, "x": x, "y": y}
+    return data, np.c_[x, np.eye(firms)[firm]]
+
+
+@pytest.mark.parametrize("errors", ["classical", "sandwich", "clustered"])
+def test_errors_beside_fixed_effects_match_statsmodels(errors):
+    sm = pytest.importorskip("statsmodels.api")
+    data, design = panel()
+    ours, theirs, tolerance = {
+        "classical": ({}, {}, 1e-8),
+        "sandwich": ({"errors": "sandwich"}, {"cov_type": "HC2"}, 2e-3),
+        "clustered": (
+            {"errors": ds.Clustered("region")},
+            {"cov_type": "cluster", "cov_kwds": {"groups": data["region"]}},
+            1e-8,
+        ),
+    }[errors]
+    fit = ds.fit("y ~ linear(x, cat(firm))", data, **ours)
+    expected = sm.OLS(data["y"], design).fit(**theirs).bse[0]
+    assert fit.stderr["x"] == pytest.approx(expected, rel=tolerance)
+    assert ("only the shared parameters" in str(fit)) == (errors != "classical")
+
+
+def test_a_column_that_the_fixed_effects_absorb_is_undetermined():
+    data, _ = panel()
+    plain = ds.fit("y ~ linear(x, cat(firm))", data).stderr
+    errors = ds.fit("y ~ linear(x, size, cat(firm))", data).stderr
+    assert errors["size"] == np.inf
+    assert errors["x"] == pytest.approx(plain["x"])

@@ -174,7 +174,8 @@ class ModelRegressor(Regressor, Estimator):
 
     def _remember(self, objective: Objective, solution: Solution, weight: float) -> None:
         """Keep the curvature of the summed loss: a matrix, or for many parameters its diagonal."""
-        if solution.information is not None:  # It includes the past's, which was a penalty.
+        if solution.information and not solution.information.grouped:
+            # It includes the past's, which was a penalty.
             self._curvature = weight * solution.information.hessian()
         elif objective.parameters.size > MAX_PARAMETERS:
             squares = column_means(objective, solution.theta, by_curvature=True)[2]

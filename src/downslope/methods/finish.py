@@ -6,9 +6,9 @@ import numpy as np
 
 from downslope.data.categories import listing
 from downslope.methods.information import (
-    MAX_PARAMETERS,
     TOO_MANY,
     attach_information_if_at_optimum,
+    has_too_many_parameters,
     information_at,
     information_at_limit,
 )
@@ -76,7 +76,7 @@ def finish(
         solution.no_errors = "none were asked for"
     elif no_errors:
         solution.no_errors = no_errors
-    elif len(theta) > MAX_PARAMETERS:
+    elif has_too_many_parameters(objective):
         solution.no_errors = TOO_MANY
     elif information is not None:
         solution.information = information

@@ -6,15 +6,21 @@ from downslope.methods.smoothing import widths_holding, with_smooth_loss
 from downslope.methods.solution import SANDWICHES, ErrorKind, Information, Kind, Run, Solution
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.descent import Options, Outcome, minimise
+from downslope.methods.trust_region.evaluators import BlockEvaluator, layout_in_blocks
 from downslope.problem.objective import Objective
 from downslope.problem.penalties import Penalty
 from downslope.problem.structure import structure_of
 lazy from downslope.methods.errors import boundary, dispersion, sandwich
+lazy from downslope.methods.errors.groups import grouped_inverse
 lazy from downslope.methods.errors.inverse import pseudo_inverse
 
 MAX_PARAMETERS = 600  # Beyond this, a Hessian costs more than it saves.
-TOO_MANY = f"there are more than {MAX_PARAMETERS} parameters"
+TOO_MANY = f"there are more than {MAX_PARAMETERS} parameters, outside groups"
 _NEAR_ENOUGH = 1.0  # Standard errors from the optimum, at which its errors still describe a fit.
+
+
+def has_too_many_parameters(objective: Objective) -> bool:
+    return objective.parameters.size > MAX_PARAMETERS and not layout_in_blocks(objective)
 
 
 def kind_of_errors(objective: Objective, asked: ErrorKind) -> Kind:
@@ -74,7 +80,8 @@ def _curvature_at(objective: Objective, theta: np.ndarray) -> Outcome:
 def _has_curvature(outcome: Outcome, objective: Objective) -> bool:
     """Return whether an outcome's Hessian is the one that errors are defined by."""
     is_usual = bool(outcome.record["is_exact"]) == (objective.graph.loss.target == "none")
-    return outcome.objective is objective and is_usual and outcome.has_own_hessian
+    is_kept = outcome.evaluator is not None or objective.parameters.size <= MAX_PARAMETERS
+    return outcome.objective is objective and is_usual and outcome.has_own_hessian and is_kept
 
 
 def information_at(
@@ -134,12 +141,21 @@ def _information(
     information = Information(None, 0.0, active, unused, kind, data_loss)
     information.mean_weight = objective.mean_weight * objective.count / objective.counted
     information.has_equal_weights = objective.weighting.is_uniform
-    if near.is_regular and is_all_free:
+    if len(theta) > MAX_PARAMETERS:
+        assert isinstance(near.evaluator, BlockEvaluator)
+        information.grouped = grouped_inverse(near.evaluator.model, ~active)
+    elif near.is_regular and is_all_free and record["inverse_root"].size:
         information.inverse_root = record["inverse_root"].T
     else:
         root, information.resolution = near.root()
         information.root = root / objective.count**0.5
     if kind in ("residuals", "error bars"):
+        return information
+
+    if grouped := information.grouped:
+        shared = np.flatnonzero(grouped.is_shared)
+        at = sandwich.Point(objective, theta, grouped.factor, grouped.rank, shared)
+        add_scatter(information, at, asked)
         return information
 
     basis, directions = information.inverse_root, None

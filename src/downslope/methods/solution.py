@@ -39,10 +39,25 @@ class FlatHistory:
 
 
 @dataclass
+class GroupedInverse:
+    """An inverse Hessian: factor @ factor.T, plus root @ root.T on each group's own entries."""
+
+    factor: np.ndarray  # A column for each direction of the shared parameters.
+    entries: np.ndarray  # A row for each group. One that it lacks is given as the length of theta.
+    roots: np.ndarray
+    undetermined: np.ndarray
+    rank: int
+
+    @property
+    def is_shared(self) -> np.ndarray:
+        return ~np.isin(np.arange(len(self.factor)), self.entries)
+
+
+@dataclass
 class Information:
     """The sums at a fit's end from which its errors follow. Their size is in parameters alone."""
 
-    # The mean loss has the Hessian root.T @ root. None where `inverse_root` is known in its place.
+    # The mean loss has the Hessian root.T @ root. None where its inverse is known in its place.
     root: np.ndarray | None
     resolution: float  # Relative singular values under this cannot be told from zero.
     is_active: np.ndarray  # Entries on a bound, fixed, or set to zero by an L1 penalty.
@@ -54,6 +69,7 @@ class Information:
     bread: np.ndarray | None = None
     meat: np.ndarray | None = None
     inverse_root: np.ndarray | None = None  # Only if every entry is free and well determined.
+    grouped: GroupedInverse | None = None  # For more entries than a dense matrix could hold.
     dof: np.ndarray | None = None  # For a sandwich, that of each entry's t distribution.
     # Entries that a rate of zero, or a probability of zero or one, holds in place or sends away.
     is_at_limit: np.ndarray | None = None

@@ -20,7 +20,7 @@ from downslope.problem.losses import Loss
 from downslope.problem.partitions import is_dask, lazily
 from downslope.results.prediction import by_row
 from downslope.results.result import Result
-from downslope.results.uncertainty import critical_value
+from downslope.results.uncertainty import ONLY_SHARED, critical_value
 
 
 class Interval(NamedTuple):
@@ -66,6 +66,8 @@ def interval(
         raise ValueError(f"This fit has no intervals: {uncertainty.why_none}.")
     if as_response and model.classes is not None and model.loss.variance(0.5) is None:
         raise ValueError(f"The {model.loss} loss has intervals only for the model's scores.")
+    if uncertainty.is_withheld.any():
+        raise ValueError(f"This fit has no intervals for predictions. {ONLY_SHARED}")
     if is_dask(data):
         if any(map(np.ndim, noise)):
             raise TypeError("For a Dask collection, give sigma or weights as a number or a column.")
@@ -113,7 +115,11 @@ def _moments(result: Result, node: Node) -> Node:
     slopes = Traced(build.flattened(jacobian(node, variables), len(node.shape)))
     unresolved = _squared_length(slopes, uncertainty.null_space)
     is_open = unresolved > 1e-10 * ((slopes / uncertainty.scale) ** 2).sum(-1)
-    moments = [Traced(node), np.where(is_open, np.inf, _squared_length(slopes, uncertainty.factor))]
+    variance = _squared_length(slopes, uncertainty.factor)
+    if uncertainty.groups:
+        variance = variance + uncertainty.group_variance(slopes)
+        is_open = (abs(slopes) * uncertainty.undetermined).sum(-1) > 0
+    moments = [Traced(node), np.where(is_open, np.inf, variance)]
     if not uncertainty.has_one_dof:
         moments.append(uncertainty.mixed_dof(slopes))
     return stack(moments, -1).node

@@ -40,7 +40,10 @@ def errors_in(result: Result, slopes: np.ndarray) -> np.ndarray:
     if uncertainty.why_none:
         return np.full(slopes.shape[:-1], np.nan)
     on_bound = (uncertainty.is_active | uncertainty.is_at_limit) & (layout.low < layout.high)
+    on_bound |= uncertainty.is_withheld
     errors = propagated(slopes[None], uncertainty.factor[None], on_bound[None])[0]
+    if uncertainty.groups:
+        errors = np.hypot(errors, uncertainty.group_variance(slopes[..., : layout.size]) ** 0.5)
     return np.where(uncertainty.cannot_determine(slopes[..., : layout.size]), np.inf, errors)
 
 

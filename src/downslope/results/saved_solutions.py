@@ -2,9 +2,22 @@
 
 import numpy as np
 
-from downslope.methods.solution import SANDWICHES, FlatHistory, Information, ResumeState, Solution
+from downslope.methods.solution import (
+    SANDWICHES,
+    FlatHistory,
+    GroupedInverse,
+    Information,
+    ResumeState,
+    Solution,
+)
 from downslope.results.archive import require
-from downslope.results.schema import SavedHistory, SavedInformation, SavedResumeState, SavedSolution
+from downslope.results.schema import (
+    SavedGroupedInverse,
+    SavedHistory,
+    SavedInformation,
+    SavedResumeState,
+    SavedSolution,
+)
 
 
 def saved_solution(solution: Solution, *, whole_history: bool) -> SavedSolution:
@@ -85,6 +98,7 @@ def _read_history(saved: SavedHistory, size: int) -> FlatHistory:
 
 
 def _saved_information(information: Information) -> SavedInformation:
+    grouped = information.grouped
     return SavedInformation(
         root=information.root,
         resolution=information.resolution,
@@ -103,12 +117,38 @@ def _saved_information(information: Information) -> SavedInformation:
         has_equal_weights=information.has_equal_weights,
         has_precisions=information.has_precisions,
         inverse_root=information.inverse_root,
+        grouped=grouped and _saved_grouped(grouped),
     )
+
+
+def _saved_grouped(grouped: GroupedInverse) -> SavedGroupedInverse:
+    return SavedGroupedInverse(
+        factor=grouped.factor,
+        entries=grouped.entries,
+        roots=grouped.roots,
+        undetermined=grouped.undetermined,
+        rank=grouped.rank,
+    )
+
+
+def _read_grouped(saved: SavedGroupedInverse, size: int) -> GroupedInverse:
+    entries, undetermined = saved.entries, saved.undetermined
+    require(
+        entries.ndim == 2
+        and entries.dtype.kind == "i"
+        and ((entries >= 0) & (entries <= size)).all()
+        and saved.roots.shape == (*entries.shape, entries.shape[1])
+        and (undetermined.shape, undetermined.dtype) == ((size,), bool),
+        "the curvature",
+    )
+    return GroupedInverse(saved.factor, entries, saved.roots, undetermined, saved.rank)
 
 
 def _read_information(saved: SavedInformation, size: int) -> Information:
     root = saved.inverse_root if saved.root is None else saved.root
-    require(root is not None and (saved.root is not None or len(root) == size), "the curvature")
+    is_square = saved.root is None and not saved.grouped
+    root = saved.grouped.factor.T if saved.grouped else root
+    require(root is not None and (not is_square or len(root) == size), "the curvature")
     assert root is not None
     is_sandwich = saved.kind in SANDWICHES or saved.meat is not None
     halves = (saved.bread, saved.meat) if is_sandwich else ()
@@ -144,6 +184,7 @@ def _read_information(saved: SavedInformation, size: int) -> Information:
         has_equal_weights=saved.has_equal_weights,
         has_precisions=saved.has_precisions,
         inverse_root=saved.inverse_root,
+        grouped=saved.grouped and _read_grouped(saved.grouped, size),
     )
 
 

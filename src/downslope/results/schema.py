@@ -85,9 +85,19 @@ class SavedHistory:
 
 
 @dataclass(kw_only=True)
+class SavedGroupedInverse:
+    factor: np.ndarray
+    entries: np.ndarray
+    roots: np.ndarray
+    undetermined: np.ndarray
+    rank: int
+
+
+@dataclass(kw_only=True)
 class SavedInformation:
     root: np.ndarray | None
     inverse_root: np.ndarray | None
+    grouped: SavedGroupedInverse | None
     resolution: float
     held: np.ndarray
     idle: np.ndarray
@@ -222,7 +232,7 @@ def _to_version_2(document: dict[str, Json]) -> None:
     if document["solution"]["trail"] is not None:
         document["solution"]["trail"]["validation"] = None
     if (information := document["solution"]["information"]) is not None:
-        information |= dict.fromkeys(["inverse_root", "dof", "at_limit"])
+        information |= dict.fromkeys(["inverse_root", "grouped", "dof", "at_limit"])
         information |= {"dispersion": None, "overdispersion": None, "mean_weight": 1.0}
         information |= {"has_equal_weights": True, "has_precisions": False}
 

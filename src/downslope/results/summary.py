@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from downslope.data.categories import listing
+from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.solution import FlatHistory
 from downslope.results.goodness import Criteria
 from downslope.results.propagation import all_errors
 from downslope.results.result import Result
 from downslope.results.text_tables import aligned
-from downslope.results.uncertainty import KINDS
+from downslope.results.uncertainty import KINDS, ONLY_SHARED, Uncertainty
 
 _MAX_ROWS = 60
 _STRONG_CORRELATION = 0.95
@@ -173,6 +174,17 @@ def _remark(result: Result, entry: int) -> str:
     return "not determined by the data" if uncertainty.undetermined[entry] else ""
 
 
+@np.errstate(all="ignore")
+def _strong_correlations(uncertainty: Uncertainty, names: np.ndarray) -> list[str]:
+    errors = uncertainty.errors
+    correlation = np.triu(uncertainty.covariance / np.outer(errors, errors), 1)
+    pairs = sorted(
+        np.argwhere(np.abs(correlation) > _STRONG_CORRELATION),
+        key=lambda pair: -abs(correlation[*pair]),
+    )
+    return [f"{names[i]} and {names[j]} ({correlation[i, j]:+.3f})" for i, j in pairs]
+
+
 def _notes(result: Result) -> list[str]:
     model, uncertainty = result.model, result.uncertainty
     notes = [*model.notes, *result.solution.notes]
@@ -188,19 +200,13 @@ def _notes(result: Result) -> list[str]:
                 f"The data cannot determine {listing(names[uncertainty.undetermined].tolist())}. "
                 f"{cause}."
             )
-        if (np.isnan(uncertainty.errors) & ~uncertainty.is_active & ~uncertainty.is_at_limit).any():
+        is_explained = uncertainty.is_active | uncertainty.is_at_limit | uncertainty.is_withheld
+        if (np.isnan(uncertainty.errors) & ~is_explained).any():
             notes.append("The loss is too flat at its minimum to give errors.")
-        with np.errstate(all="ignore"):
-            correlation = np.triu(
-                uncertainty.covariance / np.outer(uncertainty.errors, uncertainty.errors), 1
-            )
-        pairs = sorted(
-            np.argwhere(np.abs(correlation) > _STRONG_CORRELATION),
-            key=lambda pair: -abs(correlation[*pair]),
-        )
-        if pairs:
-            shown = [f"{names[i]} and {names[j]} ({correlation[i, j]:+.3f})" for i, j in pairs]
-            notes.append(f"Strongly correlated: {_some(shown, 3)}.")
+        if uncertainty.is_withheld.any():
+            notes.append(ONLY_SHARED)
+        if len(names) <= MAX_PARAMETERS and (pairs := _strong_correlations(uncertainty, names)):
+            notes.append(f"Strongly correlated: {_some(pairs, 3)}.")
         if uncertainty.information and (ratio := uncertainty.information.overdispersion):
             notes.append(
                 f"The counts are overdispersed: their variance is {ratio:.3g} times what the "

@@ -1,6 +1,7 @@
 """Standard errors and covariance, finished from the sums that a fit kept."""
 
 import math
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -8,7 +9,7 @@ lazy import scipy.special
 
 from downslope.graph.tracer import Traced
 from downslope.methods.finish import centre_classes
-from downslope.methods.solution import Information, Kind, Solution
+from downslope.methods.solution import GroupedInverse, Information, Kind, Solution
 from downslope.problem.model import Model
 from downslope.problem.parameters import uniform
 lazy from downslope.methods.errors.inverse import pseudo_inverse
@@ -25,11 +26,17 @@ KINDS: dict[Kind, str] = {
     "sandwich": "sandwich (robust)",
     "clustered": "clustered",
 }
+ONLY_SHARED = (
+    "Among so many groups, only the shared parameters get robust errors; "
+    'errors="classical" gives errors for all.'
+)
 _NEED_NO_SPARE_ROWS = ("error bars", "likelihood")
 
 
 class Uncertainty:
     """The covariance is `factor @ factor.T`, for the entries that have a finite error.
+
+    Among very many groups, each adds a block of its own, as `group_variance` shows.
 
     An entry's error is NaN where the theory does not apply (on a bound, or away from an optimum),
     and infinite where the data cannot determine it.
@@ -40,6 +47,7 @@ class Uncertainty:
         null_space: Its columns are the directions that the data cannot determine, of length 1 once
             multiplied by `scale`.
         is_active, is_at_limit: As in `Information`.
+        is_withheld: The groups' entries, where only the shared ones have a sandwich.
         is_regular: Whether every entry has a finite error.
     """
 
@@ -53,7 +61,8 @@ class Uncertainty:
         self.outputs = 1 if is_one_observation else math.prod(model.output_shape)
         self.factor = self.null_space = _nothing(size, 0)
         self.scale = uniform(1.0, size)
-        self.is_active = self.is_at_limit = self.undetermined = _nothing(size)
+        self.is_active = self.is_at_limit = self.is_withheld = self.undetermined = _nothing(size)
+        self.groups: GroupedInverse | None = None
         self.kind: Kind | None = None
         self.why_none, self.dispersion, self.is_regular = "", math.nan, False
         self.chi_square: float | None = None
@@ -105,18 +114,27 @@ class Uncertainty:
 
     def cannot_determine(self, slopes: np.ndarray) -> np.ndarray:
         """Return where the data leave open a quantity with these gradients, along the last axis."""
-        if self.lacks_spare_rows:
+        if self.lacks_spare_rows or self.groups:
             return (slopes[..., self.undetermined] != 0).any(-1)
         return lengths(slopes @ self.null_space) > 1e-5 * lengths(slopes / self.scale)
 
+    def group_variance[T: (np.ndarray, Traced)](self, slopes: T) -> T:
+        """Return what the groups' own blocks add to the variance of these gradients' quantities."""
+        assert self.groups is not None
+        entries = np.minimum(self.groups.entries, len(self.scale) - 1)
+        return ((slopes[..., entries][..., None] * self.groups.roots).sum(-2) ** 2).sum(-1).sum(-1)
+
     def _finish(self, information: Information, precision: float | None) -> None:
         inverse, directions = information.inverse_root, None
-        if inverse is None:
+        if grouped := information.grouped:
+            inverse, self.undetermined = grouped.factor, grouped.undetermined
+            self.is_active = information.is_active
+        elif inverse is None:
             self.is_active = information.is_active
             inverse, directions, self.null_space, self.scale, self.undetermined = pseudo_inverse(
                 information
             )
-        self.rank, kind = inverse.shape[1], information.kind
+        self.rank, kind = grouped.rank if grouped else inverse.shape[1], information.kind
         self.dispersion = self._dispersion(information, precision)
         if information.dof is not None and (reason := self._why_too_few_rows()):
             self.why_none = reason
@@ -127,6 +145,8 @@ class Uncertainty:
             return
         if information.meat is not None:
             self.factor = inverse @ _sandwich_root(information, directions)
+            if grouped:
+                self.groups, self.is_withheld = grouped, ~grouped.is_shared
         else:
             scale = classical_scale(
                 kind,
@@ -137,9 +157,10 @@ class Uncertainty:
                 self.dispersion,
             )
             self.factor = inverse * scale
+            self.groups = grouped and replace(grouped, roots=grouped.roots * scale)
         if precision is not None and self.model.loss.is_quadratic:
             self.chi_square = information.data_loss * precision + self.solution.prior_chi_square
-        self.is_regular = directions is None and information.is_at_limit is None
+        self.is_regular = directions is None and information.is_at_limit is None and not grouped
         if information.is_at_limit is not None:
             self.is_at_limit = information.is_at_limit
             self.undetermined = self.undetermined & ~self.is_at_limit
@@ -173,12 +194,16 @@ class Uncertainty:
 
     def _blanks(self) -> np.ndarray:
         """Return what to add to each error: zero for those that are finite."""
-        has_none = self.is_active | self.is_at_limit | bool(self.why_none)
+        has_none = self.is_active | self.is_at_limit | self.is_withheld | bool(self.why_none)
         return np.where(has_none, np.nan, np.where(self.undetermined, np.inf, 0))
 
     @cached_property
     def errors(self) -> np.ndarray:
         errors = np.hypot.reduce(self.factor, axis=1, initial=0.0)  # Squares might overflow.
+        if self.groups:
+            own = np.zeros(len(errors) + 1)
+            own[self.groups.entries] = lengths(self.groups.roots)
+            errors = np.hypot(errors, own[:-1])
         return errors if self.is_regular else errors + self._blanks()
 
     @cached_property

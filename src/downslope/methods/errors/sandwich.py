@@ -45,12 +45,16 @@ class Sandwich(NamedTuple):
 
 
 class Point(NamedTuple):
-    """Where errors are taken. `rank` counts the directions that the data determine."""
+    """Where errors are taken. `rank` counts the directions that the data determine.
+
+    If only some `entries` are to get errors, the basis may leave out directions that move none.
+    """
 
     objective: Objective
     theta: np.ndarray
     basis: np.ndarray
     rank: int
+    entries: np.ndarray | slice = slice(None)
 
     @property
     def columns(self) -> int:
@@ -92,13 +96,15 @@ def _bread(at: Point, is_pooled: bool = False) -> tuple[np.ndarray, Bread | None
 
 def _influence(at: Point, bread: np.ndarray) -> np.ndarray:
     """Return the matrix that takes a score to its effect on each entry, in the entry's own unit."""
-    matrix = np.linalg.pinv(np.nan_to_num(bread), hermitian=True) @ at.basis.T
+    matrix = np.linalg.pinv(np.nan_to_num(bread), hermitian=True) @ at.basis[at.entries].T
     sizes = abs(matrix).max(0)
     return matrix / (sizes + (sizes == 0))
 
 
 @graph_cache
-def _row_sums(graph: RowGraph, columns: int, are_precisions: bool) -> tuple[Node, ...]:
+def _row_sums(
+    graph: RowGraph, columns: int, entries: int, are_precisions: bool
+) -> tuple[Node, ...]:
     """Return the meat, two sums for each entry's degrees of freedom, and three for pooling."""
     rows, weight, slope = design(graph, columns), Traced(graph.weight), loss_slope(graph)
     if has_expected_hessian(graph):
@@ -118,7 +124,7 @@ def _row_sums(graph: RowGraph, columns: int, are_precisions: bool) -> tuple[Node
     else:
         variance = inflation * weight**2 * slope[:, None] * slope + pooled
 
-    effects = rows @ Traced(variable(_INFLUENCE, (columns, size_of(graph))))
+    effects = rows @ Traced(variable(_INFLUENCE, (columns, entries)))
     shares = ((expected @ effects) * effects).sum(0)
     usable = lift(np.where(is_usable, 1.0, 0.0))
     return (
@@ -138,7 +144,7 @@ def by_rows(at: Point) -> Sandwich:
     if estimate:
         inputs[_LEVERAGE] = np.linalg.pinv(estimate.design, hermitian=True)
     are_precisions = objective.precision is not None or objective.weighting.are_trials
-    nodes = _row_sums(objective.graph, at.columns, are_precisions)
+    nodes = _row_sums(objective.graph, at.columns, len(at.theta[at.entries]), are_precisions)
     meat, shares, squared_shares, (interpolated, observed, expected) = at.sums(nodes, **inputs)
     if interpolated and expected:
         meat = at.sums(nodes, **inputs | {_POOLED: observed / expected})[0]
@@ -152,8 +158,11 @@ def by_rows(at: Point) -> Sandwich:
         own = estimate.own_share**2
         of_bread = estimate.noise * (own * concentration + (1 - own) / at.dof)
         inverse_dof = of_meat + _NOISE_WEIGHT * of_bread
-    dof = 1 / np.clip(inverse_dof, 1 / at.dof, 1)
-    return Sandwich(bread, symmetric(meat) / objective.count**2, dof)
+    dof = at.for_all(at.dof)
+    dof[at.entries] = 1 / np.clip(inverse_dof, 1 / at.dof, 1)
+    # The directions that the basis leaves out have leverage too, which is spread over all rows.
+    inflation = 1 + (at.rank - at.columns) / at.dof
+    return Sandwich(bread, symmetric(meat) * inflation / objective.count**2, dof)
 
 
 def pooled(at: Point) -> Sandwich:

@@ -85,13 +85,13 @@ def block_layout(graph: RowGraph) -> BlockLayout | None:
 
 
 @graph_cache
-def block_sums(graph: RowGraph, of_scores: bool = False) -> BlockSums[Node]:
-    """Return the sums of l″·JᵀJ; or with `of_scores` those of l′²·JᵀJ, which a sandwich needs."""
+def block_sums(graph: RowGraph) -> BlockSums[Node]:
+    """Return the sums of l″·JᵀJ in its parts, with the loss and its gradient."""
     layout = block_layout(graph)
     assert layout is not None
-    first, second = loss_derivatives(graph, for_steps=not of_scores)
+    first, second = loss_derivatives(graph, for_steps=True)
     score = Traced(graph.weighted(first.node))
-    factor = score[0] ** 2 if of_scores else Traced(graph.weighted(second.node))[0, 0]
+    factor = Traced(graph.weighted(second.node))[0, 0]
     pieces = [
         x._replace(values=without_unweighted_rows(graph, x.values)) for x in layout.shared_pieces
     ]

@@ -74,18 +74,6 @@ class BlockModel(QuadraticModel):
         whole[local[..., None], shared] = whole[shared, local[..., None]] = border
         return whole[:-1, :-1]
 
-    def undetermined(self) -> np.ndarray:
-        """Return the entries in directions that the last factorisation could not resolve."""
-        is_flat = self.eigenvalues[:, None] < 10 * MIN_EIGENVALUE
-        local = (abs(self.eigenvectors * is_flat) > 1e-4).any(2)
-        values, vectors = np.linalg.eigh(
-            self.schur.hessian + np.diag(~self.schur.inverse_root.any(0))
-        )
-        flat = vectors[:, values < 10 * MIN_EIGENVALUE]
-        moved = self.joined(flat, -self.eliminated @ flat)
-        is_moved = (abs(moved) > 1e-4 * abs(moved).max(0, initial=0)).any(1)
-        return is_moved | self.joined(np.zeros(len(values), bool), local) | self.is_unused
-
     @override
     def times(self, step: np.ndarray) -> np.ndarray:
         (shared, local), (corner, border, blocks) = self.split(self.scale * step), self.parts

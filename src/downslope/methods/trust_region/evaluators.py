@@ -225,9 +225,9 @@ class BlockEvaluator(GaussNewtonEvaluator):
         )
         self.parts: BlockMatrix
 
-    def block_sums(self, theta: np.ndarray, of_scores: bool = False) -> BlockSums[np.ndarray]:
+    def block_sums(self, theta: np.ndarray) -> BlockSums[np.ndarray]:
         with self.objective.engine.preparing():
-            nodes = block_sums(self.objective.graph, of_scores)
+            nodes = block_sums(self.objective.graph)
         return BlockSums(*self.values_of(nodes, theta))
 
     @override
@@ -260,10 +260,14 @@ def is_extreme(theta: np.ndarray) -> np.ndarray:
     return (abs(theta) > _EXTREME) | ((abs(theta) < 1 / _EXTREME) & (theta != 0))
 
 
+def layout_in_blocks(objective: Objective) -> BlockLayout | None:
+    return None if objective.penalty.own_slopes else block_layout(objective.graph)
+
+
 def evaluator_for(objective: Objective, exact: bool = False, whiten: bool = True) -> ExactEvaluator:
     """Gauss-Newton needs a prediction and a target, so a model that is its own loss is `exact`."""
     if exact or objective.graph.loss.target == "none":
         return ExactEvaluator(objective)
-    if not objective.penalty.own_slopes and (layout := block_layout(objective.graph)):
+    if layout := layout_in_blocks(objective):
         return BlockEvaluator(objective, layout)
     return GaussNewtonEvaluator(objective, whiten)

@@ -5,7 +5,11 @@ from typing import Any
 import numpy as np
 
 from downslope.methods.finish import finish
-from downslope.methods.information import MAX_PARAMETERS, information_at, information_at_limit
+from downslope.methods.information import (
+    has_too_many_parameters,
+    information_at,
+    information_at_limit,
+)
 from downslope.methods.monitor import Monitor
 from downslope.methods.plan import Plan
 from downslope.methods.solution import ErrorKind, Information, Solution
@@ -38,7 +42,7 @@ def conclude(objective: Objective, monitor: Monitor, outcome: Outcome, **details
     if (
         outcome.ending in (Ending.CONVERGED, Ending.NOISE)
         and monitor.run.errors
-        and len(theta) <= MAX_PARAMETERS
+        and not has_too_many_parameters(objective)
     ):
         details |= _errors(objective, outcome, theta, loss, monitor.run.error_kind)
     return finish(monitor, outcome.ending, theta, loss, **details)
