@@ -18,6 +18,7 @@ from downslope.data.units import Unit, in_unit, unit_of, without_unit
 from downslope.graph import build
 from downslope.graph.gradient import jacobian
 from downslope.methods.auto import Auto
+from downslope.problem.complex_values import complex_target, from_pairs
 from downslope.problem.decorrelation import cholesky_factor, decorrelated
 from downslope.problem.definitions import FunctionModel, Levels, Source, arguments_of
 from downslope.problem.model_calls import call_model
@@ -133,6 +134,7 @@ def curve_fit(
         trial = f(xdata, *(np.ones(count) if p0 is None else np.ravel(p0)))
         ydata = np.full(np.size(trial), ydata.item())
     points = np.count_nonzero(~np.isnan(ydata)) if omits else ydata.size
+    points *= 2 if ydata.dtype.kind == "c" else 1
     if count > points and method in (None, "lm") and not limits:
         raise TypeError(
             f"The number of func parameters={count} must not exceed the number of data "
@@ -143,6 +145,8 @@ def curve_fit(
     if callable(jac) and kwargs.get("col_deriv"):
         gradient = lambda *args: np.transpose(jac(*args))  # noqa: E731
     ydata = ydata.ravel()
+    if ydata.dtype.kind == "c" and (np.ndim(sigma) > 1 or callable(jac) or _robust_loss(kwargs)):
+        raise ValueError("Complex `ydata` takes no covariance matrix, `jac` or robust `loss`.")
     if sigma is not None and sigma.shape == (ydata.size,) * 2 and sigma.size > 1:
         f, gradient, ydata = _decorrelated(f, gradient, ydata, sigma)
         sigma = None
@@ -276,12 +280,13 @@ def _as_numbers(xdata: Any, ydata: Any, sigma: Any) -> tuple[Any, np.ndarray, np
         wanted = None if unit is None else str(Unit(unit.native**2) if is_covariance else unit)
         numbers = _floats(sigma, "sigma")
         sigma = in_unit(numbers, unit_of(sigma), wanted, "sigma", "ydata", is_difference=True)
-    return xdata, _floats(ydata, "ydata"), sigma
+    pairs = complex_target(None, ydata)
+    return xdata, _floats(ydata, "ydata") if pairs is None else from_pairs(pairs), sigma
 
 
 def _floats(values: Any, name: str) -> np.ndarray:
     """Masked entries are NaN. Dates and text are converted as SciPy does, by NumPy."""
-    if type(values) is np.ndarray:
+    if type(values) is np.ndarray and values.dtype.kind != "c":
         return values.astype(float, copy=False)
     column = as_column(values, name)
     is_numbers = (
@@ -440,7 +445,8 @@ def _covariance(fit: Fit, absolute_sigma: bool) -> np.ndarray | None:
         uncertainty.why_none or uncertainty.undetermined.any()
     )
     if not absolute_sigma and uncertainty.chi_square is not None:
-        spare = result.rows - uncertainty.rank  # SciPy counts the points that it ignores too.
+        points = result.rows * (2 if result.model.is_complex else 1)
+        spare = points - uncertainty.rank  # SciPy counts the points that it ignores too.
         is_known &= spare > 0
         covariance *= uncertainty.chi_square / max(spare, 1)
     return covariance if is_known else None

@@ -72,7 +72,7 @@ CALLS = {
         lambda y, t: dose * ka * math.exp(-ka * t) - ke * y, 0, t
     ).ravel(),
     "t_eval": lambda t, dose, ka, ke: solve_ivp(
-        chain_by_time, (0, 12), [dose, 0], t_eval=t, args=(ka, ke)
+        chain_by_time, (t[0], t[-1]), [dose, 0], t_eval=t, args=(ka, ke)
     ).y[1],
     "dense output": lambda t, dose, ka, ke: solve_ivp(
         chain_by_time, (0, 7), [dose, 0], "Radau", dense_output=True, args=(ka, ke)
@@ -224,7 +224,7 @@ def linear_system(t, rates, start):
     return odeint(lambda y, _: rates @ y, start, t)
 
 
-@settings(max_examples=12)
+@settings(max_examples=15)
 @given(st.integers(0, 10**6), st.sampled_from([1, 1e3, 1e7]), st.sampled_from([1e-9, 1, 1e12]))
 def test_linear_systems_match_the_matrix_exponential(seed, stiffness, size):
     rng = np.random.default_rng(seed)

@@ -16,6 +16,7 @@ GRID = np.linspace(-1, 1, 5)
 OPERATIONS = {
     "cumsum": lambda t, u, v, w: np.cumsum(u) * v,
     "cumsum of a table": lambda t, u, v, w: np.stack([u, v], 1).cumsum(axis=0) @ [1, 2],
+    "cumsum of data": lambda t, u, v, w: u * np.cumsum(t),
     "integral": lambda t, u, v, w: integrate.cumulative_trapezoid(u, t, initial=0),
     "integral by dx": lambda t, u, v, w: integrate.cumulative_trapezoid(u, dx=w, initial=0),
     "integral over a curve": lambda t, u, v, w: integrate.cumulative_trapezoid(u, v, initial=0),
@@ -24,13 +25,15 @@ OPERATIONS = {
     "fixed kernel": lambda t, u, v, w: np.convolve(u, FIXED, "same"),
     "fitted kernel": lambda t, u, v, w: np.convolve(np.exp(-w * GRID**2), u, mode="same"),
     "two columns": lambda t, u, v, w: np.convolve(u, v / v.sum(), "same"),
+    "causal": lambda t, u, v, w: np.convolve(u, v)[: len(t)] * (t[1] - t[0]),
     "scaled and cut": lambda t, u, v, w: (w * np.convolve(u, FIXED))[1:-2],
     "fftconvolve": lambda t, u, v, w: signal.fftconvolve(u, v, mode="same"),
+    "full fftconvolve": lambda t, u, v, w: signal.fftconvolve(u, v)[: t.size],
     "signal.convolve": lambda t, u, v, w: signal.convolve(u, FIXED * w, "same"),
 }
 
 
-@settings(max_examples=80)
+@settings(max_examples=120)
 @given(
     st.lists(st.sampled_from(list(OPERATIONS)), min_size=1, max_size=2),
     st.integers(6, 40),
@@ -61,20 +64,20 @@ def test_values_and_gradients_are_numpys(names, count, seed):
 
 def lifetime(t, height, tau, centre, width):
     response = np.exp(-(((t - centre) / width) ** 2))
-    return height * np.convolve(np.exp(-t / tau), response / response.sum(), "same") + 2
+    return height * np.convolve(np.exp(-t / tau), response / response.sum())[: len(t)] + 2
 
 
 @pytest.mark.parametrize("count", [300, 3000])
 def test_a_decay_under_an_instrument_response_is_fitted_as_by_scipy(count):
     t = np.linspace(0, 20, count)
-    y = lifetime(t, 100, 3, 12, 0.4) + np.random.default_rng(0).normal(0, 1, count)
-    start = {"height": 80, "tau": 2, "centre": 12.2, "width": 0.5}
+    y = lifetime(t, 100, 3, 2, 0.4) + np.random.default_rng(0).normal(0, 1, count)
+    start = {"height": 80, "tau": 2, "centre": 2.2, "width": 0.5}
     values, covariance = scipy.optimize.curve_fit(lifetime, t, y, list(start.values()))
     fit = ds.fit(lifetime, t, y, init=start)
     assert "could not be traced" not in str(fit)
     assert_allclose(list(fit.params.values()), values, rtol=1e-6)
     assert_allclose(list(fit.stderr.values()), np.sqrt(np.diag(covariance)), rtol=1e-4)
-    assert_allclose(fit.predict(t[::2]), lifetime(t[::2], **fit.params))
+    assert_allclose(fit.predict(t[:50]), lifetime(t[:50], **fit.params))
 
 
 def test_a_running_sum_is_never_split_into_chunks():

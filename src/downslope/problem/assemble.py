@@ -14,6 +14,7 @@ from downslope.graph import build
 from downslope.graph.nodes import Node, Shape
 from downslope.problem import templates
 from downslope.problem.binding import Bound, bind
+from downslope.problem.complex_values import complex_target
 from downslope.problem.definitions import Definition, FunctionModel, is_definition
 from downslope.problem.engines import Engine
 from downslope.problem.error_bars import by_input, columns_named, rescales_residuals
@@ -31,6 +32,7 @@ from downslope.problem.priors import read_priors
 from downslope.problem.reading import CLUSTERS, SIGMA, TARGET, TRIALS, WEIGHTS
 from downslope.problem.row_loss import plain_row_graph, row_graph
 from downslope.problem.settings import Settings
+from downslope.problem.summaries import with_summaries
 from downslope.problem.text import not_numbers
 from downslope.problem.tracing import output_node, shaped
 from downslope.problem.untraced import first_call, same_values
@@ -61,7 +63,8 @@ def _assemble_in_full(
     if earlier and loss.shape_parameters and earlier.loss.shape_parameters:
         loss = earlier.loss  # With its estimates.
     settings = Settings(*(by_name(getattr(options, x), x) for x in ("init", "bounds", "fixed")))
-    given = {TARGET: y, WEIGHTS: options.weights, SIGMA: options.sigma}
+    pairs = complex_target(data, y)
+    given = {TARGET: y if pairs is None else pairs, WEIGHTS: options.weights, SIGMA: options.sigma}
     given |= {TRIALS: options.trials, CLUSTERS: options.clusters}
     extras = {key: value for key, value in given.items() if value is not None}
     if TRIALS in extras and not (loss.target == "two classes" and loss.is_likelihood):
@@ -77,7 +80,7 @@ def _assemble_in_full(
     tied = by_name(options.tied, "tied")
     # A Dask collection's `_meta` is an empty one of its kind, which names its columns.
     table = table_for(model, data._meta if is_dask(data) else data, names_in(model) + taken)
-    definition = earlier.definition if earlier else _define(model, table, settings.names(), taken)
+    definition = earlier.definition if earlier else _define(model, table, settings, taken)
     extras |= by_input(options.sigma_x, definition)
     _check_roles(definition, loss, y, [*settings.init, *settings.fixed, *settings.bounds])
 
@@ -85,13 +88,22 @@ def _assemble_in_full(
     if earlier:
         classes = {TARGET: earlier.classes} if earlier.classes else {}
         request = replace(request, levels=earlier.levels | classes, units=earlier.units)
-    bind_to = partial(bind, definition, loss, settings, tied, options.gradient, earlier)
+    bind_to = partial(
+        bind,
+        definition,
+        loss,
+        settings,
+        tied,
+        options.gradient,
+        earlier,
+        is_complex=pairs is not None,
+    )
     intake, (fitted, rows, prediction) = _take_in_and_bind(request, data, table, extras, bind_to)
     survey, fitted.notes = intake.survey, (*(table.notes if table else ()), *link_advice(fitted))
-    if fitted.mixes_rows and is_dask(data):
+    if (fitted.mixes_rows or (fitted.summaries and survey.dropped)) and is_dask(data):
         raise ValueError(
-            f"The model needs all its rows at once ({fitted.untraced}), so it cannot be fitted on "
-            "Dask partitions."
+            f"The model needs all its rows at once ({fitted.untraced or 'it combines them'}), so "
+            "it cannot be fitted on Dask partitions."
         )
     fitted.dtype, fitted.output_shape = (
         np.dtype(options.dtype).type,
@@ -100,6 +112,7 @@ def _assemble_in_full(
     if fitted.untraced is not None:
         _check_called_model(fitted, rows)
 
+    rows, summaries = with_summaries(fitted.summaries, rows)
     traced = None
     prediction = shaped(prediction, fitted.output_shape)
     if fitted.untraced is None and options.gradient != "auto":
@@ -120,7 +133,7 @@ def _assemble_in_full(
         weighting=survey.weighting,
         clusters=len(survey.levels.get(CLUSTERS, ())),
         traced=traced,
-        variables=loss.run_time_inputs,
+        variables=summaries | loss.run_time_inputs,
         priors=read_priors(options.priors, fitted) if options.priors else None,
     )
     return objective.with_prior_strength(objective.chi_square_unit) if options.priors else objective
@@ -148,7 +161,7 @@ def _take_in_and_bind(
         with suppress(TypeError, ValueError):
             return with_every_row()
         raise
-    return with_every_row() if bound.model.mixes_rows else (intake, bound)
+    return with_every_row() if bound.model.needs_all_rows else (intake, bound)
 
 
 def _check_called_model(model: Model, rows: Rows) -> None:
@@ -185,11 +198,14 @@ def _on_other_data(
     return assemble(model.definition, data, column if y is None else y, options, model)
 
 
-def _define(model: Any, table: Any, named: list[str], taken: list[str]) -> Definition:
+def _define(model: Any, table: Any, settings: Settings, taken: list[str]) -> Definition:
     if is_definition(model):
         return model
+    named = settings.names()
     if not isinstance(model, str):
-        return FunctionModel(model, None if table is None else table.names, named)
+        return FunctionModel(
+            model, None if table is None else table.names, named, not settings.init
+        )
     if table is None:
         raise TypeError("A formula needs named columns: a dict of arrays, a data frame or a file.")
     return FormulaModel(model, table, named, [table.match(name) or name for name in taken])

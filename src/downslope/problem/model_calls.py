@@ -7,8 +7,7 @@ import numpy as np
 
 from downslope.graph.paths import traced_call
 from downslope.graph.python_functions import row_by_row
-from downslope.graph.summaries import summaries_in
-from downslope.graph.tracer import MixesRowsError, NeedsNumberError, Traced, holds_traced
+from downslope.graph.tracer import NeedsNumberError, holds_traced
 from downslope.problem.text import CodeArray, keeping_text
 
 # How NumPy refuses an array where Python takes one number.
@@ -62,12 +61,9 @@ def call_model(
 
 def _traced(function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     try:
-        result = traced_call(function, *args, **keywords)
+        return traced_call(function, *args, **keywords)
     except NeedsNumberError:
-        result = row_by_row(function, *args, **keywords)
-    if isinstance(result, Traced) and summaries_in((result.node,)):
-        raise MixesRowsError("it combines different rows")
-    return result
+        return row_by_row(function, *args, **keywords)
 
 
 def _by_row(column: np.ndarray) -> Iterable[Any]:

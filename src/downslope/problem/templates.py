@@ -27,6 +27,7 @@ from downslope.problem.parameters import Values
 from downslope.problem.penalties import Penalty
 from downslope.problem.reading import SIGMA, TARGET, WEIGHTS, row_weight
 from downslope.problem.snapshots import Trace
+from downslope.problem.summaries import with_summaries
 from downslope.problem.tracing import has_changed, has_indices
 from downslope.problem.untraced import is_call_of
 from downslope.problem.weighting import has_fractions, weighting_of
@@ -91,9 +92,12 @@ class Template(NamedTuple):
         parameters = kept.parameters.with_values(init, bounds, fixed)
         own = updated(kept, definition=_definition(kept.definition, model), parameters=parameters)
         count = rows.count
-        return updated(
+        filled = updated(
             self.objective, model=own, rows=rows, count=count, counted=count, visits=[0], passes={}
         )
+        if kept.summaries:
+            filled.variables = with_summaries(kept.summaries, rows)[1]
+        return filled
 
     def rows(
         self, data: object, y: object, weights: object = None, sigma: object = None
@@ -159,7 +163,8 @@ def remember(key: Hashable, call: Call, objective: Objective) -> None:
     model, graph = objective.model, objective.graph
     has_read_classes = model.classes and not isinstance(call.y, Categories)
     has_labels = model.levels or has_read_classes or model.indexed_by or model.units or model.notes
-    is_plain = not (has_labels or objective.variables or objective.weighting.has_fractions)
+    has_other_inputs = len(objective.variables) > len(model.summaries)
+    is_plain = not (has_labels or has_other_inputs or objective.weighting.has_fractions)
     if not is_plain or is_own_loss(graph.loss) or has_indices(graph.prediction):
         return
     if graph.is_heavy and not objective.calls_python:  # It would keep a large constant alive.

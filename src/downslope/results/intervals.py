@@ -17,8 +17,8 @@ from downslope.problem.definitions import column_named
 from downslope.problem.families import Tweedie
 from downslope.problem.formula_model import table_for
 from downslope.problem.losses import Loss
-from downslope.problem.partitions import is_dask, lazily
-from downslope.results.prediction import by_row
+from downslope.problem.partitions import is_dask
+from downslope.results.prediction import by_partition, by_row
 from downslope.results.result import Result
 from downslope.results.uncertainty import ONLY_SHARED, critical_value
 
@@ -71,7 +71,8 @@ def interval(
     if is_dask(data):
         if any(map(np.ndim, noise)):
             raise TypeError("For a Dask collection, give sigma or weights as a number or a column.")
-        both = lazily(
+        both = by_partition(
+            model,
             lambda part: np.stack(
                 interval(result, setup, part, level, kind, noise, as_response), -1
             ),

@@ -8,7 +8,8 @@ import numpy as np
 
 from downslope.data.rows import Rows
 from downslope.data.scratch import allocate
-from downslope.graph.nodes import Node
+from downslope.graph.nodes import Node, Shape
+from downslope.graph.summaries import summaries_in
 from downslope.methods.kmeans.model import NearestCentre
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.model import Model
@@ -17,6 +18,7 @@ from downslope.problem.objective import updated
 from downslope.problem.ode.checking import solutions_in
 from downslope.problem.partitions import is_dask, lazily
 from downslope.problem.snapshots import Trace
+from downslope.problem.summaries import with_summaries
 from downslope.problem.tracing import has_changed, output_node
 from downslope.problem.unseen import Unseen, read_new_rows
 from downslope.results.result import Result
@@ -79,18 +81,32 @@ def by_row(
 def _evaluate(
     model: Model, theta: np.ndarray, node: Node, rows: Rows, engine: Engine
 ) -> np.ndarray:
+    rows, summaries = with_summaries(summaries_in((node,)), rows)
     result = allocate((rows.count, *node.shape), model.dtype)
     for shared in Pass(engine, [node], rows, [result] * node.per_row)(
-        model.parameters.inputs(theta)
+        model.parameters.inputs(theta) | summaries
     ):
         result[...] = shared
     return result
 
 
+def by_partition(
+    model: Model, function: Callable[[Any], np.ndarray], data: Any, shape: Shape, dtype: Any
+) -> Any:
+    """Apply a function to each Dask partition, or to them all if the model needs all its rows."""
+    if model.needs_all_rows:
+        data = data.rechunk(-1) if hasattr(data, "chunks") else data.repartition(npartitions=1)
+    return lazily(function, data, shape, dtype)
+
+
 def predict(result: Result, data: Any, threads: int | None = None) -> np.ndarray:
     if is_dask(data):
-        return lazily(
-            partial(predict, result, threads=1), data, result.model.output_shape, result.model.dtype
+        return by_partition(
+            result.model,
+            partial(predict, result, threads=1),
+            data,
+            result.model.output_shape,
+            result.model.dtype,
         )
     return by_row(result.model, result.solution.theta, data, threads=threads)
 
@@ -111,8 +127,12 @@ def _classes(model: Model) -> tuple:
 def probability(result: Result, data: Any) -> np.ndarray:
     _classes(result.model)
     if is_dask(data):
-        return lazily(
-            partial(probability, result), data, result.model.output_shape, result.model.dtype
+        return by_partition(
+            result.model,
+            partial(probability, result),
+            data,
+            result.model.output_shape,
+            result.model.dtype,
         )
     return result.model.loss.probability(predict(result, data))
 
@@ -122,7 +142,8 @@ def classify(result: Result, data: Any) -> np.ndarray:
         return nearest_centres(result, data)
     model, labels = result.model, np.array(_classes(result.model))
     if is_dask(data):
-        return lazily(
+        return by_partition(
+            result.model,
             partial(classify, result),
             data,
             () if model.loss.target == "classes" else model.output_shape,

@@ -45,7 +45,8 @@ def saved_model(model: Model, theta: np.ndarray) -> SavedModel:
         dtype="float32" if np.dtype(model.dtype) == np.float32 else "float64",
         unconverted=sorted(model.unconverted),
         untraced=model.untraced,
-        mixes_rows=model.mixes_rows,
+        mixes_rows=model.needs_all_rows,
+        is_complex=model.is_complex,
         indexed_by=model.indexed_by,
         units=model.units,
         notes=model.notes,
@@ -147,6 +148,7 @@ def read_model(record: SavedModel, theta: np.ndarray, function: Callable[..., An
         unconverted=frozenset(record.unconverted),
         untraced=record.untraced,
         mixes_rows=record.mixes_rows,
+        is_complex=record.is_complex,
         indexed_by=record.indexed_by,
         units=record.units,
         notes=record.notes,
@@ -176,6 +178,7 @@ def _check(model: Model) -> None:
     require(model.shapes.keys() == model.definition.sources.keys(), "the list of columns")
     for shape in (*model.shapes.values(), model.output_shape):
         require(min(shape, default=1) > 0 and math.prod(shape) < 1 << 36, "the shape of a row")
+    require(not model.is_complex or model.output_shape[-1:] == (2,), "the shape of a row")
     counts = {"two classes": (2,), "classes": model.output_shape}.get(model.loss.target, (0,))
     require((len(model.classes or ()),) == counts, "the list of classes")
     require(model.levels.keys() <= model.shapes.keys(), "the list of levels")

@@ -66,6 +66,7 @@ class SavedModel:
     unconverted: list[str]
     untraced: str | None
     mixes_rows: bool
+    is_complex: bool
     indexed_by: dict[str, str]
     units: dict[str, str] | None
     notes: tuple[str, ...]
@@ -221,7 +222,7 @@ class SavedFits:
 def _to_version_2(document: dict[str, Json]) -> None:
     """In version 1, whole numbers that indexed a parameter were positions, and units were lost."""
     document["model"]["definition"] |= {"by_level": {}, "knots": {}, "orders": {}}
-    document["model"] |= {"units": None, "notes": []}
+    document["model"] |= {"is_complex": False, "units": None, "notes": []}
     document["model"]["parameters"]["tied"] = {}
     document["solution"] |= {
         "extra_observations": 0,

@@ -56,7 +56,7 @@ class Call:
     def definition(self, part: Part, settings: Settings) -> Definition:
         taken = [value for value in part.by_row.values() if isinstance(value, str)]
         table = table_for(self.model, part.data, names_in(self.model) + taken)
-        return define(self.model, table, settings.names(), taken)
+        return define(self.model, table, settings, taken)
 
     def reading(self, definition: Definition, part: Part) -> Reading:
         given = {name: x for name, x in part.by_row.items() if x is not None}
