@@ -90,7 +90,7 @@ def test_an_image_agrees_with_scipy(cube):
         {"engine": "numpy"},
         {"gradient": "finite"},
     ],
-    ids=str,
+    ids=" ".join,
 )
 def test_keywords_mean_what_they_do_in_fit(plates, keywords):
     assert_like_a_loop(decay, plates, **({"y": "y", "init": START} | keywords))
