@@ -39,7 +39,8 @@ def coefficients(model):
 def tweedie_rows(name, design, table, power, losses, regressor):
     """`losses` are ours for the estimator and for the formula, which also computes errors."""
     X, y = np.ascontiguousarray(design[:, 1:]), table["y"].to_numpy()
-    family = sm.families.Tweedie(var_power=power)
+    special = {1: sm.families.Poisson(), 2: sm.families.Gamma(sm.families.links.Log())}
+    family = special.get(power) or sm.families.Tweedie(var_power=power)
 
     def deviance(model):
         return mean_tweedie_deviance(y, np.exp(design @ coefficients(model)), power=power)
