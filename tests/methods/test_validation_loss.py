@@ -43,3 +43,14 @@ def test_a_network_estimator_records_it():
     fitted = ds.MLPRegressor((8,), alpha=0, early_stopping=True).fit(X, Y)
     assert len(fitted.validation_loss_) == fitted.n_iter_ + 1
     assert fitted.validation_loss_.min() < fitted.validation_loss_[0]
+
+
+def test_auto_stops_early(tmp_path):
+    plain = ds.fit(network, *TRAINING, init=INIT)
+    early = ds.fit(network, *TRAINING, init=INIT, method=ds.Auto(stop=ds.Plateau(5, HELD_OUT)))
+    assert held_out_loss(early) < 0.7 * held_out_loss(plain)
+    assert early.history.validation_loss.min() == pytest.approx(held_out_loss(early))
+    assert plain.history.validation_loss is None
+    assert "that of the training rows" in str(plain)
+    early.save(tmp_path / "a.fit")
+    assert "on held-out rows" in str(ds.load(tmp_path / "a.fit", model=network))

@@ -275,6 +275,8 @@ def with_validation_rows(method: Any, read: Callable[[Any, Any], tuple[Any, Any]
         has_pair = isinstance(rule, Plateau) and isinstance(rule.validation, tuple)
         return replace(rule, validation=read(*rule.validation)) if has_pair else rule
 
+    if isinstance(method, Auto) and method.stop:
+        return replace(method, stop=prepared(method.stop))
     if isinstance(method, Descent):
         method = copy.copy(method)
         method.stop = [prepared(rule) for rule in method.stop]

@@ -184,6 +184,8 @@ class Perceptron(Estimator):
     def _fit_method(self, sizes: Layers, examples: Examples) -> Method:
         if self._is_hand_set:
             return self._stopping_early() if self.early_stopping else self.method
+        if getattr(self.method, "stop", None):
+            raise ValueError("For a network estimator, use early_stopping=True in place of stop.")
         return ScheduleFreeAdam(
             batch_size=None if self.batch_size == "auto" else int(self.batch_size),
             epochs=self.max_iter,

@@ -6,6 +6,7 @@ from downslope.graph.caching import graph_cache
 from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.monitor import Monitor
 from downslope.methods.plan import Plan, Profile, Solver, plan_for
+from downslope.methods.sgd.stops import Plateau
 from downslope.methods.smoothing import smoothed
 from downslope.methods.solution import Run, Solution
 from downslope.methods.termination import Ending
@@ -20,7 +21,10 @@ from downslope.problem.work import outline
 lazy from downslope.methods.kmeans.solve import is_k_means, solve as solve_k_means
 lazy from downslope.methods.lbfgs.solve import solve as solve_by_lbfgs
 lazy from downslope.methods.lbfgs.sums import linear_core
-lazy from downslope.methods.schedule_free.solve import solve as solve_by_schedule_free_adam
+lazy from downslope.methods.schedule_free.solve import (
+    ScheduleFreeAdam,
+    solve as solve_by_schedule_free_adam,
+)
 
 
 @dataclass(frozen=True)
@@ -32,21 +36,27 @@ class Auto:
             1e-7 on up to 10,000 rows, 1e-4 on up to 200,000, and 0.03 beyond, or where
             a linear model has tens of millions of cells.
         steps: A limit on the steps of the whole fit.
+        stop: A `Plateau`, for early stopping. The fit then takes schedule-free Adam's steps.
     """
 
     tolerance: float | None = None
     steps: int | None = None
+    stop: Plateau | None = None
 
     def __post_init__(self) -> None:
         for name in ("tolerance", "steps"):
             if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be positive, not {getattr(self, name)}.")
+        if not isinstance(self.stop, Plateau | None):
+            raise TypeError(f"Auto's stop takes a ds.Plateau, not {self.stop!r}.")
         if self.steps is not None:
             if self.steps % 1:
                 raise ValueError(f"steps must be a whole number, not {self.steps}.")
             object.__setattr__(self, "steps", int(self.steps))
 
     def plan(self, objective: Objective, errors: bool = True) -> Plan:
+        if self.stop:
+            return Plan((Solver.SCHEDULE_FREE,))
         penalty = objective.penalty
         return _plan(
             objective.graph,
@@ -75,7 +85,10 @@ class Auto:
                     steps = None if number else plan.lbfgs_steps
                     solution = solve_by_lbfgs(objective, monitor, self.tolerance, steps)
                 case Solver.SCHEDULE_FREE:
-                    solution = solve_by_schedule_free_adam(objective, monitor, self.tolerance)
+                    options = self.stop and ScheduleFreeAdam.stopping_at(self.stop)
+                    solution = solve_by_schedule_free_adam(
+                        objective, monitor, self.tolerance, options
+                    )
                 case Solver.K_MEANS:
                     solution = solve_k_means(objective, monitor, self.tolerance)
             if monitor.ending not in (Ending.STALLED, Ending.STEP_LIMIT) or not monitor.steps_left:
