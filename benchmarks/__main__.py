@@ -15,6 +15,7 @@ TOPICS = [
     "small",
     "curves",
     "many",
+    "everyday",
     "differential",
     "inference",
     "descent",
