@@ -124,7 +124,7 @@ def follow_branches(run: Callable[[], Any]) -> Any:
         if runs > MAX_PATHS:
             refuse_run(_TOO_MANY_PATHS)
         path = _Path(planned)
-        with _PATH.set(path):  # type: ignore[attr-defined]
+        with _PATH.set(path):
             try:
                 result = run()
             except _OUT_OF_RANGE as error:
@@ -153,7 +153,7 @@ def traced_call(function: Callable[..., Any], /, *args: Any, **keywords: Any) ->
         return callee(*map(_unshared, args), **{k: _unshared(x) for k, x in keywords.items()})
 
     def call_copy() -> Any:
-        with SCOPE.set(Scope()):  # type: ignore[attr-defined]
+        with SCOPE.set(Scope()):
             return call(rebound(function))
 
     if SCOPE.get() is not None:  # A function that is being traced has passed this one on.

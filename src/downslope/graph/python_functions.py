@@ -137,8 +137,7 @@ def _vectorized(vectorized: np.vectorize) -> Callable[..., Any]:
     def call(*args: Any, **keywords: Any) -> Any:
         if not holds_traced([*args, *keywords.values()]):
             return vectorized(*args, **keywords)
-        given = {**dict(enumerate(args)), **keywords}
-        for key, value in given.items():
+        for key, value in [*enumerate(args), *keywords.items()]:
             is_column = isinstance(value, Selection) or getattr(value, "row_axis", None) is not None
             if vectorized.signature or (
                 is_column if key in vectorized.excluded else not is_column and np.ndim(value)

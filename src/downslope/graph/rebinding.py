@@ -111,7 +111,8 @@ class _Replaced(_Proxy):
         super().__init__(function, scope)
         self._replacement = replacement
         if isinstance(function, type):  # As in `dtype=float`.
-            self.dtype = self.__numpy_dtype__ = np.dtype(function)
+            self.dtype: np.dtype = np.dtype(function)
+            self.__numpy_dtype__ = self.dtype
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if self._replacement.always or holds_traced([*args, *keywords.values()]):
@@ -204,7 +205,7 @@ class Scope:
 
     def _copy(self, value: Any) -> Any:
         kind = type(value)
-        if kind is types.LazyImportType:  # type: ignore[attr-defined]
+        if kind is types.LazyImportType:
             return self.rebound(value.resolve())
         if isinstance(value, types.ModuleType):
             return _Proxy(value, self)

@@ -79,7 +79,7 @@ class _RowCount(StandIn, NDArrayOperatorsMixin):
     """The number of rows in a traced shape."""
 
     __index__ = __int__ = _refuse("it uses the number of rows")
-    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__  # type: ignore[assignment]
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
         if keywords.pop("out", (self,))[0] is not self:
@@ -295,7 +295,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
     def __round__(self, decimals: int | None = None) -> Traced:
         if decimals is not None:  # Python rounds the decimal digits, and NumPy a product.
             raise UntraceableError("it rounds to decimals; np.round can be traced")
-        return np.rint(as_number(self).astype(float)).astype(int)  # type: ignore[return-value]
+        return np.rint(as_number(self).astype(float)).astype(int)
 
     def __len__(self) -> int:
         if not self.ndim:

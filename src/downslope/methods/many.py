@@ -63,8 +63,11 @@ class Jobs:
         """Return the jobs at which a mask is true."""
         if chosen.all():
             return self
-        arrays = (each[chosen] for each in (self.spans, self.starts, self.low, self.high))
-        return Jobs(self.objective, *arrays, {name: x[chosen] for name, x in self.inputs.items()})
+        spans, starts, low, high = (
+            x[chosen] for x in (self.spans, self.starts, self.low, self.high)
+        )
+        inputs = {name: x[chosen] for name, x in self.inputs.items()}
+        return Jobs(self.objective, spans, starts, low, high, inputs)
 
     @cached_property
     def totals(self) -> Totals:

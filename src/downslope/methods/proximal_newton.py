@@ -89,7 +89,7 @@ def proximal_newton(
 
 def _working_set(is_free: np.ndarray, excess: np.ndarray) -> np.ndarray:
     """Return the free entries, and those of the others whose gradients are nearest the penalty."""
-    count = np.count_nonzero(is_free)
+    count = int(np.count_nonzero(is_free))
     count += max(count // 2, _MIN_CANDIDATES)
     if count >= len(excess):
         return np.arange(len(excess))

@@ -116,16 +116,17 @@ class StagedFold(NativeFold):
 
     @override
     def unbind(self) -> None:
-        for fold in (super(), *filter(None, self.folds)):
+        super().unbind()
+        for fold in filter(None, self.folds):
             fold.unbind()
-        self.calls = []
+        self.calls: list[list[tuple[Function, list[np.ndarray], np.ndarray]]] = []
 
     def _prepare(self, start: int, stop: int) -> None:
         """Find each call's function, arguments and place for its result, for a span of rows."""
         self.rows, self.stage_span = slice(start, stop), np.array([[start, stop]])
         if self.is_descending:
             self._use_forward_differences(in_chunks=False)
-        self.calls: list[list[tuple[Function, list[np.ndarray], np.ndarray]]] = []
+        self.calls = []
         for number, (stage, fold) in enumerate(zip(self.plan.stages, self.folds, strict=True)):
             shared = iter(fold.results if fold else ())
             computed = {

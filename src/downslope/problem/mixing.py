@@ -173,8 +173,9 @@ def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Traced:
 def _convolved(
     name: str, mode: str, a: np.ndarray, b: np.ndarray, start: np.ndarray, stop: np.ndarray
 ) -> np.ndarray:
-    convolve: Callable[..., np.ndarray]
-    convolve = np.convolve if name == "numpy" else getattr(scipy.signal, name)
+    convolve: Callable[..., np.ndarray] = (
+        np.convolve if name == "numpy" else getattr(scipy.signal, name)
+    )
     kept = slice(int(start), None if stop == np.inf else int(stop))
     if a.ndim == b.ndim == 1:
         return convolve(a, b, mode)[kept]

@@ -24,7 +24,7 @@ class _OneRow(np.float64):
             "the whole column. Write `np.where(x > 0, a, b)` and `np.exp(x)` instead"
         )
 
-    mean = std = var = sum = min = max = cumsum = _refuse  # type: ignore[assignment]
+    mean = std = var = sum = min = max = cumsum = _refuse
 
 
 def call_model(

@@ -330,7 +330,7 @@ class _Parser:
             text[1:-1] if (text := self.word(x, "text")) else self.name(x) or self.spelled(x)
             for x in levels
         ]
-        return Factor(expression, "cat", *references[:1])
+        return Factor(expression, "cat", references[0] if references else None)
 
     def spline(self, call: ast.Call) -> Factor:
         size = self.spelled(call.args[1]) if len(call.args) == 2 and not call.keywords else ""

@@ -125,7 +125,7 @@ def _trace(model: Model, kinds: Mapping[str, InputKind], fixed: Mapping[str, Any
     }
     if layout.ties:
         params |= {name: Traced(node) for name, node in layout.ties.nodes.items()}
-    with HAS_ALL_ROWS.set(True):  # type: ignore[attr-defined]
+    with HAS_ALL_ROWS.set(True):
         output = model.definition(inputs, params)
     result = lift(np.stack(Complex.of(output).parts, -1) if model.is_complex else output)
     if isinstance(result, TracedText):

@@ -109,7 +109,7 @@ def use_trials(reading: Reading) -> None:
     for row in np.flatnonzero(successes > trials)[:1]:
         raise ValueError(
             f"{titles[TARGET]} has {successes[row]:g} successes out of {trials[row]:g} trials at "
-            f"{reading.locate(row)}."
+            f"{reading.locate(int(row))}."
         )
     reading.columns[TARGET] = successes / np.maximum(trials, 1)
     reading.columns[WEIGHTS] = reading.columns.get(WEIGHTS, 1.0) * trials

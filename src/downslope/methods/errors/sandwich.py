@@ -140,7 +140,11 @@ def _row_sums(
 def by_rows(at: Point) -> Sandwich:
     """Return the sandwich that assumes only that the rows are independent."""
     objective, (bread, estimate) = at.objective, _bread(at)
-    inputs = {_INFLUENCE: _influence(at, bread), _POOLED: 0.0, "rows": objective.count}
+    inputs: dict[str, np.ndarray | float] = {
+        _INFLUENCE: _influence(at, bread),
+        _POOLED: 0.0,
+        "rows": objective.count,
+    }
     if estimate:
         inputs[_LEVERAGE] = np.linalg.pinv(estimate.design, hermitian=True)
     are_precisions = objective.precision is not None or objective.weighting.are_trials

@@ -1,5 +1,7 @@
 """Solves a wide L1 problem by proximal Newton steps, along a path of falling penalties."""
 
+from functools import partial
+
 import numpy as np
 
 from downslope.methods.lbfgs.centred import CentredObjective
@@ -42,6 +44,10 @@ class _SmoothPart:
         return np.array(rows)
 
 
+def _share_of(share: float, value: float) -> float:
+    return share * abs(value)
+
+
 def solve_on_working_sets(space: CentredObjective) -> np.ndarray | None:
     """Return the optimal position, or None if it has too many nonzero entries to be found so."""
     function, l1 = _SmoothPart(space), space.l1.ravel()
@@ -50,9 +56,7 @@ def solve_on_working_sets(space: CentredObjective) -> np.ndarray | None:
     while np.isfinite(factor):
         factor = max(factor / _PENALTY_RATIO, 1.0)
         share = _STAGE_TOLERANCE if factor > 1 else _TOLERANCE
-        x, ending, _ = proximal_newton(
-            function, x, factor * l1, lambda value, share=share: share * abs(value)
-        )
+        x, ending, _ = proximal_newton(function, x, factor * l1, partial(_share_of, share))
         if ending is not Ending.CONVERGED:
             break
         if factor == 1:

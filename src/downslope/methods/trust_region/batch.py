@@ -108,7 +108,8 @@ class Batch:
         return self.log[: self.logged.item()].copy()
 
     def copy_first_outcome(self) -> np.void:
-        return np.frombuffer(self._outcome_bytes.copy(), self.outcomes.dtype)[0]
+        outcomes: np.ndarray = np.frombuffer(self._outcome_bytes.copy(), self.outcomes.dtype)
+        return outcomes[0]
 
     def run(self, first: int, stop: int, iterations: int, resume: int) -> int:
         """Work on jobs `first` to `stop` for so many iterations, and return the first unfinished.

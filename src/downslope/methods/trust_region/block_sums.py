@@ -6,6 +6,7 @@ group on its diagonal, and a border for the shared parameters, such as k; the re
 
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -102,7 +103,7 @@ def block_sums(graph: RowGraph) -> BlockSums[Node]:
         len(layout.shared),
     )
 
-    def summed(parts: list[tuple[Traced, tuple[Coordinate, ...]]], *shape: int) -> Node:
+    def summed(parts: Sequence[tuple[Traced, tuple[Coordinate, ...]]], *shape: int) -> Node:
         pairs = [(values.node, mapping) for values, mapping in parts]
         if not pairs:  # Nothing is shared.
             return ZERO

@@ -107,4 +107,5 @@ class BlockModel(QuadraticModel):
 def _eigh(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if blocks.shape[1] == 1:  # As for fixed effects. LAPACK would be called for each number.
         return blocks[:, 0], np.ones_like(blocks)
-    return np.linalg.eigh(blocks)
+    values, vectors = np.linalg.eigh(blocks)
+    return values, vectors

@@ -12,7 +12,7 @@ import numpy as np
 from downslope.data.scratch import allocate
 from downslope.graph import build
 from downslope.graph.nodes import variable
-from downslope.graph.tracer import Traced
+from downslope.graph.tracer import Traced, lift
 from downslope.methods.smoothing import smoothed, widths_holding
 from downslope.problem.objective import Objective, loss_sums, updated
 
@@ -42,7 +42,7 @@ class WorkingSet:
         widths = widths_holding(objective, theta, min(count / objective.count / len(gaps), 1))
         flags = allocate((objective.rows.count,), np.uint8)
         flags[:] = 0
-        outputs = [*loss_sums(graph, True), (is_near > 0).node]  # type: ignore[attr-defined]
+        outputs = [*loss_sums(graph, True), lift(is_near > 0).node]
         total, *parts = objective.sums(outputs, [flags])(theta, **{limits.node.detail: widths})
         self.rows = np.union1d(self.rows, np.flatnonzero(flags.view(bool)))
         self._theta, self._total = theta, float(total)

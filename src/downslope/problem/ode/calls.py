@@ -37,7 +37,7 @@ def _kept(options: Mapping[str, Any], known: set[str]) -> dict[str, Any]:
 
 
 def _vector(value: Any, what: str) -> Node:
-    vector = np.atleast_1d(lift(value))
+    vector = lift(np.atleast_1d(lift(value)))
     if vector.node.per_row or vector.ndim != 1:
         raise UntraceableError(f"{what} of its differential equation is not a vector")
     return build.convert(vector.node, "float")
@@ -140,7 +140,7 @@ def solve_ivp(
         raise UntraceableError("its differential equation has events")
     if method not in _METHODS or lift(y0).ndim != 1 or len(t_span) != 2:
         raise UntraceableError("it calls solve_ivp in an unusual way")
-    kept = _kept(options, _SOLVE_IVP_OPTIONS) | {"method": method}
+    kept: dict[str, Any] = _kept(options, _SOLVE_IVP_OPTIONS) | {"method": method}
     accuracy = _accuracy(kept.get("rtol", 1e-3), kept.get("atol", 1e-6), kept.get("max_step", 0))
     problem = _Problem(slope, y0, _vector(t_span, "the span"), accuracy, kept)
     result = SimpleNamespace(success=True, status=0, message="")
