@@ -16,7 +16,7 @@ from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import Node, column, variable
 from downslope.graph.tracer import Traced, lift
 from downslope.methods.errors.rows import totals, where_counted
-from downslope.problem.error_bars import count_missing_cells
+from downslope.problem.error_bars import count_missing_cells, rescales_residuals
 from downslope.problem.names import unknown
 from downslope.problem.objective import MEAN_WEIGHT, Objective, RowGraph
 from downslope.problem.reading import TARGET
@@ -218,6 +218,8 @@ def residuals(result: Result, objective: Objective, kind: ResidualKind) -> np.nd
     if kind not in ("response", "pearson", "deviance"):
         raise unknown(kind, "kind", "a kind of residual", ["response", "pearson", "deviance"])
     graph = objective.traced or objective.graph
+    if kind != "response" and rescales_residuals(objective.rows):
+        graph = objective.graph  # It allows for sigma_x, and for correlated errors.
     loss, prediction, y = graph.loss, Traced(graph.prediction), Traced(graph.target)
     if loss.target == "classes" and kind == "response":
         value = (y == np.arange(graph.prediction.size)) - loss.probability(prediction)
