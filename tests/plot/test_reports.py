@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+import statsmodels.api as sm
 
 import downslope as ds
 
@@ -41,12 +42,25 @@ def test_a_report_is_one_page_in_which_names_stay_text(points, tmp_path):
     assert "script" not in page.tags
     assert page.text.index("Converged") < page.text.index("Standard error")
     assert name in page.text
-    assert [name in words for words in page.pictures] == [True, True, False, True, True]
+    curve, correlations = page.pictures
+    assert name in curve
+    assert name[:15] in "".join(correlations)
     assert not plt.get_fignums()
 
 
-def test_a_fit_without_rows_reports_its_history(points, tmp_path):
-    fit = ds.fit("y ~ a*x", dict(zip("xy", points, strict=True)))
+def test_a_report_gives_intervals_and_leaves_out_a_short_descent(fit, points, tmp_path):
+    fit.report(tmp_path / "fit.html")
+    page = Page(tmp_path / "fit.html")
+    reference = sm.OLS(points[1], sm.add_constant(points[0])).fit()
+    assert "{:.3f} to {:.3f}".format(*reference.conf_int()[1]) in page.text
+    curve, correlations = page.pictures
+    covariance = reference.cov_params()
+    assert "residual" in curve
+    assert f"{covariance[0, 1] / reference.bse.prod():+.2f}" in correlations
+
+
+def test_a_hand_set_fit_reports_its_descent_even_without_rows(points, tmp_path):
+    fit = ds.fit("y ~ a*x", dict(zip("xy", points, strict=True)), method=ds.SGD(0.01, steps=20))
     pickle.loads(pickle.dumps(fit)).report(tmp_path / "fit.html")
     assert ["step" in words for words in Page(tmp_path / "fit.html").pictures] == [True, True]
 

@@ -3,8 +3,11 @@
 from downslope.plot.centres import clusters
 from downslope.plot.choice import picture
 from downslope.plot.classes import classifier
-from downslope.plot.curves import curve, predicted, residuals
+from downslope.plot.curves import curve
+from downslope.plot.densities import density
+from downslope.plot.diagnostics import predicted, residuals
 from downslope.plot.histories import history, parameters, row_counts
+from downslope.plot.inference import bootstrap, correlations, profiles
 from downslope.plot.landscapes import animation, landscape, volume
 from downslope.plot.penalties import penalty_path
 from downslope.plot.reports import write_report, write_study_report
@@ -12,9 +15,12 @@ from downslope.plot.sweeps import paths, sweep
 
 __all__ = [
     "animation",
+    "bootstrap",
     "classifier",
     "clusters",
+    "correlations",
     "curve",
+    "density",
     "history",
     "landscape",
     "parameters",
@@ -22,6 +28,7 @@ __all__ = [
     "penalty_path",
     "picture",
     "predicted",
+    "profiles",
     "residuals",
     "row_counts",
     "sweep",

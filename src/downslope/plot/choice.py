@@ -5,19 +5,25 @@ from typing import Any
 
 from downslope.plot.centres import centres_name, clusters
 from downslope.plot.classes import classifier
-from downslope.plot.curves import curve, has_curve, predicted
+from downslope.plot.curves import curve, has_curve
+from downslope.plot.densities import density, has_density, is_likelihood
+from downslope.plot.diagnostics import predicted
 from downslope.plot.histories import history
 from downslope.plot.observations import Observations
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike
+from downslope.problem.weighting import has_fractions
 
 
 def suitable(seen: Observations) -> Callable[..., Axes]:
     """Return the picture for a fit; `history` if its output cannot be drawn over the rows."""
     model = seen.model
     if model.loss.target == "none":
-        return clusters if centres_name(model, seen.width) else history
-    if model.classes is not None:
+        if centres_name(model, seen.width):
+            return clusters
+        return density if has_density(seen) and is_likelihood(seen) else history
+    has_proportions = seen.has_probabilities and has_fractions(seen.y)
+    if model.classes is not None and not has_proportions:
         return classifier if seen.y.size == seen.rows.count else history
     if seen.y.shape[1:] != model.output_shape:
         return history
@@ -36,4 +42,7 @@ def picture(
         return history(*fits, ax=ax, **keywords)
     seen = Observations.of(fit, data, y)
     draw = suitable(seen)
+    may_be_curve = draw is predicted or (draw is classifier and seen.has_probabilities)
+    if may_be_curve and any(keywords.get(name) for name in ("x", "by", "terms")):
+        draw = curve
     return draw(*fits, ax=ax, **keywords, **({} if draw is history else {"data": seen}))

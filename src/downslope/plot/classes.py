@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.colors import ListedColormap
 
-from downslope.plot import style
+from downslope.plot import scales, style
 from downslope.plot.observations import Observations
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike, Labels, Values, overlays
@@ -25,6 +25,7 @@ def classifier(
     ax: Axes = None,
     truth: Values | None = None,
     labels: Labels = None,
+    logx: bool | None = None,
 ) -> Axes:
     """Draw for one column the curve, for two the boundary, and for more the confusion matrix.
 
@@ -46,6 +47,9 @@ def classifier(
     ax = style.axes_or_new(ax)
     is_plain = not seen.groups and not seen.model.needs_all_rows
     if is_plain and seen.width in (1, 2) and len(_classes(seen)) <= len(style.COLOURS):
+        x = seen.features()[0].values
+        if seen.width == 1 and (scales.suits_log_x(x) if logx is None else logx):
+            scales.set_log_scale(ax, "x", x)
         titles = (_curves if seen.width == 1 else _boundaries)(seen, shown, actual, ax)
     else:
         titles = _confusion(seen, actual, chosen[0], ax)
@@ -81,7 +85,7 @@ def _dots_by_class(
 
 def _curves(seen: Observations, shown: Shown, actual: np.ndarray, ax: Axes) -> tuple[str, str]:
     ((title, x),) = seen.features()
-    places, classes = seen.along(x), _classes(seen)
+    places, classes = seen.along(x, ax.xaxis), _classes(seen)
     data = seen.data_at(places[:, None])
     is_softmax = seen.model.loss.target == "classes"
     has_chances = all(result.model.loss.is_likelihood for _, result in shown)

@@ -1,51 +1,34 @@
-"""A fit over its data: the curve with its band, the residuals, and predicted against observed."""
+"""A fitted curve over its data, with its band, its terms and the residuals."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 
-from downslope.plot import style
+from downslope.plot import panels, scales, style
+from downslope.plot.diagnostics import (
+    draw_zero_line,
+    expected_at,
+    observed_in,
+    on_scale_of_y,
+    scaled_residuals,
+)
 from downslope.plot.observations import Observations
+from downslope.plot.series import Names, Roles, Series
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike, Labels, Values, overlays
-from downslope.results import intervals, prediction
+from downslope.plot.terms import draw_term, terms_at
+from downslope.results import intervals
 from downslope.results.result import Result
 
-_MAX_ERROR_BARS = 200
+_MAX_ERROR_BARS = 1000  # More would merge into a block.
 
 
 def has_curve(seen: Observations) -> bool:
-    """Return whether the rows lie along one axis, in few enough series to colour each."""
-    if seen.width != 1 or len(seen.groups) > 1 or any(seen.model.shapes[x] for x in seen.groups):
-        return False
-    return len(_groups(seen)) * seen.y[0].size <= len(style.COLOURS)
-
-
-def _groups(seen: Observations) -> list[tuple[Any, np.ndarray]]:
-    """Return each group's code, and which rows are in it."""
-    if not seen.groups:
-        return [(None, np.ones(seen.rows.count, bool))]
-    codes = seen.rows.columns[seen.groups[0]]
-    return [(code, codes == code) for code in np.unique(codes)]
-
-
-def _on_scale_of_y(result: Result, output: np.ndarray) -> np.ndarray:
-    """Put predictions on the scale of y, with a column for each output."""
-    with np.errstate(over="ignore"):
-        values = result.model.loss.mean(output) if result.model.loss.target == "counts" else output
-    return values.reshape(len(values), -1)
-
-
-def _expected(result: Result, data: Any) -> np.ndarray:
-    return _on_scale_of_y(result, prediction.predict(result, data))
-
-
-def _observed(seen: Observations) -> np.ndarray:
-    if seen.model.classes is not None:
-        raise ValueError("This fit is of classes. Draw it with ds.plot.classifier.")
-    if seen.y.shape[1:] != seen.model.output_shape:
-        raise ValueError("The model's output is not in the shape of y, so they cannot be compared.")
-    return seen.y.reshape(seen.rows.count, -1)
+    """Return whether the rows lie along one axis, with few enough outputs to colour each."""
+    return seen.y[0].size <= len(style.COLOURS) and Roles.of(seen) is not None
 
 
 def curve(
@@ -54,135 +37,205 @@ def curve(
     data: Any = None,
     y: Any = None,
     ax: Axes = None,
+    x: str | None = None,
+    by: Names = None,
+    logx: bool | None = None,
+    logy: bool | None = None,
+    terms: bool = False,
     truth: Values | None = None,
     labels: Labels = None,
     band: str | None = "confidence",
     level: float = 0.95,
 ) -> Axes:
-    """Draw the data and the fitted curve, for a model of one column and perhaps a few groups.
+    """Draw the data and the fitted curve. Return the axes, or an array of them for panels.
 
     Args:
         others: More fits to draw over the same data.
         data, y: Rows to show, if not the fit's own.
-        ax: Axes for the curve, or a pair for the curve and the residuals. A new figure has both.
+        ax: Axes for the curve; a pair for the curve and the residuals; or one for each panel.
+        x: The column along the x axis. Other columns of numbers are held at their medians.
+        by: Columns that get a panel for each value. By default, groups too many to colour do.
+        logx, logy: Whether an axis is logarithmic. By default, if its values span decades.
+        terms: Whether to draw each term of a model that is a sum.
         truth: Known parameters, whose curve is drawn too.
         band: "confidence", "prediction" or None. It is drawn if the first fit has errors.
     """
-    shown = overlays((fit, *others), labels, truth)
-    seen = Observations.of(fit, data, y)
-    observed, result = _observed(seen), shown[0][1]
-    if not has_curve(seen):
-        raise ValueError("A curve needs a model of one column. Use ds.plot.predicted.")
-    if ax is None:
-        ax = style.new_axes(2, 1, figsize=(6.4, 5.2), sharex=True, height_ratios=(3, 1))
-    ax, below = ax if np.ndim(ax) else (ax, None)
-    ((title, x),) = seen.features()
-    groups, outputs = _groups(seen), observed.shape[1]
-    count, density = len(groups) * outputs, ""
-    is_single = count == 1
+    shown, seen = overlays((fit, *others), labels, truth), Observations.of(fit, data, y)
+    observed_in(seen)
+    if (roles := Roles.of(seen, x, by)) is None:
+        raise ValueError(
+            "A curve needs one column of numbers to run along. Name it with x=, if the model's "
+            "rows are independent, or use ds.plot.predicted."
+        )
+    if terms and not seen.model.loss.predicts_mean:
+        raise ValueError(f"Under the {seen.model.loss} loss, the terms do not add up to y.")
+    return CurvePlot(roles, shown, logx, logy, terms, band, level).draw(ax)
 
-    for number, (code, members) in enumerate(groups):
+
+@dataclass
+class CurvePlot:
+    """The curves of some fits over one set of rows. `curve` explains the settings."""
+
+    roles: Roles
+    shown: list[tuple[str, Result]]
+    logx: bool | None = None
+    logy: bool | None = None
+    terms: bool = False
+    band: str | None = "confidence"
+    level: float = 0.95
+
+    def __post_init__(self) -> None:
+        roles, self.result = self.roles, self.shown[0][1]
+        self.seen, self.x = roles.seen, roles.values[roles.x]
+        self.observed = observed_in(self.seen)
+        self.expected = expected_at(self.result, self.seen.data())
+        if roles.held:  # Partial residuals: each row keeps its distance from the curve.
+            held = expected_at(self.result, roles.data_at(self.x, np.arange(len(self.x))))
+            self.observed, self.expected = self.observed - self.expected + held, held
+        if self.logx is None:
+            self.logx = scales.suits_log_x(self.x)
+        if self.logy is None:
+            self.logy = scales.suits_log_y(self.observed, self.expected)
+
+    @cached_property
+    def residuals(self) -> tuple[str, np.ndarray]:
+        return scaled_residuals(self.seen, self.result)
+
+    def draw(self, ax: Axes, new_axes: panels.NewAxes = style.new_axes) -> Axes:
+        """Draw on `ax`, or if that is None, on as many new axes as the picture needs."""
+        roles, outputs = self.roles, self.observed.shape[1]
+        series = roles.split([*roles.panels, *roles.groups])
+        is_crowded = len(series) > 1 and len(series) * outputs > len(style.COLOURS)
+        if (roles.panels or is_crowded) and (ax is None or np.ndim(ax)):
+            return self._draw_panels(new_axes if ax is None else panels.given_or_new(ax))
+        if ax is None:
+            ax = new_axes(2, 1, figsize=(6.4, 5.2), sharex=True, height_ratios=(3, 1))
+        ax, below = ax if np.ndim(ax) else (ax, None)
+        return self._draw_series(ax, series, series, below)
+
+    def _draw_panels(self, new_axes: panels.NewAxes) -> Axes:
+        roles, title = self.roles, ""
+        parts = roles.split(roles.panels or roles.groups)
+        if len(parts) > panels.MAX_PANELS:
+            title = f"The {panels.MAX_PANELS} of {len(parts):,} groups with the largest residuals"
+            squares = np.nan_to_num(self.residuals[1]) ** 2
+            parts = sorted(parts, key=lambda x: -squares[x.rows].mean())[: panels.MAX_PANELS]
+        axes = panels.grid(len(parts), new_axes)
+        groups = roles.groups if roles.panels else []
+        everywhere, named = roles.split(groups), set[str]()
+        for ax, part in zip(axes, parts, strict=True):
+            series = roles.split(groups, part.rows)
+            self._draw_series(ax, series, everywhere, None)
+            names = {each.name for each in series}
+            has_key = len(everywhere) * self.observed.shape[1] * len(self.shown) > 1 or self.terms
+            heading = style.printable(part.name, 32)
+            panels.finish_panel(ax, heading, keeps_legend=has_key and not names <= named)
+            named |= names
+        return panels.finish_grid(
+            axes, "\n".join(filter(None, [title, roles.note, self.seen.note]))
+        )
+
+    def _draw_series(
+        self, ax: Axes, series: list[Series], among: list[Series], below: Axes
+    ) -> Axes:
+        """Draw some series, and their residuals if `below` is given. `among` orders the colours."""
+        seen, outputs = self.seen, self.observed.shape[1]
+        total = sum(len(each.rows) for each in series)
+        series = series[:: 1 + len(series) // 100]  # More curves would hide one another.
+        rows, count = np.concatenate([each.rows for each in series]), len(among) * outputs
+        numbers = {each.name: number for number, each in enumerate(among)}
+        for each in filter(None, (ax, below)) if self.logx else ():
+            scales.set_log_scale(each, "x", self.x)
+        if self.logy:
+            scales.set_log_scale(ax, "y", self.observed)
+        stride, density = 1 if count == 1 else 1 + len(rows) // style.MAX_DOTS, ""
+        for name, members in series:
+            number = numbers[name]
+            few, tints = (
+                members[::stride],
+                [_tint(number * outputs + i, count) for i in range(outputs)],
+            )
+            for output, tint in enumerate(tints):
+                look: dict[str, Any] = {}
+                if count > 1:
+                    look = {"color": tint, "marker": style.marker(number * outputs + output)}
+                parts = [name, f"output {output}" if outputs > 1 else ""]
+                label = ", ".join(filter(None, parts)) or "data"
+                label = style.entry(label) if count <= len(style.COLOURS) else ""
+                x, y = self.x[few], self.observed[few, output]
+                density = style.scatter(ax, x, y, label=label, **look)
+                if below is not None:
+                    style.scatter(below, x, self.residuals[1][few, output], **look)
+            self._draw_lines(
+                ax, members, tints if count > 1 else None, is_named=name == series[-1].name
+            )
+            if len(rows) * outputs <= _MAX_ERROR_BARS:
+                self._draw_error_bars(ax, members, tints if count > 1 else [style.GREY])
+        _keep_data_in_view(ax, self.observed[rows], self.terms)
+        if below is not None:
+            draw_zero_line(below, self.roles.x, self.residuals[0])
+        note = style.sample_note(len(rows) // stride, seen.total or total)
+        title = self.roles.x if below is None else ""
+        return style.finish(ax, title, seen.y_title, self.roles.note, note, density)
+
+    def _draw_lines(
+        self, ax: Axes, rows: np.ndarray, tints: list[Any] | None, is_named: bool
+    ) -> None:
+        """Draw one series' curves, band and terms. `tints` is None if no other shares the axes."""
+        seen, result, x = self.seen, self.result, self.x[rows]
         if seen.model.needs_all_rows:  # It has values only at the rows that it was given.
-            order = np.flatnonzero(members)[np.argsort(x[members])]
-            places, data = x[order], seen.data()
+            order = rows[np.argsort(x)]
+            places, data = self.x[order], seen.data()
         else:
-            places = seen.along(x[members])
-            order, data = np.arange(len(places)), seen.data_at(places[:, None], code)
-        lines = [_expected(each, data)[order] for _, each in shown]
+            places = seen.along(x, ax.xaxis)
+            order, data = np.arange(len(places)), self.roles.data_at(places, rows[:1])
+        lines = [expected_at(each, data)[order] for _, each in self.shown]
+        terms = terms_at(result, data) if self.terms else []
         edges = []
-        if band and not result.uncertainty.why_none:
-            interval = intervals.interval(result, {}, data, level, band, intervals.Noise())
-            edges = [_on_scale_of_y(result, edge)[order] for edge in interval]
-        for output in range(outputs):
-            series = number * outputs + output
-            tint = style.colour(series)
-            if is_single:
-                density = style.scatter(ax, x, observed[:, 0], label="data")
-            else:
-                name = _series_name(seen, code, output if outputs > 1 else None)
-                few = np.flatnonzero(members)[:: 1 + len(x) // style.MAX_DOTS]
-                look = {"color": tint, "marker": style.marker(series), "label": style.entry(name)}
-                style.dots(ax, x[few], observed[few, output], **look)
-            for position, ((name, _), line) in enumerate(zip(shown, lines, strict=True)):
-                look = style.line_style(position) | ({} if is_single else {"color": tint})
-                is_named = series == 0 and (is_single or len(shown) > 1)
-                ax.plot(places, line[:, output], label=style.entry(name) * is_named, **look)
+        if self.band and not result.uncertainty.why_none:
+            noise = intervals.Noise()
+            limits = intervals.interval(
+                result, {}, data, self.level, self.band, noise, as_response=True
+            )
+            edges = [edge.reshape(len(edge), -1)[order] for edge in limits]
+        for output, tint in enumerate(tints or [style.colour(0)]):
+            colour = {} if tints is None else {"color": tint}
+            is_first = is_named and output == 0
+            for position, ((name, _), line) in enumerate(zip(self.shown, lines, strict=True)):
+                label = style.entry(name) if is_first and (not tints or len(lines) > 1) else ""
+                ax.plot(places, line[:, output], label=label, **style.line_style(position) | colour)
+            for position, (name, values) in enumerate(terms):
+                term = on_scale_of_y(result, values)[order, output]
+                draw_term(ax, places, term, position, "" if tints else name, **colour)
             if edges and np.isfinite(edges).any():
-                name = f"{level * 100:g}% {band} band" if series == count - 1 else ""
+                label = f"{self.level * 100:g}% {self.band} band" if is_first else ""
                 low, high = (edge[:, output] for edge in edges)
-                ax.fill_between(places, low, high, color=tint, alpha=0.25, lw=0, label=name)
+                ax.fill_between(places, low, high, color=tint, alpha=0.25, lw=0, label=label)
 
-    if seen.sigma is not None and observed.size <= _MAX_ERROR_BARS:
-        for values in observed.T:
-            ax.errorbar(x, values, seen.sigma, fmt="none", ecolor=style.GREY, lw=0.8, zorder=0)
-    _keep_data_in_view(ax, observed)
-    if below is not None:
-        _draw_residuals(seen, result, below)
-    thinned = seen.rows.count // (1 if is_single else 1 + len(x) // style.MAX_DOTS)
-    note = style.sample_note(thinned, seen.total or seen.rows.count)
-    return style.finish(ax, title * (below is None), seen.model.target or "y", note, density)
-
-
-def _series_name(seen: Observations, code: Any, output: int | None) -> str:
-    parts = [f"{seen.title(name)} = {seen.level(name, code)}" for name in seen.groups]
-    return ", ".join(parts if output is None else [*parts, f"output {output}"])
+    def _draw_error_bars(self, ax: Axes, rows: np.ndarray, tints: list[Any]) -> None:
+        sigma, sigma_x = self.seen.sigma, self.seen.sigma_of(self.roles.x)
+        if sigma is None:
+            return
+        across = None if sigma_x is None else sigma_x[rows]
+        for output, tint in enumerate(tints):
+            y, up = self.observed[rows, output], sigma[rows, output]
+            ax.errorbar(self.x[rows], y, up, across, "none", ecolor=tint, lw=0.8, zorder=0)
 
 
-def _keep_data_in_view(ax: Axes, observed: np.ndarray) -> None:
+def _tint(position: int, count: int) -> Any:
+    if count <= len(style.COLOURS):
+        return style.colour(position)
+    return colormaps["viridis"](0.9 * position / (count - 1))
+
+
+def _keep_data_in_view(ax: Axes, observed: np.ndarray, shows_zero: bool) -> None:
     """Limit the y axis, so that a pole or a wide band does not flatten the data."""
-    observed = observed[~np.isnan(observed)]
-    reach = 2 * np.ptp(observed)
-    if reach:
-        low, high = ax.get_ylim()
-        ax.set_ylim(max(low, observed.min() - reach), min(high, observed.max() + reach))
-
-
-def residuals(fit: FitLike, *, data: Any = None, y: Any = None, ax: Axes = None) -> Axes:
-    """Draw observed minus predicted, against the model's one column or else the prediction."""
-    seen = Observations.of(fit, data, y)
-    ax = style.axes_or_new(ax)
-    density = _draw_residuals(seen, fit.result, ax)
-    return style.finish(ax, ax.get_xlabel(), ax.get_ylabel(), seen.note, density)
-
-
-def _draw_residuals(seen: Observations, result: Result, ax: Axes) -> str:
-    observed = _observed(seen)
-    expected = _expected(result, seen.data())
-    misses, name = observed - expected, "residual"
-    if seen.sigma is not None:
-        misses, name = misses / seen.sigma[:, None], "residual / sigma"
-    title, places = "predicted", expected
-    if seen.width == 1:
-        ((title, x),) = seen.features()
-        places = np.broadcast_to(x[:, None], misses.shape)
-    density = style.scatter(ax, places.ravel(), misses.ravel())
-    ax.axhline(0, color=style.colour(0), lw=1)
-    style.finish(ax, title, name)
-    return density
-
-
-def predicted(
-    fit: FitLike,
-    *others: FitLike,
-    data: Any = None,
-    y: Any = None,
-    ax: Axes = None,
-    truth: Values | None = None,
-    labels: Labels = None,
-) -> Axes:
-    """Draw predicted against observed, for a model of any number of columns."""
-    shown = overlays((fit, *others), labels, truth)
-    seen = Observations.of(fit, data, y)
-    observed, density = _observed(seen).ravel(), ""
-    ax = style.axes_or_new(ax)
-    stride = 1 if len(shown) == 1 else 1 + len(observed) // style.MAX_DOTS
-    for position, (name, result) in enumerate(shown):
-        look = {"color": style.colour(position), "marker": style.marker(position)}
-        look["label"] = style.entry(name) * (len(shown) > 1)
-        expected = _expected(result, seen.data()).ravel()
-        density = style.scatter(ax, observed[::stride], expected[::stride], **look)
-    middle = np.nanmean(observed)
-    ax.axline((middle, middle), slope=1, color="black", lw=1, label="predicted = observed")
-    note = style.sample_note(seen.rows.count // stride, seen.total or seen.rows.count)
-    target = seen.model.target
-    return style.finish(ax, f"observed {target}", f"predicted {target}", note, density)
+    observed, transform = observed[np.isfinite(observed)], ax.yaxis.get_transform()
+    is_linear = ax.get_yscale() == "linear"
+    values = transform.transform(np.append(observed, [0.0] if shows_zero and is_linear else []))
+    if len(values) and np.ptp(values):
+        reach = np.ptp(values) * (2 if is_linear else 0.15)
+        limits = np.clip(
+            transform.transform(np.array(ax.get_ylim())), values.min() - reach, values.max() + reach
+        )
+        ax.set_ylim(transform.inverted().transform(limits))

@@ -1,53 +1,45 @@
 """Pictures of many fits: small panels of curves, and each parameter as a map or over the keys."""
 
-import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.ticker import MaxNLocator
 
 from downslope.data.splits.keys import GridKeys, GroupKeys, Keys
-from downslope.plot import style
+from downslope.plot import panels, style
 from downslope.plot.choice import suitable
-from downslope.plot.curves import curve, has_curve
+from downslope.plot.curves import curve
 from downslope.plot.histories import history
+from downslope.plot.inference import bootstrap
 from downslope.plot.observations import Observations
+from downslope.plot.panels import MAX_PANELS, NewAxes
 from downslope.plot.reports import Picture, detached_axes, write_page
+from downslope.plot.series import Roles
 from downslope.plot.style import Axes
-from downslope.plot.subjects import FitLike
+from downslope.plot.subjects import FitLike, FitsLike
 from downslope.problem.names import unknown
-from downslope.results.many.store import STATUSES, Results
+from downslope.results.many.store import STATUSES
 from downslope.results.many.summary import ManySummary, by_entry, worst_first
 
-_MAX_PANELS, _MAX_ENTRIES = 24, 12
+_MAX_ENTRIES = 12
 _MAX_NAMED, _MAX_POINTS = 40, 300  # Fits along an axis: with their names, and at all.
-_PANEL_SIZE, _MAP_SIZE = (2.6, 2.0), (4.0, 3.1)
+_MAP_SIZE = (4.0, 3.1)
 _COLOURS = colormaps["viridis"].with_extremes(bad="#d9d9d9")
-
-type NewAxes = Callable[..., Axes]
-
-
-class FitsLike(Protocol):
-    results: Results
-    index: Keys
-
-    @property
-    def objective_of(self) -> object: ...
-
-    def fit_at(self, position: int) -> FitLike: ...
 
 
 def picture_of_many(fits: FitsLike, positions: Sequence[int], show: str | None, ax: Axes) -> Axes:
     """Draw curves for groups and for chosen fits, and parameters for images or without rows."""
     if show not in (None, "curves", "params", "stderr"):
         raise unknown(show, "show", "a picture of many fits", ["curves", "params", "stderr"])
+    if show is None and not positions and list(fits.index.columns) == ["resample"]:
+        return bootstrap(fits, ax=ax)
     if show is None:
         is_image = len(fits.index.shape) > 1
         show = "curves" if positions or (_has_panels(fits) and not is_image) else "params"
-    new_axes = style.new_axes if ax is None else lambda *_, **__: ax
+    new_axes = panels.given_or_new(ax)
     if show == "curves":
         return _panels(fits, positions, new_axes)
     return _parameters(fits, show == "stderr", new_axes)
@@ -57,49 +49,24 @@ def _has_panels(fits: FitsLike) -> bool:
     return fits.objective_of is not None and fits.results.model.loss.target != "none"
 
 
-def _grid(count: int, size: tuple[float, float], most: int, new_axes: NewAxes) -> Axes:
-    """Return a flat array of so many axes, in rows of at most `most`."""
-    rows = math.ceil(count / min(most, math.ceil(math.sqrt(1.5 * count))))
-    across = math.ceil(count / rows)
-    figsize = (max(across * size[0], 4.5), max(rows * size[1], 3.2))
-    axes = np.ravel(new_axes(rows, across, figsize=figsize, squeeze=False))
-    if len(axes) < count:
-        raise ValueError(f"This picture needs {count} axes, but ax has {len(axes)}.")
-    for spare in axes[count:]:
-        spare.set_visible(False)
-    return axes[:count]
-
-
 def _panels(fits: FitsLike, positions: Sequence[int], new_axes: NewAxes) -> Axes:
     if fits.objective_of is None:
         raise ValueError('Saved or pickled fits hold no rows. Use show="params".')
     results, count, title = fits.results, len(fits.results), ""
-    if not positions and count > _MAX_PANELS:
+    if not positions and count > MAX_PANELS:
         order, failed = worst_first(results).tolist(), int(results.has_failed.sum())
-        positions = (order[: min(failed, _MAX_PANELS // 4)] + order[failed:])[:_MAX_PANELS]
+        positions = (order[: min(failed, MAX_PANELS // 4)] + order[failed:])[:MAX_PANELS]
         title = f"The worst of {count:,} fits"
     positions = positions or range(count)
-    axes, labels = _grid(len(positions), _PANEL_SIZE, 6, new_axes), ("", "")
+    axes = panels.grid(len(positions), new_axes)
     for ax, position in zip(axes, positions, strict=True):
         _draw_panel(fits.fit_at(position), ax)
-        labels = (ax.get_xlabel() or labels[0], ax.get_ylabel() or labels[1])
         status = STATUSES[results.columns["status"][position]]
         name = style.printable(fits.index.title(position), 28)
         colour = "black" if status == "converged" else style.colour(1)
         heading = name if status == "converged" else f"{name}: {status}"
-        ax.set_title(heading, fontsize="small", color=colour, **style.PLAIN)
-        ax.set(xlabel="", ylabel="")
-        ax.tick_params(labelsize="x-small")
-        for axis in (ax.xaxis, ax.yaxis):
-            axis.get_offset_text().set_fontsize("x-small")
-        if ax.get_legend() and (ax is not axes[0] or not results.model.levels):
-            ax.get_legend().remove()
-    figure = axes[0].figure
-    figure.supxlabel(labels[0], fontsize="medium", **style.PLAIN)
-    figure.supylabel(labels[1], fontsize="medium", **style.PLAIN)
-    if title:
-        figure.suptitle(title)
-    return axes
+        panels.finish_panel(ax, heading, colour, ax is axes[0] and bool(results.model.levels))
+    return panels.finish_grid(axes, title)
 
 
 def _draw_panel(fit: FitLike, ax: Axes) -> None:
@@ -108,8 +75,8 @@ def _draw_panel(fit: FitLike, ax: Axes) -> None:
     if seen is not None and fit.result.solution.status != "failed":
         draw = suitable(seen)
         draw(fit, ax=ax, **({} if draw is history else {"data": seen}))
-    elif seen is not None and has_curve(seen) and suitable(seen) is curve:
-        style.scatter(ax, seen.features()[0].values, seen.y.reshape(len(seen.y), -1)[:, 0])
+    elif seen is not None and suitable(seen) is curve and (roles := Roles.of(seen)):
+        style.scatter(ax, roles.values[roles.x], seen.y.reshape(len(seen.y), -1)[:, 0])
     else:
         words = fit.result.solution.verdict
         lines = [words[at : at + 32] for at in range(0, min(len(words), 160), 32)]
@@ -121,7 +88,7 @@ def _parameters(fits: FitsLike, shows_errors: bool, new_axes: NewAxes) -> Axes:
     index, entries = fits.index, by_entry(fits.results)
     moving = {name: pair for name, pair in entries.items() if np.nan_to_num(pair[1], nan=1).any()}
     entries = dict(list((moving or entries).items())[:_MAX_ENTRIES])
-    axes = _grid(len(entries), _MAP_SIZE, 4, new_axes)
+    axes = panels.grid(len(entries), new_axes, _MAP_SIZE, 4)
     for ax, (name, (values, errors)) in zip(axes, entries.items(), strict=True):
         if shows_errors:
             name, values, errors = f"standard error of {name}", errors, np.zeros(len(errors))
@@ -188,7 +155,7 @@ def write_many_report(fits: FitsLike, path: str | os.PathLike[str]) -> None:
 
 def _pictures(fits: FitsLike) -> Iterator[Picture]:
     if _has_panels(fits):
-        worst = worst_first(fits.results).tolist() if len(fits.results) <= _MAX_PANELS else []
+        worst = worst_first(fits.results).tolist() if len(fits.results) <= MAX_PANELS else []
         caption = "The fits over their rows: failed ones first, and then by falling loss."
         yield Picture.of(_panels(fits, worst, detached_axes), caption)
     yield Picture.of(_parameters(fits, False, detached_axes), "The parameters of all the fits.")

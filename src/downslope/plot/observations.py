@@ -7,23 +7,26 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.axis import Axis
 
 from downslope.data.inputs import as_table
 from downslope.data.rows import Rows, is_sparse
 from downslope.data.tables import Table
+from downslope.plot.scales import evenly_along
 from downslope.plot.style import sample_note
 from downslope.plot.subjects import FitLike
 from downslope.problem.assemble import assemble
-from downslope.problem.formula_model import FormulaModel, names_in
+from downslope.problem.error_bars import error_bars, present_cells
+from downslope.problem.formula_model import FormulaModel, names_in, table_for
 from downslope.problem.model import Model
 from downslope.problem.objective import Objective
 from downslope.problem.options import Options
-from downslope.problem.reading import SIGMA, TARGET, WEIGHTS
-from downslope.results.result import Result
+from downslope.problem.reading import TARGET, WEIGHTS, sigma_x_of
 
 _MAX_ROWS = 100_000  # Enough for a smooth density, and for an accuracy to a tenth of a percent.
 _MAX_CELLS = 1 << 23
 _CURVE_POINTS = 400
+_NOISE = ("sigma", "sigma_x", "weights", "trials")
 
 
 class Feature(NamedTuple):
@@ -36,7 +39,7 @@ class Feature(NamedTuple):
 @dataclass
 class Observations:
     model: Model
-    rows: Rows
+    objective: Objective
     total: int  # The rows that these are a sample of.
     are_fitted: bool = False  # Whether they are the fit's own.
 
@@ -47,16 +50,21 @@ class Observations:
             return data
         if data is None and y is not None:
             raise TypeError("y was given without data.")
-        objective = fit.objective if data is None else _objective_on(fit.result, data, y)
+        objective = fit.objective if data is None else _objective_on(fit, data, y)
         if objective is None:
             raise ValueError("A saved or pickled fit holds no rows. Give the picture data, and y.")
         model = fit.result.model
         width = sum(math.prod(shape) for shape in model.shapes.values())
-        rows = objective.sample(int(np.clip(_MAX_CELLS // (width + 1), 2000, _MAX_ROWS))).rows
+        sample = objective.sample(int(np.clip(_MAX_CELLS // (width + 1), 2000, _MAX_ROWS)))
+        rows = sample.rows
         total = objective.count if rows.count < objective.count else 0
         if WEIGHTS in rows.columns and not model.needs_all_rows:  # Rows of no weight had no say.
-            rows = rows.take(np.flatnonzero(rows.columns[WEIGHTS]))
-        return cls(model, rows, total, data is None)
+            sample = sample.on(rows.take(np.flatnonzero(rows.columns[WEIGHTS])))
+        return cls(model, sample, total, data is None)
+
+    @property
+    def rows(self) -> Rows:
+        return self.objective.rows
 
     @property
     def note(self) -> str:
@@ -68,14 +76,31 @@ class Observations:
         if TARGET not in self.rows.columns:
             raise ValueError('This picture needs a target, which a fit with loss="model" lacks.')
         y = np.asarray(self.rows.columns[TARGET], float)
-        if WEIGHTS in self.rows.columns and self.model.classes is None:
-            # A model that mixes rows keeps those of no weight, whose y may be a stand-in.
-            y = np.where(self.rows.columns[WEIGHTS] > 0, y.T, np.nan).T
+        if self.model.classes is None:  # A missing cell, or a row of no weight, holds a stand-in.
+            y = np.where(present_cells(self.rows.columns), y, np.nan)
         return y
 
     @property
+    def has_probabilities(self) -> bool:
+        """Whether the model gives the probability of the later of two classes."""
+        return self.model.loss.target == "two classes" and self.model.loss.is_likelihood
+
+    @property
+    def y_title(self) -> str:
+        target = self.model.target or "y"
+        return f"{target}, as a proportion" if self.has_probabilities else target
+
+    @property
     def sigma(self) -> np.ndarray | None:
-        return self.rows.columns.get(SIGMA)
+        """The error bars of y, with a column for each output."""
+        bars = error_bars(self.rows.columns)
+        return None if bars is None else bars.reshape(self.rows.count, -1)
+
+    def sigma_of(self, title: str) -> np.ndarray | None:
+        """Return the error bars of an input that is a single column, if it has any."""
+        names = (name for name in self.numbers if self.title(name) == title)
+        bars = self.rows.columns.get(sigma_x_of(next(names, "")))
+        return None if bars is None else bars.ravel()
 
     @cached_property
     def groups(self) -> list[str]:
@@ -118,31 +143,39 @@ class Observations:
             table[self.title(name)] = values
         return table if len(table) > 1 else next(iter(table.values()), np.zeros(self.rows.count))
 
-    def data_at(self, points: np.ndarray, group: Any = None) -> Any:
-        """Return rows of one group at `points`, which has a column for each feature."""
-        columns = {name: np.full(len(points), group) for name in self.groups}
+    def data_at(self, points: np.ndarray, groups: Mapping[str, np.ndarray] | None = None) -> Any:
+        """Return rows at `points`, which has a column for each feature, in the given groups."""
+        columns = dict(groups or {})
         for name in self.numbers:
             shape = self.model.shapes[name]
             own, points = np.split(points, [math.prod(shape)], axis=1)
             columns[name] = own.reshape(-1, *shape)
         return self.data(columns)
 
-    def along(self, x: np.ndarray) -> np.ndarray:
+    def along(self, x: np.ndarray, axis: Axis) -> np.ndarray:
         """Return places for a curve: evenly spread, and more where the rows are dense."""
         shares = np.linspace(0, 1, _CURVE_POINTS)
-        even = np.linspace(x.min(), x.max(), _CURVE_POINTS)
+        even = evenly_along(axis, x.min(), x.max(), _CURVE_POINTS)
         return np.union1d(even, np.quantile(x, shares))
 
 
-def _objective_on(result: Result, data: Any, y: Any) -> Objective:
-    model, layout = result.model, result.model.parameters
+def _objective_on(fit: FitLike, data: Any, y: Any) -> Objective:
+    """Return the objective on other rows, with the error bars and weights that they too have."""
+    result, model, layout = fit.result, fit.result.model, fit.result.model.parameters
+    noise = {name: x for name in _NOISE if np.isscalar(x := fit.setup.get(name))}
+    columns = [each for each in noise.values() if isinstance(each, str)]
     definition: Any = model.definition
     if isinstance(definition, FormulaModel):
         definition = definition.description
     elif y is None and model.target is not None:
-        data = as_table(data, [*names_in(definition), model.target]) or data
+        data = as_table(data, [*names_in(definition), model.target, *columns]) or data
         y = model.target if isinstance(data, Table) else None
+    table = table_for(definition, data, columns) if columns else None
+    absent = set(columns) - set(table.names if table else ())
+    noise = {name: x for name, x in noise.items() if x not in absent}
+    if "sigma" not in noise:
+        noise.pop("sigma_x", None)
     values = layout.named(result.solution.theta)
     init = {name: value for name, value in values.items() if name not in layout.fixed}
-    options = Options(init=init, fixed=layout.fixed, loss=model.loss, missing="drop")
+    options = Options(init=init, fixed=layout.fixed, loss=model.loss, missing="drop", **noise)
     return assemble(definition, data, y, options, model)

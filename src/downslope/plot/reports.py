@@ -14,17 +14,23 @@ from matplotlib.figure import Figure
 
 from downslope.plot import style
 from downslope.plot.choice import suitable
-from downslope.plot.curves import curve, predicted, residuals
+from downslope.plot.curves import CurvePlot, curve
+from downslope.plot.diagnostics import predicted, residuals
 from downslope.plot.histories import history, parameters, row_counts
+from downslope.plot.inference import MAX_CORRELATED, correlated_entries, correlations
 from downslope.plot.landscapes import landscape
 from downslope.plot.observations import Observations
+from downslope.plot.series import Roles
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike, StudyLike, entry_names
 from downslope.plot.sweeps import draw_paths, sweep
+from downslope.results.coefficients import coefficient_table
 from downslope.results.pages import render
-from downslope.results.summary import Summary
+from downslope.results.result import Result
+from downslope.results.summary import Summary, rounded
 
 _MAX_FOR_LANDSCAPE = 100  # Among more parameters, a slice through two says little.
+_MIN_LONG_STEPS = 200
 
 
 class Picture(NamedTuple):
@@ -54,22 +60,57 @@ def write_page(path: str | os.PathLike[str], pictures: Iterator[Picture], **valu
 
 
 def write_report(fit: FitLike, path: str | os.PathLike[str]) -> None:
-    """Write a fit's page. One that holds no rows gets the pictures of its history alone."""
-    title = f"Fit of {fit.result.model.definition.description}"
-    summary = Summary.of(fit.result)
-    write_page(path, _fit_pictures(fit), title=title, opening="summary.html", summary=summary)
+    """Write a fit's page: its result, and then its descent if that is worth seeing."""
+    result = fit.result
+    title = f"Fit of {result.model.definition.description}"
+    values = {"summary": Summary.of(result), "limits": _limits(result)}
+    write_page(path, _fit_pictures(fit), title=title, opening="summary.html", **values)
+
+
+def _limits(result: Result) -> dict[str, tuple[str, str]]:
+    """Return the 95% interval and the p-value of each entry that has them, as text."""
+    if result.uncertainty.why_none:
+        return {}
+    table = coefficient_table(result)
+    rows = zip(*(table[x].tolist() for x in ("name", "stderr", "low", "high", "p")), strict=True)
+    return {
+        name: (
+            f"{rounded(low, error)[0]} to {rounded(high, error)[0]}",
+            "< 0.0001" if p < 1e-4 else f"{p:.2g}",
+        )
+        for name, error, low, high, p in rows
+        if 0 < error < np.inf
+    }
 
 
 def _fit_pictures(fit: FitLike) -> Iterator[Picture]:
-    model, record = fit.result.model, fit.result.solution.history
+    result, solution = fit.result, fit.result.solution
     if fit.objective is not None:
-        seen = Observations.of(fit)
-        draw = suitable(seen)
-        if draw is not history:
-            yield Picture.of(draw(fit, data=seen, ax=detached_axes()), "The fit and the data.")
-        if draw in (curve, predicted):
-            caption = "The residuals. A pattern in them is something that the model misses."
-            yield Picture.of(residuals(fit, data=seen, ax=detached_axes()), caption)
+        yield from _data_pictures(fit, Observations.of(fit))
+    if result.model.parameters.size <= MAX_CORRELATED and len(correlated_entries(result)[0]) > 1:
+        caption = "The correlations of the estimates. Near ±1, one can make up for the other."
+        yield Picture.of(correlations(fit, ax=detached_axes()), caption)
+    is_hand_set, is_long = solution.resume_state is not None, solution.steps >= _MIN_LONG_STEPS
+    if is_hand_set or is_long or solution.status != "converged":
+        yield from _descent_pictures(fit)
+
+
+def _data_pictures(fit: FitLike, seen: Observations) -> Iterator[Picture]:
+    draw, pattern = suitable(seen), "A pattern in the residuals is something that the model misses."
+    if draw is curve and (roles := Roles.of(seen)):
+        drawn = CurvePlot(roles, [("fit", fit.result)]).draw(None, detached_axes)
+        if not np.ndim(drawn):
+            yield Picture.of(drawn, f"The fit, the data and the residuals. {pattern}")
+            return
+        yield Picture.of(drawn, "The fit and the data, by group.")
+    elif draw is not history:
+        yield Picture.of(draw(fit, data=seen, ax=detached_axes()), "The fit and the data.")
+    if draw in (curve, predicted):
+        yield Picture.of(residuals(fit, data=seen, ax=detached_axes()), pattern)
+
+
+def _descent_pictures(fit: FitLike) -> Iterator[Picture]:
+    model, record = fit.result.model, fit.result.solution.history
     if record is None:
         return
     yield Picture.of(history(fit, ax=detached_axes()), "The loss during the descent.")

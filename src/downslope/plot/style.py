@@ -90,7 +90,14 @@ def scatter(ax: Axes, x: np.ndarray, y: np.ndarray, **style: Any) -> str:
     if len(x) <= MAX_DOTS:
         dots(ax, x, y, **style)
         return ""
-    ax.hexbin(x, y, gridsize=80, mincnt=1, norm=PowerNorm(0.6), cmap=GREYS, lw=0.2, rasterized=True)
+    look = {"norm": PowerNorm(0.6), "cmap": GREYS, "rasterized": True}
+    if ax.get_xscale() == ax.get_yscale() == "linear":
+        ax.hexbin(x, y, gridsize=80, mincnt=1, lw=0.2, **look)
+    else:  # Hexagons cannot be laid on an axis that is logarithmic but for its zero.
+        across, up = ax.xaxis.get_transform(), ax.yaxis.get_transform()
+        counts, xs, ys = np.histogram2d(across.transform(x), up.transform(y), (100, 70))
+        edges = across.inverted().transform(xs), up.inverted().transform(ys)
+        ax.pcolormesh(*edges, np.ma.masked_equal(counts.T, 0), **look)
     return "Darker cells hold more rows"
 
 

@@ -7,11 +7,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from downslope.data.splits.keys import Keys
 from downslope.methods.solution import FlatHistory
 from downslope.problem.model import Model
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
 from downslope.results.comparison import Comparison, short_names
+from downslope.results.many.store import Results
 from downslope.results.result import Result
 
 Values = Mapping[str, Any]
@@ -24,8 +26,20 @@ class ProblemLike(Protocol):
 
 
 class FitLike(ProblemLike, Protocol):
+    setup: dict[str, Any]
+
     @property
     def result(self) -> Result: ...
+
+
+class FitsLike(Protocol):
+    results: Results
+    index: Keys
+
+    @property
+    def objective_of(self) -> object: ...
+
+    def fit_at(self, position: int) -> FitLike: ...
 
 
 class StudyLike(Protocol):
