@@ -33,7 +33,7 @@ def test_counts_with_outlying_rows(is_sorted):
     [
         (datasets.load_wine, "log_loss", 10),
         (datasets.load_iris, "hinge", 10),
-        (datasets.load_digits, "log_loss", 200),
+        (datasets.load_digits, "log_loss", 100),
     ],
 )
 def test_a_stream_sorted_by_class(load, loss, size):

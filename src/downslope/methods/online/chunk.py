@@ -117,6 +117,13 @@ class ChunkProblem:
         self.point = point
         return point.position
 
+    def minimise_from_zero(self, max_steps: int) -> np.ndarray:
+        """Minimise from zero, since at the origin a classifier's curvature may have vanished."""
+        self._evaluate(np.zeros_like(self.origin))
+        position = self.minimise(max_steps)
+        self.reduction = self.at(self.origin).loss - self.at(position).loss
+        return position
+
     def remember(self, is_left_out: np.ndarray | None = None) -> None:
         """Add the rows to the quadratic model, which is then about the position of `minimise`."""
         position, _, gradient = self.point

@@ -139,9 +139,10 @@ class OnlineNewton:
         rows, state = Chunk.joined([sample, *self.influential]), self._empty_state()
         state.count(rows)
         problem = self._problem(state, rows, criterion, w, b)
-        position = problem.minimise(_REFIT_STEPS)
+        saturates = criterion.loss.is_likelihood and "classes" in criterion.loss.target
+        position = (problem.minimise_from_zero if saturates else problem.minimise)(_REFIT_STEPS)
         repeats = self.past.rows / state.rows
-        if not problem.reduction < (1 - 1 / repeats) * problem.chance_reduction():
+        if repeats == 1 or not problem.reduction < (1 - 1 / repeats) * problem.chance_reduction():
             w[...] = 0
             self._write(position, problem.touched, w, b)
             problem.remember(np.arange(len(rows.y)) >= len(sample.y) if self.influential else None)
