@@ -36,7 +36,7 @@ lazy from downslope.problem.untraced import Differences
 lazy from downslope.scipy_fit import curve_fit
 lazy from downslope.studies import study
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "L1",
