@@ -66,6 +66,12 @@ def test_eleven_groups_and_a_constant_column_get_panels():
     assert len(fit.plot(ax=plt.subplots()[1]).lines) == 11
 
 
+def test_a_constant_column_is_no_axis(named):
+    assert ds.fit("y ~ a[well]*heat", WELLS).plot().get_ylabel() == "predicted y"
+    ax = ds.fit("y > 2.5 ~ a*heat + b*t", WELLS, loss="logit").plot()
+    assert named(ax, "fit")[[0, -1], 0].tolist() == [0, 5]
+
+
 def test_a_column_of_few_values_gets_a_curve_or_a_panel_for_each(legend):
     fit = ds.fit("y ~ linear(t, salt)", WELLS)
     names = ["salt = 0", "salt = 1", "salt = 5"]
@@ -131,6 +137,7 @@ def test_correlated_errors_give_decorrelated_residuals():
     misses = sm.GLS(y, x, covariance).fit().resid
     expected = np.linalg.solve(np.linalg.cholesky(covariance), misses)
     np.testing.assert_allclose(residuals_in(ax), expected, atol=1e-7)
+    assert len(ax.lines[0].get_xdata()) > 100  # The curve is not held to the rows.
 
 
 def test_the_terms_of_a_sum(named):

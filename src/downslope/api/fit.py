@@ -231,6 +231,7 @@ class Fit:
         """Draw the picture that suits this fit, and return its Matplotlib axes.
 
         The fit is drawn over its own rows, or over `data` and `y`. A loaded fit has no rows.
+        `ds.plot.curve` explains the keywords, such as `x`, `by`, `logx`, `logy` and `terms`.
         """
         return picture(self, data, y, ax=ax, **keywords)
 

@@ -10,6 +10,7 @@ from downslope.plot.densities import density, has_density, is_likelihood
 from downslope.plot.diagnostics import predicted
 from downslope.plot.histories import history
 from downslope.plot.observations import Observations
+from downslope.plot.series import Roles
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike
 from downslope.problem.weighting import has_fractions
@@ -22,12 +23,21 @@ def suitable(seen: Observations) -> Callable[..., Axes]:
         if centres_name(model, seen.width):
             return clusters
         return density if has_density(seen) and is_likelihood(seen) else history
-    has_proportions = seen.has_probabilities and has_fractions(seen.y)
-    if model.classes is not None and not has_proportions:
+    if model.classes is not None and not _suits_probability_curve(seen):
         return classifier if seen.y.size == seen.rows.count else history
     if seen.y.shape[1:] != model.output_shape:
         return history
     return curve if has_curve(seen) else predicted
+
+
+def _suits_probability_curve(seen: Observations) -> bool:
+    """Return whether y holds proportions, or all but one of several columns are constant."""
+    if not seen.has_probabilities:
+        return False
+    if has_fractions(seen.y):
+        return True
+    roles = Roles.of(seen)
+    return seen.width > 1 and roles is not None and not roles.groups
 
 
 def picture(

@@ -159,7 +159,7 @@ class CurvePlot:
                 look: dict[str, Any] = {}
                 if count > 1:
                     look = {"color": tint, "marker": style.marker(number * outputs + output)}
-                parts = [name, f"output {output}" if outputs > 1 else ""]
+                parts = [name, self._output_name(output)]
                 label = ", ".join(filter(None, parts)) or "data"
                 label = style.entry(label) if count <= len(style.COLOURS) else ""
                 x, y = self.x[few], self.observed[few, output]
@@ -178,12 +178,18 @@ class CurvePlot:
         title = self.roles.x if below is None else ""
         return style.finish(ax, title, seen.y_title, self.roles.note, note, density)
 
+    def _output_name(self, output: int) -> str:
+        outputs = self.observed.shape[1]
+        if self.seen.model.is_complex and outputs == 2:
+            return ("real part", "imaginary part")[output]
+        return f"output {output}" if outputs > 1 else ""
+
     def _draw_lines(
         self, ax: Axes, rows: np.ndarray, tints: list[Any] | None, is_named: bool
     ) -> None:
         """Draw one series' curves, band and terms. `tints` is None if no other shares the axes."""
         seen, result, x = self.seen, self.result, self.x[rows]
-        if seen.model.needs_all_rows:  # It has values only at the rows that it was given.
+        if seen.needs_all_rows:
             order = rows[np.argsort(x)]
             places, data = self.x[order], seen.data()
         else:

@@ -70,7 +70,7 @@ def density(
         widths, marker = np.gradient(places), ""
     counts, _ = np.histogram(x, edges, weights=seen.rows.columns.get(WEIGHTS))
     ax.stairs(counts, edges, fill=True, color="#cccccc", label="data")
-    if seen.model.needs_all_rows:  # It has values only at the rows that it was given.
+    if seen.needs_all_rows:
         known, order = np.unique(x, return_index=True)
         rows = seen.data()
     else:

@@ -16,7 +16,7 @@ from downslope.plot.scales import evenly_along
 from downslope.plot.style import sample_note
 from downslope.plot.subjects import FitLike
 from downslope.problem.assemble import assemble
-from downslope.problem.error_bars import error_bars, present_cells
+from downslope.problem.error_bars import CORRELATION_FACTOR, error_bars, present_cells
 from downslope.problem.formula_model import FormulaModel, names_in, table_for
 from downslope.problem.model import Model
 from downslope.problem.objective import Objective
@@ -79,6 +79,13 @@ class Observations:
         if self.model.classes is None:  # A missing cell, or a row of no weight, holds a stand-in.
             y = np.where(present_cells(self.rows.columns), y, np.nan)
         return y
+
+    @property
+    def needs_all_rows(self) -> bool:
+        """Whether the model has values only at these rows. Correlated errors tie only the loss."""
+        if CORRELATION_FACTOR in self.rows.columns and self.model.untraced is None:
+            return bool(self.model.summaries)
+        return self.model.needs_all_rows
 
     @property
     def has_probabilities(self) -> bool:

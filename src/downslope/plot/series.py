@@ -61,11 +61,13 @@ class Roles:
             return None
         across = x or max(candidates, key=counts.__getitem__)
         groups = [name for name in codes if counts.get(name, 1) > 1]
+        if x is None and groups and counts[across] == 1:
+            return None
         others = [name for name in candidates if name != across and counts[name] > 1]
         roles = cls(seen, values, across, panels, groups, {})
         if others and roles._are_conditions(others):
             roles.groups, others = [*groups, *others], []
-        if others and (x is None or seen.model.needs_all_rows):
+        if others and (x is None or seen.needs_all_rows):
             return None
         roles.held = {name: float(np.median(values[name])) for name in others}
         return roles
