@@ -5,9 +5,10 @@ first of them is asked for, and whose few sums are saved with the fit.
 """
 
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,14 +16,18 @@ from downslope.graph import build
 from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import Node, column, variable
 from downslope.graph.tracer import Traced, lift
-from downslope.methods.errors.rows import totals, where_counted
+from downslope.methods.errors.rows import where_counted
+from downslope.methods.solution import Kind
 from downslope.problem.error_bars import count_missing_cells, rescales_residuals
+from downslope.problem.losses import Loss
+from downslope.problem.model import Model
 from downslope.problem.names import unknown
 from downslope.problem.objective import MEAN_WEIGHT, Objective, RowGraph
 from downslope.problem.reading import TARGET
 from downslope.problem.work import work_per_row
 from downslope.results.linear_span import lacks_intercept
 from downslope.results.result import Goodness, Result
+from downslope.results.uncertainty import Numbers
 
 type ResidualKind = Literal["response", "pearson", "deviance"]
 
@@ -30,18 +35,33 @@ _CENTRE, _PRECISION, _IS_REPEATED = "centre of y", "precision of a row", "weight
 _MAX_INTERPRETED = 1 << 25  # Operations. More repay compiling.
 
 
-def _for_one_pass(objective: Objective, nodes: tuple[Node, ...]) -> Objective:
-    is_large = work_per_row(nodes, objective.rows) * objective.count > _MAX_INTERPRETED
+class Facts(NamedTuple):
+    """What is known before the pass over the rows: numbers, or arrays with the fits first."""
+
+    rows: Numbers
+    counted: Numbers
+    mean_weight: Numbers
+    precision: Numbers | None  # With error bars, the sum of 1/sigma² over the rows.
+    data_loss: Numbers
+    dispersion: Numbers
+    outputs: float  # The mean number of a row's cells that are not missing.
+    centre: np.ndarray  # Any value near the mean of y keeps the digits of its sum of squares.
+    kind: Kind | None
+
+
+def for_one_pass(objective: Objective, nodes: tuple[Node, ...], rows: int = 0) -> Objective:
+    """Return a copy that compiles only if its rows, or so many `rows`, repay that."""
+    is_large = work_per_row(nodes, objective.rows) * (rows or objective.count) > _MAX_INTERPRETED
     return objective.on(
         objective.rows, dtype=np.float64, native=objective.engine.native and is_large
     )
 
 
 @graph_cache
-def _sums(graph: RowGraph, checked: tuple[Node, ...]) -> tuple[Node, ...]:
-    """Return the sums of the loss, the deviance, the log-likelihood, and three for y's variance.
+def row_terms(graph: RowGraph, checked: tuple[Node, ...]) -> tuple[Node, ...]:
+    """Return a row's part in the loss, the deviance, the log-likelihood, and y's variance (three).
 
-    Then come the sums of each `checked` column and of its square.
+    Then come each `checked` column and its square.
     """
     loss, prediction, y = graph.loss, Traced(graph.prediction)[None], Traced(graph.target)[None]
     row_weight, scale = Traced(graph.weight), Traced(variable(_PRECISION))
@@ -59,16 +79,18 @@ def _sums(graph: RowGraph, checked: tuple[Node, ...]) -> tuple[Node, ...]:
         lift(math.nan if density is None else np.where(weight != 0, density, 0)),
         weight * deviations**2,
     )
-    columns = (Traced(each) for each in checked)
+    powers = (x for each in map(Traced, checked) for x in (each, each * each))
     return (
-        totals(*(where_counted(graph, each) for each in terms)),
-        build.total(where_counted(graph, weight * deviations).node),
-        build.total(where_counted(graph, weight + 0 * y).node),
-        *(totals(where_counted(graph, x), where_counted(graph, x * x)) for x in columns),
+        *(where_counted(graph, each).sum().node for each in terms),
+        *(
+            where_counted(graph, each[0]).node
+            for each in (weight * deviations[None], weight + 0 * y)
+        ),
+        *(where_counted(graph, each).sum().node for each in powers),
     )
 
 
-def _checked_columns(objective: Objective) -> dict[str, Node]:
+def checked_columns(objective: Objective) -> dict[str, Node]:
     """Return the columns that tell fits of other rows apart: the target, if there is one."""
     model, columns = objective.model, objective.rows.columns
     if TARGET in columns:
@@ -78,76 +100,99 @@ def _checked_columns(objective: Objective) -> dict[str, Node]:
     return {sources[name].column: column(name) for name in plain}
 
 
-def _precision(result: Result, objective: Objective) -> float:
+def _precision(loss: Loss, facts: Facts) -> Numbers:
     """Return the precision that the likelihood gives to a row of weight 1."""
-    loss, uncertainty = objective.graph.loss, result.uncertainty
     if not loss.has_dispersion:
-        return objective.mean_weight
-    share = (
-        objective.counted / objective.count
-    )  # The mean weight of the rows that count is 1/share.
-    if objective.precision is not None:
-        return objective.precision / objective.count
+        return facts.mean_weight
+    if facts.precision is not None:
+        return facts.precision / facts.rows
+    share = facts.counted / facts.rows  # The mean weight of the rows that count is 1/share.
     if loss.is_quadratic:  # The variance at its maximum likelihood.
-        data_loss = result.solution.loss - objective.penalty.value(result.solution.theta)
-        outputs = (
-            objective.graph.prediction.size - count_missing_cells(objective.rows) / result.counted
-        )
-        return share * outputs / data_loss if data_loss > 0 else math.inf
-    return share / uncertainty.dispersion
+        return np.divide(share * facts.outputs, np.maximum(facts.data_loss, 0))
+    return np.divide(share, facts.dispersion)
+
+
+def term_inputs(objective: Objective, facts: Facts) -> dict[str, np.ndarray]:
+    """Return the values of the run-time inputs that `row_terms` adds to the model's."""
+    loss = objective.graph.loss
+    is_repeated = not (loss.has_dispersion or objective.weighting.are_trials)
+    return {
+        _CENTRE: facts.centre,
+        _PRECISION: np.asarray(_precision(loss, facts)),
+        _IS_REPEATED: np.full(np.shape(facts.rows), float(is_repeated)),
+    }
+
+
+def measures_from(
+    objective: Objective, facts: Facts, sums: list[np.ndarray], is_uncentred: np.ndarray | bool
+) -> dict[str, np.ndarray]:
+    """Return the numbers of `Goodness`, with NaN for None, from the sums of `row_terms`."""
+    loss, weighting = objective.graph.loss, objective.weighting
+    _, deviance, log_likelihood, squares, deviations, weights = sums[:6]
+    r_squared = meaningless = np.full(np.shape(deviance), np.nan)
+    if loss.is_quadratic:
+        cells, means = tuple(range(np.ndim(deviance), np.ndim(weights))), deviations / weights
+        spread = squares - np.nansum(deviations * means, cells)
+        level = np.nansum(weights * np.square(facts.centre + means), cells)
+        spread = spread + np.where(is_uncentred, level, 0)
+        r_squared = np.where(spread > 0, 1 - deviance / spread, np.nan)
+    is_likelihood = facts.kind == "likelihood" or loss.target != "none"
+    are_counts = loss.has_dispersion or weighting.are_trials or not weighting.has_fractions
+    return {
+        "r_squared": r_squared,
+        "deviance": deviance * facts.mean_weight,
+        "log_likelihood": log_likelihood if is_likelihood and are_counts else meaningless,
+        "total_weight": np.asarray(facts.mean_weight * facts.rows),
+    }
+
+
+def checksums_from(names: Iterable[str], sums: list[np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the sums of each checked column and of its square, from the sums of `row_terms`."""
+    pairs = zip(names, sums[6::2], sums[7::2], strict=True)
+    return {name: np.stack(pair, -1) for name, *pair in pairs}
 
 
 @np.errstate(all="ignore")
 def measure(result: Result, objective: Objective) -> Goodness:
     """Make the pass over the fit's rows. Raises ValueError if they give another loss."""
     graph, theta, loss = objective.graph, result.solution.theta, objective.graph.loss
-    checked, weighting = _checked_columns(objective), objective.weighting
-    nodes = _sums(graph, tuple(checked.values()))
     centre = np.zeros(graph.target.shape)
-    if loss.is_quadratic:  # Any value near the mean keeps the digits of the sum of squares.
-        centre = objective.rows.scattered(16).columns[TARGET].mean(0, dtype=float)
-    inputs = {
-        _CENTRE: centre,
-        _PRECISION: _precision(result, objective),
-        _IS_REPEATED: float(not (loss.has_dispersion or weighting.are_trials)),
-    }
-    sums, deviations, weights, *checksums = _for_one_pass(objective, nodes).sums(nodes)(
-        theta, **inputs
-    )
-    total, deviance, log_likelihood, squares = sums.tolist()
-    log_likelihood -= result.solution.prior_chi_square / 2
-    check_same_loss(result, objective, total / objective.count)
-
-    r_squared, count = math.nan, objective.count
     if loss.is_quadratic:
-        spread = squares - np.nansum(np.square(deviations) / weights)
-        if lacks_intercept(objective, theta):
-            spread += np.nansum(weights * np.square(centre + deviations / weights))
-        r_squared = 1 - deviance / spread if spread > 0 else math.nan
-    is_likelihood = result.uncertainty.kind == "likelihood" or loss.target != "none"
-    are_counts = loss.has_dispersion or weighting.are_trials or not weighting.has_fractions
-    return Goodness(
-        r_squared=_or_none(r_squared),
-        deviance=_or_none(deviance * objective.mean_weight),
-        log_likelihood=_or_none(log_likelihood) if is_likelihood and are_counts else None,
-        total_weight=objective.mean_weight * count,
-        checksums=dict(zip(checked, checksums, strict=True)),
+        centre = objective.rows.scattered(16).columns[TARGET].mean(0, dtype=float)
+    facts = Facts(
+        objective.count,
+        objective.counted,
+        objective.mean_weight,
+        objective.precision,
+        result.solution.loss - objective.penalty.value(theta),
+        result.uncertainty.dispersion,
+        graph.prediction.size - count_missing_cells(objective.rows) / result.counted,
+        centre,
+        result.uncertainty.kind,
     )
+    checked = checked_columns(objective)
+    nodes = tuple(map(build.total, row_terms(graph, tuple(checked.values()))))
+    sums = for_one_pass(objective, nodes).sums(nodes)(theta, **term_inputs(objective, facts))
+    check_same_loss(result, objective, float(sums[0]) / objective.count)
+    is_uncentred = loss.is_quadratic and lacks_intercept(objective, theta)
+    found = measures_from(objective, facts, sums, is_uncentred)
+    found["log_likelihood"] = found["log_likelihood"] - result.solution.prior_chi_square / 2
+    return Goodness.of(found, checksums_from(checked, sums))
 
 
-def _or_none(value: float) -> float | None:
-    return None if math.isnan(value) else float(value)
+def is_same_loss(model: Model, found: Numbers, kept: Numbers, largest_y: Numbers) -> np.ndarray:
+    """Return whether a loss that was computed anew is the fit's, to within rounding."""
+    # Rounding error in y and the model is all that is left of an exact fit's loss.
+    digits = np.finfo(model.dtype).eps ** 0.5
+    floor = (digits * largest_y) ** 2 if model.loss.is_quadratic else digits * largest_y
+    return np.asarray(np.isclose(found, kept, max(1e-4, 10 * digits), floor))
 
 
 def check_same_loss(result: Result, objective: Objective, data_loss: float) -> None:
     solution = result.solution
     loss = data_loss + objective.penalty.value(solution.theta)
-    # Rounding error in y and the model is all that is left of an exact fit's loss.
-    digits = np.finfo(result.model.dtype).eps ** 0.5
     y = objective.rows.scattered(16).columns.get(TARGET, np.ones(1))
-    size = float(abs(y.astype(float)).max())
-    floor = (digits * size) ** 2 if objective.graph.loss.is_quadratic else digits * size
-    if not math.isclose(loss, solution.loss, rel_tol=max(1e-4, 10 * digits), abs_tol=floor):
+    if not is_same_loss(result.model, loss, solution.loss, float(abs(y.astype(float)).max())):
         raise ValueError(
             f"These are not the rows that were fitted: they give a loss of {loss:.6g}, and the fit "
             f"has {solution.loss:.6g}. Was the data changed after the fit?"
@@ -161,13 +206,15 @@ def goodness_of(result: Result, objective: Objective | None) -> Goodness | None:
     return result.goodness
 
 
+def has_criteria(loss: Loss, kind: Kind | None) -> bool:
+    """Return whether measures of goodness say anything, under this loss and kind of errors."""
+    return loss.is_quadratic or loss.is_likelihood or kind == "likelihood"
+
+
 def keep_goodness(result: Result, objective: Objective | None) -> None:
     """Measure a finished fit before it is shown or parted from its rows, if that says anything."""
-    loss = result.model.loss
-    has_criteria = (
-        loss.is_quadratic or loss.is_likelihood or result.uncertainty.kind == "likelihood"
-    )
-    if has_criteria and result.solution.status not in ("running", "diverged", "failed"):
+    is_finished = result.solution.status not in ("running", "diverged", "failed")
+    if is_finished and has_criteria(result.model.loss, result.uncertainty.kind):
         # The rows may have changed, or their cluster closed. The fit can still be shown and saved.
         with suppress(Exception):
             goodness_of(result, objective)
@@ -246,4 +293,4 @@ def residuals(result: Result, objective: Objective, kind: ResidualKind) -> np.nd
     if graph.cell_weights.per_row:
         value = np.where(Traced(graph.cell_weights) != 0, value, np.nan)
     nodes = (lift(value).node,)
-    return _for_one_pass(objective, nodes).by_row(nodes, result.solution.theta)[0]
+    return for_one_pass(objective, nodes).by_row(nodes, result.solution.theta)[0]

@@ -1,5 +1,6 @@
 """Everything that a fit keeps. It holds no rows."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -21,6 +22,15 @@ class Goodness:
     log_likelihood: float | None
     total_weight: float
     checksums: dict[str, np.ndarray]  # By column, the sums of its values and of their squares.
+
+    @classmethod
+    def of(cls, numbers: Mapping[str, np.ndarray], checksums: dict[str, np.ndarray]) -> Goodness:
+        """Build one from its numbers by name, in which NaN stands for None."""
+        r_squared, deviance, log_likelihood = (
+            None if np.isnan(numbers[name]) else float(numbers[name])
+            for name in ("r_squared", "deviance", "log_likelihood")
+        )
+        return cls(r_squared, deviance, log_likelihood, float(numbers["total_weight"]), checksums)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -74,22 +75,8 @@ def fit_blocks(
     """Fill in `results`, and return a function that fetches one fit's objective."""
     split, settings = problems.split, problems.settings
     assert isinstance(split, AlongAxis)
-    chunks = list(_chunks(split))
-    common = partitions.shared(
-        _Common(problems.call, _emptied(split), results.model, setup, callback)
-    )
-    tasks = [
-        partitions.task(
-            _fit_chunk,
-            common,
-            chunk.arrays,
-            chunk.positions.shape,
-            partitions.shared(settings.only(chunk.positions.ravel())),
-        )
-        for chunk in chunks
-    ]
-    for chunk, found in zip(chunks, partitions.computed(tasks), strict=True):
-        results.add_all(chunk.positions.ravel(), found)
+    common = _Common(problems.call, _emptied(split), results.model, setup, callback)
+    _update_by_chunk(problems, results, common, _fit_chunk)
 
     def objective_of(fit: int) -> Objective:
         index = tuple(slice(at, at + 1) for at in np.unravel_index(fit, split.keys.shape))
@@ -99,6 +86,39 @@ def fit_blocks(
         return alone.objective_of(0)
 
     return objective_of
+
+
+def measure_blocks(problems: Problems, results: Results) -> None:
+    """Add each fit's goodness to its results, from the rows where they live."""
+    assert isinstance(problems.split, AlongAxis)
+    common = _Common(problems.call, _emptied(problems.split), problems.common, {}, None)
+    with suppress(Exception):  # The cluster may have closed. The fits can still be saved.
+        _update_by_chunk(problems, results, common, _measure_chunk, results.only)
+
+
+def _update_by_chunk(
+    problems: Problems,
+    results: Results,
+    common: _Common,
+    work: Callable[..., Results],
+    *selectors: Callable[[np.ndarray], object],
+) -> None:
+    """Run a task for each chunk. Each selector gives it one more argument, from its positions."""
+    assert isinstance(problems.split, AlongAxis)
+    chunks, shared = list(_chunks(problems.split)), partitions.shared(common)
+    selectors = (problems.settings.only, *selectors)
+    tasks = [
+        partitions.task(
+            work,
+            shared,
+            chunk.arrays,
+            chunk.positions.shape,
+            *(partitions.shared(select(chunk.positions.ravel())) for select in selectors),
+        )
+        for chunk in chunks
+    ]
+    for chunk, found in zip(chunks, partitions.computed(tasks), strict=True):
+        results.add_all(chunk.positions.ravel(), found)
 
 
 class _Common:
@@ -124,4 +144,16 @@ def _fit_chunk(
     results = Results.blank(common.model, len(split.edges) - 1, [])
     runner = Runner(results, problems.objective_of, common.setup, 1, False, common.callback)
     runner.run(problems.blocks(results, runner.can_batch))
+    return results
+
+
+def _measure_chunk(
+    common: _Common,
+    arrays: list[Any],
+    shape: tuple[int, ...],
+    settings: SettingsByFit,
+    results: Results,
+) -> Results:
+    split = common.split.with_arrays(arrays, tuple(shape))
+    Problems(common.call, split, settings, common.model).keep_goodness(results)
     return results

@@ -1,6 +1,7 @@
 """`fit_each`: one call for many independent fits."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from downslope.problem.settings import Settings
 from downslope.problem.settings_by_fit import SettingsByFit
 from downslope.results.many.store import Results
 from downslope.results.recipes import Absent
-lazy from downslope.api.many.distributed import first_usable_block, fit_blocks
+lazy from downslope.api.many.distributed import first_usable_block, fit_blocks, measure_blocks
 
 
 def fit_each(
@@ -89,11 +90,12 @@ def fit_each(
     results = Results.blank(first.model, len(split.edges) - 1, first.penalty.of_user)
     if is_lazy:
         objective_of = fit_blocks(problems, results, setup, callback)
+        measure = partial(measure_blocks, problems, results)
     else:
-        objective_of = problems.objective_of
+        objective_of, measure = problems.objective_of, partial(problems.keep_goodness, results)
         runner = Runner(results, objective_of, setup, threads, progress, callback)
         runner.run(problems.blocks(results, runner.can_batch))
-    return Fits(results, split.keys, setup, objective_of)
+    return Fits(results, split.keys, setup, objective_of, measure)
 
 
 def _check_keywords(options: Mapping[str, Any]) -> None:

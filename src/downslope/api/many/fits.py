@@ -35,9 +35,11 @@ class Fits:
         index: Keys,
         setup: dict[str, Any],
         objective_of: Callable[[int], Objective] | None = None,
+        measure: Callable[[], None] | None = None,
     ) -> None:
         self.results, self.index, self.setup = results, index, setup
         self.objective_of = objective_of  # For pictures. Saved or pickled fits hold no rows.
+        self._measure = measure  # Adds the fits' goodness to `results`, from their rows.
 
     @property
     def keys(self) -> list[Any]:
@@ -132,11 +134,18 @@ class Fits:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `ds.load`, whole or not at all. It holds no code and no rows."""
+        self._keep_goodness()
         save_many(path, self.results, self.index, self.setup)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _keep_goodness(self) -> None:
+        if self._measure is not None:
+            self._measure()
+            self._measure = None
+
+    def __reduce__(self) -> tuple[type[Fits], tuple[Results, Keys, dict[str, Any]]]:
+        self._keep_goodness()
         setup = {name: rebuilt(described(value)) for name, value in self.setup.items()}
-        return {"results": self.results, "index": self.index, "setup": setup, "objective_of": None}
+        return type(self), (self.results, self.index, setup)
 
     def __repr__(self) -> str:
         return ManySummary.of(self.results, self.index).text()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from downslope.api.many.runner import Block
+from downslope.api.many.runner import Block, keep_goodness_of
 from downslope.data.categories import Categories, as_categories
 from downslope.data.splits.split import Part, Split, blocks
 from downslope.graph.nodes import ancestry
@@ -109,6 +109,13 @@ class Problems:
             if block.jobs is not None and not can_batch(block.jobs.objective):
                 block, is_batched = Block(fits), False
             yield block
+
+    def keep_goodness(self, results: Results) -> None:
+        """Read the rows again, and add each fit's goodness to its results."""
+        has_batches = len(results.solutions) + len(results.reasons) < len(results)
+        scratch = Results.blank(self.common, len(results), [])
+        again = self.blocks(scratch, lambda _: True) if has_batches else ()
+        keep_goodness_of(results, again, self.objective_of)
 
     def _block(self, fits: slice, results: Results, is_batched: bool) -> Block:
         screened = _Screened(self.call, self.common.definition, self.split, fits)

@@ -22,6 +22,7 @@ from downslope.problem.calls import users_line
 from downslope.problem.objective import Objective
 from downslope.problem.verification import corrected
 from downslope.results.many.store import FAILED, Results, last_entry
+lazy from downslope.results.many.goodness import measure_all
 
 _TROUBLES = (ValueError, TypeError, FitError)  # And whatever the user's own code raises.
 
@@ -147,6 +148,14 @@ class Runner:
         self._done += fits
         if self._bar:
             self._bar.show_count(self._done, len(self.results))
+
+
+def keep_goodness_of(
+    results: Results, blocks: Iterable[Block], objective_of: Callable[[int], Objective]
+) -> None:
+    """Measure the fits from their rows, in the blocks in which they were solved."""
+    batches = ((x.jobs, x.members) for x in blocks if x.jobs is not None and x.members is not None)
+    measure_all(results, batches, objective_of)
 
 
 def _require_enough_rows(objective: Objective) -> None:

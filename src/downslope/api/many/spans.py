@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from downslope.api.many.fits import Fits
-from downslope.api.many.runner import Block, Runner
+from downslope.api.many.runner import Block, Runner, keep_goodness_of
 from downslope.data.splits.keys import GridKeys
 from downslope.methods.many import Jobs
 from downslope.problem.objective import Objective
@@ -50,8 +50,11 @@ def fit_spans(
             members = np.arange(fits.start, fits.stop)
             yield Block(fits, jobs if runner.can_batch(jobs.objective) else None, members)
 
+    def measure() -> None:
+        keep_goodness_of(results, blocks(), objective_of)
+
     runner.run(blocks())
-    return Fits(results, GridKeys((count,), 1), setup, objective_of)
+    return Fits(results, GridKeys((count,), 1), setup, objective_of, measure)
 
 
 def own_objective(jobs: Jobs, job: int) -> Objective:

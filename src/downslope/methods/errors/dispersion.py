@@ -6,13 +6,11 @@ from typing import NamedTuple
 import numpy as np
 lazy import scipy.special
 
-from downslope.data.rows import Rows
 from downslope.graph import build
 from downslope.graph.caching import graph_cache
-from downslope.graph.nodes import Node, ancestry, column, variable
-from downslope.graph.numpy_engine import span_rows
-from downslope.graph.rewrite import substitute
+from downslope.graph.nodes import Node, variable
 from downslope.graph.tracer import Traced, lift
+from downslope.methods.by_span import sums_by_span, values_by_span
 from downslope.problem.objective import Objective, RowGraph
 
 TRIALS = "trials of a row of mean weight"
@@ -65,14 +63,6 @@ def scatter_at(objective: Objective, theta: np.ndarray, trials: float) -> Scatte
     return Scatter(*objective.sums([_totals(objective.graph)])(theta, **{TRIALS: trials})[0])
 
 
-@graph_cache
-def _with_inputs_by_row(graph: RowGraph, names: tuple[str, ...]) -> list[Node]:
-    """Return the terms that the test needs, with these run-time inputs turned into columns."""
-    terms = scatter_terms(graph)[:4]
-    inputs = (x for x in ancestry(terms) if x.kind == "input" and not x.per_row)
-    return substitute(terms, {x: column(x.detail, x.shape) for x in inputs if x.detail in names})
-
-
 def scatter_by_span(
     objective: Objective,
     spans: np.ndarray,
@@ -81,15 +71,9 @@ def scatter_by_span(
     trials: np.ndarray,
 ) -> Scatter[np.ndarray]:
     """Return the sums for many fits, without those for a trend. Each array has a row for each."""
-    sizes, variables = np.diff(spans)[:, 0], objective.graph.variables
-    parts = np.split(theta, np.cumsum([each.size for each in variables])[:-1], axis=1)
-    own = {x.detail: part.reshape(-1, *x.shape) for x, part in zip(variables, parts, strict=True)}
-    own |= {**inputs, TRIALS: trials}
-    columns = {name: np.repeat(values, sizes, axis=0) for name, values in own.items()}
-    rows = Rows({**objective.rows.take(span_rows(spans)).columns, **columns}, int(sizes.sum()))
-    nodes = _with_inputs_by_row(objective.graph, tuple(own))
-    terms = objective.on(rows, threads=1).by_row(nodes, theta[0])
-    n, e, a, ae = (np.add.reduceat(each, np.cumsum(sizes) - sizes) for each in terms)
+    nodes = scatter_terms(objective.graph)[:4]
+    terms = values_by_span(objective, nodes, spans, theta, {**inputs, TRIALS: trials})
+    n, e, a, ae = (sums_by_span(each, spans) for each in terms)
     return Scatter(n, e, a, ae, *np.full((4, len(n)), np.nan))
 
 

@@ -10,7 +10,14 @@ import numpy as np
 from downslope.data.columns import plain_label
 from downslope.data.splits.keys import Coordinate, GridKeys, GroupKeys, Keys
 from downslope.results.archive import require, write_archive
-from downslope.results.many.store import FAILED, STATUSES, Results, blank_columns
+from downslope.results.many.store import (
+    CHECKSUMS,
+    FAILED,
+    GOODNESS,
+    STATUSES,
+    Results,
+    blank_columns,
+)
 from downslope.results.recipes import described, rebuilt
 from downslope.results.saved_models import read_model, saved_model
 from downslope.results.saved_solutions import read_solution, saved_solution
@@ -54,6 +61,8 @@ def read_many(saved: SavedFits, function: Callable[..., Any] | None) -> tuple[Re
     expected = blank_columns(0, layout.size)
     expected |= {name: expected["theta"] for name in ("low", "high") if "low" in columns}
     expected |= {"alpha": expected["loss"]} if "alpha" in columns else {}
+    expected |= dict.fromkeys(GOODNESS, expected["loss"]) if "total_weight" in columns else {}
+    expected |= {name: np.empty((0, 2)) for name in columns if name.startswith(CHECKSUMS)}
     require(columns.keys() == expected.keys(), "the list of results")
     for name, like in expected.items():
         shape = (count, *like.shape[1:])

@@ -15,11 +15,13 @@ from downslope.problem.model import Model
 from downslope.problem.tracing import has_changed
 from downslope.results.dispersion import dispersion_of
 from downslope.results.propagation import errors_in, flat_values, propagated
-from downslope.results.result import Result
+from downslope.results.result import Goodness, Result
 from downslope.results.uncertainty import classical_scale, lengths
 
 STATUSES: tuple[Status, ...] = ("converged", "stopped", "budget", "unbounded", "failed")
 CONVERGED, FAILED = STATUSES.index("converged"), STATUSES.index("failed")
+GOODNESS = ("r_squared", "deviance", "log_likelihood", "total_weight")
+CHECKSUMS = "checksums of "  # A column's name follows.
 
 
 def blank_columns(count: int, size: int) -> dict[str, np.ndarray]:
@@ -47,7 +49,7 @@ class Results:
     Attributes:
         model: That of any one fit. The others differ from it only by `fixed` and by their bounds.
         columns: See `blank_columns`. Where bounds differ between fits, also `low` and `high`;
-            under the negative binomial, `alpha`.
+            under the negative binomial, `alpha`; once it is measured, `GOODNESS` and `CHECKSUMS`.
         kind: The kind of errors of the fits that were solved together, or None if they have none.
         solutions: Those of the fits that were solved one at a time, by position.
         reasons: Why each failed fit did, by position.
@@ -136,6 +138,36 @@ class Results:
         self.reasons |= {int(positions[at]): each for at, each in other.reasons.items()}
         self.models |= {int(positions[at]): each for at, each in other.models.items()}
         self.kind = self.kind or other.kind
+
+    def only(self, positions: np.ndarray) -> Results:
+        """Return a copy of the results of some of the fits."""
+
+        def chosen[T](by_position: dict[int, T]) -> dict[int, T]:
+            places = enumerate(positions.tolist())
+            return {new: by_position[old] for new, old in places if old in by_position}
+
+        return replace(
+            self,
+            columns={name: values[positions] for name, values in self.columns.items()},
+            fixed={name: values[positions] for name, values in self.fixed.items()},
+            solutions=chosen(self.solutions),
+            reasons=chosen(self.reasons),
+            models=chosen(self.models),
+        )
+
+    def set_goodness(
+        self,
+        at: np.ndarray | int,
+        numbers: Mapping[str, np.ndarray | float | None],
+        checksums: Mapping[str, np.ndarray],
+    ) -> None:
+        """Record the fields of `Goodness`. A fit has none while its `total_weight` is NaN."""
+        for name, values in {**numbers, **{CHECKSUMS + k: x for k, x in checksums.items()}}.items():
+            if name not in self.columns:
+                self.columns[name] = np.full(
+                    len(self) if name in numbers else (len(self), 2), np.nan
+                )
+            self.columns[name][at] = np.nan if values is None else values
 
     def set_limits(self, at: slice | int, low: np.ndarray, high: np.ndarray) -> None:
         """Record bounds that are not those of the model."""
@@ -234,6 +266,7 @@ class Results:
             float(row["passes"]),
             float(row["seconds"]),
             self.penalties,
+            _goodness_in(row),
         )
 
     def _solution(self, position: int, row: Mapping[str, np.ndarray]) -> Solution:
@@ -283,6 +316,13 @@ class Results:
         if self.fixed and has_changed(model) and not has_changed(self.model):
             model.snapshot = None  # It is of the function with another fit's values.
         return model
+
+
+def _goodness_in(row: Mapping[str, np.ndarray]) -> Goodness | None:
+    if np.isnan(row.get("total_weight", np.nan)):
+        return None
+    names = (name for name in row if name.startswith(CHECKSUMS))
+    return Goodness.of(row, {name.removeprefix(CHECKSUMS): row[name] for name in names})
 
 
 def has_knots(model: Model) -> bool:
