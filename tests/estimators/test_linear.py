@@ -298,3 +298,12 @@ def test_a_malformed_matrix_is_refused_by_every_method(layout):
     for call in (fitted.partial_fit, fitted.score, ds.MLPRegressor().fit, ds.KMeans(2).fit):
         with pytest.raises(ValueError, match="malformed"):
             call(X, y)
+
+
+def test_a_lasso_on_many_rows_goes_on_from_a_samples_hessian_to_the_optimum():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(100_000, 100)) + rng.normal(size=(100_000, 1))
+    y = X @ rng.normal(0, 0.1, 100) + rng.normal(size=len(X))
+    ours = ds.LinearRegressor(alpha=0.01, l1_ratio=1).fit(X, y)
+    theirs = peers.Lasso(0.01, precompute=True, tol=1e-10, max_iter=100_000).fit(X, y)
+    assert np.allclose(ours.coef_, theirs.coef_, atol=2e-4)

@@ -43,15 +43,25 @@ def test_a_stream_sorted_by_class(load, loss, size):
     assert ours.score(X, y) > 0.94
 
 
-def test_a_long_sorted_stream_is_bounded_and_survives_pickling():
+def test_a_long_sorted_stream_is_bounded():
     X, y = datasets.make_classification(40_000, 5, weights=[0.9], random_state=0)
     X, y = X[np.argsort(y)], np.sort(y)
-    ours = streamed(ds.LinearClassifier(), X[:38_000], y[:38_000], 1000, classes=[0, 1])
-    saved = pickle.dumps(ours)
-    assert len(saved) < X.nbytes / 3
-    ours, loaded = (streamed(x, X[38_000:], y[38_000:], 1000) for x in (ours, pickle.loads(saved)))
-    assert np.array_equal(ours.coef_, loaded.coef_)
+    ours = streamed(ds.LinearClassifier(), X, y, 1000, classes=[0, 1])
+    assert ours._stream.reservoir.size < len(X) / 6
     assert ours.score(X, y) > ds.LinearClassifier().fit(X, y).score(X, y) - 0.005
+
+
+@pytest.mark.parametrize("is_count", [False, True])
+def test_a_pickled_stream_holds_no_rows_and_goes_on(is_count):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(6000, 2))
+    counts = rng.poisson(np.exp(X @ [1, 0.5]))
+    y, given = (counts, {}) if is_count else (counts > 1, {"classes": [False, True]})
+    ours = ds.LinearRegressor("log_poisson") if is_count else ds.LinearClassifier()
+    saved = pickle.dumps(streamed(ours, X[:3000], y[:3000], 500, **given))
+    assert not any(value.tobytes() in saved for value in X.flat)
+    loaded = streamed(pickle.loads(saved), X[3000:], y[3000:], 500)
+    assert np.allclose(loaded.coef_, ours.fit(X, y).coef_, atol=0.005)
 
 
 def test_a_row_whose_expected_count_would_overflow():

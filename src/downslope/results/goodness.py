@@ -250,6 +250,7 @@ class Criteria:
         """Return the report's line, or nothing if there is nothing to say."""
         parts = [] if self.aic is None or math.isinf(self.aic) else [f"AIC {self.aic:,.1f}"]
         freedom = f"on {self.dof:,} degree{'' if self.dof == 1 else 's'} of freedom"
+        freedom = freedom if self.dof >= 0 else "on the training rows"
         if self.r_squared is not None:
             nines = -math.log10(min(max(1 - self.r_squared, 1e-7), 0.01))
             parts.insert(0, f"R² {self.r_squared:.{math.ceil(nines) + 1}f} {freedom}")

@@ -10,6 +10,9 @@ of the rest is refitted whenever the scores have drifted, as they do along a sor
 replaces the quadratic model if that has become the worse summary.
 """
 
+import copy
+from typing import Any
+
 import numpy as np
 import scipy
 
@@ -47,6 +50,18 @@ class OnlineNewton:
         self.influential: list[Chunk] = []  # At most one, with the rows of high leverage.
         self.reservoir: Reservoir | None = Reservoir(classes)
         self.probe: tuple[Design, np.ndarray] | None = None  # Rows, and their scores at a refit.
+        self.latest: tuple[PenalisedLoss, np.ndarray, np.ndarray] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out all rows, so that a pickle gives none away. The quadratic model goes on."""
+        past = self.past
+        if self.influential and self.latest:
+            past = copy.deepcopy(past)
+            problem = self._problem(past, self.influential[0], *self.latest)
+            with np.errstate(all="ignore"):
+                problem.minimise()
+                problem.remember()
+        return vars(self) | {"past": past, "influential": [], "reservoir": None, "probe": None}
 
     def _empty_state(self) -> StreamState:
         width, outputs = self.shape
@@ -119,6 +134,7 @@ class OnlineNewton:
             # Under a log link, one such row's loss can outgrow that of all the others.
             is_kept = problem.highest_leverage(_LEVERAGE_ROWS)
             self.influential, rows = [rows.take(is_kept)], rows.take(~is_kept)
+            self.latest = criterion, w.copy(), b.copy()
         problem.remember(is_kept)
         if (reservoir := self.reservoir) and not loss.is_quadratic:
             reservoir.add(rows)

@@ -25,6 +25,7 @@ from downslope.methods.trust_region.quadratic import PRECISE_EIGENVALUE
 from downslope.methods.trust_region.whitening import PLAIN_RESOLUTION, square_root
 from downslope.problem.engines import can_compile
 from downslope.problem.objective import Objective
+from downslope.problem.structure import structure_of
 
 _MAX_NATIVE_WORK = 1 << 23  # Operations in one evaluation. More would repay threads.
 _WORK_PER_CALL = 1 << 26  # Some hundredths of a second, after which Python sees Ctrl-C.
@@ -110,10 +111,9 @@ def minimise(
             return outcome
         left = options.max_evaluations - int(outcome.record["evaluations"]) + 20
         left = left if is_extreme(outcome.theta).any() else min(left, _MAX_WHITENED)
-        theta, options = (
-            outcome.theta,
-            options._replace(max_evaluations=left),
-        )
+        options = options._replace(max_evaluations=left)
+        # A linear model starts afresh, since rounding has moved it along the flat directions.
+        theta = theta if structure_of(objective.graph).is_linear else outcome.theta
     return minimise_with(evaluator_for(objective, options.exact), theta, options, monitor)
 
 
@@ -143,7 +143,10 @@ def minimise_with(
 ) -> Outcome:
     """Descend in Python. It stalls if two decrements in a row show that it `is_too_slow`."""
     objective = evaluator.objective
-    batch = Batch(evaluator, _traits(objective, evaluator.is_exact), len(theta), 1)
+    traits = _traits(objective, evaluator.is_exact)
+    if isinstance(evaluator, SubsampledEvaluator):  # Its model is never exact.
+        traits = traits._replace(is_quadratic=False)
+    batch = Batch(evaluator, traits, len(theta), 1)
     solver = batch.solver
 
     def run(first: int, stop: int, iterations: int, resume: int) -> int:
