@@ -14,7 +14,7 @@ from downslope.problem.calls import trace_or_call
 from downslope.problem.effective_residuals import effective_prediction
 from downslope.problem.error_bars import CELL_WEIGHTS
 from downslope.problem.families import Family, LogLink
-from downslope.problem.losses import Bernoulli, Logit, Loss, OwnLoss, row_loss
+from downslope.problem.losses import Bernoulli, Logit, LogPoisson, Loss, OwnLoss, Poisson, row_loss
 from downslope.problem.model import Model
 from downslope.problem.objective import MEAN_WEIGHT, RowGraph
 from downslope.problem.reading import (
@@ -68,8 +68,9 @@ def _traced_loss(
     score = _score_inside(prediction) if isinstance(loss, Bernoulli) else None
     if score is not None:  # Through the probability, extreme scores would round to 0 or 1.
         prediction, loss = score, Logit()
-    if isinstance(loss, Family) and (logarithms := _arguments(prediction, "exp")):
-        prediction, loss = logarithms[0], LogLink(loss)
+    if isinstance(loss, Family | Poisson) and (logarithms := _arguments(prediction, "exp")):
+        prediction = logarithms[0]
+        loss = LogLink(loss) if isinstance(loss, Family) else LogPoisson()
     if not prediction.per_row:  # Gives it rows, so that every loss sees what it expects.
         rows = build.reduce(build.apply("multiply", target, ZERO), "sum", range(len(target.shape)))
         prediction = build.apply("add", prediction, rows)

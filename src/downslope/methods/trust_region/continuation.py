@@ -128,6 +128,9 @@ class Continuation:
                 relaxed = each.relaxed(relaxed)
             is_last = all(each.is_at_floor for each in self.relaxations)
             outcome = self._descend(relaxed, theta, options if is_last and can_be_exact else rough)
+            if outcome.ending is Ending.NOT_FINITE and previous is not None:
+                theta, previous = previous, None  # The extrapolation landed on a barrier.
+                continue
             if outcome.ending in _FINAL or (is_last and can_be_exact):
                 return outcome
             theta, loss = outcome.theta, objective.value(outcome.theta)

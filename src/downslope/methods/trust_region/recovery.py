@@ -222,8 +222,7 @@ class Attempts:
             case Attempt.FOLLOW_VALLEY:
                 return self._follow_valley(last)
             case Attempt.BARRIER:
-                stages = Continuation(objective, monitor, [Barrier()])
-                return stages.over_widths(objective, theta, exact)
+                return self._with_barrier(theta, exact)
             case Attempt.SMOOTHING:
                 stages = Continuation(objective, monitor, [SmoothedLoss(objective, theta)])
                 return stages.over_widths(objective, theta, self.options)
@@ -235,6 +234,18 @@ class Attempts:
         has_converged = last.ending is Ending.CONVERGED
         unknown = diagnosis.undetermined(last) if has_converged else layout.low < layout.high
         return self._restart(theta, unknown) if unknown.any() else None
+
+    def _with_barrier(self, theta: np.ndarray, options: Options) -> Outcome:
+        """Approach the boundary from inside. A point that is on it cannot be the start."""
+        objective, layout, barrier = self.objective, self.objective.parameters, Barrier()
+        relaxed = barrier.relaxed(objective)
+        if not np.isfinite(relaxed.value(theta)):
+            rng = np.random.default_rng(self.monitor.run.seed)
+            found = search(relaxed, theta, layout.low < layout.high, rng, options.max_visits)
+            theta = theta if found is None else found.theta
+        return Continuation(objective, self.monitor, [barrier]).over_widths(
+            objective, theta, options
+        )
 
     def _restart(self, theta: np.ndarray, unknown: np.ndarray) -> Outcome | None:
         rng = np.random.default_rng([self.monitor.run.seed, self.monitor.steps])
