@@ -28,4 +28,6 @@ def complex_target(data: Any, y: Any) -> np.ndarray | None:
         return None
     if unit_of(y) is not None:
         raise TypeError("Give a complex y as plain numbers, without its unit.")
-    return as_pairs(np.ma.filled(np.ma.asarray(y, complex), np.nan))
+    pairs = as_pairs(np.ma.filled(np.ma.asarray(y, complex), np.nan))
+    pairs[np.isnan(pairs).any(-1)] = np.nan  # A plain NaN has an imaginary part of zero.
+    return pairs

@@ -16,6 +16,7 @@ from downslope.data.splits.split import Split, blocks
 from downslope.graph.nodes import Node, ancestry, column
 from downslope.graph.rewrite import substitute
 from downslope.problem import partitions
+from downslope.problem.complex_values import from_pairs
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.formula_model import names_in, table_for
 from downslope.problem.tracing import output_node
@@ -111,7 +112,7 @@ def _outputs(results: Results, split: Split, fits: np.ndarray) -> np.ndarray:
                     span = slice(edges[part], edges[part + 1])
                     outputs[span] = predict(results.result(fits[part]), split.part(span).data)
         outputs[rows][results.has_failed[own]] = np.nan
-    return outputs
+    return from_pairs(outputs) if model.is_complex else outputs
 
 
 def _together(

@@ -13,6 +13,7 @@ from downslope.data.splits.split import Part, Split, blocks
 from downslope.graph.nodes import ancestry
 from downslope.methods.many import Jobs
 from downslope.problem.assemble import _define as define, assemble
+from downslope.problem.complex_values import complex_target
 from downslope.problem.definitions import Definition
 from downslope.problem.error_bars import from_keywords, leave_out_missing_cells
 from downslope.problem.formula_model import names_in, table_for
@@ -61,6 +62,8 @@ class Call:
     def reading(self, definition: Definition, part: Part) -> Reading:
         given = {name: x for name, x in part.by_row.items() if x is not None}
         extras = {BY_ROW.get(name, f"`{name}`"): x for name, x in given.items()}
+        if (pairs := complex_target(part.data, given.get("y"))) is not None:
+            extras[TARGET] = pairs
         table = table_for(definition, part.data, ())
         return read_for_fit(definition, part.data, table, as_loss(self.options.loss), extras)
 

@@ -10,6 +10,7 @@ from downslope.data.splits.axes import AlongAxis
 from downslope.data.splits.groups import Groups, UnlabelledRowError, names_among
 from downslope.data.splits.keys import is_labelled_array
 from downslope.problem import partitions
+from downslope.problem.complex_values import complex_target, from_pairs
 from downslope.problem.definitions import column_named
 from downslope.problem.formula_model import names_in, table_for
 from downslope.problem.reading import MissingValueError
@@ -35,6 +36,8 @@ def into_groups(call: Call, data: Any, by_row: dict[str, Any], by: Any, given: S
     table = table_for(call.model, data, wanted)
     drop = call.options.missing == "drop"
     by_row = dict(zip(by_row, values, strict=True))
+    if (pairs := complex_target(data, by_row["y"])) is not None:  # Tables hold no complex columns.
+        by_row["y"] = from_pairs(pairs)
     groups = Groups(data if table is None else table, by, by_row, mentioned, drop)
     # Asking for the model's columns first lets one pass over the files bring the labels too.
     call.reading(call.definition(groups.any_row(), given), groups.any_row())

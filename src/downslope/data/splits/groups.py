@@ -266,7 +266,8 @@ def _indexable(values: Any, name: str) -> Any:
     """Return values from which rows can be taken by position. A quantity keeps its unit."""
     if is_sparse(values):
         return as_csr(values, name)
-    is_ready = isinstance(values, np.ma.MaskedArray) or unit_of(values)
+    is_complex = isinstance(values, np.ndarray) and values.dtype.kind == "c"
+    is_ready = is_complex or isinstance(values, np.ma.MaskedArray) or unit_of(values)
     return values if is_ready else as_exact_column(values, name)
 
 
