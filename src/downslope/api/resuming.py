@@ -67,7 +67,7 @@ def fitted_objective(fit: Fit, data: Any, rows: dict[str, Any]) -> Objective:
         if fit.objective is None or rows:
             raise ValueError("This needs the rows that were fitted, so give them as data=.")
         return fit.objective
-    setup = {"y": None} | fit.setup | {"method": None, "gradient": "auto"} | rows
+    setup: dict[str, Any] = {"y": None} | fit.setup | {"method": None, "gradient": "auto"} | rows
     _require_whole(setup)
     objective, theta = _objective(fit, data, setup), fit.result.solution.theta
     if objective.priors:

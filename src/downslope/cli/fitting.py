@@ -70,7 +70,8 @@ def fit(
         "threads": file_options.threads,
         "errors": _kind_of_errors(errors),
     }
-    keywords = problem_options.keywords() | {"trials": options.number_or_text(trials)}
+    keywords: dict[str, Any] = problem_options.keywords()
+    keywords["trials"] = options.number_or_text(trials)
     if groups:
         fits = ds.fit_each(model, data, by=groups, **keywords, **running)
         many.deliver(fits, output_options, save, table_path, inference_options)
@@ -107,7 +108,8 @@ def compare(
     models = [*model] if len(model) > 1 else [model[0] if model else None] * len(saved)
     if len(models) != len(saved):
         raise ValueError("Give --model once for all the fits, or once for each in their order.")
-    comparison = ds.compare(*map(load, map(Path, saved), models, strict=True))
+    fits: list[Any] = [*map(load, map(Path, saved), models, strict=True)]  # `compare` checks them.
+    comparison = ds.compare(*fits)
     if as_json:
         output.print_json(comparison.table | {"notes": comparison.notes})
     else:

@@ -43,7 +43,7 @@ class InferenceOptions:
 
     def _derived(self, fit: ds.Fit | ds.Fits) -> dict[str, dict[str, Any]]:
         matches = {text: _NAMED.fullmatch(text) for text in self.derive}
-        formulas = dict(match.groups() if match else (x, x) for x, match in matches.items())
+        formulas = dict((match[1], match[2]) if match else (x, x) for x, match in matches.items())
         return {name: fit.derive(x, self.level)._asdict() for name, x in formulas.items()}
 
     def for_fit(self, fit: ds.Fit) -> Additions:

@@ -48,6 +48,7 @@ class Estimator(BaseEstimator):
 
     method: Any
     random_state: Any
+    classes_: np.ndarray  # Only of fitted classifiers.
     _allowed: ClassVar[dict[str, Allowed]] = {}  # The values that each argument may take.
     _units: Mapping[str, str | None] = {}  # Of the first X and y. Later ones are converted.
 

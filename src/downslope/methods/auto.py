@@ -85,7 +85,7 @@ class Auto:
                     steps = None if number else plan.lbfgs_steps
                     solution = solve_by_lbfgs(objective, monitor, self.tolerance, steps)
                 case Solver.SCHEDULE_FREE:
-                    options = self.stop and ScheduleFreeAdam.stopping_at(self.stop)
+                    options = ScheduleFreeAdam.stopping_at(self.stop) if self.stop else None
                     solution = solve_by_schedule_free_adam(
                         objective, monitor, self.tolerance, options
                     )

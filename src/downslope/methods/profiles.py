@@ -187,10 +187,11 @@ class Profiler:
             return []
         layout, count = self.objective.parameters, len(trials)
         low, high = np.tile(layout.low, (count, 1)), np.tile(layout.high, (count, 1))
-        entries = [i for i, (side, _) in enumerate(trials) if isinstance(side.subject.at, int)]
-        for i in entries:
-            side, distance = trials[i]
-            low[i, side.subject.at] = high[i, side.subject.at] = side.value(distance)
+        entries = []
+        for i, (side, distance) in enumerate(trials):
+            if isinstance(at := side.subject.at, int):
+                entries.append(i)
+                low[i, at] = high[i, at] = side.value(distance)
         thetas, losses = np.clip(guesses, low, high), np.full(count, np.nan)
         if entries:
             limits = low[entries], high[entries]
@@ -205,7 +206,8 @@ class Profiler:
                 is_settled |= (shares < _NEAR[0]) | (shares > _NEAR[1])
             thetas[entries] = found["theta"]
             losses[entries] = np.where(is_settled, found["total"] / self.objective.count, np.nan)
-        for i in np.flatnonzero(np.isnan(losses)):  # On its own, a descent can whiten its sums.
+        # On its own, a descent can whiten its sums.
+        for i in np.flatnonzero(np.isnan(losses)).tolist():
             outcome = minimise(self._holding(*trials[i], low[i], high[i]), thetas[i], _OPTIONS)
             thetas[i], losses[i] = outcome.theta, outcome.loss
         self.lowest = min(self.lowest, losses.min())

@@ -96,12 +96,12 @@ def leave_out_missing_cells(reading: Reading, loss: Loss) -> None:
     if not _has_outputs(reading, loss):
         return
     shape = reading.columns[TARGET].shape
-    names = [x for x in (TARGET, SIGMA) if np.shape(reading.columns.get(x)) == shape]
+    names = [x for x in (TARGET, SIGMA) if np.shape(reading.columns.get(x, 0.0)) == shape]
     is_clean = all(x not in reading.masks and looks_finite(reading.columns[x]) for x in names)
     if is_clean and not reading.where:  # All the pieces of the data need the same columns.
         return
     values = [np.where(reading.masks.pop(x, False), np.nan, reading.columns[x]) for x in names]
-    present = ~np.isnan(values).any(0).reshape(shape[0], -1)
+    present = ~np.isnan(np.array(values)).any(0).reshape(shape[0], -1)
     if (present == present[:, :1]).all() and not reading.where:
         reading.columns |= dict(zip(names, values, strict=True))
         return

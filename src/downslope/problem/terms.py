@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from downslope.problem.names import unknown
 from downslope.problem.parameters import Parameter
 from downslope.problem.splines import Knots, basis
 from downslope.problem.syntax import Factor, Term
+from downslope.problem.text import TextArray, TracedText
 
 MAX_CELLS = 1_000_000  # In a product of categories.
 
@@ -93,7 +94,7 @@ class _Cells:
         return effects * (value[:, None] if per_class and np.ndim(value) else value)
 
     def _effects(self, inputs: Inputs, values: Array) -> Array:
-        columns = [inputs[each.input] for each in self.categories]
+        columns = [cast("TracedText | TextArray", inputs[x.input]) for x in self.categories]
         counts, positions = tuple(len(each.levels) for each in columns), self.positions
         if counts != positions.shape:  # The rows hold levels that the fit has not seen.
             table = values[positions]

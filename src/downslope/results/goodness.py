@@ -183,7 +183,7 @@ def measure(result: Result, objective: Objective) -> Goodness:
 def is_same_loss(model: Model, found: Numbers, kept: Numbers, largest_y: Numbers) -> np.ndarray:
     """Return whether a loss that was computed anew is the fit's, to within rounding."""
     # Rounding error in y and the model is all that is left of an exact fit's loss.
-    digits = np.finfo(model.dtype).eps ** 0.5
+    digits = float(np.finfo(model.dtype).eps ** 0.5)
     floor = (digits * largest_y) ** 2 if model.loss.is_quadratic else digits * largest_y
     return np.asarray(np.isclose(found, kept, max(1e-4, 10 * digits), floor))
 

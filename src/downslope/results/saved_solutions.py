@@ -117,7 +117,7 @@ def _saved_information(information: Information) -> SavedInformation:
         has_equal_weights=information.has_equal_weights,
         has_precisions=information.has_precisions,
         inverse_root=information.inverse_root,
-        grouped=grouped and _saved_grouped(grouped),
+        grouped=_saved_grouped(grouped) if grouped else None,
     )
 
 
@@ -184,7 +184,7 @@ def _read_information(saved: SavedInformation, size: int) -> Information:
         has_equal_weights=saved.has_equal_weights,
         has_precisions=saved.has_precisions,
         inverse_root=saved.inverse_root,
-        grouped=saved.grouped and _read_grouped(saved.grouped, size),
+        grouped=_read_grouped(saved.grouped, size) if saved.grouped else None,
     )
 
 

@@ -30,7 +30,7 @@ def save(path: str | os.PathLike[str], result: Result, setup: Setup) -> None:
             passes=result.passes,
             seconds=result.seconds,
         ),
-        goodness=result.goodness and SavedGoodness(**vars(result.goodness)),
+        goodness=SavedGoodness(**vars(result.goodness)) if result.goodness else None,
         setup={name: described(value) for name, value in setup.items()},
     )
     write_archive(path, saved)
@@ -49,7 +49,7 @@ def read_fit(saved: SavedFit, function: Callable[..., Any] | None) -> tuple[Resu
         passes=totals.passes,
         seconds=totals.seconds,
         penalties=rebuilt(saved.penalties),
-        goodness=saved.goodness and Goodness(**vars(saved.goodness)),
+        goodness=Goodness(**vars(saved.goodness)) if saved.goodness else None,
     )
     return result, read_setup(saved.setup)
 

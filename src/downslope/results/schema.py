@@ -14,6 +14,16 @@ import numpy as np
 # Unchecked JSON. Methods, losses and penalties are kept so: see `recipes`.
 type Json = Any
 type Label = str | int | float | bool
+type SavedKind = Literal[
+    "residuals",
+    "error bars",
+    "likelihood",
+    "dispersion",
+    "overdispersed",
+    "pooled",
+    "sandwich",
+    "clustered",
+]
 
 
 @dataclass(kw_only=True)
@@ -102,16 +112,7 @@ class SavedInformation:
     resolution: float
     held: np.ndarray
     idle: np.ndarray
-    kind: Literal[
-        "residuals",
-        "error bars",
-        "likelihood",
-        "dispersion",
-        "overdispersed",
-        "pooled",
-        "sandwich",
-        "clustered",
-    ]
+    kind: SavedKind
     data_loss: float
     classes: int
     bread: np.ndarray | None
@@ -210,7 +211,7 @@ class SavedFits:
     keys: SavedKeys
     columns: dict[str, np.ndarray]  # Each has a row for each fit.
     fixed: dict[str, np.ndarray]
-    kind: Literal["residuals", "error bars", "likelihood", "dispersion"] | None
+    kind: SavedKind | None
     solutions: dict[str, SavedSolution]  # By position, for the fits that were solved alone.
     models: dict[str, SavedModel]  # Likewise, for those that have knots or a loss of their own.
     reasons: list[str]

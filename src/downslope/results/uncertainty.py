@@ -215,9 +215,10 @@ class Uncertainty:
             return self.factor @ self.factor.T + blanks + blanks[:, None]
 
 
-def scaled_by_residuals(inverse_root: Numbers, loss: Numbers, dof: Numbers) -> np.ndarray:
+def scaled_by_residuals(inverse_root: Numbers, loss: Numbers, dof: Numbers) -> Numbers:
     """Return the factor of least squares' covariance, s²·(JᵀJ)⁻¹, from the mean loss's Hessian."""
-    return inverse_root * (2 * abs(loss) / dof) ** 0.5  # type: ignore[return-value]
+    size: Numbers = abs(loss)
+    return inverse_root * (2 * size / dof) ** 0.5
 
 
 def classical_scale(

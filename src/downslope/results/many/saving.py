@@ -77,8 +77,8 @@ def read_many(saved: SavedFits, function: Callable[..., Any] | None) -> tuple[Re
     reasons = {at: saved.reasons[x] for at, x in zip(failed, saved.reason_codes, strict=True)}
     penalties = rebuilt(saved.penalties)
     results = Results(model, columns, penalties, saved.kind, solutions, reasons, saved.fixed)
-    for position, own in saved.models.items():
-        results.models[int(position)] = read_model(own, solutions[int(position)].theta, function)
+    for key, own in saved.models.items():
+        results.models[int(key)] = read_model(own, solutions[int(key)].theta, function)
     return results, keys, read_setup(saved.setup)
 
 

@@ -184,8 +184,9 @@ class Results:
         assert self.kind is not None
         with np.errstate(all="ignore"):
             spare = self._degrees_of_freedom(at)
-            return classical_scale(
-                self.kind, loss, spare, counted, precision, self.columns["dispersion"][at]
+            dispersion = self.columns["dispersion"][at]
+            return np.asarray(
+                classical_scale(self.kind, loss, spare, counted, precision, dispersion)
             )
 
     def _degrees_of_freedom(self, at: slice | np.ndarray) -> np.ndarray:
