@@ -10,6 +10,8 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 import downslope as ds
+from downslope.methods.trust_region.descent import Options, minimise
+from downslope.methods.trust_region.diagnosis import undetermined
 
 START = {"a": 1.5, "k": 1, "c": 0}
 
@@ -128,3 +130,10 @@ def test_a_column_that_the_fixed_effects_absorb_is_undetermined():
     errors = ds.fit("y ~ linear(x, size, cat(firm))", data).stderr
     assert errors["size"] == np.inf
     assert errors["x"] == pytest.approx(plain["x"])
+
+
+def test_the_diagnosis_names_the_entries_of_a_group_with_one_row():
+    data = {name: values[7:] for name, values in decays(400).items()}
+    fit = ds.fit("y ~ a[g]*exp(-k*t) + c[g]", data, init=START)
+    outcome = minimise(fit.objective, fit.result.solution.theta, Options(1e-6, 5))
+    assert np.flatnonzero(undetermined(outcome)).tolist() == [0, 401]

@@ -16,6 +16,7 @@ from downslope.problem.objective import Objective
 from downslope.problem.penalties import Penalty
 from downslope.problem.structure import structure_of
 from downslope.problem.untraced import trial_points
+lazy from downslope.methods.errors.groups import grouped_inverse
 
 _FAR_FROM_ZERO = 1e3  # A column's mean, in its standard deviations.
 _VALLEY_INFLATION = 1e6  # Of the variance. Along a less flat direction, steps make headway.
@@ -32,7 +33,7 @@ def undetermined(outcome: Outcome) -> np.ndarray:
         found |= has_no_effect(outcome.theta, record["sensitivity"], outcome.dispersion)
     used = movable & ~record["is_unused"]
     if isinstance(outcome.evaluator, BlockEvaluator):
-        found |= outcome.evaluator.model.undetermined()
+        found |= grouped_inverse(outcome.evaluator.model, record["is_free"]).undetermined
     elif used.any():
         spectrum, resolution = _spectrum(outcome, used)
         found[used] |= spectrum.undetermined(max(resolution, 1e-10))
