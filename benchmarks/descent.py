@@ -13,7 +13,7 @@ from benchmarks.models import EIGHT_PARAMETERS
 
 ROWS = 2**21
 RATE = 1e-4
-TARGETS = {1: 4, 32: 4, 4096: 2}
+TARGETS = {1: 4, 32: 5, 4096: 3}
 METHODS = {"SGD": (ds.SGD, optax.sgd), "Adam": (ds.Adam, optax.adam)}
 
 
@@ -55,7 +55,23 @@ def contest(name, curve, method_name, batch):
         yield Row(f"Compiling {job}", compiling, "JAX", min(compile_times), same, target=2)
 
 
+def shuffled_halves():
+    """A row of a straight line costs 0.5 ns in stored order, and should cost 2 ns shuffled."""
+    x = np.random.default_rng(0).random(ROWS)
+    y, start = 2 * x + 1, {"a": 0.0, "b": 0.0}
+
+    def descend(sampling):
+        method = ds.SGD(0.5, batch_size=ROWS // 2, epochs=20, sampling=sampling)
+        return timed(lambda: ds.fit(lambda x, a, b: a * x + b, x, y, init=start, method=method))
+
+    shuffled, stored = descend("shuffle"), descend("sequential")
+    same = np.isclose(shuffled.result.loss, stored.result.loss, rtol=0.05)
+    job = "SGD on a line, shuffled batches of half the rows"
+    yield Row(job, shuffled.best, "stored order", stored.best, same, shuffled.first, 0.25)
+
+
 def rows():
+    yield from shuffled_halves()
     jax.config.update("jax_enable_x64", True)
     for name, curve in EIGHT_PARAMETERS.items():
         for method_name in METHODS:

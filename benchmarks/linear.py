@@ -236,8 +236,8 @@ def predictions():
 
 def plain_sgd():
     """One epoch of the same update."""
-    cases = [("20", "shuffle", 4), ("20", "blocks", 8), ("200", "shuffle", 2.5)]
-    for name, sampling, target in [*cases, ("1M sparse", "shuffle", 2.5)]:
+    cases = [("20", "shuffle", 4), ("20", "blocks", 8), ("200", "shuffle", 3)]
+    for name, sampling, target in [*cases, ("1M sparse", "shuffle", 3)]:
         if name.isdigit():
             X, _, y = dense(20_000_000 // int(name), int(name))
         else:

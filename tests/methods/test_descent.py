@@ -175,6 +175,21 @@ def test_sparse_rows_take_the_textbook_steps(name, batch, outputs):
     assert_allclose(values(sparse), values(dense), atol=1e-9)
 
 
+@pytest.mark.parametrize("record", [None, 7, "all"])
+def test_sparse_steps_of_one_row_with_repeated_columns_and_a_schedule(record):
+    rng = np.random.default_rng(0)
+    parts = rng.normal(size=1200), rng.integers(40, size=1200), np.arange(0, 1201, 6)
+    X, y = scipy.sparse.csr_array(parts, (200, 40)), rng.normal(size=200)
+    method = ds.SGD(lambda step: 1 / (50 + step), batch_size=1, epochs=2, record=record)
+    init = {"w": np.zeros(40), "b": 0}
+    sparse, dense = (
+        ds.fit(lambda X, w, b: np.tanh(X @ w) + b, data, y, init=init, method=method, penalty=None)
+        for data in (X, X.toarray())
+    )
+    assert_allclose(values(sparse), values(dense), atol=1e-12)
+    assert_allclose(sparse.history.gradient_norm, dense.history.gradient_norm, atol=1e-12)
+
+
 @pytest.mark.parametrize("batch", [1, 40])
 def test_lazy_updates_touch_only_the_batch(batch):
     rng = np.random.default_rng(0)

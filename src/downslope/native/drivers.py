@@ -14,6 +14,7 @@ from downslope.graph.nodes import ROW_COUNT, STEP, Node, Shape, ancestry, consta
 from downslope.graph.programs import Fold, Loop
 from downslope.graph.rewrite import rebuild
 from downslope.native.elementary import where
+from downslope.native.increments import as_increments
 from downslope.native.ir import Cell, Code, Value
 from downslope.native.memory import Buffer, ColumnLayout, Memory, element_of
 from downslope.native.nests import NestWriter, Tile
@@ -144,8 +145,14 @@ class LoopDriver(_Driver):
         """With `staged`, the new state is finished aside before any of the old is replaced."""
         schedule = Schedule(self.planner.one_row)
         updates = dict(self.loop.updates)
+        tables = {variable for _, variables in self.loop.sparse for variable in variables}
         for scattered, variables in self.loop.sparse:
-            schedule.touch(scattered, [(variable, updates.pop(variable)) for variable in variables])
+            touched = [(variable, updates.pop(variable)) for variable in variables]
+            change = as_increments(scattered, touched, tables) if self.planner.one_row else None
+            if change:
+                schedule.add_into(variables[0], *change)
+            else:
+                schedule.touch(scattered, touched)
         for variable, value in updates.items():
             if staged:
                 value = make("map", "float", (value,), value.shape, "float", value.per_row)

@@ -21,7 +21,7 @@ class Prefetcher:
         ]
         # For the positions of each sparse matrix, the large arrays that they pick from.
         self.tables: dict[Node, dict[Node, None]] = {}
-        for plan in plans:
+        for plan in (each for each in plans if not each.nest.optional):
             for item in (*plan.reads, *(each.target for each in plan.nest.statements)):
                 for index in item.indices[:1]:
                     if ENTRIES in index.node.shape and item.node.size > _LARGEST_CACHED_TABLE:

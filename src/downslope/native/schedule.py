@@ -148,6 +148,14 @@ class Schedule:
                 statement = Statement(Entry(target, place), entry(value, place))
                 self.add(statement, values.shape, Stage.TOUCH, depth, group=scattered)
 
+    def add_into(self, variable: Node, values: Node, mapping: Mapping) -> None:
+        """Add values straight to the entries of a variable that `mapping` picks."""
+        place = whole(values.shape)
+        target = Entry(variable, _composed(mapping, place))
+        self.roots += [values, *build.index_nodes(mapping)]
+        statement = Statement(target, entry(values, place), "sum", adds=True)
+        self.add(statement, values.shape, Stage.TOUCH, 0, group=variable)
+
     def finish(self) -> list[Nest]:
         order = ancestry(self.roots)
         self.late = dependents(order, [node for node in order if node.over_rows])
@@ -269,11 +277,13 @@ class Schedule:
             statement = Statement(target, entry(values, place), "sum" if adds else "set", adds)
             self.add(statement, values.shape, stage, depth, optional, group=_sparse_matrix(values))
         if adds and node not in self.self_clearing:
-            self.clear(node, Stage.CLEAR if node.over_rows else stage, depth + 1)
+            self.clear(
+                node, Stage.CLEAR if node.over_rows else stage, depth + 1, optional and self.one_row
+            )
 
-    def clear(self, node: Node, stage: Stage, depth: int) -> None:
+    def clear(self, node: Node, stage: Stage, depth: int, optional: bool = False) -> None:
         statement = Statement(Entry(node, whole(node.shape)), Entry(ZERO, ()))
-        self.add(statement, node.shape, stage, depth * (stage != Stage.CLEAR))
+        self.add(statement, node.shape, stage, depth * (stage != Stage.CLEAR), optional)
 
 
 def _sparse_matrix(node: Node) -> Any:

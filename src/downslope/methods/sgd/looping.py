@@ -29,10 +29,11 @@ class Looping:
         self.cursor = Cursor(rows, batch)
         self.steps_per_epoch = -(-rows // batch)
         ordered = sampling == "replace" or (sampling != "sequential" and batch < rows)
-        self.orders = Orders(sampling, rows, seed) if ordered else None
+        compiles = engine.compiles(graph.new_values)
+        self.orders = Orders(sampling, rows, seed, compiles, batch) if ordered else None
         self.kernel = engine.loop_kernel(graph.loop, training.rows, ordered, batch)
         self.stretch = 1.0  # Rows between pauses.
-        if engine.compiles(graph.new_values):
+        if compiles:
             update_work = 0 if graph.sparse else graph.layout.size / batch
             row_work = work_per_row(graph.new_values, training.rows)
             self.stretch = _FIRST_WORK / (row_work + update_work)

@@ -6,50 +6,82 @@ from functools import lru_cache
 import numpy as np
 
 from downslope.data.scratch import allocate, chunks
+lazy from downslope.native import shuffling
 
 _MAX_ORDERED_ROWS = 2**32 - 1  # An order holds 32-bit row numbers.
 _GROUP_ROWS = 1 << 14  # Short epochs are drawn together, so that Python's cost is shared.
 _PIECE = 1 << 15  # Row numbers that stay in cache while they are hashed.
 _ROUNDS = 4  # After two, neighbours are still related.
+_MAX_SORTED_BATCHES = 8  # With more, a batch's rows seldom share a cache line.
 _BLOCK, _BLOCKS_IN_BUFFER = 64, 256  # A block repays its first cache miss; a buffer fits in cache.
 
 
-def _shuffle(order: np.ndarray, rng: np.random.Generator) -> None:
+def _shuffle(order: np.ndarray, rng: np.random.Generator, native: bool) -> None:
     if order.shape[1] > _PIECE:
-        _scramble(order[0], rng)
+        _scramble(order[0], rng, native)
+        return
+    order[...] = np.arange(order.shape[1], dtype=order.dtype)
+    if native:
+        shuffling.permute_rows(order, rng)
     else:
-        order[...] = np.arange(order.shape[1], dtype=order.dtype)
         rng.permuted(order, axis=1, out=order)
 
 
-def _scramble(order: np.ndarray, rng: np.random.Generator) -> None:
+def _scramble(order: np.ndarray, rng: np.random.Generator, native: bool) -> None:
     """Count to the next power of two through a random one-to-one hash, and keep what are rows.
 
     Swapping entries instead costs a random number and a cache miss for each row.
     """
-    bits = (len(order) - 1).bit_length()
-    keys, filled = rng.integers(1 << 32, size=(_ROUNDS, 2), dtype=np.uint32), 0
+    (keys, bits), filled = _random_hash(len(order), rng), 0
+    hashes_under = shuffling.hashes_under if native else _hashes_under
     for first in range(0, 1 << bits, _PIECE):
-        numbers = np.arange(first, first + _PIECE, dtype=np.uint32)
-        for offset, factor in keys:
-            numbers += offset
-            numbers *= factor | 1
-            numbers &= (1 << bits) - 1
-            numbers ^= numbers >> (bits // 2)
-        kept = numbers.compress(numbers < len(order))
+        kept = hashes_under(len(order), keys, bits, first, _PIECE)
         order[filled : filled + len(kept)] = kept
         filled += len(kept)
 
 
-def _replace(order: np.ndarray, rng: np.random.Generator) -> None:
+def _random_hash(rows: int, rng: np.random.Generator) -> tuple[np.ndarray, int]:
+    return rng.integers(1 << 32, size=(_ROUNDS, 2), dtype=np.uint32), (rows - 1).bit_length()
+
+
+def _sorted_batches(rows: int, batch_size: int, rng: np.random.Generator) -> np.ndarray:
+    """Return the batches of `_scramble`, each with its rows in stored order, which reads faster."""
+    keys, bits = _random_hash(rows, rng)
+    ends = list(range(0, rows, batch_size))
+    edges, first, counted = [0], 0, 0
+    while len(edges) < len(ends):  # Find the number that hashes to the first row of each batch.
+        kept = shuffling.hashes_under(rows, keys, bits, first, _PIECE)
+        openers = kept[[at - counted for at in ends[len(edges) :] if at < counted + len(kept)]]
+        edges += [shuffling.unhashed(keys, bits, row) for row in openers.tolist()]
+        first, counted = first + _PIECE, counted + len(kept)
+    order, edges = allocate(rows, np.uint32), [*edges, 1 << bits]
+    for first in range(0, rows, _PIECE):
+        parts = shuffling.split_by_place(keys, bits, edges, first, min(first + _PIECE, rows))
+        for batch, part in enumerate(parts):
+            order[ends[batch] : ends[batch] + len(part)] = part
+            ends[batch] += len(part)
+    return order
+
+
+def _hashes_under(limit: int, keys: np.ndarray, bits: int, first: int, count: int) -> np.ndarray:
+    numbers = np.arange(first, first + count, dtype=np.uint32)
+    for offset, factor in keys:
+        numbers += offset
+        numbers *= factor | 1
+        numbers &= (1 << bits) - 1
+        numbers ^= numbers >> (bits // 2)
+    return numbers.compress(numbers < limit)
+
+
+def _replace(order: np.ndarray, rng: np.random.Generator, native: bool) -> None:
     for part in chunks(order.shape[1]):
         order[:, part] = rng.integers(order.shape[1], size=order[:, part].shape, dtype=order.dtype)
 
 
-def _blocks(order: np.ndarray, rng: np.random.Generator) -> None:
+def _blocks(order: np.ndarray, rng: np.random.Generator, native: bool) -> None:
     rows, buffer = order.shape[1], _BLOCK * _BLOCKS_IN_BUFFER
     if rows <= 2 * buffer:
-        _shuffle(order, rng)
+        _shuffle(order, rng, native)
         return
     (epoch,) = order
     starts = rng.permutation(np.arange(0, rows - _BLOCK + 1, _BLOCK, dtype=order.dtype))
@@ -63,7 +95,7 @@ def _blocks(order: np.ndarray, rng: np.random.Generator) -> None:
     epoch[last:] = rng.permutation(np.append(whole, np.arange(len(starts) * _BLOCK, rows)))
 
 
-SAMPLINGS: dict[str, Callable[[np.ndarray, np.random.Generator], None] | None] = {
+SAMPLINGS: dict[str, Callable[[np.ndarray, np.random.Generator, bool], None] | None] = {
     "shuffle": _shuffle,
     "replace": _replace,
     "sequential": None,
@@ -74,10 +106,16 @@ SAMPLINGS: dict[str, Callable[[np.ndarray, np.random.Generator], None] | None] =
 class Orders:
     """One order at a time: that of an epoch, or of a group of short ones."""
 
-    def __init__(self, sampling: str, rows: int, seed: int) -> None:
+    def __init__(
+        self, sampling: str, rows: int, seed: int, native: bool = False, batch_size: int = 1
+    ) -> None:
+        """With `native`, compiled code draws the same batches, and sorts the largest."""
         if rows > _MAX_ORDERED_ROWS:
             raise ValueError(f'More than {_MAX_ORDERED_ROWS:,} rows need sampling="sequential".')
-        self.sampling, self.rows, self.seed = sampling, rows, seed
+        self.sampling, self.rows, self.seed, self.native = sampling, rows, seed, native
+        self.batch_size = batch_size
+        is_long = _PIECE < rows <= _MAX_SORTED_BATCHES * batch_size
+        self.sorts = native and sampling == "shuffle" and is_long
         self.length = max(1, _GROUP_ROWS // rows) * rows
         self.first, self.order = -1, np.empty(0, np.uint32)
 
@@ -86,15 +124,22 @@ class Orders:
         group = position // self.length
         if self.first != group * self.length:
             self.first, self.order = group * self.length, np.empty(0, np.uint32)
-            draw = _remembered if self.length <= _GROUP_ROWS else _draw
-            self.order = draw(self.sampling, self.rows, self.length // self.rows, self.seed, group)
+            self.order = self._of_group(group)
         return self.order, self.first
 
+    def _of_group(self, group: int) -> np.ndarray:
+        if self.sorts:
+            rng = np.random.default_rng([self.seed, group])
+            return _sorted_batches(self.rows, self.batch_size, rng)
+        draw = _remembered if self.length <= _GROUP_ROWS else _draw
+        epochs = self.length // self.rows
+        return draw(self.sampling, self.rows, epochs, self.seed, group, self.native)
 
-def _draw(sampling: str, rows: int, epochs: int, seed: int, group: int) -> np.ndarray:
+
+def _draw(sampling: str, rows: int, epochs: int, seed: int, group: int, native: bool) -> np.ndarray:
     order, fill = allocate((epochs, rows), np.uint32), SAMPLINGS[sampling]
     assert fill is not None
-    fill(order, np.random.default_rng([seed, group]))
+    fill(order, np.random.default_rng([seed, group]), native)
     return order.reshape(-1)
 
 
