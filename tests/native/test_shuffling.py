@@ -24,7 +24,7 @@ def each_vector_width(request, monkeypatch):
 
 @pytest.mark.usefixtures("each_vector_width")
 @pytest.mark.parametrize(
-    ("rows", "batch"), [(32_769, 32_768), (65_536, 8192), (150_001, 50_000), (40_000, 6000)]
+    ("rows", "batch"), [(32_769, 32_768), (65_536, 16_384), (150_001, 50_000), (40_000, 16_000)]
 )
 def test_large_batches_hold_the_same_rows_in_stored_order(rows, batch):
     for seed in range(3):

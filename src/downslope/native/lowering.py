@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from downslope.graph.operations import AS_NUMPY, OPERATIONS
-from downslope.native import elementary, normal
+from downslope.native import bessel, elementary, normal
 from downslope.native.elementary import by_lanes, in_double, signed_like, where
 from downslope.native.ir import FLOATS, Value
 
@@ -79,6 +79,7 @@ _LONG: dict[str, Callable[..., Value]] = {
         for name in ("exp2", "power", "sinh", "cosh", "sin", "cos", "tan", "arctan")
     },
     **{name: in_double(getattr(normal, name)) for name in ("erf", "erfc", "ndtr")},
+    **{name: in_double(getattr(bessel, name)) for name in ("j0", "j1")},
     "log2": in_double(lambda x: elementary.scaled_log(x, elementary.LOG2_E, "log2")),
     "log10": in_double(lambda x: elementary.scaled_log(x, elementary.LOG10_E, "log10")),
     "log, high": lambda x: elementary.long_log(abs(x))[0],

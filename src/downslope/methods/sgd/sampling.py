@@ -12,7 +12,7 @@ _MAX_ORDERED_ROWS = 2**32 - 1  # An order holds 32-bit row numbers.
 _GROUP_ROWS = 1 << 14  # Short epochs are drawn together, so that Python's cost is shared.
 _PIECE = 1 << 15  # Row numbers that stay in cache while they are hashed.
 _ROUNDS = 4  # After two, neighbours are still related.
-_MAX_SORTED_BATCHES = 8  # With more, a batch's rows seldom share a cache line.
+_MAX_SORTED_BATCHES = 4  # With more, too few of a batch's rows share a cache line.
 _BLOCK, _BLOCKS_IN_BUFFER = 64, 256  # A block repays its first cache miss; a buffer fits in cache.
 
 
