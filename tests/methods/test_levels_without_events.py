@@ -35,3 +35,13 @@ def test_under_a_log_link_its_coefficient_is_unbounded(without_the_level):
     assert fit.status == "unbounded"
     assert np.isnan(fit.stderr["g[b]"])
     assert fit.stderr["x"] == pytest.approx(without_the_level.bse["x"])
+
+
+def test_many_levels_of_which_some_have_no_events():
+    counts = np.random.default_rng(0).poisson(0.5, (1000, 4))
+    table = {"g": np.arange(1000).repeat(4), "y": counts.ravel()}
+    fit = ds.fit("y ~ rate[g]", table, loss="poisson")
+    means = counts.mean(1)
+    assert fit.params["rate"] == pytest.approx(means, abs=1e-6)
+    assert fit.stderr["rate"][means > 0] == pytest.approx(np.sqrt(means[means > 0] / 4), 1e-4)
+    assert np.isnan(fit.stderr["rate"][means == 0]).all()

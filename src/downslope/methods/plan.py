@@ -104,7 +104,7 @@ def plan_for(problem: Profile, tolerance: float | None = None) -> Plan:
     is_relaxed = smooth_loss or problem.has_nonsmooth_penalty
     allowed = {
         Attempt.FOLLOW_VALLEY: is_small and problem.has_bounded_loss and not problem.is_linear,
-        Attempt.BARRIER: problem.has_domain_boundary and is_small,
+        Attempt.BARRIER: problem.has_domain_boundary and (is_small or problem.shared is not None),
         Attempt.SMOOTHING: problem.has_nonsmooth_loss and not is_relaxed,
         Attempt.EXACT_HESSIAN: problem.has_target
         and is_small

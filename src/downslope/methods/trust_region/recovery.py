@@ -222,7 +222,7 @@ class Attempts:
             case Attempt.FOLLOW_VALLEY:
                 return self._follow_valley(last)
             case Attempt.BARRIER:
-                return self._with_barrier(theta, exact)
+                return self._with_barrier(theta, exact._replace(exact=len(theta) <= MAX_PARAMETERS))
             case Attempt.SMOOTHING:
                 stages = Continuation(objective, monitor, [SmoothedLoss(objective, theta)])
                 return stages.over_widths(objective, theta, self.options)
@@ -303,5 +303,6 @@ def _is_better(new: Outcome, old: Outcome) -> bool:
         return is_minimum
     verdicts = (Ending.CONVERGED, Ending.UNBOUNDED)
     if old.ending not in verdicts and new.ending in verdicts:
-        return new.total <= old.total + 0.01 * new.dispersion
+        # Next to a barrier, the curvature is so large that the dispersion all but vanishes.
+        return new.total <= old.total + 0.01 * max(new.dispersion, old.dispersion)
     return new.total < old.total - 1e-6 * old.dispersion - 100 * old.record["noise"]
