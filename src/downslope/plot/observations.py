@@ -169,7 +169,7 @@ class Observations:
 def _objective_on(fit: FitLike, data: Any, y: Any) -> Objective:
     """Return the objective on other rows, with the error bars and weights that they too have."""
     result, model, layout = fit.result, fit.result.model, fit.result.model.parameters
-    noise = {name: x for name in _NOISE if np.isscalar(x := fit.setup.get(name))}
+    noise: dict[str, Any] = {name: x for name in _NOISE if np.isscalar(x := fit.setup.get(name))}
     columns = [each for each in noise.values() if isinstance(each, str)]
     definition: Any = model.definition
     if isinstance(definition, FormulaModel):

@@ -47,8 +47,7 @@ def set_log_scale(ax: Axes, name: str, values: np.ndarray) -> None:
 def evenly_along(axis: Axis, low: float, high: float, count: int) -> np.ndarray:
     """Return points from `low` to `high` that look evenly spaced on an axis."""
     transform = axis.get_transform()
-    points = transform.inverted().transform(
-        np.linspace(*transform.transform(np.array([low, high], float)), count)
-    )
+    first, last = transform.transform(np.array([low, high], float))
+    points = transform.inverted().transform(np.linspace(first, last, count))
     points[[0, -1]] = low, high
     return np.asarray(points)

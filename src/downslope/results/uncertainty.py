@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 lazy import scipy.special
@@ -215,9 +216,9 @@ class Uncertainty:
             return self.factor @ self.factor.T + blanks + blanks[:, None]
 
 
-def scaled_by_residuals(inverse_root: Numbers, loss: Numbers, dof: Numbers) -> Numbers:
+def scaled_by_residuals(inverse_root: Numbers, loss: Numbers, dof: Numbers) -> np.ndarray:
     """Return the factor of least squares' covariance, s²·(JᵀJ)⁻¹, from the mean loss's Hessian."""
-    size: Numbers = abs(loss)
+    size: Any = abs(loss)  # To mypy, the absolute value of a union is an object.
     return inverse_root * (2 * size / dof) ** 0.5
 
 
