@@ -116,7 +116,7 @@ def curve_fit(
         key = "curve_fit", model_key(f), len(p0)
         shortcut = repeated.shortcuts.get(key)
         if shortcut and (found := shortcut.minimise(f, _from_whole(xdata), _from_whole(ydata), p0)):
-            return found.record["theta"].copy(), found.factor.dot(found.factor.T)
+            return found.theta.copy(), found.factor.dot(found.factor.T)
     _refuse_units(p0)
     start = None if p0 is None else np.array(p0, ndmin=1).ravel().tolist()
     count = _parameter_count(f) if start is None else len(start)

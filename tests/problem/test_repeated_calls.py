@@ -11,6 +11,7 @@ from curves import decay, errors, noisy_decay, values
 from numpy.testing import assert_allclose
 
 import downslope as ds
+from downslope.api import problem
 from downslope.native.jit import MachineCode
 from downslope.problem import assemble, templates
 from downslope.problem.fingerprints import fingerprint
@@ -24,7 +25,17 @@ def forbid(monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *_: pytest.fail(f"{name} was called again."))
 
 
+def from_first_row(t, a, k, c):
+    return a * np.exp(-4 * k * (t - t[0]) / t.max()) + c
+
+
+def untraced(t, a, k, c):
+    return a * np.exp(-k * np.require(t)) + c
+
+
 CALLS = {
+    "summaries": lambda t, y: ds.fit(from_first_row, t, y, init=START),
+    "untraced": lambda t, y: ds.fit(untraced, t, y, init=START),
     "function": lambda t, y: ds.fit(decay, t, y, init=START),
     "lists": lambda t, y: ds.fit(decay, t.tolist(), y.tolist(), init=START),
     "whole numbers": lambda t, y: ds.fit(decay, t.astype(int), y, init=START),
@@ -51,6 +62,33 @@ def test_a_repeated_call_gives_the_bits_of_a_first_one(name, monkeypatch):
         (first.params, first.stderr, first.loss, first.chi_square, first.rows)
     )
     assert pickle.loads(pickle.dumps(again)).params == first.params
+
+
+@pytest.mark.parametrize("model", [from_first_row, untraced])
+def test_a_shortcut_serves_other_rows_for_summaries_and_untraced_models(model, monkeypatch):
+    start, (t, y) = [*START.values()], noisy_decay(80, seed=1)
+    t, y = np.sort(t) + 0.25, y[np.argsort(t)]
+    for _ in range(2):  # The first fit of an untraced model also measures its noise.
+        ds.curve_fit(model, t[3:], y[3:], start)
+        ds.fit(model, t[3:], y[3:], init=START)
+    forbid(monkeypatch, problem.Problem, "fit")
+    theta, covariance = scipy.optimize.curve_fit(model, t, y, start, ftol=1e-14, xtol=1e-14)
+    found, fit = ds.curve_fit(model, t, y, start), ds.fit(model, t, y, init=START)
+    assert_allclose([found[0], values(fit)], [theta, theta], rtol=1e-6)
+    assert_allclose(found[1], covariance, rtol=1e-4)
+    assert_allclose(fit.predict(t), model(t, *theta), rtol=1e-6)
+
+
+def test_a_shortcut_for_an_untraced_function_does_not_serve_its_twin():
+    t, y = noisy_decay(80, seed=1)
+    for scale in (np.array([1.0]), np.array([2.0])):
+
+        def model(t, a, k, c):
+            return scale * untraced(t, a, k, c)  # noqa: B023
+
+        found = [ds.curve_fit(model, t, y, [2, 1, 0])[0] for _ in range(3)]
+        assert_allclose(found[1], scipy.optimize.curve_fit(model, t, y, [2, 1, 0])[0], rtol=1e-4)
+        assert_allclose(found[2], found[0], rtol=1e-12)
 
 
 @pytest.mark.parametrize(

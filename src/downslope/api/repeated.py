@@ -9,7 +9,7 @@ only when it is asked for. In every other case the call is made in the usual way
 import math
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, override
 
 import numpy as np
 
@@ -23,23 +23,33 @@ from downslope.methods.solution import Run
 from downslope.methods.starts.review import is_like_a_constant
 from downslope.methods.trust_region.compiled import Program
 from downslope.methods.trust_region.descent import Options, Outcome, minimise_at_once, program_of
-from downslope.methods.trust_region.solve import NAME, conclude
+from downslope.methods.trust_region.iteration import MANY_ROWS
+from downslope.methods.trust_region.noise import first_leg, is_final
+from downslope.methods.trust_region.solve import NAME, after_last_step, conclude
 from downslope.problem.definitions import FunctionModel
+from downslope.problem.objective import updated
+from downslope.problem.summaries import with_summaries
 from downslope.problem.templates import Call, Template, bounded_insert, template_for
+from downslope.problem.untraced import with_recorded_call
 from downslope.problem.verification import MAX_CALLED_ROWS, has_mean_loss
 from downslope.results.uncertainty import scaled_by_residuals
+
+_COST_OF_A_MISS = 4  # A wasted descent on an untraced function undoes the savings of so many hits.
 
 
 class Minimum(NamedTuple):
     rows: Rows
     record: np.void  # Of `batch.outcome_type`.
     log: np.ndarray
+    theta: np.ndarray
     loss: float
     factor: np.ndarray  # The covariance is factor @ factor.T.
 
 
 class Shortcut:
     """What the calls with one key have in common."""
+
+    max_rows = MAX_CALLED_ROWS
 
     def __init__(self, template: Template, program: Program, options: Options, setup: dict) -> None:
         self.template, self.program, self.options, self.setup = template, program, options, setup
@@ -51,19 +61,30 @@ class Shortcut:
     ) -> Minimum | None:
         """Return the minimum, or None if anything about the call or its descent is irregular."""
         rows = self.template.rows(data, y)
-        if rows is None or not len(start) < rows.count <= MAX_CALLED_ROWS:
+        if rows is None or not len(start) < rows.count <= self.max_rows:
             return None
-        found = minimise_at_once(self.program, rows, start, self.options)
+        objective = self.template.objective
+        if summaries := self.model.summaries:
+            objective = updated(objective, variables=with_summaries(summaries, rows)[1])
+        found = minimise_at_once(self.program, rows, start, self.options, objective.variables)
         if found is None:
             return None
         record, log = found
-        if is_like_a_constant(self.template.objective, rows, record):
+        if is_like_a_constant(objective, rows, record):
             return None
-        loss = float(record["total"]) / rows.count
-        if self.model.snapshot and not self._confirms(function, rows, record["theta"], loss):
+        if (point := self._checked_point(function, rows, record)) is None:
             return None
+        theta, loss = point
         factor = scaled_by_residuals(record["inverse_root"].T, loss, rows.count - len(start))
-        return Minimum(rows, record, log, loss, factor)
+        return Minimum(rows, record, log, theta, loss, factor)
+
+    def _checked_point(
+        self, function: object, rows: Rows, record: np.void
+    ) -> tuple[np.ndarray, float] | None:
+        """Return the solution and its loss, if the descent's end can be trusted."""
+        theta, loss = record["theta"], float(record["total"]) / rows.count
+        is_right = not self.model.snapshot or self._confirms(function, rows, theta, loss)
+        return (theta, loss) if is_right else None
 
     @np.errstate(all="ignore")
     def _confirms(self, function: object, rows: Rows, theta: np.ndarray, loss: float) -> bool:
@@ -83,7 +104,7 @@ class Shortcut:
         fit, init, seconds = object.__new__(_DeferredFit), init.copy(), time.perf_counter() - began
         errors = np.hypot.reduce(found.factor, axis=1, initial=0.0)
         vars(fit).update(
-            params=dict(zip(self.names, found.record["theta"].tolist())),  # noqa: B905
+            params=dict(zip(self.names, found.theta.tolist())),  # noqa: B905
             stderr=dict(zip(self.names, errors.tolist())),  # noqa: B905
             loss=found.loss,
             status="converged",
@@ -98,9 +119,51 @@ class Shortcut:
         own.visits[0] = own.count * int(found.record["evaluations"])
         monitor = Monitor(own, Run(), NAME)
         monitor.extend(found.log)
-        result = running.result(conclude(own, monitor, Outcome(found.record, own)))
+        solution = conclude(own, monitor, Outcome(found.record, own))
+        if own.model.untraced:
+            own.model = with_recorded_call(own.model, found.rows, solution.theta)
+        result = running.result(solution)
         result.seconds = seconds
         return Fit(result, objective, running.setup)
+
+
+class UntracedShortcut(Shortcut):
+    """For a function that the machine code calls back, and that has been seen to have no noise."""
+
+    max_rows = MANY_ROWS
+
+    def __init__(
+        self, template: Template, program: Program, options: Options, setup: dict, function: object
+    ) -> None:
+        super().__init__(template, program, options, setup)
+        self.function = function
+        self.credit = 0  # The savings so far, less the cost of descents in vain.
+
+    @override
+    def minimise(
+        self, function: object, data: object, y: object, start: Sequence[float]
+    ) -> Minimum | None:
+        if function is not self.function or self.credit < 0:
+            return None
+        found = super().minimise(function, data, y, start)
+        self.credit += 1 if found else -_COST_OF_A_MISS
+        return found
+
+    @override
+    @np.errstate(all="ignore")
+    def _checked_point(
+        self, function: object, rows: Rows, record: np.void
+    ) -> tuple[np.ndarray, float] | None:
+        outcome = Outcome(record, updated(self.template.objective, rows=rows, count=rows.count))
+        if not is_final(outcome, self.options):
+            return None
+        return after_last_step(outcome) or (outcome.theta, outcome.loss)
+
+    @override
+    def fit(self, function: object, data: object, y: object, init: dict[str, float]) -> Fit | None:
+        """Return a whole fit, which records what the function returns before that can change."""
+        fit = super().fit(function, data, y, init)
+        return fit.complete() if isinstance(fit, _DeferredFit) else None
 
 
 class _DeferredFit(Fit):
@@ -132,15 +195,20 @@ def remember(key: Hashable, call: Call, fit: Fit) -> None:
     options = Options(plan.tolerance, plan.max_evaluations)
     program = program_of(objective, options)
     has_one_start = layout.size == len(layout.places) and not math.isnan(layout.start.sum())
+    has_only_summaries = len(objective.variables) == len(objective.model.summaries)
+    is_plain = has_one_start and has_only_summaries and not objective.model.output_shape
+    if not (program and is_plain and plan.solvers[0] is Solver.TRUST_REGION):
+        return
+    setup, definition = dict(fit.setup), objective.model.definition
+    if objective.model.untraced:
+        first = first_leg(objective, options)
+        is_quick = first and fit.passes <= first.max_evaluations and objective.count <= MANY_ROWS
+        is_same = template.objective.graph == objective.graph
+        if first and is_quick and is_same and isinstance(definition, FunctionModel):
+            shortcut = UntracedShortcut(template, program, first, setup, definition.function)
+            bounded_insert(shortcuts, key, shortcut)
+        return
     is_known_unchanged = snapshot is None or getattr(snapshot, "fingerprint", None)
-    is_direct = plan.solvers[0] is Solver.TRUST_REGION and objective.count <= MAX_CALLED_ROWS
-    if (
-        program
-        and not program.outline.calls_python
-        and is_direct
-        and not objective.variables
-        and has_one_start
-        and is_known_unchanged
-        and not objective.model.output_shape
-    ):
-        bounded_insert(shortcuts, key, Shortcut(template, program, options, dict(fit.setup)))
+    is_small = objective.count <= MAX_CALLED_ROWS
+    if is_known_unchanged and is_small and not program.outline.calls_python:
+        bounded_insert(shortcuts, key, Shortcut(template, program, options, setup))

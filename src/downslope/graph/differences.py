@@ -1,7 +1,8 @@
 """Finite differences. Each method returns a function's value and then its slopes, stacked."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import neg
 from typing import NamedTuple
 
 import numpy as np
@@ -57,39 +58,53 @@ class ForwardDifferences:
         self.limits: list[tuple[float, float]] = []
         self.origin, self.slopes = list[float](), np.zeros(0)  # The last that were found.
 
-    def __call__(self, function: Function, at: np.ndarray) -> np.ndarray:
-        jet, point = _started_jet(function, at), at.ravel().tolist()
+    def __call__(
+        self, function: Function, at: np.ndarray, jet: np.ndarray | None = None
+    ) -> np.ndarray:
+        """A `jet` that is given is filled in, and only this object may write to it afterwards."""
+        if jet is None:
+            jet = _started_jet(function, at)
+        else:
+            jet[0] = function(at)
+        value, changes, point = jet[0, ...], jet[1:], at.ravel().tolist()
         is_settled = self.in_chunks and bool(self.steps)
         if not self.steps:
-            self.steps, self.noise = [0.0] * at.size, max(self.noise, _precision(jet[0]))
-            self.limits = [(x.low, x.high) for x in _lines(function, at, self.low, self.high)]
+            self.steps, self.noise = [0.0] * at.size, max(self.noise, _precision(value))
+            self.limits = list(zip(_by_entry(self.low, at), _by_entry(self.high, at), strict=True))
         elif not self.in_chunks and self._is_near_origin(point):
             jet[1:] = self.slopes
             return jet
         if not self._has_same_scale(point):
             self.steps, self.scale = [0.0] * at.size, point
-        size = _largest(jet[0])
-        if not math.isfinite(size) and not np.isfinite(jet[0]).any():
-            jet[1:] = np.nan
+        if not math.isfinite(value.item(0)) and not np.isfinite(value).any():
+            changes[...], self.origin = np.nan, []
             return jet
-        taken = [self._step(function, at, entry, jet) for entry in range(at.size)]
-        changes = jet[1:].reshape(at.size, -1)
-        changes -= jet[0].ravel()
-        # A step is chosen anew once the change that it makes keeps too few of the digits.
-        least = self.noise**0.65 * size
-        is_clear = self.steps if is_settled else np.maximum(changes.max(1), -changes.min(1)) > least
-        changes /= np.array(taken)[:, None]
-        unclear = [entry for entry, is_so in enumerate(is_clear) if not is_so]
+        unclear = self._forward_slopes(function, at, jet) if any(self.steps) else range(at.size)
+        if is_settled:
+            unclear = [entry for entry, step in enumerate(self.steps) if not step]
         lines = _lines(function, at, self.low, self.high) if unclear else []
         for entry in unclear:
-            jet[1 + entry], step = _central(lines[entry], jet[0], None, self.noise)
+            changes[entry], step = _central(lines[entry], value, None, self.noise)
             self.steps[entry] = 0.0 if is_settled else step
-        self.origin, self.slopes = point, jet[1:]
+        self.origin, self.slopes = point, changes
         return jet
 
+    def _forward_slopes(self, function: Function, at: np.ndarray, jet: np.ndarray) -> Sequence[int]:
+        """Put the slopes in the jet. Return the entries whose steps keep too few of the digits."""
+        taken = [self._step(function, at, entry, jet) for entry in range(at.size)]
+        changes, axes = jet[1:], tuple(range(1, jet.ndim))
+        changes -= jet[0]
+        highest, lowest = np.maximum.reduce(jet, axes), np.minimum.reduce(jet, axes)
+        size, *largest = map(max, highest.tolist(), map(neg, lowest.tolist()), strict=True)
+        np.divide(changes.T, taken, out=changes.T)
+        least = self.noise**0.65 * size
+        return [entry for entry, change in enumerate(largest) if not change > least]
+
     def _has_same_scale(self, point: list[float]) -> bool:
-        pairs = zip(map(abs, point), map(abs, self.scale), strict=False)
-        return bool(self.scale) and all(max(a, b) <= _MAX_DRIFT * min(a, b) for a, b in pairs)
+        for now, then in zip(map(abs, point), map(abs, self.scale), strict=False):
+            if not (now <= _MAX_DRIFT * then and then <= _MAX_DRIFT * now):
+                return False
+        return bool(self.scale)
 
     def _is_near_origin(self, point: list[float]) -> bool:
         moves = zip(point, self.origin, self.steps, strict=False)
@@ -135,11 +150,16 @@ def _changed(at: np.ndarray, place: tuple, to: Limit) -> np.ndarray:
     return changed
 
 
+def _by_entry(values: Limit, like: np.ndarray) -> list[float]:
+    is_whole = isinstance(values, np.ndarray) and values.shape == like.shape
+    return np.asarray(values if is_whole else np.full(like.shape, values), float).ravel().tolist()
+
+
 def _lines(function: Function, at: np.ndarray, low: Limit, high: Limit) -> list[_Line]:
     def along(entry: tuple[int, ...]) -> Callable[[float], np.ndarray]:
         return lambda to: function(_changed(at, entry, to))
 
-    columns = (np.add(x, np.zeros(at.shape)).ravel().tolist() for x in (at, low, high))
+    columns = (_by_entry(x, at) for x in (at, low, high))
     return list(map(_Line, map(along, np.ndindex(at.shape)), *columns, strict=True))
 
 
@@ -199,4 +219,4 @@ def _central(
 
 
 def _largest(values: np.ndarray) -> float:
-    return max(float(values.max()), -float(values.min()))
+    return max(float(np.maximum.reduce(values, None)), -float(np.minimum.reduce(values, None)))

@@ -53,7 +53,8 @@ class Opaque:
         exact: For some arguments, a function that gives the derivatives, with their axes last.
         noise: The relative error of the function's values, if it is known to exceed rounding.
         base: The function of which this is a jet.
-        forward: Makes the same function by `ForwardDifferences`, given its `in_chunks`.
+        forward: Makes the same function by `ForwardDifferences`, given its `in_chunks`. That
+            one takes the array for its result first.
     """
 
     function: Function
@@ -64,7 +65,7 @@ class Opaque:
     noise: float = EPSILON
     mixes_rows: bool = False
     base: Opaque | None = None
-    forward: Callable[[bool], Function] | None = None
+    forward: Callable[[bool], Callable[..., None]] | None = None
     _jets: dict[tuple[int, int], Opaque] = field(default_factory=dict, init=False)
 
     def slopes(self, node: Node, position: int) -> Node:
@@ -78,19 +79,23 @@ class Opaque:
         """`axis` is where the jet's own axis goes: after the rows, if there are any."""
         low, high = self.bounds.get(position, (-np.inf, np.inf))
 
-        def call(method: Function, *args: np.ndarray) -> np.ndarray:
-            def moved(to: np.ndarray) -> np.ndarray:
-                return self.function(*args[:position], to, *args[position + 1 :])
+        def of_one(args: Sequence[np.ndarray]) -> Function:
+            function, later = partial(self.function, *args[:position]), args[position + 1 :]
+            return (lambda to: function(to, *later)) if later else function
 
-            return method(moved, np.array(args[position], np.float64)).swapaxes(0, axis)
+        def call(method: Function, *args: np.ndarray) -> np.ndarray:
+            return method(of_one(args), np.array(args[position], np.float64)).swapaxes(0, axis)
 
         def given(*args: np.ndarray) -> np.ndarray:
             value = np.array(self.function(*args))[..., None]
             slopes = self.exact[position](*args).reshape(*value.shape[:-1], -1)
             return np.moveaxis(np.concatenate([value, slopes], -1), -1, axis)
 
-        def forward(in_chunks: bool) -> Function:
-            return partial(call, ForwardDifferences(low, high, self.noise, in_chunks))
+        def fill(method: ForwardDifferences, out: np.ndarray, *args: np.ndarray) -> None:
+            method(of_one(args), np.array(args[position], np.float64), out.swapaxes(0, axis))
+
+        def forward(in_chunks: bool) -> Callable[..., None]:
+            return partial(fill, ForwardDifferences(low, high, self.noise, in_chunks))
 
         jet = partial(Opaque, per_row=self.per_row, bounds=self.bounds, base=self)
         jet = partial(jet, step=self.step, mixes_rows=self.mixes_rows)

@@ -6,6 +6,7 @@ machine code sees only columns, so models of one shape share it.
 
 import ctypes
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple, override
 
 import numpy as np
@@ -72,7 +73,7 @@ class StagedFold(NativeFold):
         self.plan, self.given, self.capacity = _plan(fold.outputs), columns, 0
         width = sum(x.size for x in self.plan.stored) + 1
         self.chunk = 1 << 62 if whole else max(_CHUNK_CELLS // width, 256)
-        self.forward: dict[Node, Function] = {}  # Stand-ins, which remember their steps.
+        self.forward: dict[Node, Callable[..., None]] = {}  # Stand-ins, which remember steps.
         self.is_descending = False
         self.error: BaseException | None = None
         self.folds: list[NativeFold | None] = []
@@ -119,7 +120,7 @@ class StagedFold(NativeFold):
         super().unbind()
         for fold in filter(None, self.folds):
             fold.unbind()
-        self.calls: list[list[tuple[Function, list[np.ndarray], np.ndarray]]] = []
+        self.calls: list[list[Callable[[], None]]] = []
 
     def _prepare(self, start: int, stop: int) -> None:
         """Find each call's function, arguments and place for its result, for a span of rows."""
@@ -136,8 +137,8 @@ class StagedFold(NativeFold):
             self.calls.append([])
             for node, result in stage.calls:
                 args = [computed[x] if x in computed else self._place(x) for x in node.inputs]
-                function = self.forward.get(node, node.detail.function)
-                self.calls[-1].append((function, args, self._place(result)))
+                fill = self.forward.get(node) or partial(_fill, node.detail.function)
+                self.calls[-1].append(partial(fill, self._place(result), *args))
 
     def _use_forward_differences(self, in_chunks: bool) -> None:
         nodes = (node for stage in self.plan.stages for node, _ in stage.calls)
@@ -158,8 +159,8 @@ class StagedFold(NativeFold):
         for fold, calls in zip(self.folds, self.calls, strict=True):
             if fold:
                 fold(self.values, self.stage_span)
-            for function, args, result in calls:
-                result[...] = function(*args)
+            for call in calls:
+                call()
 
     def _run_on(self, rows: slice | np.ndarray, count: int) -> None:
         if not (isinstance(rows, slice) and rows == self.bound):
@@ -222,6 +223,10 @@ class StagedFold(NativeFold):
                 self.error = error  # With sums of NaN from now on, the routine soon ends.
                 for result in self.results:
                     result[...] = np.nan
+
+
+def _fill(function: Function, out: np.ndarray, *args: np.ndarray) -> None:
+    out[...] = function(*args)
 
 
 def _chunks(spans: np.ndarray, most: int) -> Iterator[tuple[slice | np.ndarray, int]]:

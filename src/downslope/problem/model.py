@@ -61,7 +61,11 @@ class Model:
 
     @np.errstate(all="ignore")
     def call(self, columns: Mapping[str, Any], params: Mapping[str, Any]) -> np.ndarray:
-        result = np.asarray(self.apply(self.definition, columns, params))
+        return self.as_real(self.apply(self.definition, columns, params))
+
+    def as_real(self, returned: object) -> np.ndarray:
+        """Return what the function returned as an array of floats."""
+        result = np.asarray(returned)
         if self.is_complex:
             result = as_pairs(result)
         if result.dtype.kind == "c":
@@ -123,7 +127,12 @@ class Model:
         self, columns: Mapping[str, Any], params: Mapping[str, Any], count: int
     ) -> np.ndarray:
         """`call`, in the shape that the loss takes."""
-        result, shape = self.call(columns, params), (count, *self.output_shape)
+        return self.as_output(self.call(columns, params), count)
+
+    def as_output(self, result: np.ndarray, count: int) -> np.ndarray:
+        shape = (count, *self.output_shape)
+        if result.shape == shape:
+            return result
         if result.size == math.prod(shape):
             return result.reshape(shape)
         return np.broadcast_to(result, shape)  # It ignores the rows, as `y ~ c` does.

@@ -13,6 +13,7 @@ from downslope.problem.text import CodeArray, keeping_text
 # How NumPy refuses an array where Python takes one number.
 _NEEDS_NUMBER = ("converted to Python scalars", "truth value of an array with more than one")
 _NEEDS_FLOATS = "numpy boolean"  # How it refuses `-flag` and `flag - other`.
+_PLAIN = frozenset([np.ndarray])
 
 
 class _OneRow(np.float64):
@@ -35,7 +36,7 @@ def call_model(
 ) -> Any:
     """Call or trace a model. `columns` are those of its arguments that hold rows."""
     columns = list(columns)
-    if any(type(column) is not np.ndarray for column in columns):
+    if not _PLAIN.issuperset(map(type, columns)):
         if holds_traced(columns):
             return _traced(function, args, keywords)
         if any(type(column) is CodeArray for column in columns):

@@ -21,9 +21,9 @@ def with_summaries(summaries: Sequence[Node], rows: Rows) -> tuple[Rows, Variabl
     """Return the values of these inputs: as more columns of the rows, and by name if shared."""
     if not summaries:
         return rows, {}
-    values = {node: _value(node, rows) for node in summaries}
-    columns = {node.detail: value for node, value in values.items() if node.per_row}
-    shared = {node.detail: value for node, value in values.items() if not node.per_row}
+    columns, shared = dict[str, np.ndarray](), dict[str, np.ndarray]()
+    for node in summaries:
+        (columns if node.per_row else shared)[node.detail] = _value(node, rows)
     return replace(rows, columns={**rows.columns, **columns}) if columns else rows, shared
 
 
@@ -41,6 +41,8 @@ def inputs_for_spans(model: Model, rows: Rows, spans: np.ndarray) -> Variables:
 
 def values_of(node: Node, rows: Rows) -> np.ndarray:
     """Return the value of a node that depends on the data alone, with any rows first."""
+    if type(rows) is Rows and node.kind == "input" and node.detail in rows.columns:
+        return rows.columns[node.detail]
     rows, shared = with_summaries(summaries_in((node,)), rows)
     if not node.per_row:
         return NumPyFold(Fold((node,)), {}, [])(shared, np.array([[0, 0]]))[0]
@@ -70,7 +72,7 @@ def _array(rows: Rows, operand: Operand) -> np.ndarray:
     return np.moveaxis(values, 0, operand.row_axis) if operand.row_axis else values
 
 
+@np.errstate(all="ignore")
 def _value(summary: Node, rows: Rows) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        value = np.asarray(summary.detail.call.value(partial(_array, rows)), np.float64)
+    value = np.asarray(summary.detail.call.value(partial(_array, rows)), np.float64)
     return value.reshape((rows.count, *summary.shape) if summary.per_row else summary.shape)

@@ -182,12 +182,18 @@ class _Call:
         self.inputs = [input_node(name, rows.columns[name]) for name in names]
         self.dtypes = {name: rows.columns[name].dtype for name in names}
         self.converted = [name for name in names if self.dtypes[name].kind in "bu"]
+        # Such columns need only be copied, which matters to a call that takes microseconds.
+        self.takes_floats = not (model.levels or model.unconverted) and all(
+            type(rows.columns[name]) is np.ndarray and self.dtypes[name] == np.float64
+            for name in names
+        )
         layout, definition = model.parameters, model.definition
         values = layout.low, layout.high, *layout.fixed_inputs().values()
         self.key = (
             _identity(definition),
             id(gradient) if callable(gradient) else gradient,
             (*self.dtypes.items(), *self.inputs, *model.levels.items()),
+            self.takes_floats,
             (model.unconverted, model.untraced, model.mixes_rows, model.output_shape, as_nan),
             (layout.declared, layout.variables, *(np.asarray(x).tobytes() for x in values)),
         )
@@ -205,8 +211,14 @@ class _Call:
         return columns, self.model.parameters.arguments(args[-1]), args[0].shape[0]
 
     def predict(self, *args: Any) -> np.ndarray:
+        """The engines that call this have silenced NumPy's warnings."""
+        model = self.model
         try:
-            return self.model.output(*self.split(args))
+            if not self.takes_floats:
+                return model.output(*self.split(args))
+            inputs = {name: np.array(args[at], np.float64) for at, name in enumerate(model.shapes)}
+            result = model.definition(inputs, model.parameters.arguments(args[-1]))
+            return model.as_output(model.as_real(result), len(args[0]))
         except self.as_nan:
             return np.full((args[0].shape[0], *self.model.output_shape), np.nan)
 

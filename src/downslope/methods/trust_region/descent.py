@@ -118,14 +118,20 @@ def minimise(
 
 
 def minimise_at_once(
-    program: Program, rows: Rows, start: Sequence[float], options: Options
+    program: Program,
+    rows: Rows,
+    start: Sequence[float],
+    options: Options,
+    inputs: Mapping[str, np.ndarray | float],
 ) -> tuple[np.void, np.ndarray] | None:
     """Return the outcome and log of an unbounded descent, if one call takes it to a regular end.
 
-    The program must have no inputs but the rows and theta.
+    `inputs` must hold all that the program takes besides the rows and theta.
     """
     solver = program.solver(rows.columns, is_single=True)
     batch = solver.batch
+    for name, place in solver.inputs.items():
+        place[...] = inputs[name]
     solver.evaluator.spans[1] = rows.count
     has_ended = batch.set_unbounded_job(options.limits, start) and solver.run(0, 1, LOG_ROWS, 0)
     is_regular = has_ended and batch.first_outcome["is_regular"]

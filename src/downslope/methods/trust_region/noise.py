@@ -42,6 +42,22 @@ def differenced_call(graph: RowGraph) -> Node | None:
     return next((x for x in calls if not (x.detail.step or x.detail.exact)), None)
 
 
+def first_leg(objective: Objective, options: Options) -> Options | None:
+    """Return the options of a descent that `is_final` may accept, if the model is known smooth."""
+    call = differenced_call(objective.graph)
+    is_smooth = call is not None and call.detail in _smooth
+    return options._replace(max_evaluations=_EVALUATIONS) if is_smooth else None
+
+
+def _is_tight(outcome: Outcome, options: Options) -> bool:
+    return outcome.is_regular and bool(outcome.record["decrement"] <= options.tolerance)
+
+
+def is_final(outcome: Outcome, options: Options) -> bool:
+    """Return whether, for a model without noise, forward differences may have the last word."""
+    return _is_tight(outcome, options) and not _is_faint(outcome)
+
+
 def descend_through_noise(
     objective: Objective, theta: np.ndarray, options: Options, descend: Descend, can_pause: bool
 ) -> Outcome:
@@ -50,10 +66,9 @@ def descend_through_noise(
     assert call is not None
     first = options._replace(max_evaluations=_EVALUATIONS) if can_pause else options
     outcome = descend(objective, theta, first)
-    is_tight = outcome.is_regular and outcome.record["decrement"] <= options.tolerance
+    is_tight, is_done = _is_tight(outcome, options), is_final(outcome, options)
     was_paused = can_pause and outcome.ending is Ending.STEP_LIMIT
     is_at_rest = outcome.ending in (Ending.CONVERGED, Ending.STALLED)
-    is_done = is_tight and not _is_faint(outcome)
     if (is_done and call.detail in _smooth) or not (was_paused or is_at_rest):
         return outcome
     options, noise = options._replace(first_radius=1.0), _noise_at(outcome, is_tight)

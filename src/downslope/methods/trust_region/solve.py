@@ -72,21 +72,28 @@ def _diagnose(attempts: Attempts, outcome: Outcome) -> dict:
 def _last_point(
     objective: Objective, monitor: Monitor, outcome: Outcome
 ) -> tuple[np.ndarray, float]:
-    """Return the solution and its true loss.
+    """Return the solution and its true loss."""
+    if outcome.objective is not objective:
+        return outcome.theta, objective.value(outcome.theta)
+    if (beyond := after_last_step(outcome)) is None:
+        return outcome.theta, outcome.loss
+    monitor.steps += min(monitor.steps_left, 1)
+    return beyond
+
+
+def after_last_step(outcome: Outcome) -> tuple[np.ndarray, float] | None:
+    """Return the point and the loss one step beyond an outcome, if that step is to be taken.
 
     Where passes are costly the tolerance is loose, and Newton's last step is taken without one: it
     is so short, or the objective so nearly quadratic, that the loss which it predicts is exact.
     """
-    record, theta = outcome.record, outcome.theta
-    if outcome.objective is not objective:
-        return theta, objective.value(theta)
+    record, objective = outcome.record, outcome.objective
     is_loose = objective.count > MANY_ROWS or (outcome.is_regular and objective.calls_python)
     is_worth_a_step = outcome.ending is Ending.CONVERGED and is_loose
     if not (is_worth_a_step and outcome.has_own_hessian) or record["reduction"] > 0.01 * abs(
         outcome.total
     ):
-        return theta, outcome.loss
-    monitor.steps += min(monitor.steps_left, 1)
+        return None
     return record["target"], float(outcome.total - record["reduction"]) / objective.count
 
 
