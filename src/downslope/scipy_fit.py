@@ -20,11 +20,11 @@ from downslope.graph.gradient import jacobian
 from downslope.methods.auto import Auto
 from downslope.problem.complex_values import complex_target, from_pairs
 from downslope.problem.decorrelation import cholesky_factor, decorrelated
-from downslope.problem.definitions import FunctionModel, Levels, Source, arguments_of
+from downslope.problem.definitions import FunctionModel, InputSource, Levels, arguments_of
 from downslope.problem.model_calls import call_model
 from downslope.problem.parameters import Parameter
 from downslope.problem.reading import TARGET, WEIGHTS, MissingValueError
-from downslope.problem.templates import Call, model_key
+from downslope.problem.templates import ProblemArguments, model_key
 
 # They tune SciPy's solvers, and the default method needs no tuning.
 _IGNORED = {"ftol", "xtol", "gtol", "epsfcn", "factor", "diag", "x_scale", "diff_step", "verbose"}
@@ -63,7 +63,7 @@ class _Positional(FunctionModel):
     ) -> None:
         self.function, self.as_xdata, self.constants = function, as_xdata, {}
         self.description = getattr(function, "__name__", "f")
-        self.sources = {"xdata": Source("xdata", "numbers")}
+        self.sources = {"xdata": InputSource("xdata", "numbers")}
         self.names = _names(count)
         self.variant = count if as_xdata is _unchanged else None
 
@@ -224,7 +224,7 @@ def _solve(
     except FitError as error:
         raise FitError(f"Optimal parameters not found: {error}", error.fit) from None
     if shortcut_key and rows.ndim == 1:
-        repeated.remember(shortcut_key, Call(model, rows, target, problem.options), fit)
+        repeated.remember(shortcut_key, ProblemArguments(model, rows, target, problem.options), fit)
     return fit
 
 

@@ -10,7 +10,7 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 import downslope as ds
-from downslope.methods.trust_region.descent import Options, minimise
+from downslope.methods.trust_region.descent import DescentOptions, minimise
 from downslope.methods.trust_region.diagnosis import undetermined
 
 START = {"a": 1.5, "k": 1, "c": 0}
@@ -135,5 +135,5 @@ def test_a_column_that_the_fixed_effects_absorb_is_undetermined():
 def test_the_diagnosis_names_the_entries_of_a_group_with_one_row():
     data = {name: values[7:] for name, values in decays(400).items()}
     fit = ds.fit("y ~ a[g]*exp(-k*t) + c[g]", data, init=START)
-    outcome = minimise(fit.objective, fit.result.solution.theta, Options(1e-6, 5))
+    outcome = minimise(fit.objective, fit.result.solution.theta, DescentOptions(1e-6, 5))
     assert np.flatnonzero(undetermined(outcome)).tolist() == [0, 401]

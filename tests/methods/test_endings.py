@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import downslope as ds
 from downslope.methods.termination import Ending
-from downslope.methods.trust_region.descent import Options, minimise
+from downslope.methods.trust_region.descent import DescentOptions, minimise
 
 X = np.arange(1.0, 9)
 START = {"a": 1, "k": 9, "c": 0}
@@ -33,7 +33,7 @@ START = {"a": 1, "k": 9, "c": 0}
 )
 def test_one_descent(ending, arguments, keywords, evaluations, engine):
     objective = ds.Problem(*arguments, **keywords, engine=engine).objective
-    outcome = minimise(objective, objective.parameters.start, Options(1e-7, evaluations))
+    outcome = minimise(objective, objective.parameters.start, DescentOptions(1e-7, evaluations))
     assert outcome.ending is ending
     assert outcome.is_regular == (ending is Ending.CONVERGED)
 

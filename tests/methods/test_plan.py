@@ -5,7 +5,7 @@ import pytest
 from curves import decay, noisy_decay
 
 import downslope as ds
-from downslope.methods.plan import Attempt, Profile, Solver, plan_for
+from downslope.methods.plan import Attempt, ProblemTraits, Solver, plan_for
 
 NEWTON, LBFGS, ADAM = Solver.TRUST_REGION, Solver.LBFGS, Solver.SCHEDULE_FREE
 CONVEX = {"is_linear": True, "has_linear_core": True, "is_convex": True}
@@ -36,23 +36,25 @@ CONVEX = {"is_linear": True, "has_linear_core": True, "is_convex": True}
 )
 @pytest.mark.parametrize("tolerance", [None, 0.5])
 def test_the_solvers(rows, size, traits, solvers, tolerance):
-    assert plan_for(Profile(rows, size, row_width=size, **traits), tolerance).solvers == solvers
+    assert (
+        plan_for(ProblemTraits(rows, size, row_width=size, **traits), tolerance).solvers == solvers
+    )
 
 
 @pytest.mark.parametrize(
     ("profile", "expected"),
     [
-        (Profile(10_000, 3), {"samples": (), "tolerance": 1e-7}),
-        (Profile(2_000_000, 3), {"samples": (3906, 31_250, 250_000), "tolerance": 0.03}),
-        (Profile(2_000_000, 3, can_sample=False), {"samples": ()}),
-        (Profile(2_000_000, 20, row_width=20, **CONVEX), {"subsample_hessian": True}),
-        (Profile(2_000_000, 5, row_width=5, **CONVEX), {"subsample_hessian": False}),
-        (Profile(100, 3, is_piecewise_linear=True), {"smooth_loss": True}),
+        (ProblemTraits(10_000, 3), {"samples": (), "tolerance": 1e-7}),
+        (ProblemTraits(2_000_000, 3), {"samples": (3906, 31_250, 250_000), "tolerance": 0.03}),
+        (ProblemTraits(2_000_000, 3, can_sample=False), {"samples": ()}),
+        (ProblemTraits(2_000_000, 20, row_width=20, **CONVEX), {"subsample_hessian": True}),
+        (ProblemTraits(2_000_000, 5, row_width=5, **CONVEX), {"subsample_hessian": False}),
+        (ProblemTraits(100, 3, is_piecewise_linear=True), {"smooth_loss": True}),
         (
-            Profile(100, 3),
+            ProblemTraits(100, 3),
             {"attempts": (Attempt.FOLLOW_VALLEY, Attempt.EXACT_HESSIAN, Attempt.RESTART)},
         ),
-        (Profile(100, 30, has_layers=True), {"patience": 20}),
+        (ProblemTraits(100, 30, has_layers=True), {"patience": 20}),
     ],
 )
 def test_the_stages(profile, expected):

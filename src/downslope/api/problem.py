@@ -20,7 +20,7 @@ from downslope.problem.error_bars import as_keywords
 from downslope.problem.names import unknown
 from downslope.problem.options import KEYWORDS, Options
 from downslope.problem.priors import by_entry
-from downslope.problem.templates import Call, model_key, table_key
+from downslope.problem.templates import ProblemArguments, model_key, table_key
 from downslope.results.recipes import Absent
 
 _AUTO = Auto()
@@ -201,5 +201,5 @@ def fit(
         errors=errors,
     )
     if key:
-        repeated.remember(key, Call(model, data, y, problem.options), found)
+        repeated.remember(key, ProblemArguments(model, data, y, problem.options), found)
     return found

@@ -22,14 +22,19 @@ from downslope.methods.plan import Solver
 from downslope.methods.solution import Run
 from downslope.methods.starts.review import is_like_a_constant
 from downslope.methods.trust_region.compiled import Program
-from downslope.methods.trust_region.descent import Options, Outcome, minimise_at_once, program_of
+from downslope.methods.trust_region.descent import (
+    DescentOptions,
+    Outcome,
+    minimise_at_once,
+    program_of,
+)
 from downslope.methods.trust_region.iteration import MANY_ROWS
 from downslope.methods.trust_region.noise import first_leg, is_final
 from downslope.methods.trust_region.solve import NAME, after_last_step, conclude
 from downslope.problem.definitions import FunctionModel
 from downslope.problem.objective import updated
 from downslope.problem.summaries import with_summaries
-from downslope.problem.templates import Call, Template, bounded_insert, template_for
+from downslope.problem.templates import ProblemArguments, Template, bounded_insert, template_for
 from downslope.problem.untraced import with_recorded_call
 from downslope.problem.verification import MAX_CALLED_ROWS, has_mean_loss
 from downslope.results.uncertainty import scaled_by_residuals
@@ -37,7 +42,7 @@ from downslope.results.uncertainty import scaled_by_residuals
 _COST_OF_A_MISS = 4  # A wasted descent on an untraced function undoes the savings of so many hits.
 
 
-class Minimum(NamedTuple):
+class RepeatedMinimum(NamedTuple):
     rows: Rows
     record: np.void  # Of `batch.outcome_type`.
     log: np.ndarray
@@ -51,14 +56,16 @@ class Shortcut:
 
     max_rows = MAX_CALLED_ROWS
 
-    def __init__(self, template: Template, program: Program, options: Options, setup: dict) -> None:
+    def __init__(
+        self, template: Template, program: Program, options: DescentOptions, setup: dict
+    ) -> None:
         self.template, self.program, self.options, self.setup = template, program, options, setup
         self.model = template.objective.model
         self.names = list(self.model.parameters.places)
 
     def minimise(
         self, function: object, data: object, y: object, start: Sequence[float]
-    ) -> Minimum | None:
+    ) -> RepeatedMinimum | None:
         """Return the minimum, or None if anything about the call or its descent is irregular."""
         rows = self.template.rows(data, y)
         if rows is None or not len(start) < rows.count <= self.max_rows:
@@ -76,7 +83,7 @@ class Shortcut:
             return None
         theta, loss = point
         factor = scaled_by_residuals(record["inverse_root"].T, loss, rows.count - len(start))
-        return Minimum(rows, record, log, theta, loss, factor)
+        return RepeatedMinimum(rows, record, log, theta, loss, factor)
 
     def _checked_point(
         self, function: object, rows: Rows, record: np.void
@@ -112,7 +119,9 @@ class Shortcut:
         )
         return fit
 
-    def _whole_fit(self, function: object, init: dict, found: Minimum, seconds: float) -> Fit:
+    def _whole_fit(
+        self, function: object, init: dict, found: RepeatedMinimum, seconds: float
+    ) -> Fit:
         objective = self.template.objective_on(found.rows, function, init)
         running = Running(objective, dict(self.setup), progress=False)
         own = running.objective
@@ -133,7 +142,12 @@ class UntracedShortcut(Shortcut):
     max_rows = MANY_ROWS
 
     def __init__(
-        self, template: Template, program: Program, options: Options, setup: dict, function: object
+        self,
+        template: Template,
+        program: Program,
+        options: DescentOptions,
+        setup: dict,
+        function: object,
     ) -> None:
         super().__init__(template, program, options, setup)
         self.function = function
@@ -142,7 +156,7 @@ class UntracedShortcut(Shortcut):
     @override
     def minimise(
         self, function: object, data: object, y: object, start: Sequence[float]
-    ) -> Minimum | None:
+    ) -> RepeatedMinimum | None:
         if function is not self.function or self.credit < 0:
             return None
         found = super().minimise(function, data, y, start)
@@ -184,7 +198,7 @@ class _DeferredFit(Fit):
 shortcuts: dict[Hashable, Shortcut] = {}
 
 
-def remember(key: Hashable, call: Call, fit: Fit) -> None:
+def remember(key: Hashable, call: ProblemArguments, fit: Fit) -> None:
     """Let later calls with this key take the shortcut, if this call's fit shows that they can."""
     template, objective = template_for(call), fit.objective
     if template is None or objective is None:
@@ -192,7 +206,7 @@ def remember(key: Hashable, call: Call, fit: Fit) -> None:
     if key in shortcuts and shortcuts[key].template is template:
         return
     layout, plan, snapshot = objective.parameters, Auto().plan(objective), objective.model.snapshot
-    options = Options(plan.tolerance, plan.max_evaluations)
+    options = DescentOptions(plan.tolerance, plan.max_evaluations)
     program = program_of(objective, options)
     has_one_start = layout.size == len(layout.places) and not math.isnan(layout.start.sum())
     has_only_summaries = len(objective.variables) == len(objective.model.summaries)

@@ -17,7 +17,7 @@ from downslope.estimators import arguments
 from downslope.estimators.base import require_finite, together
 from downslope.estimators.linear import LinearClassifier, LinearRegressor, _Linear
 from downslope.methods.online.chunk import PenalisedLoss
-from downslope.methods.paths.folds import Fold, Paths, Penalties
+from downslope.methods.paths.folds import Paths, Penalties, TrainTestRows
 from downslope.methods.paths.least_squares import LeastSquaresPaths, WideLeastSquaresPaths
 from downslope.methods.paths.smooth import SmoothPaths
 from downslope.problem import losses
@@ -110,12 +110,14 @@ class _CrossValidated(_Linear):
         shape = self._outputs
         self._keep(coefficients[:-1].reshape(-1, *shape), coefficients[-1].reshape(shape))
 
-    def _folds(self, X: Any, y: Any, weights: Any) -> list[Fold]:
+    def _folds(self, X: Any, y: Any, weights: Any) -> list[TrainTestRows]:
         """Split the rows. Folds in which either side has no weight say nothing, so are left out."""
         targets = self._given_targets(y)
         splitter = check_cv(self.cv, targets, classifier=is_classifier(self))
         rows = np.arange(X.shape[0])
-        folds = [Fold(rows[a], rows[b]) for a, b in splitter.split(X, targets, self._groups)]
+        folds = [
+            TrainTestRows(rows[a], rows[b]) for a, b in splitter.split(X, targets, self._groups)
+        ]
         shares = np.ones(len(rows), bool) if weights is None else weights > 0
         folds = [fold for fold in folds if all(shares[part].any() for part in fold)]
         if not folds:
@@ -168,7 +170,7 @@ class _CrossValidated(_Linear):
         return start, objective.gradient(objective.parameters.start)[: start[:-1].size]
 
     def _path_solver(
-        self, X: Any, y: Any, weights: Any, loss: losses.Loss, folds: Sequence[Fold]
+        self, X: Any, y: Any, weights: Any, loss: losses.Loss, folds: Sequence[TrainTestRows]
     ) -> LeastSquaresPaths | WideLeastSquaresPaths | SmoothPaths | None:
         """Return a solver that shares its work along the path, if one suits the problem."""
         if self._is_hand_set or not (loss.is_quadratic or loss.is_likelihood):
@@ -209,7 +211,7 @@ class _CrossValidated(_Linear):
         y: Any,
         weights: Any,
         loss: losses.Loss,
-        folds: Sequence[Fold],
+        folds: Sequence[TrainTestRows],
     ) -> Paths:
         """Run `method` for each penalty in turn, from the solution before."""
         start, gradient = self._null_model(X, y, weights, loss)
@@ -228,7 +230,7 @@ class _CrossValidated(_Linear):
                 found.append(np.vstack([w, np.ravel(fit.params["b"])]))
             return np.array(found[1:])
 
-        def test_losses(fitted: np.ndarray, fold: Fold) -> list[float]:
+        def test_losses(fitted: np.ndarray, fold: TrainTestRows) -> list[float]:
             test = self._objective(*part(fold.test), PenalisedLoss(loss), start)
             return [test.value(each.ravel()[: test.parameters.size]) for each in fitted]
 
@@ -237,7 +239,7 @@ class _CrossValidated(_Linear):
         return Paths(path(X, y, weights), by_fold, by_penalty)
 
     def _scored(
-        self, X: Any, y: Any, weights: Any, folds: Sequence[Fold], paths: Paths
+        self, X: Any, y: Any, weights: Any, folds: Sequence[TrainTestRows], paths: Paths
     ) -> np.ndarray:
         """Apply `scoring` to each fold's fits, on its test rows."""
         fitted, targets = copy.copy(self), self._given_targets(y)

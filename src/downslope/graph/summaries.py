@@ -68,7 +68,7 @@ class Call:
         return self.function(*value(self.args), **dict(value(self.keywords)))
 
 
-class Summary(str):
+class SummaryName(str):
     """The name of an input whose value is the result of `call`."""
 
     call: Call
@@ -85,12 +85,14 @@ class Summary(str):
 @graph_cache
 def summaries_in(roots: tuple[Node, ...]) -> tuple[Node, ...]:
     """Return the inputs of a graph that are functions of all the rows."""
-    return tuple(x for x in ancestry(roots) if x.kind == "input" and isinstance(x.detail, Summary))
+    return tuple(
+        x for x in ancestry(roots) if x.kind == "input" and isinstance(x.detail, SummaryName)
+    )
 
 
 def is_data(node: Node) -> bool:
     return all(
-        x.kind != "opaque" and (x.kind != "input" or x.per_row or isinstance(x.detail, Summary))
+        x.kind != "opaque" and (x.kind != "input" or x.per_row or isinstance(x.detail, SummaryName))
         for x in ancestry([node])
     )
 
@@ -112,12 +114,12 @@ def recorded(value: Any) -> Any:
 
 
 def _input(call: Call, dtype: np.dtype, shape: Shape = (), per_row: bool = False) -> Traced:
-    node = (column if per_row else variable)(Summary(call), shape)
+    node = (column if per_row else variable)(SummaryName(call), shape)
     return Traced(node, 0 if per_row else None).typed(dtype)
 
 
 _EVERY_ROW = Operand(ZERO, 0, np.dtype(float))
-_ROW_COUNT = variable(Summary(Call(len, (_EVERY_ROW,))))
+_ROW_COUNT = variable(SummaryName(Call(len, (_EVERY_ROW,))))
 
 
 def row_count() -> Traced:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from downslope.graph.caching import graph_cache
 from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.monitor import Monitor
-from downslope.methods.plan import Plan, Profile, Solver, plan_for
+from downslope.methods.plan import Plan, ProblemTraits, Solver, plan_for
 from downslope.methods.sgd.stops import Plateau
 from downslope.methods.smoothing import smoothed
 from downslope.methods.solution import Run, Solution
@@ -112,11 +112,11 @@ def _plan(
 ) -> Plan:
     structure, loss = structure_of(graph), graph.loss
     if is_clustering:
-        return plan_for(Profile(rows, sum(structure.sizes), is_k_means=True), tolerance)
+        return plan_for(ProblemTraits(rows, sum(structure.sizes), is_k_means=True), tolerance)
     core = linear_core(graph)
     blocks = None if has_own_penalty else block_layout(graph)
     is_narrow = blocks or sum(structure.sizes) <= MAX_PARAMETERS
-    profile = Profile(
+    profile = ProblemTraits(
         rows,
         sum(structure.sizes),
         graph.prediction.size,

@@ -5,7 +5,7 @@ import numpy as np
 from downslope.methods.smoothing import widths_holding, with_smooth_loss
 from downslope.methods.solution import SANDWICHES, ErrorKind, Information, Kind, Run, Solution
 from downslope.methods.termination import Ending
-from downslope.methods.trust_region.descent import Options, Outcome, minimise
+from downslope.methods.trust_region.descent import DescentOptions, Outcome, minimise
 from downslope.methods.trust_region.evaluators import BlockEvaluator, layout_in_blocks
 from downslope.problem.objective import Objective
 from downslope.problem.penalties import Penalty
@@ -74,7 +74,7 @@ def _curvature_at(objective: Objective, theta: np.ndarray) -> Outcome:
         share = min(tail, 3 * objective.count ** (-1 / 3) * (2 * tail) ** 0.5)
         share = min(max(share, 3 * len(theta) / objective.count), 1)
         objective = with_smooth_loss(objective, widths_holding(objective, theta, share))
-    return minimise(objective, theta, Options(_NEAR_ENOUGH, 1, native=False))
+    return minimise(objective, theta, DescentOptions(_NEAR_ENOUGH, 1, native=False))
 
 
 def _has_curvature(outcome: Outcome, objective: Objective) -> bool:

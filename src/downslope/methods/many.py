@@ -24,7 +24,7 @@ from downslope.methods.plan import Plan, Solver
 from downslope.methods.solution import SANDWICHES, Kind, Method, Run
 from downslope.methods.starts.many import starts_for_many
 from downslope.methods.termination import Ending
-from downslope.methods.trust_region.descent import Options, minimise_many
+from downslope.methods.trust_region.descent import DescentOptions, minimise_many
 from downslope.methods.trust_region.iteration import MANY_ROWS
 from downslope.problem.error_bars import count_missing_cells
 from downslope.problem.objective import MEAN_WEIGHT, Objective
@@ -92,7 +92,7 @@ class Jobs:
     def all_inputs(self) -> dict[str, np.ndarray]:
         return {MEAN_WEIGHT.detail: self.totals.mean_weight, **self.inputs}
 
-    def descend(self, starts: np.ndarray, options: Options) -> np.ndarray:
+    def descend(self, starts: np.ndarray, options: DescentOptions) -> np.ndarray:
         limits, inputs = (self.low, self.high), self.all_inputs
         return minimise_many(self.objective, starts, options, *limits, self.spans, inputs)
 
@@ -143,7 +143,7 @@ def solve_together(jobs: Jobs, method: Auto, run: Run) -> Solved:
     chosen = has_spare_rows & is_weighed & (totals.rows <= MANY_ROWS)
     positions, jobs = np.flatnonzero(chosen), jobs.only(chosen)
     plan = _plan(objective, method, run, int(jobs.totals.rows.max(initial=1)))
-    options = Options(plan.tolerance, plan.max_evaluations)
+    options = DescentOptions(plan.tolerance, plan.max_evaluations)
     if method.steps is not None:
         options = options._replace(max_steps=method.steps)
     outcomes = jobs.descend(_starts(jobs, run.seed), options)
@@ -201,4 +201,4 @@ def _is_clear_of_boundary(jobs: Jobs, outcomes: np.ndarray) -> np.ndarray:
     """Return where the loss is still finite some way beyond Newton's next step."""
     theta = outcomes["theta"]
     beyond = np.clip(theta + 10 * (outcomes["target"] - theta), jobs.low, jobs.high)
-    return jobs.descend(beyond, Options(np.inf, 1, 0))["ending"] != Ending.NOT_FINITE
+    return jobs.descend(beyond, DescentOptions(np.inf, 1, 0))["ending"] != Ending.NOT_FINITE

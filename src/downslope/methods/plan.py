@@ -39,7 +39,7 @@ class Attempt(StrEnum):
     FINITE_START = "finite start"  # The same, though there is only one minimum to find.
 
 
-class Profile(NamedTuple):
+class ProblemTraits(NamedTuple):
     """All that a plan depends on. `problem.structure` explains the traits of the model."""
 
     rows: int
@@ -93,7 +93,7 @@ class Plan(NamedTuple):
         return "\n".join(f"{name.replace('_', ' ')}: {shown(x)}" for name, x in fields if x)
 
 
-def plan_for(problem: Profile, tolerance: float | None = None) -> Plan:
+def plan_for(problem: ProblemTraits, tolerance: float | None = None) -> Plan:
     """Return the plan. The user's `tolerance` binds its solvers, and chooses none."""
     samples = _samples(problem)
     subsample = _can_subsample_hessian(problem, max(samples, default=0))
@@ -139,7 +139,7 @@ def default_tolerance(rows: int) -> float:
     return 1e-7 if rows <= 10_000 else 1e-4 if rows <= 200_000 else 0.03
 
 
-def _solvers(problem: Profile, can_subsample_hessian: bool) -> tuple[Solver, ...]:
+def _solvers(problem: ProblemTraits, can_subsample_hessian: bool) -> tuple[Solver, ...]:
     size = problem.size
     if problem.is_k_means:
         return (Solver.K_MEANS,)
@@ -160,7 +160,7 @@ def _solvers(problem: Profile, can_subsample_hessian: bool) -> tuple[Solver, ...
     return Solver.LBFGS, Solver.TRUST_REGION, Solver.LBFGS
 
 
-def _repays_hessians(problem: Profile, can_subsample: bool) -> bool:
+def _repays_hessians(problem: ProblemTraits, can_subsample: bool) -> bool:
     """Return whether a linear model is fitted sooner by a few Hessians than by twenty gradients."""
     cheap = CHEAP_NONSMOOTH_HESSIAN if problem.is_piecewise_linear else _CHEAP_HESSIAN
     if problem.rows * problem.outputs * problem.size**2 <= cheap or problem.has_costly_passes:
@@ -173,7 +173,7 @@ def _repays_hessians(problem: Profile, can_subsample: bool) -> bool:
     return problem.size <= most or problem.wants_errors  # Errors need one Hessian anyway.
 
 
-def _samples(problem: Profile) -> tuple[int, ...]:
+def _samples(problem: ProblemTraits) -> tuple[int, ...]:
     """Return the sizes of the samples. Few rows cost less than the steps that samples add."""
     if problem.rows <= 10_000 or not problem.can_sample or problem.has_nonsmooth_penalty:
         return ()
@@ -184,7 +184,7 @@ def _samples(problem: Profile) -> tuple[int, ...]:
     return tuple(size for size in sizes if size >= least)
 
 
-def _can_subsample_hessian(problem: Profile, sample: int) -> bool:
+def _can_subsample_hessian(problem: ProblemTraits, sample: int) -> bool:
     # Below these widths a Hessian costs less than the further gradients. Least squares needs one.
     is_wide = problem.row_width >= (64 if problem.is_least_squares else 12)
     has_rows = sample >= _HESSIAN_SAMPLE_PER_PARAMETER * problem.size
@@ -192,13 +192,13 @@ def _can_subsample_hessian(problem: Profile, sample: int) -> bool:
     return problem.is_linear and is_wide and is_dense and has_rows and not problem.has_costly_passes
 
 
-def _uses_working_sets(problem: Profile) -> bool:
+def _uses_working_sets(problem: ProblemTraits) -> bool:
     can_gather = not (problem.has_costly_passes or problem.is_opaque) and problem.shared is None
     is_worth_it = 4 * working_rows(problem.rows, problem.size) < problem.rows and _samples(problem)
     return problem.is_piecewise_linear and problem.has_target and can_gather and bool(is_worth_it)
 
 
-def _max_passes(problem: Profile, evaluations: int) -> float:
+def _max_passes(problem: ProblemTraits, evaluations: int) -> float:
     """Return a budget that lets cheap problems try everything, and costly ones a few descents."""
     if problem.is_opaque:
         return _MAX_OPAQUE_CALLS / (2 * problem.size + 2)

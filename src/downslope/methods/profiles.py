@@ -15,10 +15,10 @@ import numpy as np
 from downslope.graph.nodes import Node, variable
 from downslope.graph.tracer import Traced
 from downslope.methods.termination import Ending
-from downslope.methods.trust_region.descent import Options, minimise, minimise_many
+from downslope.methods.trust_region.descent import DescentOptions, minimise, minimise_many
 from downslope.problem.objective import Objective, updated
 
-_OPTIONS = Options(tolerance=1e-5, max_evaluations=500, first_radius=1.0)
+_OPTIONS = DescentOptions(tolerance=1e-5, max_evaluations=500, first_radius=1.0)
 _TOLERANCE = 1e-6  # Of the root at a limit.
 _MAX_ROUNDS = 120
 _MAX_GROWTH = 4.0  # Of the distance in one step, so that the descents stay in their valley.
@@ -43,7 +43,7 @@ class Subject(NamedTuple):
     bounds: tuple[float, float] = (-np.inf, np.inf)
 
 
-class Point(NamedTuple):
+class ProfilePoint(NamedTuple):
     distance: float  # From the estimate.
     root: float
     theta: np.ndarray
@@ -56,8 +56,8 @@ class Side:
     subject: Subject
     sign: int
     threshold: float
-    inside: list[Point]  # Those under the threshold, in order of distance.
-    outside: Point | None = None  # The nearest above it.
+    inside: list[ProfilePoint]  # Those under the threshold, in order of distance.
+    outside: ProfilePoint | None = None  # The nearest above it.
     reach: float | None = None  # The answer, as a distance.
 
     def __post_init__(self) -> None:
@@ -109,7 +109,7 @@ class Side:
         share = (distance - inner.distance) / (other.distance - inner.distance)
         return inner.theta + share * (other.theta - inner.theta)
 
-    def add(self, point: Point) -> None:
+    def add(self, point: ProfilePoint) -> None:
         self._before, self._last = self._last, point
         inner, shortfall = self.inside[-1], self.threshold - point.root
         if shortfall < 0:
@@ -141,7 +141,7 @@ class Profiler:
     def search(self, subjects: Sequence[Subject], thresholds: Sequence[float]) -> list[Side]:
         """Return the lower and then the upper side of each subject, with their reach."""
         sides = [
-            Side(subject, sign, threshold, [Point(0.0, 0.0, self.theta)])
+            Side(subject, sign, threshold, [ProfilePoint(0.0, 0.0, self.theta)])
             for subject, threshold in zip(subjects, thresholds, strict=True)
             for sign in (-1, 1)
         ]
@@ -169,7 +169,7 @@ class Profiler:
             if point.root < side.threshold:
                 side.add(point)
 
-    def points(self, trials: Sequence[tuple[Side, float]]) -> list[Point]:
+    def points(self, trials: Sequence[tuple[Side, float]]) -> list[ProfilePoint]:
         """Return the profile at each side and distance."""
         points = self._descend(trials, [side.start_at(distance) for side, distance in trials])
         doubted = [i for i, x in enumerate(points) if x.root > trials[i][0].threshold + _OVERSHOOT]
@@ -182,7 +182,7 @@ class Profiler:
 
     def _descend(
         self, trials: Sequence[tuple[Side, float]], guesses: Sequence[np.ndarray]
-    ) -> list[Point]:
+    ) -> list[ProfilePoint]:
         if not trials:
             return []
         layout, count = self.objective.parameters, len(trials)
@@ -213,7 +213,7 @@ class Profiler:
         self.lowest = min(self.lowest, losses.min())
         rises = np.maximum(losses - self.minimum, 0).tolist()
         return [
-            Point(distance, math.sqrt(rise / side.subject.unit), theta)
+            ProfilePoint(distance, math.sqrt(rise / side.subject.unit), theta)
             for (side, distance), rise, theta in zip(trials, rises, thetas, strict=True)
         ]
 

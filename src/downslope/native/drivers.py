@@ -18,7 +18,7 @@ from downslope.native.increments import as_increments
 from downslope.native.ir import Cell, Code, Value
 from downslope.native.memory import Buffer, ColumnLayout, Memory, element_of
 from downslope.native.nests import NestWriter, Tile
-from downslope.native.plan import Plan, Planner
+from downslope.native.plan import KernelPlan, Planner
 from downslope.native.powers import with_shared_logarithms
 from downslope.native.prefetch import Prefetcher
 from downslope.native.schedule import Schedule, Stage, overwritten_too_soon
@@ -51,7 +51,9 @@ class _Driver:
     def argument(self, slot: int, element: str = "i64") -> Value:
         return self.code.load(self.memory.slot(slot), element)
 
-    def run(self, plans: Iterable[Plan], stage: Stage, tile: Tile = Tile(), real: str = "") -> None:  # noqa: B008
+    def run(
+        self, plans: Iterable[KernelPlan], stage: Stage, tile: Tile = Tile(), real: str = ""
+    ) -> None:
         chosen = (plan for plan in plans if plan.nest.stage == stage)
         for optional, group in itertools.groupby(chosen, lambda plan: plan.nest.optional):
             with self.code.when(self.recording, rare=True) if optional else nullcontext():  # type: ignore[arg-type]
@@ -68,7 +70,12 @@ class _Driver:
         return Tile(count, at - epoch_start)
 
     def run_rows(
-        self, plans: list[Plan], at: Value, count: Value | int, epoch_start: Value | int, end: Value
+        self,
+        plans: list[KernelPlan],
+        at: Value,
+        count: Value | int,
+        epoch_start: Value | int,
+        end: Value,
     ) -> None:
         if self.planner.indirect:
             Prefetcher(self.memory, plans, self.order, end).ahead_of(at, count)

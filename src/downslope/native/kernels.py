@@ -17,7 +17,7 @@ _MAX_PROGRAMS = 32  # Each holds about a megabyte. One fit needs a dozen at most
 _FIXED_SLOTS = len(Slot)
 
 
-class _Compiled:
+class _CompiledKernel:
     """Machine code, and what a caller must know to lay out its memory."""
 
     def __init__(self, driver: FoldDriver | LoopDriver) -> None:
@@ -34,10 +34,10 @@ class _Compiled:
 @lru_cache(_MAX_PROGRAMS)
 def _compile(
     program: Fold | Loop, layouts: tuple[tuple[str, ColumnLayout], ...], *variant: bool
-) -> _Compiled:
+) -> _CompiledKernel:
     if isinstance(program, Fold):
-        return _Compiled(FoldDriver(program, dict(layouts)))
-    return _Compiled(LoopDriver(program, dict(layouts), *variant))
+        return _CompiledKernel(FoldDriver(program, dict(layouts)))
+    return _CompiledKernel(LoopDriver(program, dict(layouts), *variant))
 
 
 def layouts_of(columns: Columns) -> tuple[tuple[str, ColumnLayout], ...]:

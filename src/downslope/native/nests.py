@@ -10,7 +10,7 @@ from downslope.native import lowering
 from downslope.native.elementary import where
 from downslope.native.ir import BITS, Cell, Code, Value
 from downslope.native.memory import LINE, Buffer, Memory
-from downslope.native.plan import Plan, is_literal, lane_stride
+from downslope.native.plan import KernelPlan, is_literal, lane_stride
 from downslope.native.schedule import ROW, Entry, Statement
 
 _BYTES_AHEAD = 4096  # A long body leaves the processor no room to ask for the next rows itself.
@@ -80,7 +80,7 @@ def sparse_span(code: Code, buffer: Buffer, row: Value | int) -> tuple[Value, Va
 
 
 class NestWriter:
-    def __init__(self, plan: Plan, memory: Memory, tile: Tile, real: str) -> None:
+    def __init__(self, plan: KernelPlan, memory: Memory, tile: Tile, real: str) -> None:
         self.plan, self.nest, self.memory, self.tile = plan, plan.nest, memory, tile
         self.code = memory.code
         self.elements = {"float": real, "index": "i64", "bool": "i1"}

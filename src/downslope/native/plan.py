@@ -33,7 +33,7 @@ class Repacked(NamedTuple):
 
 
 @dataclass
-class Plan:
+class KernelPlan:
     nest: Nest
     body: list[Entry]
     lane: int | None = None
@@ -56,7 +56,7 @@ def is_literal(node: Node) -> bool:
     return node.kind == "constant" and node.size == 1
 
 
-def _work(plan: Plan) -> int:
+def _work(plan: KernelPlan) -> int:
     return sum(lowering.cost(x.node.detail) for x in plan.body if x in plan.nest.computes)
 
 
@@ -82,10 +82,10 @@ def lane_stride(item: Entry, buffer: Buffer, lane: int | None, indirect: bool) -
 class Planner:
     def __init__(self, memory: Memory, indirect: bool, one_row: bool) -> None:
         self.memory, self.indirect, self.one_row = memory, indirect, one_row
-        self.plans: list[Plan] = []
+        self.plans: list[KernelPlan] = []
 
-    def plan_all(self, nests: list[Nest]) -> list[Plan]:
-        plans = [Plan(nest, nest.body()) for nest in nests]
+    def plan_all(self, nests: list[Nest]) -> list[KernelPlan]:
+        plans = [KernelPlan(nest, nest.body()) for nest in nests]
         for plan in plans:
             stored = [
                 x for x in plan.body if x not in plan.nest.computes and not is_literal(x.node)
@@ -98,7 +98,7 @@ class Planner:
             self.plan(plan)
         return sorted(self.plans, key=lambda plan: plan.nest.stage)
 
-    def tile_rows(self, plans: list[Plan]) -> int:
+    def tile_rows(self, plans: list[KernelPlan]) -> int:
         """A tile stays in the first-level cache if it can, and else in the second."""
         arrays = {item.node for plan in plans for item in plan.reads if item.node.per_row}
         row_bytes = max(sum(abs(node.size) for node in arrays), 1) * self.memory.dtype.itemsize
@@ -109,7 +109,7 @@ class Planner:
         )
         return 1 << rows.bit_length() - 1
 
-    def plan(self, plan: Plan) -> None:
+    def plan(self, plan: KernelPlan) -> None:
         nest = plan.nest
         plan.lane = min([*reversed(nest.extents), None], key=lambda lane: self.cost(plan, lane))
         if plan.lane is not None:
@@ -156,7 +156,7 @@ class Planner:
             and 2 * self.points(nest, item.axes()) < self.points(nest)
         )
 
-    def cost(self, plan: Plan, lane: int | None) -> float:
+    def cost(self, plan: KernelPlan, lane: int | None) -> float:
         nest = plan.nest
         targets = [statement.target for statement in nest.statements]
         points = self.points(nest)
@@ -185,7 +185,7 @@ class Planner:
         """Whether two lanes could write to one place."""
         return any(lane in index.axes() for index in target.indices)
 
-    def repack(self, item: Entry, plan: Plan) -> Entry:
+    def repack(self, item: Entry, plan: KernelPlan) -> Entry:
         nest, axes = plan.nest, item.axes()
         own = sorted(axes - {ROW})
         shape = tuple(nest.extents[axis] for axis in own)
@@ -208,10 +208,10 @@ class Planner:
             irregular=False,
             optional=nest.optional and not hoisted,
         )
-        self.plan(Plan(copying, [item], reads={item: item}))
+        self.plan(KernelPlan(copying, [item], reads={item: item}))
         return copy
 
-    def block(self, plan: Plan) -> dict[int, int]:
+    def block(self, plan: KernelPlan) -> dict[int, int]:
         """Unroll so that one read serves many accumulators, and that their additions overlap."""
         nest = plan.nest
         unroll = dict.fromkeys(nest.extents, 1)

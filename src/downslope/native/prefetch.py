@@ -6,7 +6,7 @@ from downslope.graph.nodes import ENTRIES, Node
 from downslope.native.ir import BITS, Value
 from downslope.native.memory import LINE, Buffer, Memory
 from downslope.native.nests import Tile, data_row, sparse_span
-from downslope.native.plan import Plan
+from downslope.native.plan import KernelPlan
 
 _ROWS_AHEAD = 16
 _MAX_LINES = 32  # Of one row: by then the processor has seen where it is going.
@@ -14,7 +14,7 @@ _LARGEST_CACHED_TABLE = 1 << 16  # Entries.
 
 
 class Prefetcher:
-    def __init__(self, memory: Memory, plans: list[Plan], order: Value, end: Value) -> None:
+    def __init__(self, memory: Memory, plans: list[KernelPlan], order: Value, end: Value) -> None:
         self.memory, self.code, self.order, self.end = memory, memory.code, order, end
         self.columns = [
             x for x in memory.buffers if isinstance(x, Node) and x.kind == "input" and x.per_row

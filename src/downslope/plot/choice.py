@@ -10,7 +10,7 @@ from downslope.plot.densities import density, has_density, is_likelihood
 from downslope.plot.diagnostics import predicted
 from downslope.plot.histories import history
 from downslope.plot.observations import Observations
-from downslope.plot.series import Roles
+from downslope.plot.series import ColumnRoles
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike
 from downslope.problem.weighting import has_fractions
@@ -36,7 +36,7 @@ def _suits_probability_curve(seen: Observations) -> bool:
         return False
     if has_fractions(seen.y):
         return True
-    roles = Roles.of(seen)
+    roles = ColumnRoles.of(seen)
     return seen.width > 1 and roles is not None and not roles.groups
 
 

@@ -16,7 +16,7 @@ from downslope.plot.diagnostics import (
     scaled_residuals,
 )
 from downslope.plot.observations import Observations
-from downslope.plot.series import Names, Roles, Series
+from downslope.plot.series import ColumnRoles, Names, Series
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike, Labels, Values, overlays
 from downslope.plot.terms import draw_term, terms_at
@@ -28,7 +28,7 @@ _MAX_ERROR_BARS = 1000  # More would merge into a block.
 
 def has_curve(seen: Observations) -> bool:
     """Return whether the rows lie along one axis, with few enough outputs to colour each."""
-    return seen.y[0].size <= len(style.COLOURS) and Roles.of(seen) is not None
+    return seen.y[0].size <= len(style.COLOURS) and ColumnRoles.of(seen) is not None
 
 
 def curve(
@@ -62,7 +62,7 @@ def curve(
     """
     shown, seen = overlays((fit, *others), labels, truth), Observations.of(fit, data, y)
     observed_in(seen)
-    if (roles := Roles.of(seen, x, by)) is None:
+    if (roles := ColumnRoles.of(seen, x, by)) is None:
         raise ValueError(
             "A curve needs one column of numbers to run along. Name it with x=, if the model's "
             "rows are independent, or use ds.plot.predicted."
@@ -76,7 +76,7 @@ def curve(
 class CurvePlot:
     """The curves of some fits over one set of rows. `curve` explains the settings."""
 
-    roles: Roles
+    roles: ColumnRoles
     shown: list[tuple[str, Result]]
     logx: bool | None = None
     logy: bool | None = None

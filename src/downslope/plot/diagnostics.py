@@ -6,7 +6,7 @@ import numpy as np
 
 from downslope.plot import scales, style
 from downslope.plot.observations import Observations
-from downslope.plot.series import Roles
+from downslope.plot.series import ColumnRoles
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike, Labels, Values, overlays
 from downslope.problem.reading import WEIGHTS
@@ -79,7 +79,7 @@ def residuals(
     """
     seen = Observations.of(fit, data, y)
     name, misses = scaled_residuals(seen, fit.result)
-    if (roles := Roles.of(seen, x)) is None:
+    if (roles := ColumnRoles.of(seen, x)) is None:
         title, places = "predicted", expected_at(fit.result, seen.data())
     else:
         title, places = roles.x, np.broadcast_to(roles.values[roles.x][:, None], misses.shape)

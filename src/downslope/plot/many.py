@@ -17,7 +17,7 @@ from downslope.plot.inference import bootstrap
 from downslope.plot.observations import Observations
 from downslope.plot.panels import MAX_PANELS, NewAxes
 from downslope.plot.reports import Picture, detached_axes, write_page
-from downslope.plot.series import Roles
+from downslope.plot.series import ColumnRoles
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike, FitsLike
 from downslope.problem.names import unknown
@@ -75,7 +75,7 @@ def _draw_panel(fit: FitLike, ax: Axes) -> None:
     if seen is not None and fit.result.solution.status != "failed":
         draw = suitable(seen)
         draw(fit, ax=ax, **({} if draw is history else {"data": seen}))
-    elif seen is not None and suitable(seen) is curve and (roles := Roles.of(seen)):
+    elif seen is not None and suitable(seen) is curve and (roles := ColumnRoles.of(seen)):
         style.scatter(ax, roles.values[roles.x], seen.y.reshape(len(seen.y), -1)[:, 0])
     else:
         words = fit.result.solution.verdict

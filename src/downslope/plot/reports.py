@@ -20,7 +20,7 @@ from downslope.plot.histories import history, parameters, row_counts
 from downslope.plot.inference import MAX_CORRELATED, correlated_entries, correlations
 from downslope.plot.landscapes import landscape
 from downslope.plot.observations import Observations
-from downslope.plot.series import Roles
+from downslope.plot.series import ColumnRoles
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike, StudyLike, entry_names
 from downslope.plot.sweeps import draw_paths, sweep
@@ -97,7 +97,7 @@ def _fit_pictures(fit: FitLike) -> Iterator[Picture]:
 
 def _data_pictures(fit: FitLike, seen: Observations) -> Iterator[Picture]:
     draw, pattern = suitable(seen), "A pattern in the residuals is something that the model misses."
-    if draw is curve and (roles := Roles.of(seen)):
+    if draw is curve and (roles := ColumnRoles.of(seen)):
         drawn = CurvePlot(roles, [("fit", fit.result)]).draw(None, detached_axes)
         if not np.ndim(drawn):
             yield Picture.of(drawn, f"The fit, the data and the residuals. {pattern}")

@@ -24,7 +24,7 @@ class Series(NamedTuple):
 
 
 @dataclass
-class Roles:
+class ColumnRoles:
     """The titles of the columns, by role.
 
     Attributes:
@@ -42,7 +42,7 @@ class Roles:
     held: dict[str, float]
 
     @classmethod
-    def of(cls, seen: Observations, x: str | None = None, by: Names = None) -> Roles | None:
+    def of(cls, seen: Observations, x: str | None = None, by: Names = None) -> ColumnRoles | None:
         """Return None if no one column stands out as the x axis, and `x` names none."""
         if any(seen.model.shapes[name] for name in seen.groups):
             return None

@@ -44,7 +44,7 @@ def assemble(
     model: Any, data: Any, y: Any, options: Options, earlier: Model | None = None
 ) -> Objective:
     """Return the objective. `earlier` is a fit's model whose levels and classes are to hold."""
-    call = templates.Call(model, data, y, options)
+    call = templates.ProblemArguments(model, data, y, options)
     key = None if earlier else templates.key_of(call)
     objective = None if key is None else templates.recalled(key, call)
     if objective is None:

@@ -20,7 +20,7 @@ Levels = Mapping[str, tuple]
 
 
 @dataclass(frozen=True)
-class Source:
+class InputSource:
     """Where one of a model's inputs comes from: a column, and what it may hold."""
 
     column: str
@@ -29,7 +29,7 @@ class Source:
 
 class Definition(Protocol):
     description: str
-    sources: dict[str, Source]  # By the name of the input.
+    sources: dict[str, InputSource]  # By the name of the input.
     constants: dict[str, Any]
 
     def parameters(self, levels: Levels, classes: int | None) -> list[Parameter]:
@@ -91,7 +91,7 @@ class FunctionModel:
                 + (f": {listing(list(columns))}." if columns else ".")
                 + " To pass data to the first argument whatever its name, give it as an array."
             )
-        self.sources = {name: Source(name) for name in inputs}
+        self.sources = {name: InputSource(name) for name in inputs}
         defaults = {x.name: x.default for x in arguments if x.name not in inputs}
         if may_fit_defaults and not any(x is inspect.Parameter.empty for x in defaults.values()):
             self.starts = {name: float(x) for name, x in defaults.items() if _is_number(x)}

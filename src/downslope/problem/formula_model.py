@@ -9,7 +9,13 @@ from downslope.data.inputs import as_formula_table, as_table
 from downslope.data.rows import Rows
 from downslope.data.tables import Table
 from downslope.graph.nodes import Shape
-from downslope.problem.definitions import Levels, Source, arguments_of, column_named, is_definition
+from downslope.problem.definitions import (
+    InputSource,
+    Levels,
+    arguments_of,
+    column_named,
+    is_definition,
+)
 from downslope.problem.formula_names import check_parameters, columns_in
 from downslope.problem.levels import ByLevel, with_levels_looked_up
 from downslope.problem.parameters import Parameter
@@ -30,7 +36,7 @@ class FormulaModel:
         formula = parse(text)
         if formula.has_bare_pi and "pi" in table.names:
             raise ValueError("A column is named pi. Write `pi` for it, and np.pi for 3.14159.")
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, InputSource] = {}
         self.target_columns = _columns_of(formula.target, table) if formula.target else {}
         taken = {*taken, *self.target_columns.values()}
         columns = columns_in(formula.expression, table.names, named, taken)
@@ -85,7 +91,7 @@ class FormulaModel:
             as_text = name in expression.compared_with_text
             role = "labels" if as_text else "either" if name in expression.indices else holds
             if name not in self.sources or self.sources[name].holds == "either":
-                self.sources[name] = Source(column, role)
+                self.sources[name] = InputSource(column, role)
 
     def _add_term(self, term: Term, columns: Mapping[str, str]) -> None:
         if term.text in self.terms:
@@ -95,7 +101,7 @@ class FormulaModel:
             if factor.kind == "spline" and not factor.expression.names:
                 raise ValueError(f"{factor.label} in the formula uses no column.")
             if factor.kind == "cat":
-                self.sources[factor.input] = Source(columns[factor.label], "categories")
+                self.sources[factor.input] = InputSource(columns[factor.label], "categories")
             else:
                 self._use(factor.expression, columns, "either" if factor.input else "numbers")
 

@@ -21,7 +21,7 @@ type Indexes = Mapping[str, tuple[str, ...]]
 _PROBED_ROWS = 16
 
 
-class _Probe(np.float64):
+class _IndexProbe(np.float64):
     """A parameter's value, which notes what it is indexed with."""
 
     keys: list[Any]
@@ -50,7 +50,7 @@ def find_indexes(model: Model, rows: Rows, entry_shapes: Mapping[str, Shape]) ->
         np.clip(np.nan_to_num(layout.start, nan=1.0), layout.low, layout.high)
     )
     probes = {
-        each.name: _Probe.of(params[each.name], entry_shapes.get(each.name, ()))
+        each.name: _IndexProbe.of(params[each.name], entry_shapes.get(each.name, ()))
         for each in layout.declared
         if each.role == "own" and not each.shape
     }

@@ -13,7 +13,7 @@ from downslope.data.rows import Rows, as_csr, is_sparse, looks_finite, row_slice
 from downslope.data.scratch import allocate
 from downslope.data.tables import Table
 from downslope.data.units import Unit, in_unit, unit_of
-from downslope.problem.definitions import Definition, Source, column_named
+from downslope.problem.definitions import Definition, InputSource, column_named
 from downslope.problem.formula_model import FormulaModel
 from downslope.problem.losses import Loss
 from downslope.problem.text import TextArray
@@ -57,7 +57,7 @@ class Reading:
         row = int(row if self.kept is None else self.kept[row])
         return (self.table.locate(row) if self.table else f"row {row}") + self.where
 
-    def read(self, sources: Mapping[str, Source]) -> None:
+    def read(self, sources: Mapping[str, InputSource]) -> None:
         assert self.table is not None
         holding: dict[str, set[str]] = {}
         for source in sources.values():
@@ -266,17 +266,17 @@ def read_for_fit(
                 raise TypeError(
                     f"{key.strip('`')} names the column {value!r}, but the data is not a table."
                 )
-            sources[key] = Source(
+            sources[key] = InputSource(
                 column_named(value, table, key.strip("`")), holds.get(key, "numbers")
             )
     target = definition.formula.target if isinstance(definition, FormulaModel) else None
     parts = definition.target_columns if isinstance(definition, FormulaModel) else {}
     if target is not None and target.bare_name:
-        sources[TARGET] = Source(parts[target.bare_name], holds[TARGET])
+        sources[TARGET] = InputSource(parts[target.bare_name], holds[TARGET])
     elif target is not None:
         text = target.compared_with_text
         sources |= {
-            TARGET + x: Source(parts[x], "labels" if x in text else "numbers") for x in parts
+            TARGET + x: InputSource(parts[x], "labels" if x in text else "numbers") for x in parts
         }
     if table is not None:
         reading.read(sources)

@@ -39,7 +39,7 @@ _NUMBERS = (float, int, np.float64, np.int64)
 _FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)
 
 
-class Call(NamedTuple):
+class ProblemArguments(NamedTuple):
     """The arguments of `ds.Problem`."""
 
     model: object
@@ -61,7 +61,7 @@ class Template(NamedTuple):
     objective: Objective  # Without rows, and without the user's function.
     columns: list[_Column]
 
-    def filled(self, call: Call) -> Objective | None:
+    def filled(self, call: ProblemArguments) -> Objective | None:
         """Return the objective for a call with this template's key, if its values are plain."""
         model, data, y, options = call
         rows = self.rows(data, y, options.weights, options.sigma)
@@ -129,7 +129,7 @@ class Template(NamedTuple):
 _templates: dict[Hashable, Template] = {}
 
 
-def key_of(call: Call) -> Hashable | None:
+def key_of(call: ProblemArguments) -> Hashable | None:
     """Return all that a template depends on, or None for a call that can have none."""
     model, data, y, options = call
     of_model, of_table = model_key(model), table_key(data)
@@ -153,12 +153,12 @@ def key_of(call: Call) -> Hashable | None:
     return of_model, of_table, init, fixed, *roles, *choices
 
 
-def recalled(key: Hashable, call: Call) -> Objective | None:
+def recalled(key: Hashable, call: ProblemArguments) -> Objective | None:
     template = _templates.get(key)
     return None if template is None else template.filled(call)
 
 
-def remember(key: Hashable, call: Call, objective: Objective) -> None:
+def remember(key: Hashable, call: ProblemArguments, objective: Objective) -> None:
     """Keep a template of an objective, if nothing in it depends on the values of its rows."""
     model, graph = objective.model, objective.graph
     has_read_classes = model.classes and not isinstance(call.y, Categories)
@@ -198,7 +198,7 @@ def remember(key: Hashable, call: Call, objective: Objective) -> None:
         bounded_insert(_templates, key, template)
 
 
-def template_for(call: Call) -> Template | None:
+def template_for(call: ProblemArguments) -> Template | None:
     return _templates.get(key_of(call))
 
 
@@ -266,7 +266,7 @@ def _are_plain_bounds(bounds: Mapping[str, object]) -> bool:
     )
 
 
-def _column_names(call: Call, definition: Definition) -> dict[str, str | None] | None:
+def _column_names(call: ProblemArguments, definition: Definition) -> dict[str, str | None] | None:
     """Return, for each column of the rows, its name in the table; None for an argument."""
     _, data, y, options = call
     is_table = table_key(data) != "array"

@@ -10,7 +10,7 @@ from downslope.data.rows import Rows
 from downslope.data.tables import MemoryTable
 from downslope.methods.kmeans.model import NearestCentre
 from downslope.problem.agreement import same_values
-from downslope.problem.definitions import Definition, FunctionModel, Source
+from downslope.problem.definitions import Definition, FunctionModel, InputSource
 from downslope.problem.formula_model import FormulaModel
 from downslope.problem.losses import as_loss
 from downslope.problem.model import Model
@@ -103,7 +103,7 @@ def _saved_definition(model: Model, theta: np.ndarray) -> SavedDefinition:
     return saved
 
 
-def _saved_sources(sources: dict[str, Source]) -> dict[str, SavedSource]:
+def _saved_sources(sources: dict[str, InputSource]) -> dict[str, SavedSource]:
     return {name: SavedSource(column=x.column, holds=x.holds) for name, x in sources.items()}
 
 
@@ -221,7 +221,7 @@ def _formula_model(saved: SavedDefinition, names: list[str]) -> FormulaModel:
         require(len(gaps) == spline.size and bool(np.all((gaps > 0) & (gaps < np.inf))), "a spline")
     for name, source in saved.sources.items():
         if source.holds == "numbers" and name in definition.sources:  # As format 1's factors do.
-            definition.sources[name] = Source(definition.sources[name].column, "numbers")
+            definition.sources[name] = InputSource(definition.sources[name].column, "numbers")
     return definition
 
 

@@ -28,7 +28,7 @@ _HEADLINES = {
 }
 
 
-class Row(NamedTuple):
+class SummaryRow(NamedTuple):
     name: str
     value: str
     error: str
@@ -56,7 +56,7 @@ def rounded(value: float, error: float) -> tuple[str, str]:
 class Summary:
     headline: str
     facts: list[tuple[str, str]]
-    rows: list[Row]
+    rows: list[SummaryRow]
     notes: list[str]
 
     @classmethod
@@ -130,15 +130,17 @@ def _some(items: list[str], most: int = 12) -> str:
     return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
 
 
-def _rows(result: Result) -> list[Row]:
+def _rows(result: Result) -> list[SummaryRow]:
     layout, theta, uncertainty = result.model.parameters, result.solution.theta, result.uncertainty
-    values, rows = layout.named(theta), list[Row]()
+    values, rows = layout.named(theta), list[SummaryRow]()
     for name, (place, shape) in layout.places.items():
         if len(rows) >= _MAX_ROWS:
-            return [*rows, Row("…", "", "", "the rest are in params")]
+            return [*rows, SummaryRow("…", "", "", "the rest are in params")]
         if place.stop - place.start > _MAX_ROWS / 2:
             extremes = f"from {np.min(values[name]):.4g} to {np.max(values[name]):.4g}"
-            rows.append(Row(name, "", "", f"{' × '.join(map(str, shape))} values {extremes}"))
+            rows.append(
+                SummaryRow(name, "", "", f"{' × '.join(map(str, shape))} values {extremes}")
+            )
             continue
         levels = result.model.entry_labels(name, shape)
         for entry, index in enumerate(np.ndindex(shape), place.start):
@@ -149,12 +151,14 @@ def _rows(result: Result) -> list[Row]:
             )
             value = float(np.asarray(values[name])[index])
             if layout.is_tied(entry):
-                rows.append(Row(label, *rounded(value, all_errors(result)[entry]), "tied"))
+                rows.append(SummaryRow(label, *rounded(value, all_errors(result)[entry]), "tied"))
             elif name in layout.fixed:
-                rows.append(Row(label, f"{value:.6g}", "", "fixed"))
+                rows.append(SummaryRow(label, f"{value:.6g}", "", "fixed"))
             else:
                 rows.append(
-                    Row(label, *rounded(value, uncertainty.errors[entry]), _remark(result, entry))
+                    SummaryRow(
+                        label, *rounded(value, uncertainty.errors[entry]), _remark(result, entry)
+                    )
                 )
     return rows
 

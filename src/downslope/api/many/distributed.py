@@ -10,7 +10,12 @@ import numpy as np
 lazy import dask.array
 
 from downslope.api.fit import Fit
-from downslope.api.many.problems import Call, NoUsableRowsError, Problems, common_objective
+from downslope.api.many.problems import (
+    CommonArguments,
+    NoUsableRowsError,
+    Problems,
+    common_objective,
+)
 from downslope.api.many.runner import Runner
 from downslope.data.splits.axes import AlongAxis, Separate
 from downslope.problem import partitions
@@ -55,7 +60,9 @@ def _emptied(split: AlongAxis) -> AlongAxis:
     return split.with_arrays([None] * len(split.arrays), ())
 
 
-def first_usable_block(call: Call, split: AlongAxis, settings: SettingsByFit) -> Objective:
+def first_usable_block(
+    call: CommonArguments, split: AlongAxis, settings: SettingsByFit
+) -> Objective:
     """Return `common_objective` of the first block that has usable rows."""
     for chunk in _chunks(split):
         own = split.with_arrays(partitions.computed(chunk.arrays), chunk.positions.shape)
@@ -126,7 +133,7 @@ class _Common:
 
     def __init__(
         self,
-        call: Call,
+        call: CommonArguments,
         split: AlongAxis,
         model: Model,
         setup: dict[str, Any],

@@ -8,7 +8,7 @@ import numpy as np
 
 from downslope.api.fit import Fit
 from downslope.api.many.fits import Fits
-from downslope.api.many.problems import BY_ROW, Call, Problems, common_objective
+from downslope.api.many.problems import BY_ROW, CommonArguments, Problems, common_objective
 from downslope.api.many.runner import Runner
 from downslope.api.many.splitting import along_axis, into_groups
 from downslope.api.running import Running
@@ -66,7 +66,7 @@ def fit_each(
     given = Settings(*(by_name(options.pop(x, None), x) for x in ("init", "bounds", "fixed")))
     if isinstance(errors, Clustered):
         by_row["clusters"] = errors.column
-    call = Call(model, Options(**options))
+    call = CommonArguments(model, Options(**options))
     setup = {
         x: getattr(call.options, x) for x in ("loss", "penalty", "missing", "gradient", "engine")
     }
@@ -107,7 +107,7 @@ def _check_keywords(options: Mapping[str, Any]) -> None:
 
 
 def _set_up(
-    call: Call, split: Any, given: Settings, objective_for: Callable[..., Objective]
+    call: CommonArguments, split: Any, given: Settings, objective_for: Callable[..., Objective]
 ) -> tuple[SettingsByFit, Objective]:
     """An array with an entry for each fit is taken so, unless the model needs the whole of it."""
     settings = SettingsByFit.of(given, split.keys)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from downslope.api.many.runner import Block, keep_goodness_of
+from downslope.api.many.runner import FitBlock, keep_goodness_of
 from downslope.data.categories import Categories, as_categories
 from downslope.data.splits.split import Part, Split, blocks
 from downslope.graph.nodes import ancestry
@@ -48,7 +48,7 @@ class NoUsableRowsError(ValueError):
 
 
 @dataclass(frozen=True)
-class Call:
+class CommonArguments:
     """What all the fits have in common. Its options hold nothing that belongs to rows or fits."""
 
     model: Any
@@ -84,7 +84,7 @@ class Call:
 class Problems:
     """`common` is the model whose levels, classes and shapes all the fits share."""
 
-    call: Call
+    call: CommonArguments
     split: Split
     settings: SettingsByFit
     common: Model
@@ -98,7 +98,9 @@ class Problems:
             common = replace(common, definition=definition)
         return self.call.objective(part, settings, common)
 
-    def blocks(self, results: Results, can_batch: Callable[[Objective], bool]) -> Iterator[Block]:
+    def blocks(
+        self, results: Results, can_batch: Callable[[Objective], bool]
+    ) -> Iterator[FitBlock]:
         """Yield the fits in blocks, and note in `results` what is known before they are solved."""
         common, layout, settings = self.common, self.common.parameters, self.settings
         for name in settings.names("fixed") & layout.fixed.keys():
@@ -110,7 +112,7 @@ class Problems:
         for fits in blocks(self.split.edges, BLOCK_ROWS):
             block = self._block(fits, results, is_batched)
             if block.jobs is not None and not can_batch(block.jobs.objective):
-                block, is_batched = Block(fits), False
+                block, is_batched = FitBlock(fits), False
             yield block
 
     def keep_goodness(self, results: Results) -> None:
@@ -120,7 +122,7 @@ class Problems:
         again = self.blocks(scratch, lambda _: True) if has_batches else ()
         keep_goodness_of(results, again, self.objective_of)
 
-    def _block(self, fits: slice, results: Results, is_batched: bool) -> Block:
+    def _block(self, fits: slice, results: Results, is_batched: bool) -> FitBlock:
         screened = _Screened(self.call, self.common.definition, self.split, fits)
         dropped = screened.count(screened.missing)
         is_empty = dropped == screened.sizes
@@ -136,19 +138,19 @@ class Problems:
         if self.call.options.missing != "drop" or self.common.summaries:  # These see every row.
             is_fine &= dropped == 0
         if not (is_batched and is_fine.any()):
-            return Block(fits)
+            return FitBlock(fits)
 
         members = np.flatnonzero(is_fine)
         try:
             part = screened.part_with(is_fine)
             objective = self.call.objective(part, settings.at(int(members[0])), self.common)
         except TypeError, ValueError:  # Each fit on its own will tell whether it is to blame.
-            return Block(fits)
+            return FitBlock(fits)
         fixed = {name: settings.varying["fixed", name][members] for name in settings.names("fixed")}
         inputs = {f"fixed {name}": values for name, values in fixed.items()}
         taken = {node.detail for node in ancestry([objective.graph.prediction]) if not node.inputs}
         if fixed and (objective.penalty.given or not inputs.keys() <= taken):  # As constants.
-            return Block(fits)
+            return FitBlock(fits)
         for name, values in fixed.items():
             results.fixed[name].T[..., fits.start + members] = values.T
         if "low" in results.columns:
@@ -157,7 +159,9 @@ class Problems:
         spans = np.column_stack([np.append(0, stops[:-1]), stops])
         inputs |= inputs_for_spans(objective.model, objective.rows, spans)
         starts, low, high = (each[members] for each in limits[:3])
-        return Block(fits, Jobs(objective, spans, starts, low, high, inputs), fits.start + members)
+        return FitBlock(
+            fits, Jobs(objective, spans, starts, low, high, inputs), fits.start + members
+        )
 
 
 def _rows_of(split: Split, fits: slice) -> slice:
@@ -167,7 +171,9 @@ def _rows_of(split: Split, fits: slice) -> slice:
 class _Screened:
     """The rows of some fits, with those marked that have a missing or an invalid value."""
 
-    def __init__(self, call: Call, definition: Definition, split: Split, fits: slice) -> None:
+    def __init__(
+        self, call: CommonArguments, definition: Definition, split: Split, fits: slice
+    ) -> None:
         self._split, self._rows = split, _rows_of(split, fits)
         self.sizes = np.diff(split.edges[fits.start : fits.stop + 1])
         self.part = split.part(self._rows)
@@ -204,7 +210,7 @@ class _Screened:
         return {column.levels[code]: row for code, row in zip(codes, rows.tolist(), strict=True)}
 
 
-def common_objective(call: Call, split: Split, settings: SettingsByFit) -> Objective:
+def common_objective(call: CommonArguments, split: Split, settings: SettingsByFit) -> Objective:
     """Return the objective of some fit, but with the levels and classes of all of them."""
     definition = call.definition(split.any_row(), settings.common)
     errors: list[Exception] = []
@@ -225,7 +231,7 @@ def common_objective(call: Call, split: Split, settings: SettingsByFit) -> Objec
 
 
 def _candidates(
-    call: Call, definition: Definition, split: Split, settings: SettingsByFit
+    call: CommonArguments, definition: Definition, split: Split, settings: SettingsByFit
 ) -> Iterator[tuple[int, np.ndarray, set[str]]]:
     """Yield the fits with the most usable rows, with those rows and the columns of labels."""
     has_classes = "classes" in as_loss(call.options.loss).target
@@ -245,7 +251,7 @@ def _candidates(
 
 
 def _with_every_level(
-    call: Call,
+    call: CommonArguments,
     definition: Definition,
     split: Split,
     settings: Settings,

@@ -27,7 +27,7 @@ lazy from downslope.results.many.goodness import measure_all
 _TROUBLES = (ValueError, TypeError, FitError)  # And whatever the user's own code raises.
 
 
-class Block(NamedTuple):
+class FitBlock(NamedTuple):
     """Consecutive fits. Those that `jobs` does not settle are each solved on their own."""
 
     fits: slice
@@ -65,7 +65,7 @@ class Runner:
         is_watched = self.callback is not None or self._shows_steps
         return not is_watched and can_solve_together(objective, self.setup["method"], self._run)
 
-    def run(self, blocks: Iterable[Block]) -> None:
+    def run(self, blocks: Iterable[FitBlock]) -> None:
         results = self.results
         threads = checked_threads(self.threads) or available_threads()
         try:
@@ -81,14 +81,14 @@ class Runner:
             if self._bar:
                 self._bar.close(None)
 
-    def _descend(self, block: Block) -> tuple[Block, Solved | None, float]:
+    def _descend(self, block: FitBlock) -> tuple[FitBlock, Solved | None, float]:
         if block.jobs is None:
             return block, None, 0.0
         began, compiling = time.perf_counter(), block.jobs.objective.engine.compiling
         solved = solve_together(block.jobs, self.setup["method"], self._run)
         return block, solved, time.perf_counter() - began - compiling[0]
 
-    def _trace_holds(self, block: Block, solved: Solved) -> bool:
+    def _trace_holds(self, block: FitBlock, solved: Solved) -> bool:
         """Compare the graphs with the user's functions, at each new extreme of a parameter."""
         jobs, members, theta = block.jobs, block.members, solved.theta
         assert jobs is not None
@@ -151,7 +151,7 @@ class Runner:
 
 
 def keep_goodness_of(
-    results: Results, blocks: Iterable[Block], objective_of: Callable[[int], Objective]
+    results: Results, blocks: Iterable[FitBlock], objective_of: Callable[[int], Objective]
 ) -> None:
     """Measure the fits from their rows, in the blocks in which they were solved."""
     batches = ((x.jobs, x.members) for x in blocks if x.jobs is not None and x.members is not None)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from downslope.api.many.fits import Fits
-from downslope.api.many.runner import Block, Runner, keep_goodness_of
+from downslope.api.many.runner import FitBlock, Runner, keep_goodness_of
 from downslope.data.splits.keys import GridKeys
 from downslope.methods.many import Jobs
 from downslope.problem.objective import Objective
@@ -42,13 +42,13 @@ def fit_spans(
     results, layout = Results.blank(first.model, count, first.penalty.of_user), first.parameters
     runner = Runner(results, objective_of, setup, threads, progress)
 
-    def blocks() -> Iterator[Block]:
+    def blocks() -> Iterator[FitBlock]:
         for number, fits in enumerate(ranges):
             jobs = jobs_of(number)
             if (jobs.low != layout.low).any() or (jobs.high != layout.high).any():
                 results.set_limits(fits, jobs.low, jobs.high)
             members = np.arange(fits.start, fits.stop)
-            yield Block(fits, jobs if runner.can_batch(jobs.objective) else None, members)
+            yield FitBlock(fits, jobs if runner.can_batch(jobs.objective) else None, members)
 
     def measure() -> None:
         keep_goodness_of(results, blocks(), objective_of)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from downslope.api.many.problems import Call
+from downslope.api.many.problems import CommonArguments
 from downslope.data.splits.axes import AlongAxis
 from downslope.data.splits.groups import Groups, UnlabelledRowError, names_among
 from downslope.data.splits.keys import is_labelled_array
@@ -22,7 +22,9 @@ def _mentioned(model: Any, by_row: Mapping[str, Any]) -> list[str]:
     return names_in(model) + [value for value in by_row.values() if isinstance(value, str)]
 
 
-def into_groups(call: Call, data: Any, by_row: dict[str, Any], by: Any, given: Settings) -> Groups:
+def into_groups(
+    call: CommonArguments, data: Any, by_row: dict[str, Any], by: Any, given: Settings
+) -> Groups:
     """Return the split of a table, or of an array, by labels."""
     mentioned = _mentioned(call.model, by_row)
     if isinstance(by, list | tuple) and not by:

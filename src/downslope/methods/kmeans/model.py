@@ -7,7 +7,7 @@ import numpy as np
 
 from downslope.data.rows import is_sparse
 from downslope.graph.tracer import SparseRows, Traced
-from downslope.problem.definitions import Levels, Source
+from downslope.problem.definitions import InputSource, Levels
 from downslope.problem.parameters import Parameter
 
 ARRAY, CENTRES = "X", "centres"
@@ -39,7 +39,7 @@ class NearestCentre:
         self.constants: dict[str, Any] = {}
         # A column's own name could be that of the parameter.
         self.sources = {
-            ARRAY if columns is None else f"column {name}": Source(name, "numbers")
+            ARRAY if columns is None else f"column {name}": InputSource(name, "numbers")
             for name in columns or [ARRAY]
         }
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Fold(NamedTuple):
+class TrainTestRows(NamedTuple):
     """Indices of rows."""
 
     train: np.ndarray

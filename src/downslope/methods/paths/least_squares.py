@@ -11,7 +11,7 @@ import scipy
 
 from downslope.methods.active_set import GramOperator, L1Quadratic
 from downslope.methods.online.quadratic import Design
-from downslope.methods.paths.folds import Fold, Paths, Penalties
+from downslope.methods.paths.folds import Paths, Penalties, TrainTestRows
 
 _BLOCK_VALUES, _MIN_BLOCK_ROWS = 1 << 15, 512  # A block of rows stays in the cache.
 _MAX_KEPT_VALUES = 1 << 24  # Of the folds' matrices.
@@ -28,7 +28,7 @@ class LeastSquaresPaths:
         y: np.ndarray,
         weights: np.ndarray | None,
         has_intercept: bool,
-        folds: Sequence[Fold] = (),
+        folds: Sequence[TrainTestRows] = (),
     ) -> None:
         self.X, self.y, self.weights = X, y, weights
         self.has_intercept, self.folds, self.width = has_intercept, folds, X.shape[1]
@@ -132,7 +132,7 @@ class WideLeastSquaresPaths:
         y: np.ndarray,
         weights: np.ndarray | None,
         has_intercept: bool,
-        folds: Sequence[Fold] = (),
+        folds: Sequence[TrainTestRows] = (),
     ) -> None:
         self.X, self.y, self.has_intercept, self.folds = X, y, has_intercept, folds
         self.weights = np.ones(len(y)) if weights is None else weights

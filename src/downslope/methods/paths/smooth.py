@@ -15,7 +15,7 @@ from downslope.graph.numpy_engine import span_rows
 from downslope.methods.lbfgs.iteration import LBFGS, CurvaturePair, Evaluation
 from downslope.methods.lbfgs.sums import loss_derivatives
 from downslope.methods.online.quadratic import Design, FullHessian
-from downslope.methods.paths.folds import Fold, Paths, Penalties
+from downslope.methods.paths.folds import Paths, Penalties, TrainTestRows
 from downslope.methods.proximal_newton import Curvature, proximal_newton
 from downslope.methods.termination import Ending
 from downslope.problem.objective import Objective
@@ -130,7 +130,7 @@ class SmoothPaths:
         X: Design,
         weights: np.ndarray | None,
         has_intercept: bool,
-        folds: Sequence[Fold],
+        folds: Sequence[TrainTestRows],
         pose: Poser,
     ) -> None:
         count, width = X.shape

@@ -12,7 +12,7 @@ from downslope.graph.interpret import evaluate
 from downslope.graph.nodes import DTYPES, Node, ancestry
 from downslope.graph.numpy_engine import span_rows
 from downslope.methods.trust_region.compiled import MAX_SIZE
-from downslope.methods.trust_region.descent import Options, minimise_many
+from downslope.methods.trust_region.descent import DescentOptions, minimise_many
 from downslope.problem.objective import Objective
 
 
@@ -152,7 +152,7 @@ class Datasets:
         self,
         fits: np.ndarray,
         starts: np.ndarray,
-        options: Options,
+        options: DescentOptions,
         held: np.ndarray | None = None,
         share: float = 1.0,
     ) -> np.ndarray:

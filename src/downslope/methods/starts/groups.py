@@ -13,13 +13,13 @@ from downslope.methods.starts.datasets import Datasets
 from downslope.methods.starts.many import SAMPLE_ROWS, Search, roles_of, search_each
 from downslope.methods.starts.projection import Projection
 from downslope.methods.starts.samples import with_smoothing
-from downslope.methods.trust_region.descent import Options
+from downslope.methods.trust_region.descent import DescentOptions
 from downslope.problem.objective import Objective, RowGraph
 from downslope.problem.parameters import Parameter, Parameters
 from downslope.problem.penalties import Penalty
 
 _MAX_ROWS = 1 << 20
-_JOINT = Options(0.1, 25, first_radius=1.0)
+_JOINT = DescentOptions(0.1, 25, first_radius=1.0)
 
 
 def group_index(objective: Objective) -> str | None:

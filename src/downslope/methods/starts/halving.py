@@ -12,7 +12,7 @@ from downslope.methods.starts.roles import Roles
 from downslope.methods.starts.thresholds import place_thresholds
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.batch import outcome_type
-from downslope.methods.trust_region.descent import Options
+from downslope.methods.trust_region.descent import DescentOptions
 from downslope.problem.structure import structure_of
 from downslope.problem.work import outline
 
@@ -31,7 +31,10 @@ COMPILED_ROUNDS = (
     *(Round(4096, 512, 32),) * 3,
 )
 PYTHON_ROUNDS = (Round(48, 3, 2, 0), Round(128, 8, 2), *(Round(384, 16, 3),) * 4)
-_SHORT, _LONG = Options(0.02, 12, first_radius=1.0), Options(0.02, 150, first_radius=1.0)
+_SHORT, _LONG = (
+    DescentOptions(0.02, 12, first_radius=1.0),
+    DescentOptions(0.02, 150, first_radius=1.0),
+)
 _MAX_WORK = 2e10  # Operations in the search for one fit: about a second.
 _MAX_PYTHON_CALLS = 20_000
 _MAX_BLOCK_VALUES = 1 << 22  # Of all the outcomes that are held at once.
@@ -166,7 +169,7 @@ class Multistart:
                 points = self.data.descend(jobs, points, options, self.held, share)["theta"]
         return points.reshape(thetas.shape)
 
-    def _descend(self, fits: np.ndarray, thetas: np.ndarray, options: Options) -> np.ndarray:
+    def _descend(self, fits: np.ndarray, thetas: np.ndarray, options: DescentOptions) -> np.ndarray:
         data = self.data
         left = (self.max_visits - data.objective.visits[0]) / data.lengths[fits].sum()
         evaluations = int(np.clip(left, 1, options.max_evaluations))

@@ -12,7 +12,7 @@ from downslope.methods.starts.many import SAMPLE_ROWS, Search
 from downslope.methods.starts.roles import traced_roles
 from downslope.methods.starts.samples import closer_look
 from downslope.methods.termination import Ending
-from downslope.methods.trust_region.descent import Options, minimise_many
+from downslope.methods.trust_region.descent import DescentOptions, minimise_many
 from downslope.methods.trust_region.sampling import Freezer
 from downslope.problem.objective import Objective
 from downslope.problem.structure import structure_of
@@ -117,7 +117,7 @@ def _sample_rows(objective: Objective) -> int:
 
 def _may_be_noise(sample: Objective, theta: np.ndarray, guessed: np.ndarray) -> bool:
     """Return whether the sample says so little of a guess that it may have missed a feature."""
-    (point,) = minimise_many(sample, theta[None], Options(0.0, 1))
+    (point,) = minimise_many(sample, theta[None], DescentOptions(0.0, 1))
     if point["is_exact"] or point["ending"] == Ending.NOT_FINITE:
         return False
     errors = point["dispersion"] ** 0.5 / (point["sensitivity"] + point["is_unused"])

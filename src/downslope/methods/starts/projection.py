@@ -10,13 +10,13 @@ from downslope.graph.caching import graph_cache
 from downslope.graph.tracer import Traced
 from downslope.methods.starts.datasets import Datasets
 from downslope.methods.starts.samples import without_outliers
-from downslope.methods.trust_region.descent import Options
+from downslope.methods.trust_region.descent import DescentOptions
 from downslope.problem.losses import Squared
 from downslope.problem.objective import RowGraph
 from downslope.problem.reading import TARGET
 
-_EVALUATE = Options(0.0, 1)
-_SOLVE = Options(1.0, 8, first_radius=np.inf)  # Least squares needs two evaluations.
+_EVALUATE = DescentOptions(0.0, 1)
+_SOLVE = DescentOptions(1.0, 8, first_radius=np.inf)  # Least squares needs two evaluations.
 
 
 class Points(NamedTuple):

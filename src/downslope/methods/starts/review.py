@@ -16,14 +16,14 @@ from downslope.methods.starts.projection import Projection
 from downslope.methods.starts.roles import can_jump
 from downslope.methods.starts.samples import MAX_SORTED_ROWS
 from downslope.methods.starts.thresholds import Threshold, place_thresholds
-from downslope.methods.trust_region.descent import Options
+from downslope.methods.trust_region.descent import DescentOptions
 from downslope.problem.objective import Objective
 from downslope.problem.structure import structure_of
 
 _FAINT = 5  # Standard errors from zero, with the other entries held.
 _CHANCE_GAIN = 2  # Dispersions for each parameter: what fitting noise alone may gain.
 _REFITS = 3
-_REFIT = Options(0.02, 150, first_radius=1.0)
+_REFIT = DescentOptions(0.02, 150, first_radius=1.0)
 
 
 def has_faint_entry(record: np.void) -> bool:
@@ -75,7 +75,7 @@ def settled_thresholds(objective: Objective, theta: np.ndarray, seed: int) -> He
     data, first = Datasets.of(traced), np.zeros(1, int)
     project = Projection(data, roles.is_linear)
     if not data.objective.calls_python:  # One that the model also computes with has a slope.
-        (point,) = data.descend(first, theta[None], Options(0.0, 1))
+        (point,) = data.descend(first, theta[None], DescentOptions(0.0, 1))
         if not point["is_unused"][held].all():
             return None
     for _ in range(_REFITS):

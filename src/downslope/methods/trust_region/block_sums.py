@@ -15,7 +15,7 @@ from downslope.graph import build
 from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import ZERO, Coordinate, Node
 from downslope.graph.tracer import Traced
-from downslope.methods.trust_region.sparsity import Piece, jacobian_pieces
+from downslope.methods.trust_region.sparsity import JacobianPiece, jacobian_pieces
 from downslope.methods.trust_region.sums import (
     loss_derivatives,
     scattered_gradient,
@@ -34,7 +34,7 @@ class BlockLayout(NamedTuple):
     # For each group, its entries of theta. One that it lacks, as a reference level does, is given
     # as the length of theta.
     local: np.ndarray
-    shared_pieces: list[Piece]  # Their starts count among the shared entries.
+    shared_pieces: list[JacobianPiece]  # Their starts count among the shared entries.
     local_values: list[Traced]  # A row's derivative in each of its group's entries.
 
 
@@ -57,7 +57,7 @@ def block_layout(graph: RowGraph) -> BlockLayout | None:
     if size < MIN_BLOCK_SIZE or graph.prediction.size > 1 or graph.loss.target == "none":
         return None
     lengths = dict(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))
-    by_array: dict[int, list[Piece]] = defaultdict(list)
+    by_array: dict[int, list[JacobianPiece]] = defaultdict(list)
     for piece in jacobian_pieces(graph):
         by_array[piece.start].append(piece)
     arrays_by_group: dict[Node, list[int]] = defaultdict(list)

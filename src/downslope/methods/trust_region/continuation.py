@@ -11,7 +11,7 @@ import numpy as np
 from downslope.methods.monitor import Monitor
 from downslope.methods.plan import Plan
 from downslope.methods.termination import Ending
-from downslope.methods.trust_region.descent import Options, Outcome, minimise, minimise_with
+from downslope.methods.trust_region.descent import DescentOptions, Outcome, minimise, minimise_with
 from downslope.methods.trust_region.evaluators import evaluator_for
 from downslope.methods.trust_region.iteration import MANY_ROWS
 from downslope.methods.trust_region.relaxations import SHRINKING, Relaxation
@@ -40,7 +40,7 @@ class Continuation:
         self.uses_working_sets = False
 
     def over_samples(
-        self, theta: np.ndarray, options: Options, sizes: Sequence[int], plan: Plan
+        self, theta: np.ndarray, options: DescentOptions, sizes: Sequence[int], plan: Plan
     ) -> Outcome:
         """Solve on random samples of these sizes, and then on all the rows."""
         objective, monitor = self.objective, self.monitor
@@ -78,7 +78,7 @@ class Continuation:
         return (self._over_working_sets if settled else self.over_widths)(objective, theta, options)
 
     def _over_working_sets(
-        self, objective: Objective, theta: np.ndarray, options: Options
+        self, objective: Objective, theta: np.ndarray, options: DescentOptions
     ) -> Outcome:
         """From near the optimum, solve on the rows at corners, until no others prove to matter."""
         count = working_rows(objective.count, len(theta))
@@ -107,7 +107,7 @@ class Continuation:
         return self.over_widths(objective, theta, options)
 
     def over_widths(
-        self, objective: Objective, theta: np.ndarray, options: Options, rows: int = 0
+        self, objective: Objective, theta: np.ndarray, options: DescentOptions, rows: int = 0
     ) -> Outcome:
         """Shrink the widths until the relaxed objective is all but the true one at its optimum.
 
@@ -150,7 +150,7 @@ class Continuation:
                 each.shrink(theta, rows)
             theta, previous = _extrapolated(objective, theta, previous, loss), theta
 
-    def _descend(self, objective: Objective, theta: np.ndarray, options: Options) -> Outcome:
+    def _descend(self, objective: Objective, theta: np.ndarray, options: DescentOptions) -> Outcome:
         if self.freezer is None or options.native:
             return minimise(objective, theta, options, self.monitor)
         evaluator = evaluator_for(objective)

@@ -33,7 +33,7 @@ _MAX_WHITENED = 200  # Evaluations. They take Python a hundred times as long.
 _ENDINGS = tuple(Ending)
 
 
-class Options(NamedTuple):
+class DescentOptions(NamedTuple):
     """What one descent is to do."""
 
     tolerance: float  # For the Newton decrement, in standard errors.
@@ -97,7 +97,7 @@ class Outcome:
 
 
 def minimise(
-    objective: Objective, theta: np.ndarray, options: Options, monitor: Monitor | None = None
+    objective: Objective, theta: np.ndarray, options: DescentOptions, monitor: Monitor | None = None
 ) -> Outcome:
     """Descend from `theta`. Machine code hands over to Python where its sums have lost digits."""
     program = program_of(objective, options)
@@ -121,7 +121,7 @@ def minimise_at_once(
     program: Program,
     rows: Rows,
     start: Sequence[float],
-    options: Options,
+    options: DescentOptions,
     inputs: Mapping[str, np.ndarray | float],
 ) -> tuple[np.void, np.ndarray] | None:
     """Return the outcome and log of an unbounded descent, if one call takes it to a regular end.
@@ -143,7 +143,7 @@ def minimise_at_once(
 def minimise_with(
     evaluator: ExactEvaluator,
     theta: np.ndarray,
-    options: Options,
+    options: DescentOptions,
     monitor: Monitor | None = None,
     is_too_slow: Callable[[float, float], bool] | None = None,
 ) -> Outcome:
@@ -174,7 +174,7 @@ def _run(
     run: Callable[[int, int, int, int], int],
     objective: Objective,
     theta: np.ndarray,
-    options: Options,
+    options: DescentOptions,
     monitor: Monitor | None,
     iterations: int,
     evaluator: ExactEvaluator | None = None,
@@ -212,7 +212,7 @@ def _run(
 def minimise_many(
     objective: Objective,
     starts: np.ndarray,
-    options: Options,
+    options: DescentOptions,
     low: np.ndarray | None = None,
     high: np.ndarray | None = None,
     spans: np.ndarray | None = None,
@@ -284,7 +284,7 @@ def _set_penalty(batch: Batch, objective: Objective) -> None:
         batch.solver.is_penalised[:] = (penalty.l1 + penalty.l2 > 0) | bool(penalty.own_slopes)
 
 
-def program_of(objective: Objective, options: Options, rows: int = 0) -> Program | None:
+def program_of(objective: Objective, options: DescentOptions, rows: int = 0) -> Program | None:
     """Return the program that solves for so many of the objective's rows, if machine code can."""
     size, engine = objective.parameters.size, objective.engine
     is_at_hand = objective.spans is None and objective.rows.is_local

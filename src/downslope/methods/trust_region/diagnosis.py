@@ -8,7 +8,7 @@ from downslope.data.rows import Rows
 from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.batch import has_no_effect
-from downslope.methods.trust_region.descent import Options, Outcome, minimise, minimise_many
+from downslope.methods.trust_region.descent import DescentOptions, Outcome, minimise, minimise_many
 from downslope.methods.trust_region.evaluators import BlockEvaluator
 from downslope.methods.trust_region.quadratic import EPSILON
 from downslope.methods.trust_region.whitening import Spectrum
@@ -21,7 +21,7 @@ lazy from downslope.methods.errors.groups import grouped_inverse
 _FAR_FROM_ZERO = 1e3  # A column's mean, in its standard deviations.
 _VALLEY_INFLATION = 1e6  # Of the variance. Along a less flat direction, steps make headway.
 _STRIDE, _MAX_STRIDES_BACK = 4, 40  # The factor between the points of a profile.
-_PROFILE = Options(1e-6, 200, first_radius=1.0)
+_PROFILE = DescentOptions(1e-6, 200, first_radius=1.0)
 
 
 def undetermined(outcome: Outcome) -> np.ndarray:
@@ -65,7 +65,7 @@ def is_model_noise(outcome: Outcome) -> bool:
     return outcome.objective.calls_python and (is_near or is_slight)
 
 
-def follow_valley(outcome: Outcome, options: Options) -> tuple[np.ndarray, bool] | None:
+def follow_valley(outcome: Outcome, options: DescentOptions) -> tuple[np.ndarray, bool] | None:
     """Profile the loss along its flattest direction, in which steps only crawl.
 
     Return the lowest point found, and whether the profile falls all the way to infinity. Return
@@ -144,7 +144,7 @@ def column_to_shift(outcome: Outcome) -> tuple[str, float] | None:
 
 
 def _rank(objective: Objective, theta: np.ndarray) -> int:
-    outcome = minimise(replace(objective, visits=[0]), theta, Options(0.0, 1, native=False))
+    outcome = minimise(replace(objective, visits=[0]), theta, DescentOptions(0.0, 1, native=False))
     if outcome.ending is Ending.NOT_FINITE:
         return 0
     spectrum, resolution = _spectrum(outcome, np.ones(len(theta), bool))

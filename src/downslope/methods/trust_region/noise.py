@@ -14,11 +14,11 @@ from downslope.graph.nodes import Node, ancestry
 from downslope.graph.opaque import Opaque
 from downslope.graph.rewrite import substitute
 from downslope.methods.termination import Ending
-from downslope.methods.trust_region.descent import Options, Outcome
+from downslope.methods.trust_region.descent import DescentOptions, Outcome
 from downslope.methods.trust_region.iteration import ACCEPTABLE_DECREMENT
 from downslope.problem.objective import Objective, RowGraph
 
-type Descend = Callable[[Objective, np.ndarray, Options], Outcome]
+type Descend = Callable[[Objective, np.ndarray, DescentOptions], Outcome]
 
 _EVALUATIONS = 12  # A descent that needs more may be lost in noise.
 _MAX_ROUNDS = 8
@@ -30,7 +30,7 @@ _MAX_PROBE_STEP = 1e-2  # Relative to a parameter.
 _smooth: WeakSet[Opaque] = WeakSet()  # Those that had no noise at a minimum.
 
 
-class Noise(NamedTuple):
+class ModelNoise(NamedTuple):
     relative: float  # To the model's values.
     shift: float  # How far it can move the minimum, in standard errors.
 
@@ -42,24 +42,28 @@ def differenced_call(graph: RowGraph) -> Node | None:
     return next((x for x in calls if not (x.detail.step or x.detail.exact)), None)
 
 
-def first_leg(objective: Objective, options: Options) -> Options | None:
+def first_leg(objective: Objective, options: DescentOptions) -> DescentOptions | None:
     """Return the options of a descent that `is_final` may accept, if the model is known smooth."""
     call = differenced_call(objective.graph)
     is_smooth = call is not None and call.detail in _smooth
     return options._replace(max_evaluations=_EVALUATIONS) if is_smooth else None
 
 
-def _is_tight(outcome: Outcome, options: Options) -> bool:
+def _is_tight(outcome: Outcome, options: DescentOptions) -> bool:
     return outcome.is_regular and bool(outcome.record["decrement"] <= options.tolerance)
 
 
-def is_final(outcome: Outcome, options: Options) -> bool:
+def is_final(outcome: Outcome, options: DescentOptions) -> bool:
     """Return whether, for a model without noise, forward differences may have the last word."""
     return _is_tight(outcome, options) and not _is_faint(outcome)
 
 
 def descend_through_noise(
-    objective: Objective, theta: np.ndarray, options: Options, descend: Descend, can_pause: bool
+    objective: Objective,
+    theta: np.ndarray,
+    options: DescentOptions,
+    descend: Descend,
+    can_pause: bool,
 ) -> Outcome:
     """Descend, measure the model's noise, and go on with difference steps that outreach it."""
     call = differenced_call(objective.graph)
@@ -76,7 +80,9 @@ def descend_through_noise(
         return _with_longer_steps(objective, outcome, noise, options, descend)
     # Forward differences must not have the last word here.
     if outcome.ending is Ending.STALLED or (is_tight and not is_done):
-        return _with_longer_steps(objective, outcome, Noise(_NEXT_TO_NONE, 0.0), options, descend)
+        return _with_longer_steps(
+            objective, outcome, ModelNoise(_NEXT_TO_NONE, 0.0), options, descend
+        )
     if was_paused:
         return descend_through_noise(objective, outcome.theta, options, descend, can_pause=False)
     if is_tight:
@@ -85,7 +91,11 @@ def descend_through_noise(
 
 
 def _with_longer_steps(
-    objective: Objective, outcome: Outcome, noise: Noise, options: Options, descend: Descend
+    objective: Objective,
+    outcome: Outcome,
+    noise: ModelNoise,
+    options: DescentOptions,
+    descend: Descend,
 ) -> Outcome:
     """Descend until only the noise is left. If that matters to the answer, end in NOISE."""
     for _ in range(_MAX_ROUNDS):
@@ -102,7 +112,7 @@ def _with_longer_steps(
         outcome.objective = objective if again.objective is noisy else again.objective
         if not gain > 10 * outcome.dispersion:
             break
-        noise = max(_noise_at(outcome), Noise(noise.relative / 100, 0.0))
+        noise = max(_noise_at(outcome), ModelNoise(noise.relative / 100, 0.0))
         if (
             outcome.ending is Ending.CONVERGED
             and outcome.record["decrement"] <= ACCEPTABLE_DECREMENT
@@ -126,7 +136,7 @@ def _is_faint(outcome: Outcome) -> bool:
     return bool((np.square(outcome.theta) * outcome.objective.count < 100 * variances).all())
 
 
-def _matters(noise: Noise) -> bool:
+def _matters(noise: ModelNoise) -> bool:
     return noise.relative > _FULL_PRECISION and noise.shift > ACCEPTABLE_DECREMENT
 
 
@@ -139,17 +149,17 @@ def _with_noise(graph: RowGraph, exponent: int) -> RowGraph:
     return replace(graph, prediction=prediction, unweighted=unweighted)
 
 
-def _noise_at(outcome: Outcome, is_tight: bool = False) -> Noise:
+def _noise_at(outcome: Outcome, is_tight: bool = False) -> ModelNoise:
     """Return any noise found. Curvature hides it at long spacings, and smooth pieces at short."""
     spacings = [1.0] if is_tight else [1.0, 0.15, 0.02]
     is_slow = outcome.ending is Ending.STEP_LIMIT and outcome.record["decrement"] < 3
     if is_slow or outcome.ending is Ending.STALLED:
         spacings.append(8.0)
     found = (_noise_along_line(outcome, spacing) for spacing in spacings)
-    return next((noise for noise in found if noise.relative > _ROUNDING), Noise(0.0, 0.0))
+    return next((noise for noise in found if noise.relative > _ROUNDING), ModelNoise(0.0, 0.0))
 
 
-def _noise_along_line(outcome: Outcome, spacing: float) -> Noise:
+def _noise_along_line(outcome: Outcome, spacing: float) -> ModelNoise:
     """Measure the noise at points that lie about `spacing` standard errors apart.
 
     Differences of rising order fall away for a smooth function, and level off at its noise (Moré
@@ -170,13 +180,13 @@ def _noise_along_line(outcome: Outcome, spacing: float) -> Noise:
     values = values.reshape(_PROBE_POINTS, -1)
     values = values[:, np.isfinite(values).all(0) & (np.ptp(values, axis=0) > 0)]
     if not values.size:
-        return Noise(0.0, 0.0)
+        return ModelNoise(0.0, 0.0)
     lower, noise = (
         1.5 * np.median(abs(np.diff(values, order, axis=0))) / math.comb(2 * order, order) ** 0.5
         for order in (_PROBE_POINTS - 3, _PROBE_POINTS - 1)
     )
     if noise < lower / 10:
-        return Noise(0.0, 0.0)
+        return ModelNoise(0.0, 0.0)
     # Rows share a solver's errors, so their effects add up, as those of a parameter do.
     scatter = math.sqrt(outcome.dispersion / objective.count)
-    return Noise(noise / abs(values).max(), noise / scatter if scatter else math.inf)
+    return ModelNoise(noise / abs(values).max(), noise / scatter if scatter else math.inf)

@@ -21,7 +21,7 @@ from downslope.methods.termination import Ending
 from downslope.methods.trust_region import diagnosis
 from downslope.methods.trust_region.continuation import Continuation
 from downslope.methods.trust_region.descent import (
-    Options,
+    DescentOptions,
     Outcome,
     minimise,
     minimise_with,
@@ -56,7 +56,7 @@ _LIKE_A_CONSTANT = "The starting values led to a fit no better than a constant"
 _CLEAR_GAIN = 12.5  # Dispersions: five standard errors, which a search of noise seldom gains.
 _MIN_LEG, _LEG_WORK = 50, 500_000  # Evaluations; and those times the parameters squared.
 _MAX_RESTARTS = 3
-_SIZING = Options(1.0, 20)  # Without a penalty, to see how large the parameters might be.
+_SIZING = DescentOptions(1.0, 20)  # Without a penalty, to see how large the parameters might be.
 
 
 class Attempts:
@@ -64,7 +64,7 @@ class Attempts:
 
     def __init__(self, objective: Objective, monitor: Monitor, plan: Plan, start: Start) -> None:
         self.objective, self.monitor, self.plan, self.start = objective, monitor, plan, start.theta
-        self.options = Options(
+        self.options = DescentOptions(
             plan.tolerance,
             plan.max_evaluations,
             max_visits=objective.visits[0] + plan.max_passes * objective.count,
@@ -97,7 +97,7 @@ class Attempts:
             outcome = descend(objective, theta, self.options)
         return self._judged(outcome)
 
-    def _at_once(self, objective: Objective, theta: np.ndarray, options: Options) -> Outcome:
+    def _at_once(self, objective: Objective, theta: np.ndarray, options: DescentOptions) -> Outcome:
         length = max(_LEG_WORK // len(theta) ** 2, _MIN_LEG)
         is_short = 2 * length >= options.max_evaluations
         if is_short or self.plan.patience or structure_of(objective.graph).is_linear:
@@ -105,7 +105,7 @@ class Attempts:
         return self._until_it_crawls(objective, theta, options, length)
 
     def _until_it_crawls(
-        self, objective: Objective, theta: np.ndarray, options: Options, length: int
+        self, objective: Objective, theta: np.ndarray, options: DescentOptions, length: int
     ) -> Outcome:
         """Descend in legs, and give up after one that gains nothing and comes no nearer its end.
 
@@ -129,7 +129,7 @@ class Attempts:
         return outcome
 
     def _by_stages(
-        self, by_samples: bool, objective: Objective, theta: np.ndarray, options: Options
+        self, by_samples: bool, objective: Objective, theta: np.ndarray, options: DescentOptions
     ) -> Outcome:
         plan = self.plan
         relaxations: list[Relaxation] = [SmoothedLoss(objective, theta)] if plan.smooth_loss else []
@@ -235,7 +235,7 @@ class Attempts:
         unknown = diagnosis.undetermined(last) if has_converged else layout.low < layout.high
         return self._restart(theta, unknown) if unknown.any() else None
 
-    def _with_barrier(self, theta: np.ndarray, options: Options) -> Outcome:
+    def _with_barrier(self, theta: np.ndarray, options: DescentOptions) -> Outcome:
         """Approach the boundary from inside. A point that is on it cannot be the start."""
         objective, layout, barrier = self.objective, self.objective.parameters, Barrier()
         relaxed = barrier.relaxed(objective)

@@ -21,7 +21,7 @@ class Lookup(NamedTuple):
     groups: int
 
 
-class Piece(NamedTuple):
+class JacobianPiece(NamedTuple):
     """`values` are derivatives in theta's entries from `start` on, or `picked` places later."""
 
     start: int
@@ -34,7 +34,7 @@ class Piece(NamedTuple):
 
 
 @graph_cache
-def jacobian_pieces(graph: RowGraph) -> list[Piece]:
+def jacobian_pieces(graph: RowGraph) -> list[JacobianPiece]:
     """Return the pieces of a model that has one output."""
     prediction, pieces, start = narrow_extrema(build.reshape(graph.prediction, ())), [], 0
     for derivative in gradient(prediction, graph.variables):
@@ -43,10 +43,10 @@ def jacobian_pieces(graph: RowGraph) -> list[Piece]:
         elif pieces and pieces[-1].picked is None:  # Each pair of pieces costs a loop.
             last = pieces.pop()
             pieces.append(
-                Piece(last.start, Traced(build.flattened([last.values.node, derivative])))
+                JacobianPiece(last.start, Traced(build.flattened([last.values.node, derivative])))
             )
         else:
-            pieces.append(Piece(start, Traced(derivative).ravel()))
+            pieces.append(JacobianPiece(start, Traced(derivative).ravel()))
         start += derivative.size
     return pieces
 
@@ -58,7 +58,7 @@ def row_width(graph: RowGraph) -> int:
     return sum(piece.values.node.size for piece in jacobian_pieces(graph))
 
 
-def _picks(derivative: Node) -> list[Piece]:
+def _picks(derivative: Node) -> list[JacobianPiece]:
     """Return a piece for each entry that is not zero, if the data picks a few.
 
     It may be a slice of what was picked from, as where a category has a reference level.
@@ -78,5 +78,7 @@ def _picks(derivative: Node) -> list[Piece]:
         (index, stride), *others = at.terms
         is_simple = stride == 1 and not others
         lookup = Lookup(index, at.offset - first, whole.size - at.offset) if is_simple else None
-        picks.append(Piece(0, lift(np.where(is_inside, Traced(value), 0))[None], clamped, lookup))
+        picks.append(
+            JacobianPiece(0, lift(np.where(is_inside, Traced(value), 0))[None], clamped, lookup)
+        )
     return picks

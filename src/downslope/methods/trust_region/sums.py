@@ -15,7 +15,7 @@ from downslope.graph.gradient import gradient, jacobian
 from downslope.graph.nodes import ROW_COUNT, ZERO, Node, constant, variable
 from downslope.graph.rewrite import narrow_extrema
 from downslope.graph.tracer import Traced, lift
-from downslope.methods.trust_region.sparsity import Piece, jacobian_pieces, row_width
+from downslope.methods.trust_region.sparsity import JacobianPiece, jacobian_pieces, row_width
 from downslope.problem.objective import RowGraph
 from downslope.problem.structure import structure_of
 from downslope.problem.work import outline
@@ -127,7 +127,7 @@ def without_unweighted_rows(graph: RowGraph, derivatives: Traced) -> Traced:
     return lift(np.where(Traced(graph.weight) != 0, derivatives, 0))
 
 
-def _pieces(graph: RowGraph) -> list[Piece]:
+def _pieces(graph: RowGraph) -> list[JacobianPiece]:
     pieces = jacobian_pieces(graph)
     return [x._replace(values=without_unweighted_rows(graph, x.values)) for x in pieces]
 

@@ -24,7 +24,7 @@ _SECONDS_BEFORE_OPTIMISING = 0.1
 _PACKAGE = Path(__file__).parents[2]
 
 
-class _Compiled:
+class _CompiledMethod:
     """The machine code of one method."""
 
     def __init__(self, function: FunctionType, example: object) -> None:
@@ -58,7 +58,7 @@ class _Compiled:
         self.seconds_left = np.inf if is_optimised else _SECONDS_BEFORE_OPTIMISING
 
 
-_compiled: dict[FunctionType, _Compiled] = {}
+_compiled: dict[FunctionType, _CompiledMethod] = {}
 
 
 class Routine:
@@ -73,7 +73,7 @@ class Routine:
         function, self.owner = method.__func__, method.__self__
         assert isinstance(function, FunctionType)
         if function not in _compiled:
-            _compiled[function] = _Compiled(function, self.owner)
+            _compiled[function] = _CompiledMethod(function, self.owner)
         self.compiled, count = _compiled[function], function.__code__.co_argcount - 1
         words = (read_word(self.owner, word) for word in self.compiled.words)
         self.table = np.array([*[0] * count, size, *words])

@@ -12,7 +12,15 @@ from downslope.graph.routines import NATIVE_VERSIONS, run_kernel
 from downslope.native.ir import Value
 from downslope.native.routines import expressions
 from downslope.native.routines.expressions import ELEMENTWISE, OPERATORS, elementwise, entry
-from downslope.native.routines.values import Attribute, Function, Lazy, Record, Stored, Table, Word
+from downslope.native.routines.values import (
+    Attribute,
+    Function,
+    Lazy,
+    Record,
+    Stored,
+    Word,
+    WordTable,
+)
 
 
 class Signature(NamedTuple):
@@ -24,7 +32,7 @@ class Signature(NamedTuple):
 class Module:
     """The functions of one routine. Each is translated once for each kind of arguments."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: WordTable) -> None:
         self.table = table
         self.signatures: dict[tuple, Signature] = {}
         self.declarations: dict[str, str] = {}
@@ -324,7 +332,7 @@ def translate(function: FunctionType, example: object) -> tuple[str, list[Word]]
 
     The table begins with the arguments and the size. The result replaces its first word.
     """
-    table = Table(reserved=function.__code__.co_argcount)
+    table = WordTable(reserved=function.__code__.co_argcount)
     module, code = Module(table), Function(table)
     *arguments, code.size = (
         code.load(code.offset(code.arguments, "i64", slot), "i64") for slot in range(table.reserved)

@@ -30,7 +30,7 @@ def read_word(root: object, word: Word) -> int:
     return _READERS[kind](reduce(getattr, path, root), field)
 
 
-class Table:
+class WordTable:
     """The words that a routine reads at run time. Its arguments and its size come first."""
 
     def __init__(self, reserved: int) -> None:
@@ -44,7 +44,7 @@ class Table:
 class Function(Code):
     """One LLVM function. Each takes the table and the size before its own arguments."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: WordTable) -> None:
         super().__init__()
         self.table, self.size = table, Value(self, "%size", "i64")
         self.entry_scope: dict[str, Value] = {}

@@ -15,7 +15,7 @@ from downslope.graph.tracer import Traced, UntraceableError, lift
 from downslope.problem.mixing import has_parameters, require_all_rows
 from downslope.problem.ode.integration import Accuracy
 from downslope.problem.ode.prepending import Prepended
-from downslope.problem.ode.solution import Interface, Solution
+from downslope.problem.ode.solution import Interface, OdeSolution
 from downslope.problem.ode.systems import TIME, separated, state_variable
 
 _MAX_STATES = 200  # The Jacobian is dense.
@@ -76,7 +76,7 @@ class _Problem:
             raise UntraceableError("the times of its differential equation depend on a parameter")
         if has_rows:
             require_all_rows()
-        solution = Solution(self.system, self.accuracy, interface, self.options, has_rows)
+        solution = OdeSolution(self.system, self.accuracy, interface, self.options, has_rows)
         inputs = [node, self.span, self.initial, self.constants]
         return Traced(
             build.opaque(solution, inputs, node.shape + self.initial.shape), times.row_axis

@@ -11,15 +11,15 @@ from downslope.graph.nodes import Node, ancestry
 from downslope.graph.opaque import Opaque
 from downslope.graph.rewrite import rebuild
 from downslope.problem.agreement import largest_finite, same_values
-from downslope.problem.ode.solution import Solution
+from downslope.problem.ode.solution import OdeSolution
 
 _MAX_REMEMBERED = 64
 _checked: WeakKeyDictionary[Node, list[np.ndarray]] = WeakKeyDictionary()
 
 
 @graph_cache
-def solutions_in(root: Node) -> list[Solution]:
-    return [x.detail for x in ancestry([root]) if isinstance(x.detail, Solution)]
+def solutions_in(root: Node) -> list[OdeSolution]:
+    return [x.detail for x in ancestry([root]) if isinstance(x.detail, OdeSolution)]
 
 
 def agrees_with_scipy(
@@ -34,7 +34,7 @@ def agrees_with_scipy(
     new: dict[Node, Node] = {}
     for node in ancestry([root]):
         new[node] = rebuild(node, new)
-        if isinstance(node.detail, Solution):
+        if isinstance(node.detail, OdeSolution):
             call = Opaque(node.detail.by_scipy, [x.per_row for x in node.inputs])
             new[node] = build.opaque(call, new[node].inputs, node.shape)
     repeated, slack = values(new[root]), 1e-6 * largest_finite(direct)

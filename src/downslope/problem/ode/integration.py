@@ -14,7 +14,7 @@ from downslope.graph.routines import run_kernel
 from downslope.problem.engines import can_compile
 from downslope.problem.ode.radau import Radau
 from downslope.problem.ode.runge_kutta import RungeKutta
-from downslope.problem.ode.stepping import Kernel, Path, Progress
+from downslope.problem.ode.stepping import IntegrationStatus, Kernel, Path
 from downslope.problem.ode.systems import TIME, System, state_jacobian
 lazy from downslope.native.kernels import NativeFold
 lazy from downslope.native.routines import Routine
@@ -105,16 +105,16 @@ class Integrator:
         path.span[0], path.span[1] = start, end
         path.state[:], path.kernel.constants[:] = state.ravel(), constants.ravel()
         progress = _to_the_end(self.explicit)
-        if progress == Progress.STIFF:
+        if progress == IntegrationStatus.STIFF:
             radau, run = self.implicit
             radau.jacobian.constants[:], radau.last_step[0] = path.kernel.constants, 0
             progress = _to_the_end(run)
         found = self.outputs[:count]
-        return found.copy() if progress == Progress.ENDED else np.full(found.shape, np.nan)
+        return found.copy() if progress == IntegrationStatus.ENDED else np.full(found.shape, np.nan)
 
 
 def _to_the_end(run: Callable[[int], int]) -> int:
-    while (progress := run(_STEPS_PER_CALL)) == Progress.RUNNING:
+    while (progress := run(_STEPS_PER_CALL)) == IntegrationStatus.RUNNING:
         pass
     return progress
 

@@ -6,7 +6,7 @@ the Jacobian of the state itself, so one factorisation serves every block.
 
 import numpy as np
 
-from downslope.problem.ode.stepping import Kernel, Path, Progress, vectors
+from downslope.problem.ode.stepping import IntegrationStatus, Kernel, Path, vectors
 
 _NODES = np.array([(4 - 6**0.5) / 10, (4 + 6**0.5) / 10, 1.0])
 _POWERS = _NODES[:, None] ** np.arange(1, 4)
@@ -112,10 +112,10 @@ class Radau:
         """Try so many steps at most. It goes on from there if called again."""
         for _ in range(steps):
             progress = self.path.progress()
-            if progress != Progress.RUNNING:
+            if progress != IntegrationStatus.RUNNING:
                 return progress
             self._try_step(self.path.next_step())
-        return Progress.RUNNING
+        return IntegrationStatus.RUNNING
 
     def _try_step(self, h: float) -> None:
         path = self.path

@@ -6,7 +6,7 @@ See DOP853 in Hairer, Nørsett and Wanner, Solving Ordinary Differential Equatio
 import numpy as np
 lazy from scipy.integrate import DOP853
 
-from downslope.problem.ode.stepping import Path, Progress, vectors
+from downslope.problem.ode.stepping import IntegrationStatus, Path, vectors
 
 _STAGES, _ALL_STAGES = 12, 16  # Then comes the slope at the step's end, and three for dense output.
 _ERROR_5, _ERROR_3, _DENSE = 16, 17, 18  # Further rows of the table of weights.
@@ -41,17 +41,17 @@ class RungeKutta:
         path.evaluate(path.time[0], path.state)
         self.slopes[0]["value"][:] = path.slope
         if not np.isfinite(path.slope).all():
-            return Progress.FAILED
+            return IntegrationStatus.FAILED
         for _ in range(steps):
             progress = path.progress()
-            if progress != Progress.RUNNING:
+            if progress != IntegrationStatus.RUNNING:
                 return progress
             if self.stiff_steps >= _STIFF_STEPS:
                 if abs(path.span[1] - path.time[0]) > _MAX_STEPS_AHEAD * abs(path.step[0]):
-                    return Progress.STIFF
+                    return IntegrationStatus.STIFF
                 self.stiff_steps = 0
             self._try_step(path.next_step())
-        return Progress.RUNNING
+        return IntegrationStatus.RUNNING
 
     def _try_step(self, h: float) -> None:
         path = self.path

@@ -20,7 +20,7 @@ type Interface = Literal["odeint", "t_eval", "dense_output"]
 
 
 @dataclass(frozen=True)
-class Solution(ColumnFunction):
+class OdeSolution(ColumnFunction):
     """A function of the times, the span, the initial state and the system's constants.
 
     The span is a start and an end; or a start alone; or a number, if the times give both.
@@ -38,7 +38,7 @@ class Solution(ColumnFunction):
     interface: Interface
     options: tuple[tuple[str, object], ...]
     has_rows: bool
-    base: Solution | None = None
+    base: OdeSolution | None = None
 
     shares_work = True
 
@@ -122,6 +122,6 @@ class Solution(ColumnFunction):
 
 
 @lru_cache(12)
-def _differenced(solution: Solution) -> Opaque:
+def _differenced(solution: OdeSolution) -> Opaque:
     per_row = [solution.has_rows, False, False, False]
     return Opaque(solution.function, per_row, noise=10 * TOLERANCE)

@@ -13,7 +13,7 @@ _SAFETY, _MAX_GROWTH, _MAX_SHRINKING = 0.85, 6.0, 5.0
 _SMALL_SHARE = 1e-4  # Of an entry's largest size so far. Below it, the error allowed is absolute.
 
 
-class Progress(IntEnum):
+class IntegrationStatus(IntEnum):
     RUNNING = 0
     ENDED = 1
     FAILED = 2
@@ -63,10 +63,10 @@ class Path:
 
     def progress(self) -> int:
         if self.written[0] == self.count[0]:
-            return Progress.ENDED
+            return IntegrationStatus.ENDED
         if self.steps[0] >= _MAX_STEPS or self.forced_steps[0] >= _MAX_FORCED_STEPS:
-            return Progress.FAILED
-        return Progress.RUNNING
+            return IntegrationStatus.FAILED
+        return IntegrationStatus.RUNNING
 
     def evaluate(self, time: float, state: np.ndarray) -> None:
         """Set `slope`."""
