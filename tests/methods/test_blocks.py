@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import downslope as ds
 from downslope.methods.trust_region.descent import DescentOptions, minimise
-from downslope.methods.trust_region.diagnosis import undetermined
+from downslope.methods.trust_region_driver.diagnosis import undetermined
 
 START = {"a": 1.5, "k": 1, "c": 0}
 

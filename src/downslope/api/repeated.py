@@ -30,7 +30,7 @@ from downslope.methods.trust_region.descent import (
 )
 from downslope.methods.trust_region.iteration import MANY_ROWS
 from downslope.methods.trust_region.noise import first_leg, is_final
-from downslope.methods.trust_region.solve import NAME, after_last_step, conclude
+from downslope.methods.trust_region_driver.solve import NAME, after_last_step, conclude
 from downslope.problem.definitions import FunctionModel
 from downslope.problem.objective import updated
 from downslope.problem.summaries import with_summaries

@@ -12,8 +12,8 @@ from downslope.methods.solution import Run, Solution
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.block_sums import block_layout
 from downslope.methods.trust_region.relaxations import penalty_corners
-from downslope.methods.trust_region.solve import solve as solve_by_trust_region
 from downslope.methods.trust_region.sparsity import row_width
+from downslope.methods.trust_region_driver.solve import solve as solve_by_trust_region
 from downslope.problem.objective import Objective, RowGraph
 from downslope.problem.ode.checking import solutions_in
 from downslope.problem.structure import structure_of

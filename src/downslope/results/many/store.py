@@ -9,7 +9,7 @@ import numpy as np
 from downslope.methods.many import Solved
 from downslope.methods.solution import FlatHistory, Information, Kind, Solution, Status
 from downslope.methods.termination import Ending
-from downslope.methods.trust_region.solve import NAME as METHOD_NAME
+from downslope.methods.trust_region_driver.solve import NAME as METHOD_NAME
 from downslope.problem.families import NegativeBinomial
 from downslope.problem.model import Model
 from downslope.problem.tracing import has_changed

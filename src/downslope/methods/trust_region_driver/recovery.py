@@ -18,8 +18,6 @@ from downslope.methods.starts.review import (
     settled_thresholds,
 )
 from downslope.methods.termination import Ending
-from downslope.methods.trust_region import diagnosis
-from downslope.methods.trust_region.continuation import Continuation
 from downslope.methods.trust_region.descent import (
     DescentOptions,
     Outcome,
@@ -35,6 +33,8 @@ from downslope.methods.trust_region.relaxations import (
     SmoothedLoss,
     SmoothedPenalty,
 )
+from downslope.methods.trust_region_driver import diagnosis
+from downslope.methods.trust_region_driver.continuation import Continuation
 from downslope.problem.objective import Objective
 from downslope.problem.structure import structure_of
 

@@ -15,10 +15,10 @@ from downslope.methods.plan import Plan
 from downslope.methods.solution import ErrorKind, Information, Solution
 from downslope.methods.starts.multistart import find_start
 from downslope.methods.termination import Ending
-from downslope.methods.trust_region import diagnosis
 from downslope.methods.trust_region.descent import Outcome
 from downslope.methods.trust_region.iteration import MANY_ROWS
-from downslope.methods.trust_region.recovery import Attempts
+from downslope.methods.trust_region_driver import diagnosis
+from downslope.methods.trust_region_driver.recovery import Attempts
 from downslope.problem.objective import Objective
 
 NAME = "Auto: trust-region Gauss-Newton steps"
