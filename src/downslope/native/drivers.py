@@ -30,6 +30,8 @@ Slot = IntEnum(
 )
 """The fixed arguments. A fold uses ORDER; and LOG points to its spans, which END counts."""
 
+_ONE_ROW = Tile()
+
 
 class Output(NamedTuple):
     name: str
@@ -52,7 +54,7 @@ class _Driver:
         return self.code.load(self.memory.slot(slot), element)
 
     def run(
-        self, plans: Iterable[KernelPlan], stage: Stage, tile: Tile = Tile(), real: str = ""
+        self, plans: Iterable[KernelPlan], stage: Stage, tile: Tile = _ONE_ROW, real: str = ""
     ) -> None:
         chosen = (plan for plan in plans if plan.nest.stage == stage)
         for optional, group in itertools.groupby(chosen, lambda plan: plan.nest.optional):

@@ -12,7 +12,7 @@ import numpy as np
 
 from downslope.data.categories import Categories, from_codes, listing
 from downslope.data.columns import as_exact_column
-from downslope.data.splits.keys import Coordinate, GridKeys, is_labelled_array
+from downslope.data.splits.keys import GridKeys, LabelledCoordinate, is_labelled_array
 from downslope.data.splits.split import Part, Selection, is_constant
 from downslope.data.units import unit_of
 
@@ -145,7 +145,9 @@ def _keys_of(target: Any, axis: Any) -> GridKeys:
     keys = GridKeys(target.shape[:axis] + target.shape[axis + 1 :], axis, dims)
     for name, each in target.coords.items() if dims else ():
         if target.dims[axis] not in each.dims:
-            keys.coords[str(name)] = Coordinate(tuple(map(str, each.dims)), each.values, each.attrs)
+            keys.coords[str(name)] = LabelledCoordinate(
+                tuple(map(str, each.dims)), each.values, each.attrs
+            )
     return keys
 
 

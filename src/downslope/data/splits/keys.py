@@ -54,7 +54,7 @@ class GroupKeys:
         return values
 
 
-class Coordinate(NamedTuple):
+class LabelledCoordinate(NamedTuple):
     dims: tuple[str, ...]
     values: np.ndarray
     attrs: Mapping[str, Any] = {}
@@ -67,7 +67,7 @@ class GridKeys:
     shape: tuple[int, ...]
     axis: int
     dims: tuple[str, ...] | None = None  # With the fitted one.
-    coords: dict[str, Coordinate] = field(default_factory=dict)
+    coords: dict[str, LabelledCoordinate] = field(default_factory=dict)
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from downslope.data.columns import plain_label
-from downslope.data.splits.keys import Coordinate, GridKeys, GroupKeys, Keys
+from downslope.data.splits.keys import GridKeys, GroupKeys, Keys, LabelledCoordinate
 from downslope.results.archive import require, write_archive
 from downslope.results.many.store import (
     CHECKSUMS,
@@ -84,7 +84,9 @@ def read_many(saved: SavedFits, function: Callable[..., Any] | None) -> tuple[Re
 
 def _saved_keys(keys: Keys) -> SavedKeys:
     if isinstance(keys, GroupKeys):
-        labels = {name: _saved_labels(Coordinate((), x)) for name, x in keys.columns.items()}
+        labels = {
+            name: _saved_labels(LabelledCoordinate((), x)) for name, x in keys.columns.items()
+        }
         return SavedKeys(shape=keys.shape, axis=None, dims=None, labels=labels)
     labels = {name: _saved_labels(each) for name, each in keys.coords.items()}
     return SavedKeys(shape=keys.shape, axis=keys.axis, dims=keys.dims, labels=labels)
@@ -100,7 +102,7 @@ def _read_keys(saved: SavedKeys) -> Keys:
     return GridKeys(saved.shape, saved.axis, saved.dims, labels)
 
 
-def _saved_labels(coordinate: Coordinate) -> SavedLabels:
+def _saved_labels(coordinate: LabelledCoordinate) -> SavedLabels:
     values, kind = coordinate.values, coordinate.values.dtype.kind
     numbers, text = None, []
     if kind in "mM":
@@ -120,9 +122,9 @@ def _saved_labels(coordinate: Coordinate) -> SavedLabels:
     )
 
 
-def _read_labels(saved: SavedLabels) -> Coordinate:
+def _read_labels(saved: SavedLabels) -> LabelledCoordinate:
     values = np.array(saved.text, object) if saved.numbers is None else saved.numbers
     if saved.time_type is not None:
         require(saved.time_type.startswith(("datetime64", "timedelta64")), "a type of time")
         values = values.astype(saved.time_type)
-    return Coordinate(saved.dims, values.reshape(saved.shape), saved.attrs)
+    return LabelledCoordinate(saved.dims, values.reshape(saved.shape), saved.attrs)
