@@ -63,7 +63,8 @@ def test_rare_columns_and_rare_events(loss, intercept):
         "log_poisson": rng.poisson(np.exp(score)),
     }[loss] * 1.0
     X[[17, 500_000, 900_001], 2], y[[17, 500_000, 900_001]] = 1, [0, 1, 1]
-    fit = ds.fit(lambda X, w: X @ w, X, y, loss=loss, init={"w": np.zeros(3)})
+    # By default, counts take one more pass, to test their dispersion.
+    fit = ds.fit(lambda X, w: X @ w, X, y, loss=loss, init={"w": np.zeros(3)}, errors="classical")
     exact = sm.GLM(y, X, getattr(sm.families, family)()).fit(values(fit), tol=1e-12, maxiter=3)
     assert_near_optimum(fit, exact.params, 4 if intercept == 0 or loss == "squared" else 20)
     assert_allclose(errors(fit), exact.bse, rtol=0.02)
