@@ -96,22 +96,26 @@ def test_constant_in_the_signature():
 
 
 @pytest.mark.parametrize(
-    "model",
+    ("model", "takes_batches"),
     [
-        lambda x, a, b: odeint(lambda y, t: -b * y, a, x).ravel(),
-        lambda x, a, b: a * (x - x.mean()) + b,
-        lambda x, a, b: a * np.cumsum(x) / len(x) + b,
-        lambda x, a, b: a * np.asarray(x) / max(x) + b,
+        (lambda x, a, b: odeint(lambda y, t: -b * y, a, x).ravel(), False),
+        (lambda x, a, b: a * (x - x.mean()) + b, True),
+        (lambda x, a, b: a * np.cumsum(x) / len(x) + b, False),
+        (lambda x, a, b: a * np.asarray(x) / max(x) + b, True),
     ],
 )
 @pytest.mark.parametrize("init", [None, {"a": 1, "b": 1}])
-def test_model_that_mixes_rows(model, init):
+def test_model_that_mixes_rows(model, takes_batches, init):
     x = np.linspace(0, 5, 12_000)
     y = model(x, 2, 0.5) + np.random.default_rng(0).normal(0, 0.05, len(x))
     expected = scipy.optimize.curve_fit(model, x, y)[0]
     assert_allclose(values(ds.fit(model, x, y, init=init)), expected, rtol=1e-5)
-    with pytest.raises(ValueError, match="depends on other rows"):
-        ds.fit(model, x, y, init={"a": 0, "b": 0}, method=ds.SGD(0.01))
+    by_batches = {"init": {"a": 0, "b": 0}, "method": ds.SGD(0.01, batch_size=32, epochs=40)}
+    if takes_batches:  # The summary is of all the rows, and not of a batch.
+        assert_allclose(values(ds.fit(model, x, y, **by_batches)), expected, atol=0.005)
+    else:
+        with pytest.raises(ValueError, match="depends on other rows"):
+            ds.fit(model, x, y, **by_batches)
 
 
 def test_start_at_a_saddle():

@@ -116,11 +116,13 @@ def test_batches_too_large_to_gather_stay_on_the_workers(monkeypatch):
 
 def test_a_model_that_cannot_be_traced(client):
     t, y = noisy_decay(20_000)
-    model = lambda t, a, k, c: a * scipy.stats.expon.sf(k * t) + c  # noqa: E731
+    model = lambda t, a, k, c: a * scipy.stats.expon.sf(np.require(k * t)) + c  # noqa: E731
     remote = ds.fit(model, da.from_array(t, 6000), y, init={"a": 2, "k": 1, "c": 0})
     assert_same_fit(remote, ds.fit(decay, t, y))
     with pytest.raises(ValueError, match="all its rows at once"):
-        ds.fit(lambda t, a: a * (t - t.mean()), da.from_array(t, 6000), y)
+        ds.fit(lambda t, a: a * np.cumsum(t), da.from_array(t, 6000), y)
+    centred = lambda t, a, b: a * (t - t.mean()) + b  # noqa: E731
+    assert_same_fit(ds.fit(centred, da.from_array(t, 6000), y), ds.fit(centred, t, y))
 
 
 def test_local_steps(scheduler):

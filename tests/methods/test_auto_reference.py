@@ -129,7 +129,7 @@ def test_sparse_logistic_matches_saga():
     fit = ds.fit(
         linear, X, y, init={"w": np.zeros(8), "b": 0}, loss="logit", penalty=ds.L1(0.03, on="w")
     )
-    exact = LogisticRegression(l1_ratio=1, C=1 / 9, solver="saga", tol=1e-12, max_iter=10**5).fit(
+    exact = LogisticRegression(l1_ratio=1, alpha=9, solver="saga", tol=1e-12, max_iter=10**5).fit(
         X, y
     )
     assert_allclose(values(fit), [*exact.coef_[0], *exact.intercept_], rtol=1e-6)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 import scipy.stats
 from curves import decay, errors, noisy_decay, values
-from hypothesis import given, settings, strategies as st
+from hypothesis import example, given, settings, strategies as st
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
@@ -194,6 +194,7 @@ def test_other_kinds_of_gradient(gradient):
 
 
 @given(st.floats(-12, 12), st.floats(-6, 6))
+@example(10.205078125, 4.0)
 @settings(max_examples=25)
 def test_differences_suit_any_offset_and_width(offset, width):
     centre, width = 10.0 ** min(offset, width + 7), 10.0**width

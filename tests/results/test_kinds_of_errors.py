@@ -39,7 +39,8 @@ BINOMIAL, POISSON = sm.families.Binomial(), sm.families.Poisson()
 )
 def test_trials_give_the_binomial_likelihood(target, keywords):
     fit = ds.fit(f"{target} ~ linear(g, x)", FRAME, loss="logit", **keywords)
-    theirs = smf.glm("k + I(n - k) ~ g + x", FRAME, family=BINOMIAL).fit()
+    # A family remembers its trials, so this fit gets its own.
+    theirs = smf.glm("k + I(n - k) ~ g + x", FRAME, family=sm.families.Binomial()).fit()
     assert_allclose(values(fit), theirs.params, rtol=1e-5)
     assert_allclose(errors(fit), theirs.bse, rtol=1e-5)
     assert_allclose([fit.deviance, fit.aic], [theirs.deviance, theirs.aic])

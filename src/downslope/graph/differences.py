@@ -201,7 +201,8 @@ def _central(
             step *= noise**-0.4
             least_error = min(least_error, 1.0)  # A wild slope from afar is no better than none.
             continue
-        rounding = noise * size / steepest / step if steepest else 0.0
+        # A step that spans a whole peak finds slopes that cancel, and not one lost in rounding.
+        rounding = noise * size / max(steepest, _largest(first)) / step
         curving = min(_largest(bend) / steepest, 1e3) ** 2 if steepest else 1e6
         if not math.isfinite(rounding + curving):
             rounding, curving = 0.0, 1e6

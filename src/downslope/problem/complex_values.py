@@ -21,8 +21,8 @@ def from_pairs(pairs: np.ndarray) -> np.ndarray:
 def complex_target(data: Any, y: Any) -> np.ndarray | None:
     """Return y, or the column that it names, as pairs if it is complex."""
     if isinstance(y, str):
-        with suppress(KeyError, IndexError, TypeError, ValueError):
-            y = data[y] if isinstance(data, dict) or hasattr(data, "dtypes") else None
+        with suppress(KeyError, IndexError, TypeError, ValueError):  # Arrow's tables hold none.
+            y = data[y] if isinstance(data, dict) or hasattr(type(data), "loc") else None
     is_list = isinstance(y, list | tuple) and any(isinstance(each, complex) for each in y)
     if not (is_list or getattr(getattr(y, "dtype", None), "kind", None) == "c"):
         return None
