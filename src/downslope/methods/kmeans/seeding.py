@@ -45,11 +45,12 @@ def spectral_centres(sample: ClusterData, rng: np.random.Generator) -> np.ndarra
     """
     X, k, weights = _points(sample, np.arange(sample.count)), sample.k, _weights(sample)
     shares = (weights / weights.sum())[:, None]
-    roots = np.sqrt(shares)
+    roots, dtype = np.sqrt(shares), np.result_type(X.dtype, np.float32)  # So X is not converted.
 
     def times_gram(vectors: np.ndarray) -> np.ndarray:
         """Multiply by the weighted products of the centred rows."""
-        product = X @ (X.T @ (roots * (vectors - roots * (roots.T @ vectors))))
+        centred = roots * (vectors - roots * (roots.T @ vectors))
+        product = X @ (X.T @ centred.astype(dtype))
         return roots * (product - shares.T @ product)
 
     basis = rng.normal(size=(sample.count, k + _SPARE_COMPONENTS))
@@ -60,7 +61,9 @@ def spectral_centres(sample: ClusterData, rng: np.random.Generator) -> np.ndarra
     corners = scipy.linalg.qr(embedded.T, mode="r", pivoting=True)[1][:k]
     labels = (embedded @ scipy.linalg.polar(embedded[corners].T)[0]).argmax(1)
     members = shares * (labels[:, None] == np.arange(k))
-    return (X.T @ (members / members.sum(0))).T if members.any(0).all() else None
+    if not members.any(0).all():
+        return None
+    return (X.T @ (members / members.sum(0)).astype(dtype)).T.astype(float)
 
 
 def _weights(sample: ClusterData) -> np.ndarray:
