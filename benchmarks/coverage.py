@@ -56,6 +56,17 @@ def _counts(rows, dispersion, rng):
     return ds.fit(LINE, {"x": x, "y": rng.poisson(mean)}, loss="log_poisson")
 
 
+def _amounts(rows, loss, rng):
+    x = np.linspace(-1, 1, rows)
+    mean = np.exp(3 + x)
+    if isinstance(loss, ds.Tweedie):
+        y = rng.gamma(rng.poisson(2 * np.sqrt(mean)), np.sqrt(mean) / 2)
+    else:
+        y = rng.gamma(5, mean / 5)
+    y = rng.poisson(y) if loss == "negative_binomial" else y
+    return ds.fit("y ~ exp(a + b*x)", {"x": x, "y": y}, loss=loss, init={"a": 3, "b": 0})
+
+
 def _clustered(clusters, rng):
     group, x = np.repeat(np.arange(clusters), 8), rng.normal(size=8 * clusters)
     y = 1 + 2 * x + rng.normal(size=clusters)[group] + rng.normal(size=len(x))
@@ -95,6 +106,9 @@ def _cases() -> Iterator[tuple[str, Case]]:
     for rows, dispersion in ((10, 1), (10, 4), (30, 4)):
         counts = Case(partial(_counts, rows, dispersion), {"a": 3.0, "b": 1.0})
         yield f"counts, {rows} rows, dispersion {dispersion}", counts
+    for name, loss in (("gamma",) * 2, ("Tweedie", ds.Tweedie(1.5)), ("negative_binomial",) * 2):
+        for rows in (15, 50):
+            yield f"{name}, {rows} rows", Case(partial(_amounts, rows, loss), {"a": 3.0, "b": 1.0})
     yield "clustered, 10 clusters", Case(partial(_clustered, 10), line)
     for events in (20, 400):
         lifetimes = Case(partial(_lifetimes, events), {"n": events, "tau": 2.0})

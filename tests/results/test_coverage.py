@@ -19,6 +19,7 @@ SIMULATION = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "cove
         ("proportions, 5 doses of 50", 400),
         ("rates, 8 rows", 400),
         ("counts, 30 rows, dispersion 4", 400),
+        ("negative_binomial, 15 rows", 600),
     ],
 )
 def test_default_intervals_cover(name, draws):

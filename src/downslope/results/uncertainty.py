@@ -95,8 +95,10 @@ class Uncertainty:
         """For each entry, the degrees of freedom of its interval's t. Infinite for the normal."""
         if self.information and self.information.dof is not None:
             return self.information.dof
-        is_estimated = self.kind not in _NEED_NO_SPARE_ROWS and self.noise_dof > 0
-        return uniform(float(self.noise_dof) if is_estimated else np.inf, len(self.scale))
+        shapes = self.model.loss.shape_parameters  # Their estimates, too, rest on the scatter.
+        dof = self.noise_dof - shapes
+        is_estimated = (shapes or self.kind not in _NEED_NO_SPARE_ROWS) and dof > 0
+        return uniform(float(dof) if is_estimated else np.inf, len(self.scale))
 
     @property
     def has_one_dof(self) -> bool:
