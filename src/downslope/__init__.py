@@ -28,11 +28,16 @@ lazy from downslope.methods.sgd.schedules import (
     WarmUp,
 )
 lazy from downslope.methods.sgd.stops import Box, GradientNorm, Plateau
-lazy from downslope.problem.clustered import Clustered
-lazy from downslope.problem.families import NegativeBinomial, Tweedie
-lazy from downslope.problem.losses import EpsilonInsensitive, Huber, Quantile
+lazy from downslope.problem.losses import (
+    EpsilonInsensitive,
+    Huber,
+    NegativeBinomial,
+    Quantile,
+    Tweedie,
+)
 lazy from downslope.problem.penalties import L1, L2, ElasticNet
-lazy from downslope.problem.untraced import Differences
+lazy from downslope.problem.rows.clustered import Clustered
+lazy from downslope.problem.tracing.untraced import Differences
 lazy from downslope.scipy_fit import curve_fit
 lazy from downslope.studies import study
 

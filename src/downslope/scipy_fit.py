@@ -18,12 +18,12 @@ from downslope.data.units import Unit, in_unit, unit_of, without_unit
 from downslope.graph import build
 from downslope.graph.gradient import jacobian
 from downslope.methods.auto import Auto
-from downslope.problem.complex_values import complex_target, from_pairs
-from downslope.problem.decorrelation import cholesky_factor, decorrelated
-from downslope.problem.definitions import FunctionModel, InputSource, Levels, arguments_of
-from downslope.problem.model_calls import call_model
-from downslope.problem.parameters import Parameter
-from downslope.problem.reading import TARGET, WEIGHTS, MissingValueError
+from downslope.problem.models.calling import call_model
+from downslope.problem.models.complex_values import complex_target, from_pairs
+from downslope.problem.models.definitions import FunctionModel, InputSource, Levels, arguments_of
+from downslope.problem.parameters.layout import Parameter
+from downslope.problem.rows.decorrelation import cholesky_factor, decorrelated
+from downslope.problem.rows.reading import TARGET, WEIGHTS, MissingValueError
 from downslope.problem.templates import ProblemArguments, model_key
 
 # They tune SciPy's solvers, and the default method needs no tuning.

@@ -5,7 +5,7 @@ import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 import downslope as ds
-from downslope.problem.reading import SIGMA, TARGET
+from downslope.problem.rows.reading import SIGMA, TARGET
 
 FORMULA = "y ~ a*exp(-k*t) + c"
 

@@ -7,7 +7,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 import downslope as ds
-from downslope.problem.error_bars import error_bars
+from downslope.problem.rows.error_bars import error_bars
 
 # Pearson's data with York's weights.
 X = np.array([0, 0.9, 1.8, 2.6, 3.3, 4.4, 5.2, 6.1, 6.5, 7.4])

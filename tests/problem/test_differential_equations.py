@@ -13,7 +13,7 @@ from scipy import integrate
 from scipy.integrate import odeint, solve_ivp
 
 import downslope as ds
-from downslope.problem.ode import integration
+from downslope.problem.tracing.ode import integration
 
 T = np.linspace(0, 6, 40)
 NOISE = np.random.default_rng(0).normal(0, 0.02, (40, 2))

@@ -18,7 +18,7 @@ from scipy import special
 from scipy.stats import norm
 
 import downslope as ds
-from downslope.problem.summaries import inputs_for_spans
+from downslope.problem.tracing.summaries import inputs_for_spans
 
 X = np.linspace(0.1, 6, 300)
 POINTS = [{"a": 2.0, "k": 0.7}, {"a": -0.4, "k": 3.1}, {"a": 0.5, "k": -0.2}]

@@ -14,7 +14,7 @@ import downslope as ds
 from downslope.api import problem
 from downslope.native.jit import MachineCode
 from downslope.problem import assemble, templates
-from downslope.problem.fingerprints import fingerprint
+from downslope.problem.tracing.fingerprints import fingerprint
 
 START = {"a": 2, "k": 1, "c": 0}
 X = np.linspace(1, 2, 30)

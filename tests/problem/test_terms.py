@@ -13,8 +13,8 @@ from scipy.interpolate import CubicSpline
 import downslope as ds
 from downslope.data import quantiles
 from downslope.data.rows import Rows
-from downslope.problem.syntax import parse
-from downslope.problem.terms import LinearPredictor
+from downslope.problem.formulas.syntax import parse
+from downslope.problem.formulas.terms import LinearPredictor
 
 smf = pytest.importorskip("statsmodels.formula.api")
 DOSES = ["none", "low", "high"]

@@ -16,8 +16,8 @@ from downslope.data.splits.keys import GroupKeys
 from downslope.data.tables import Table
 from downslope.data.text import Role
 from downslope.methods.kmeans.model import NearestCentre
-from downslope.problem.definitions import column_named
 from downslope.problem.model import Model
+from downslope.problem.models.definitions import column_named
 from downslope.problem.unseen import Unseen
 from downslope.results.intervals import Noise
 from downslope.results.prediction import Scale

@@ -14,7 +14,7 @@ from downslope.methods.auto import Auto
 from downslope.methods.many import Jobs
 from downslope.methods.solution import SANDWICHES
 from downslope.problem.objective import Objective
-from downslope.problem.reading import CLUSTERS, WEIGHTS
+from downslope.problem.rows.reading import CLUSTERS, WEIGHTS
 from downslope.results.coefficients import Limits, wald_limits
 from downslope.results.result import Result
 

@@ -15,7 +15,7 @@ from downslope.data.threads import reading_with
 from downslope.data.units import Unit
 from downslope.methods.kmeans.lloyd import Lloyd
 from downslope.methods.kmeans.model import CENTRES, NearestCentre
-from downslope.problem.definitions import column_named
+from downslope.problem.models.definitions import column_named
 from downslope.problem.partitions import is_dask
 from downslope.results.clusters import one_entry_each
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from downslope.problem.compiled import ran_compiled
-from downslope.problem.complex_values import from_pairs
+from downslope.problem.models.complex_values import from_pairs
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
 from downslope.problem.unseen import Unseen

@@ -15,11 +15,11 @@ from downslope.data.threads import reading_with
 from downslope.methods.auto import Auto
 from downslope.methods.solution import Method
 from downslope.problem.assemble import assemble
-from downslope.problem.clustered import Clustered, Errors
-from downslope.problem.error_bars import as_keywords
+from downslope.problem.constraints.priors import by_entry
 from downslope.problem.names import unknown
 from downslope.problem.options import KEYWORDS, Options
-from downslope.problem.priors import by_entry
+from downslope.problem.rows.clustered import Clustered, Errors
+from downslope.problem.rows.error_bars import as_keywords
 from downslope.problem.templates import ProblemArguments, model_key, table_key
 from downslope.results.recipes import Absent
 

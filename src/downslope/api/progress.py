@@ -11,7 +11,7 @@ lazy from rich import progress as rich_progress
 lazy from rich.console import Console
 
 from downslope.methods.solution import FlatHistory, Method, Progress
-from downslope.problem.parameters import Parameters
+from downslope.problem.parameters.layout import Parameters
 from downslope.results.text_tables import aligned
 
 PATIENCE = 1.0  # Seconds before the bar appears.

@@ -31,11 +31,11 @@ from downslope.methods.trust_region.descent import (
 from downslope.methods.trust_region.iteration import MANY_ROWS
 from downslope.methods.trust_region.noise import first_leg, is_final
 from downslope.methods.trust_region_driver.solve import NAME, after_last_step, conclude
-from downslope.problem.definitions import FunctionModel
+from downslope.problem.models.definitions import FunctionModel
 from downslope.problem.objective import updated
-from downslope.problem.summaries import with_summaries
 from downslope.problem.templates import ProblemArguments, Template, bounded_insert, template_for
-from downslope.problem.untraced import with_recorded_call
+from downslope.problem.tracing.summaries import with_summaries
+from downslope.problem.tracing.untraced import with_recorded_call
 from downslope.problem.verification import MAX_CALLED_ROWS, has_mean_loss
 from downslope.results.uncertainty import scaled_by_residuals
 

@@ -16,7 +16,7 @@ from downslope.methods.sgd.rules import Descent
 from downslope.methods.solution import FlatHistory, Run, Solution
 from downslope.methods.weighing_priors import with_priors_weighed
 from downslope.problem.assemble import assemble
-from downslope.problem.formula_model import FormulaModel
+from downslope.problem.formulas.definition import FormulaModel
 from downslope.problem.objective import Objective
 from downslope.problem.options import Options
 from downslope.results.goodness import check_same_loss

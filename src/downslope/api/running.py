@@ -20,11 +20,11 @@ from downslope.methods.solution import ErrorKind, Progress, ResumeState, Run, So
 from downslope.methods.termination import Ending
 from downslope.methods.weighing_priors import count_other_observations, with_priors_weighed
 from downslope.problem.blas import one_blas_thread
-from downslope.problem.clustered import Clustered, Errors
 from downslope.problem.links import link_advice
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective, updated
-from downslope.problem.untraced import with_recorded_call
+from downslope.problem.rows.clustered import Clustered, Errors
+from downslope.problem.tracing.untraced import with_recorded_call
 from downslope.problem.verification import corrected
 from downslope.results.result import Result
 from downslope.results.summary import headline

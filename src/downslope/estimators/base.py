@@ -36,7 +36,7 @@ from downslope.methods.solution import ResumeState
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
 from downslope.problem.partitions import aligned, each_block, in_memory, is_dask
-from downslope.problem.reading import MissingValueError, Reading
+from downslope.problem.rows.reading import MissingValueError, Reading
 from downslope.results.recipes import keywords_of
 
 _FLOATS = (np.float64, np.float32)

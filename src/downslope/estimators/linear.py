@@ -33,7 +33,7 @@ from downslope.methods.plan import CHEAP_NONSMOOTH_HESSIAN
 from downslope.methods.solution import ResumeState
 from downslope.problem import losses
 from downslope.problem.engines import Engine, Pass
-from downslope.problem.families import Family, Gamma, LogLink, NegativeBinomial, Tweedie
+from downslope.problem.losses import Family, Gamma, LogLink, NegativeBinomial, Tweedie
 from downslope.problem.moments import MAX_VALUES_IN_NUMPY, Moments, constant_columns
 from downslope.problem.objective import updated
 from downslope.problem.partitions import is_dask

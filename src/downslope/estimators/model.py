@@ -20,15 +20,15 @@ from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.lbfgs.sums import column_means
 from downslope.methods.solution import Solution
 from downslope.problem.assemble import assemble
-from downslope.problem.formula_model import FormulaModel, names_in
+from downslope.problem.formulas.definition import FormulaModel, names_in
+from downslope.problem.formulas.syntax import parse
 from downslope.problem.losses import Hinge, LogPoisson, Softmax
 from downslope.problem.moments import MAX_VALUES_IN_NUMPY
 from downslope.problem.objective import Objective
 from downslope.problem.options import Options
-from downslope.problem.parameters import by_name
+from downslope.problem.parameters.layout import by_name
+from downslope.problem.parameters.settings import Settings
 from downslope.problem.partitions import is_dask
-from downslope.problem.settings import Settings
-from downslope.problem.syntax import parse
 
 
 class ModelRegressor(Regressor, Estimator):

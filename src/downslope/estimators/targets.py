@@ -10,8 +10,8 @@ import numpy as np
 
 from downslope.data.categories import listing
 from downslope.data.inputs import as_table
+from downslope.problem.formulas.syntax import Expression, Name, negative, parse
 from downslope.problem.partitions import is_dask
-from downslope.problem.syntax import Expression, Name, negative, parse
 
 # By an operation's name and the position of y in it: y, from the other operands and the result.
 _INVERSES: dict[tuple[str, int], Callable[..., Any]] = {

@@ -15,8 +15,8 @@ from downslope.methods.trust_region.relaxations import penalty_corners
 from downslope.methods.trust_region.sparsity import row_width
 from downslope.methods.trust_region_driver.solve import solve as solve_by_trust_region
 from downslope.problem.objective import Objective, RowGraph
-from downslope.problem.ode.checking import solutions_in
 from downslope.problem.structure import structure_of
+from downslope.problem.tracing.ode.checking import solutions_in
 from downslope.problem.work import outline
 lazy from downslope.methods.kmeans.solve import is_k_means, solve as solve_k_means
 lazy from downslope.methods.lbfgs.solve import solve as solve_by_lbfgs

@@ -17,7 +17,7 @@ from downslope.graph.tracer import Traced
 from downslope.methods.auto import Auto
 from downslope.methods.plan import default_tolerance
 from downslope.methods.solution import Run
-from downslope.problem.families import ALPHA, MIN_ALPHA, NegativeBinomial
+from downslope.problem.losses import ALPHA, MIN_ALPHA, NegativeBinomial
 from downslope.problem.objective import Objective, RowGraph, updated
 
 _MAX_ROUNDS = _MAX_NEWTON_STEPS = 50

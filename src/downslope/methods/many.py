@@ -26,9 +26,9 @@ from downslope.methods.starts.many import starts_for_many
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.descent import DescentOptions, minimise_many
 from downslope.methods.trust_region.iteration import MANY_ROWS
-from downslope.problem.error_bars import count_missing_cells
 from downslope.problem.objective import MEAN_WEIGHT, Objective
-from downslope.problem.reading import WEIGHTS, row_weight
+from downslope.problem.rows.error_bars import count_missing_cells
+from downslope.problem.rows.reading import WEIGHTS, row_weight
 
 
 class Totals(NamedTuple):

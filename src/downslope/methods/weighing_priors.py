@@ -10,9 +10,9 @@ import numpy as np
 
 from downslope.methods.auto import Auto
 from downslope.methods.solution import Information, Run, Solution
-from downslope.problem.error_bars import count_missing_cells
 from downslope.problem.objective import Objective, updated
-from downslope.problem.reading import TARGET
+from downslope.problem.rows.error_bars import count_missing_cells
+from downslope.problem.rows.reading import TARGET
 lazy from downslope.methods.errors.inverse import pseudo_inverse
 
 _MAX_ROUNDS, _TOLERANCE = 60, 1e-7

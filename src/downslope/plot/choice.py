@@ -13,7 +13,7 @@ from downslope.plot.observations import Observations
 from downslope.plot.series import ColumnRoles
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike
-from downslope.problem.weighting import has_fractions
+from downslope.problem.rows.weighting import has_fractions
 
 
 def suitable(seen: Observations) -> Callable[..., Axes]:

@@ -10,7 +10,7 @@ from downslope.plot.observations import Observations
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike, Labels, Values, overlays
 from downslope.plot.terms import draw_term, mixture_components, terms_at
-from downslope.problem.reading import WEIGHTS
+from downslope.problem.rows.reading import WEIGHTS
 from downslope.results import prediction
 
 _MAX_BINS, _POINTS = 100, 2001

@@ -9,7 +9,7 @@ from downslope.plot.observations import Observations
 from downslope.plot.series import ColumnRoles
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike, Labels, Values, overlays
-from downslope.problem.reading import WEIGHTS
+from downslope.problem.rows.reading import WEIGHTS
 from downslope.results import goodness, prediction
 from downslope.results.result import Result
 

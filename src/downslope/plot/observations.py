@@ -16,12 +16,12 @@ from downslope.plot.scales import evenly_along
 from downslope.plot.style import sample_note
 from downslope.plot.subjects import FitLike
 from downslope.problem.assemble import assemble
-from downslope.problem.error_bars import CORRELATION_FACTOR, error_bars, present_cells
-from downslope.problem.formula_model import FormulaModel, names_in, table_for
+from downslope.problem.formulas.definition import FormulaModel, names_in, table_for
 from downslope.problem.model import Model
 from downslope.problem.objective import Objective
 from downslope.problem.options import Options
-from downslope.problem.reading import TARGET, WEIGHTS, sigma_x_of
+from downslope.problem.rows.error_bars import CORRELATION_FACTOR, error_bars, present_cells
+from downslope.problem.rows.reading import TARGET, WEIGHTS, sigma_x_of
 
 _MAX_ROWS = 100_000  # Enough for a smooth density, and for an accuracy to a tenth of a percent.
 _MAX_CELLS = 1 << 23

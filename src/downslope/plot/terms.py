@@ -9,7 +9,7 @@ from downslope.graph import build
 from downslope.graph.nodes import Node, ancestry
 from downslope.plot import style
 from downslope.plot.style import Axes
-from downslope.problem.tracing import output_node
+from downslope.problem.tracing.prediction import output_node
 from downslope.results.prediction import by_row
 from downslope.results.result import Result
 

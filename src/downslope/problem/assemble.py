@@ -14,28 +14,28 @@ from downslope.graph import build
 from downslope.graph.nodes import Node, Shape
 from downslope.problem import templates
 from downslope.problem.binding import Bound, bind
-from downslope.problem.complex_values import complex_target
-from downslope.problem.definitions import Definition, FunctionModel, is_definition
+from downslope.problem.constraints.priors import read_priors
 from downslope.problem.engines import Engine
-from downslope.problem.error_bars import by_input, columns_named, rescales_residuals
-from downslope.problem.formula_model import FormulaModel, names_in, table_for
-from downslope.problem.intake import Intake, Request, take_in
+from downslope.problem.formulas.definition import FormulaModel, names_in, table_for
 from downslope.problem.links import link_advice
 from downslope.problem.losses import Loss, OwnLoss, Softmax, as_loss
 from downslope.problem.model import Model
+from downslope.problem.models.complex_values import complex_target
+from downslope.problem.models.definitions import Definition, FunctionModel, is_definition
+from downslope.problem.models.text import not_numbers
 from downslope.problem.objective import Objective
 from downslope.problem.options import Options
-from downslope.problem.parameters import by_name
+from downslope.problem.parameters.layout import by_name
+from downslope.problem.parameters.settings import Settings
 from downslope.problem.partitions import is_dask
 from downslope.problem.penalties import Penalty
-from downslope.problem.priors import read_priors
-from downslope.problem.reading import CLUSTERS, SIGMA, TARGET, TRIALS, WEIGHTS
 from downslope.problem.row_loss import plain_row_graph, row_graph
-from downslope.problem.settings import Settings
-from downslope.problem.summaries import with_summaries
-from downslope.problem.text import not_numbers
-from downslope.problem.tracing import output_node, shaped
-from downslope.problem.untraced import first_call, same_values
+from downslope.problem.rows.error_bars import by_input, columns_named, rescales_residuals
+from downslope.problem.rows.intake import Intake, Request, take_in
+from downslope.problem.rows.reading import CLUSTERS, SIGMA, TARGET, TRIALS, WEIGHTS
+from downslope.problem.tracing.prediction import output_node, shaped
+from downslope.problem.tracing.summaries import with_summaries
+from downslope.problem.tracing.untraced import first_call, same_values
 
 _CHECKED_ROWS = 200
 

@@ -9,18 +9,18 @@ from downslope.data.categories import listing
 from downslope.data.rows import Rows
 from downslope.graph.nodes import Node
 from downslope.graph.tracer import NumberIndexedError
-from downslope.problem.definitions import Definition, FunctionModel
-from downslope.problem.formula_model import FormulaModel
+from downslope.problem.constraints.quantities import Rule
+from downslope.problem.constraints.tying import check_tied_names, with_tied_as_fixed, with_ties
+from downslope.problem.formulas.definition import FormulaModel
 from downslope.problem.groups import Indexes, as_levels, find_indexes
-from downslope.problem.intake import Intake
 from downslope.problem.losses import Loss, Softmax
 from downslope.problem.model import Model
-from downslope.problem.parameters import Parameter, Parameters, as_numbers
-from downslope.problem.quantities import Rule
-from downslope.problem.reading import TARGET, WEIGHTS
-from downslope.problem.settings import Settings, by_position
-from downslope.problem.tracing import prediction_node
-from downslope.problem.tying import check_tied_names, with_tied_as_fixed, with_ties
+from downslope.problem.models.definitions import Definition, FunctionModel
+from downslope.problem.parameters.layout import Parameter, Parameters, as_numbers
+from downslope.problem.parameters.settings import Settings, by_position
+from downslope.problem.rows.intake import Intake
+from downslope.problem.rows.reading import TARGET, WEIGHTS
+from downslope.problem.tracing.prediction import prediction_node
 
 
 class Bound(NamedTuple):

@@ -13,7 +13,7 @@ from downslope.data.columns import LARGEST_EXACT
 from downslope.data.rows import Rows, is_sparse
 from downslope.graph.nodes import Shape
 from downslope.problem.model import Model
-from downslope.problem.reading import require
+from downslope.problem.rows.reading import require
 
 type Indexes = Mapping[str, tuple[str, ...]]
 """For each parameter, the inputs that stand in its brackets."""

@@ -4,10 +4,10 @@ import operator
 
 import numpy as np
 
-from downslope.problem.formula_model import FormulaModel
+from downslope.problem.formulas.definition import FormulaModel
+from downslope.problem.formulas.syntax import LINEAR
 from downslope.problem.losses import Poisson
 from downslope.problem.model import Model
-from downslope.problem.syntax import LINEAR
 
 
 def link_advice(model: Model) -> list[str]:

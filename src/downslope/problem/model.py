@@ -11,15 +11,15 @@ import numpy as np
 from downslope.data.rows import Rows, is_sparse
 from downslope.graph.nodes import Node, Shape
 from downslope.problem.calls import users_line
-from downslope.problem.complex_values import as_pairs
-from downslope.problem.definitions import Definition, FunctionModel, column_named
-from downslope.problem.formula_model import table_for
+from downslope.problem.formulas.definition import table_for
 from downslope.problem.losses import Loss
-from downslope.problem.parameters import Parameters
-from downslope.problem.reading import Reading
-from downslope.problem.snapshots import RecordedCall, Trace
-from downslope.problem.text import CodeArray, LabelArray, TextArray, indexable_by_labels
-from downslope.problem.whole_numbers import as_argument
+from downslope.problem.models.complex_values import as_pairs
+from downslope.problem.models.definitions import Definition, FunctionModel, column_named
+from downslope.problem.models.snapshots import RecordedCall, Trace
+from downslope.problem.models.text import CodeArray, LabelArray, TextArray, indexable_by_labels
+from downslope.problem.models.whole_numbers import as_argument
+from downslope.problem.parameters.layout import Parameters
+from downslope.problem.rows.reading import Reading
 
 _SIGNS_OF_A_WRONG_SHAPE = ("matmul", "scalar", "index", "unsized", "iterable")
 

@@ -13,7 +13,7 @@ from downslope.graph.nodes import ONE, column, variable
 from downslope.graph.tracer import Traced
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.partitions import each_block, is_dask
-from downslope.problem.reading import WEIGHTS
+from downslope.problem.rows.reading import WEIGHTS
 
 MAX_VALUES_IN_NUMPY = 1 << 19  # On more, one compiled pass beats several with temporaries.
 _SCREENED_ROWS = 64  # Enough to show that most columns vary, without a pass.

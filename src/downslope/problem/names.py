@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Collection, Iterable
 
 from downslope.data.categories import listing
+from downslope.data.tables import Table
 
 
 def lookalike(name: str, candidates: Collection[str]) -> str | None:
@@ -32,3 +33,7 @@ def unknown(name: object, where: str, kind: str, known: Iterable[str]) -> ValueE
     similar = lookalike(str(name), known)
     hint = f"Did you mean {similar!r}?" if similar else f"The choices are {listing(known)}."
     return ValueError(f"{where} names {name!r}, which is not {kind}. {hint}")
+
+
+def no_column(name: str, where: str, table: Table) -> ValueError:
+    return ValueError(f"{unknown(name, where, 'a column', table.names)}{table.hint}")

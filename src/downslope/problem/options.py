@@ -8,7 +8,7 @@ import numpy as np
 
 from downslope.problem.engines import can_compile
 from downslope.problem.names import unknown
-from downslope.problem.untraced import Differences
+from downslope.problem.tracing.untraced import Differences
 
 
 @dataclass

@@ -14,7 +14,7 @@ from downslope.graph.interpret import evaluate_variables
 from downslope.graph.nodes import ZERO, Node, constant
 from downslope.graph.rebinding import rebound
 from downslope.problem.calls import SmallFunction, signature_of
-from downslope.problem.parameters import Parameters, as_numbers, uniform
+from downslope.problem.parameters.layout import Parameters, as_numbers, uniform
 
 Names = str | Sequence[str] | None
 

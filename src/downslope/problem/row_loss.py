@@ -12,12 +12,21 @@ from downslope.graph.nodes import ONE, ZERO, Node, column
 from downslope.graph.tracer import Traced
 from downslope.problem.calls import trace_or_call
 from downslope.problem.effective_residuals import effective_prediction
-from downslope.problem.error_bars import CELL_WEIGHTS
-from downslope.problem.families import Family, LogLink
-from downslope.problem.losses import Bernoulli, Logit, LogPoisson, Loss, OwnLoss, Poisson, row_loss
+from downslope.problem.losses import (
+    Bernoulli,
+    Family,
+    Logit,
+    LogLink,
+    LogPoisson,
+    Loss,
+    OwnLoss,
+    Poisson,
+    row_loss,
+)
 from downslope.problem.model import Model
 from downslope.problem.objective import MEAN_WEIGHT, RowGraph
-from downslope.problem.reading import (
+from downslope.problem.rows.error_bars import CELL_WEIGHTS
+from downslope.problem.rows.reading import (
     SIGMA,
     TARGET,
     WEIGHTS,

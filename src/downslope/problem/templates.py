@@ -16,22 +16,22 @@ import numpy as np
 from downslope.data.categories import Categories
 from downslope.data.rows import Rows
 from downslope.graph.nodes import ancestry
-from downslope.problem.definitions import Definition, FunctionModel
 from downslope.problem.engines import Engine
-from downslope.problem.fingerprints import fingerprint
-from downslope.problem.formula_model import FormulaModel
+from downslope.problem.formulas.definition import FormulaModel
 from downslope.problem.losses import Loss, is_own_loss
+from downslope.problem.models.definitions import Definition, FunctionModel
+from downslope.problem.models.snapshots import Trace
+from downslope.problem.models.whole_numbers import FLOAT32_LIMIT, exceeds
 from downslope.problem.objective import Objective, updated
 from downslope.problem.options import Options
-from downslope.problem.parameters import Values
+from downslope.problem.parameters.layout import Values
 from downslope.problem.penalties import Penalty
-from downslope.problem.reading import SIGMA, TARGET, WEIGHTS, row_weight
-from downslope.problem.snapshots import Trace
-from downslope.problem.summaries import with_summaries
-from downslope.problem.tracing import has_changed, has_indices
-from downslope.problem.untraced import is_call_of
-from downslope.problem.weighting import has_fractions, weighting_of
-from downslope.problem.whole_numbers import FLOAT32_LIMIT, exceeds
+from downslope.problem.rows.reading import SIGMA, TARGET, WEIGHTS, row_weight
+from downslope.problem.rows.weighting import has_fractions, weighting_of
+from downslope.problem.tracing.fingerprints import fingerprint
+from downslope.problem.tracing.prediction import has_changed, has_indices
+from downslope.problem.tracing.summaries import with_summaries
+from downslope.problem.tracing.untraced import is_call_of
 
 _MAX_TEMPLATES = 64
 _MAX_ROWS = 100_000  # Beyond this, assembling in full is a small part of a fit.

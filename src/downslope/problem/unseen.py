@@ -8,11 +8,11 @@ import numpy as np
 
 from downslope.data.categories import MISSING, UnseenLevelError, as_categories, matching_codes
 from downslope.data.rows import Rows
-from downslope.problem.definitions import Definition
-from downslope.problem.levels import Array, with_average_entries
 from downslope.problem.model import Model
-from downslope.problem.reading import Reading
-from downslope.problem.tracing import has_changed
+from downslope.problem.models.definitions import Definition
+from downslope.problem.models.levels import Array, with_average_entries
+from downslope.problem.rows.reading import Reading
+from downslope.problem.tracing.prediction import has_changed
 
 Unseen = Literal["raise", "nan", "average"]
 

@@ -13,14 +13,20 @@ from downslope.problem.agreement import require_repeatable
 from downslope.problem.calls import SmallFunction
 from downslope.problem.losses import is_own_loss, row_loss
 from downslope.problem.model import Model
+from downslope.problem.models.snapshots import Trace
 from downslope.problem.objective import Objective
-from downslope.problem.ode.checking import checked_near, solutions_in
 from downslope.problem.partitions import Partitions
-from downslope.problem.reading import TARGET
 from downslope.problem.row_loss import row_graph
-from downslope.problem.snapshots import Trace
-from downslope.problem.tracing import DISAGREES, agrees, checked_rows, has_changed, values_by_row
-from downslope.problem.untraced import opaque_node
+from downslope.problem.rows.reading import TARGET
+from downslope.problem.tracing.ode.checking import checked_near, solutions_in
+from downslope.problem.tracing.prediction import (
+    DISAGREES,
+    agrees,
+    checked_rows,
+    has_changed,
+    values_by_row,
+)
+from downslope.problem.tracing.untraced import opaque_node
 
 MAX_CALLED_ROWS = 4000
 

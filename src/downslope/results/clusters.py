@@ -12,7 +12,7 @@ from downslope.methods.kmeans.model import CENTRES
 from downslope.methods.kmeans.points import nearest, point_of
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.partitions import is_dask, lazily, whole_rows
-from downslope.problem.reading import WEIGHTS
+from downslope.problem.rows.reading import WEIGHTS
 from downslope.results.result import Result
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 lazy import scipy.special
 
-from downslope.problem.quantities import entries_of
+from downslope.problem.constraints.quantities import entries_of
 from downslope.results.propagation import all_errors
 from downslope.results.result import Result
 from downslope.results.uncertainty import critical_value

@@ -18,8 +18,8 @@ from downslope.graph.paths import traced_call
 from downslope.graph.rewrite import substitute
 from downslope.graph.tracer import Traced, lift
 from downslope.problem.agreement import same_but_for_rounding
+from downslope.problem.constraints.quantities import Quantity, Rule
 from downslope.problem.model import Model
-from downslope.problem.quantities import Quantity, Rule
 from downslope.results.propagation import errors_in, flat_values
 from downslope.results.result import Result
 from downslope.results.summary import rounded

@@ -1,6 +1,6 @@
 """The dispersion of a fit, as users and other libraries know it."""
 
-from downslope.problem.families import NegativeBinomial
+from downslope.problem.losses import NegativeBinomial
 from downslope.results.result import Result
 
 

@@ -18,12 +18,12 @@ from downslope.graph.nodes import Node, column, variable
 from downslope.graph.tracer import Traced, lift
 from downslope.methods.errors.rows import where_counted
 from downslope.methods.solution import Kind
-from downslope.problem.error_bars import count_missing_cells, rescales_residuals
 from downslope.problem.losses import Loss
 from downslope.problem.model import Model
 from downslope.problem.names import unknown
 from downslope.problem.objective import MEAN_WEIGHT, Objective, RowGraph
-from downslope.problem.reading import TARGET
+from downslope.problem.rows.error_bars import count_missing_cells, rescales_residuals
+from downslope.problem.rows.reading import TARGET
 from downslope.problem.work import work_per_row
 from downslope.results.linear_span import lacks_intercept
 from downslope.results.result import Goodness, Result

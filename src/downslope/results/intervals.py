@@ -13,10 +13,9 @@ from downslope.graph.indexing import stack
 from downslope.graph.nodes import Node
 from downslope.graph.operations import expit
 from downslope.graph.tracer import Traced
-from downslope.problem.definitions import column_named
-from downslope.problem.families import Tweedie
-from downslope.problem.formula_model import table_for
-from downslope.problem.losses import Loss
+from downslope.problem.formulas.definition import table_for
+from downslope.problem.losses import Loss, Tweedie
+from downslope.problem.models.definitions import column_named
 from downslope.problem.partitions import is_dask
 from downslope.results.prediction import by_partition, by_row
 from downslope.results.result import Result

@@ -13,13 +13,13 @@ from downslope.graph.summaries import summaries_in
 from downslope.methods.kmeans.model import NearestCentre
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.model import Model
+from downslope.problem.models.snapshots import Trace
 from downslope.problem.names import unknown
 from downslope.problem.objective import updated
-from downslope.problem.ode.checking import solutions_in
 from downslope.problem.partitions import is_dask, lazily
-from downslope.problem.snapshots import Trace
-from downslope.problem.summaries import with_summaries
-from downslope.problem.tracing import has_changed, output_node
+from downslope.problem.tracing.ode.checking import solutions_in
+from downslope.problem.tracing.prediction import has_changed, output_node
+from downslope.problem.tracing.summaries import with_summaries
 from downslope.problem.unseen import Unseen, read_new_rows
 from downslope.results.result import Result
 lazy from downslope.results.clusters import nearest_centres

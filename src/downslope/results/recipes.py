@@ -9,9 +9,9 @@ import numpy as np
 from downslope.methods.auto import Auto
 from downslope.methods.sgd import rules, schedules, stops
 from downslope.methods.sgd.local_steps import LocalSteps
-from downslope.problem import families, losses, penalties
-from downslope.problem.clustered import Clustered
-from downslope.problem.untraced import Differences
+from downslope.problem import losses, penalties
+from downslope.problem.rows.clustered import Clustered
+from downslope.problem.tracing.untraced import Differences
 
 # The only things that a saved file can ask to have built, by the names that the format gives them.
 # Their settings are saved as the keywords of their constructors, which are public.
@@ -41,9 +41,9 @@ _KINDS: dict[str, type] = {
     "Hinge": losses.Hinge,
     "Poisson": losses.Poisson,
     "LogPoisson": losses.LogPoisson,
-    "Gamma": families.Gamma,
-    "Tweedie": families.Tweedie,
-    "NegativeBinomial": families.NegativeBinomial,
+    "Gamma": losses.Gamma,
+    "Tweedie": losses.Tweedie,
+    "NegativeBinomial": losses.NegativeBinomial,
     "Bernoulli": losses.Bernoulli,
     "Logit": losses.Logit,
     "Softmax": losses.Softmax,

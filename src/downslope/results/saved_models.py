@@ -10,13 +10,18 @@ from downslope.data.rows import Rows
 from downslope.data.tables import MemoryTable
 from downslope.methods.kmeans.model import NearestCentre
 from downslope.problem.agreement import same_values
-from downslope.problem.definitions import Definition, FunctionModel, InputSource
-from downslope.problem.formula_model import FormulaModel
+from downslope.problem.constraints.tying import with_ties
+from downslope.problem.formulas.definition import FormulaModel
 from downslope.problem.losses import as_loss
 from downslope.problem.model import Model
-from downslope.problem.parameters import Parameter, Parameters
-from downslope.problem.tracing import has_changed, output_node, take_snapshot, values_by_row
-from downslope.problem.tying import with_ties
+from downslope.problem.models.definitions import Definition, FunctionModel, InputSource
+from downslope.problem.parameters.layout import Parameter, Parameters
+from downslope.problem.tracing.prediction import (
+    has_changed,
+    output_node,
+    take_snapshot,
+    values_by_row,
+)
 from downslope.results.archive import ArchiveError, require
 from downslope.results.recipes import described, rebuilt
 from downslope.results.schema import (

@@ -12,7 +12,7 @@ from downslope.graph.tracer import Traced
 from downslope.methods.finish import centre_classes
 from downslope.methods.solution import GroupedInverse, Information, Kind, Solution
 from downslope.problem.model import Model
-from downslope.problem.parameters import uniform
+from downslope.problem.parameters.layout import uniform
 lazy from downslope.methods.errors.inverse import pseudo_inverse
 
 type Numbers = np.ndarray | float

@@ -21,7 +21,7 @@ from downslope.data.splits.axes import AlongAxis, Separate
 from downslope.problem import partitions
 from downslope.problem.model import Model
 from downslope.problem.objective import Objective
-from downslope.problem.settings_by_fit import SettingsByFit
+from downslope.problem.parameters.settings_by_fit import SettingsByFit
 from downslope.results.many.store import Results
 
 

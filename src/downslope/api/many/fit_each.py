@@ -18,15 +18,15 @@ from downslope.data.threads import reading_with
 from downslope.methods.auto import Auto
 from downslope.methods.solution import Method
 from downslope.problem import partitions
-from downslope.problem.clustered import Clustered, Errors
-from downslope.problem.error_bars import as_keywords, from_keywords
+from downslope.problem.constraints.priors import by_entry
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
 from downslope.problem.options import KEYWORDS, Options
-from downslope.problem.parameters import by_name
-from downslope.problem.priors import by_entry
-from downslope.problem.settings import Settings
-from downslope.problem.settings_by_fit import SettingsByFit
+from downslope.problem.parameters.layout import by_name
+from downslope.problem.parameters.settings import Settings
+from downslope.problem.parameters.settings_by_fit import SettingsByFit
+from downslope.problem.rows.clustered import Clustered, Errors
+from downslope.problem.rows.error_bars import as_keywords, from_keywords
 from downslope.results.many.store import Results
 from downslope.results.recipes import Absent
 lazy from downslope.api.many.distributed import first_usable_block, fit_blocks, measure_blocks

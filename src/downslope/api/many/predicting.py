@@ -16,10 +16,10 @@ from downslope.data.splits.split import Split, blocks
 from downslope.graph.nodes import Node, ancestry, column
 from downslope.graph.rewrite import substitute
 from downslope.problem import partitions
-from downslope.problem.complex_values import from_pairs
 from downslope.problem.engines import Engine, Pass
-from downslope.problem.formula_model import names_in, table_for
-from downslope.problem.tracing import output_node
+from downslope.problem.formulas.definition import names_in, table_for
+from downslope.problem.models.complex_values import from_pairs
+from downslope.problem.tracing.prediction import output_node
 from downslope.results.derived import flat_values
 from downslope.results.many.store import Results
 from downslope.results.prediction import predict

@@ -13,15 +13,17 @@ from downslope.data.splits.split import Part, Split, blocks
 from downslope.graph.nodes import ancestry
 from downslope.methods.many import Jobs
 from downslope.problem.assemble import _define as define, assemble
-from downslope.problem.complex_values import complex_target
-from downslope.problem.definitions import Definition
-from downslope.problem.error_bars import from_keywords, leave_out_missing_cells
-from downslope.problem.formula_model import names_in, table_for
+from downslope.problem.formulas.definition import names_in, table_for
 from downslope.problem.losses import as_loss
 from downslope.problem.model import Model
+from downslope.problem.models.complex_values import complex_target
+from downslope.problem.models.definitions import Definition
 from downslope.problem.objective import Objective
 from downslope.problem.options import Options
-from downslope.problem.reading import (
+from downslope.problem.parameters.settings import Settings
+from downslope.problem.parameters.settings_by_fit import SettingsByFit
+from downslope.problem.rows.error_bars import from_keywords, leave_out_missing_cells
+from downslope.problem.rows.reading import (
     CLUSTERS,
     SIGMA,
     TARGET,
@@ -30,10 +32,8 @@ from downslope.problem.reading import (
     Reading,
     read_for_fit,
 )
-from downslope.problem.screening import unusable_rows
-from downslope.problem.settings import Settings
-from downslope.problem.settings_by_fit import SettingsByFit
-from downslope.problem.summaries import inputs_for_spans
+from downslope.problem.rows.screening import unusable_rows
+from downslope.problem.tracing.summaries import inputs_for_spans
 from downslope.results.many.store import Results, has_knots
 
 # The keywords that can hold rows.

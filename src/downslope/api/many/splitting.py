@@ -10,12 +10,12 @@ from downslope.data.splits.axes import AlongAxis
 from downslope.data.splits.groups import Groups, UnlabelledRowError, names_among
 from downslope.data.splits.keys import is_labelled_array
 from downslope.problem import partitions
-from downslope.problem.complex_values import complex_target, from_pairs
-from downslope.problem.definitions import column_named
-from downslope.problem.formula_model import names_in, table_for
-from downslope.problem.reading import MissingValueError
-from downslope.problem.settings import Settings
-from downslope.problem.syntax import parse
+from downslope.problem.formulas.definition import names_in, table_for
+from downslope.problem.formulas.syntax import parse
+from downslope.problem.models.complex_values import complex_target, from_pairs
+from downslope.problem.models.definitions import column_named
+from downslope.problem.parameters.settings import Settings
+from downslope.problem.rows.reading import MissingValueError
 
 
 def _mentioned(model: Any, by_row: Mapping[str, Any]) -> list[str]:

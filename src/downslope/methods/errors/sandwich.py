@@ -26,9 +26,9 @@ from downslope.methods.errors.rows import (
     symmetric,
     totals,
 )
-from downslope.problem.error_bars import count_missing_cells
 from downslope.problem.objective import Objective, RowGraph
-from downslope.problem.reading import CLUSTERS
+from downslope.problem.rows.error_bars import count_missing_cells
+from downslope.problem.rows.reading import CLUSTERS
 
 _INFLUENCE, _LEVERAGE, _POOLED = "influence", "inverse design", "pooled variance"
 _MAX_LEVERAGE = 1 - 1e-6  # Beyond it the fit passes through the row, whose residual says nothing.

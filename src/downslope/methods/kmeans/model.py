@@ -7,8 +7,8 @@ import numpy as np
 
 from downslope.data.rows import is_sparse
 from downslope.graph.tracer import SparseRows, Traced
-from downslope.problem.definitions import InputSource, Levels
-from downslope.problem.parameters import Parameter
+from downslope.problem.models.definitions import InputSource, Levels
+from downslope.problem.parameters.layout import Parameter
 
 ARRAY, CENTRES = "X", "centres"
 

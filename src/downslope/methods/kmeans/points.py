@@ -11,7 +11,7 @@ from downslope.graph import build
 from downslope.graph.nodes import ONE, Node, Shape, variable
 from downslope.graph.tracer import SparseRows, Traced, lift
 from downslope.methods.kmeans.model import coordinates
-from downslope.problem.untraced import input_node
+from downslope.problem.tracing.untraced import input_node
 
 Sums = Callable[[Sequence[Node]], list[np.ndarray]]
 

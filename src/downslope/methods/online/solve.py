@@ -21,7 +21,7 @@ from downslope.methods.online.chunk import ChunkProblem, PenalisedLoss, StreamSt
 from downslope.methods.online.quadratic import Design, DiagonalHessian, FullHessian, Selection
 from downslope.methods.online.sample import Chunk, Reservoir
 from downslope.problem.objective import Objective
-from downslope.problem.reading import TARGET, WEIGHTS
+from downslope.problem.rows.reading import TARGET, WEIGHTS
 
 _MAX_FULL_VALUES = 1 << 17  # Of the curvature matrices. Factoring them takes about a millisecond.
 _PIECE_VALUES = 1 << 19  # A large chunk is taken in pieces, so that temporaries stay small.

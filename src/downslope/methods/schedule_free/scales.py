@@ -14,7 +14,7 @@ from downslope.graph.nodes import Node, column
 from downslope.graph.tracer import Traced
 from downslope.methods.schedule_free.tables import picks
 from downslope.problem.objective import Objective, RowGraph
-from downslope.problem.reading import TARGET
+from downslope.problem.rows.reading import TARGET
 from downslope.problem.structure import structure_of
 
 _SAMPLE = 512

@@ -20,7 +20,7 @@ from downslope.methods.sgd.stops import Plateau, PlateauWatch
 from downslope.methods.solution import FlatHistory, Run, Solution
 from downslope.methods.termination import Ending
 from downslope.problem.objective import Objective
-from downslope.problem.reading import TARGET
+from downslope.problem.rows.reading import TARGET
 from downslope.problem.structure import structure_of
 from downslope.problem.work import work_per_row
 

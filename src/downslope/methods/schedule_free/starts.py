@@ -10,7 +10,7 @@ from downslope.graph.rewrite import substitute
 from downslope.methods.schedule_free.tables import picks
 from downslope.methods.starts.multistart import known_start
 from downslope.problem.objective import Objective
-from downslope.problem.parameters import Parameter, Parameters
+from downslope.problem.parameters.layout import Parameter, Parameters
 from downslope.problem.penalties import Penalty
 
 _SHARED_ROWS = 4096

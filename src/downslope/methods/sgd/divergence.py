@@ -4,7 +4,7 @@ import numpy as np
 
 from downslope.data.rows import Rows
 from downslope.problem.objective import Objective
-from downslope.problem.reading import TARGET
+from downslope.problem.rows.reading import TARGET
 
 _MAX_GROWTH = 100  # Times the baseline's loss: beyond any noise of a working rate.
 

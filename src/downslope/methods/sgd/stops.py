@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from downslope.problem.objective import Objective
-from downslope.problem.parameters import Parameters, projected_gradient
+from downslope.problem.parameters.layout import Parameters, projected_gradient
 from downslope.problem.penalties import Penalty
 
 

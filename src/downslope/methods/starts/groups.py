@@ -15,7 +15,7 @@ from downslope.methods.starts.projection import Projection
 from downslope.methods.starts.samples import with_smoothing
 from downslope.methods.trust_region.descent import DescentOptions
 from downslope.problem.objective import Objective, RowGraph
-from downslope.problem.parameters import Parameter, Parameters
+from downslope.problem.parameters.layout import Parameter, Parameters
 from downslope.problem.penalties import Penalty
 
 _MAX_ROWS = 1 << 20

@@ -13,7 +13,7 @@ from downslope.methods.starts.samples import without_outliers
 from downslope.methods.trust_region.descent import DescentOptions
 from downslope.problem.losses import Squared
 from downslope.problem.objective import RowGraph
-from downslope.problem.reading import TARGET
+from downslope.problem.rows.reading import TARGET
 
 _EVALUATE = DescentOptions(0.0, 1)
 _SOLVE = DescentOptions(1.0, 8, first_radius=np.inf)  # Least squares needs two evaluations.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from downslope.methods.trust_region.quadratic import QuadraticModel
-from downslope.problem.parameters import projected_gradient
+from downslope.problem.parameters.layout import projected_gradient
 
 RADIUS_SLACK = 1.1  # A step may be so much longer than the radius.
 

@@ -15,7 +15,7 @@ from downslope.methods.trust_region.whitening import Spectrum
 from downslope.problem.objective import Objective
 from downslope.problem.penalties import Penalty
 from downslope.problem.structure import structure_of
-from downslope.problem.untraced import trial_points
+from downslope.problem.tracing.untraced import trial_points
 lazy from downslope.methods.errors.groups import grouped_inverse
 
 _FAR_FROM_ZERO = 1e3  # A column's mean, in its standard deviations.

@@ -10,7 +10,7 @@ from downslope.graph.numpy_engine import span_rows
 from downslope.methods.by_span import sums_by_span, values_by_span
 from downslope.methods.many import Jobs
 from downslope.problem.objective import Objective
-from downslope.problem.reading import TARGET, row_weight
+from downslope.problem.rows.reading import TARGET, row_weight
 from downslope.results import goodness
 from downslope.results.linear_span import declares_intercept, design_of, is_through_origin
 from downslope.results.many.store import Results

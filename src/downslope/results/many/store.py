@@ -10,9 +10,9 @@ from downslope.methods.many import Solved
 from downslope.methods.solution import FlatHistory, Information, Kind, Solution, Status
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region_driver.solve import NAME as METHOD_NAME
-from downslope.problem.families import NegativeBinomial
+from downslope.problem.losses import NegativeBinomial
 from downslope.problem.model import Model
-from downslope.problem.tracing import has_changed
+from downslope.problem.tracing.prediction import has_changed
 from downslope.results.dispersion import dispersion_of
 from downslope.results.propagation import errors_in, flat_values, propagated
 from downslope.results.result import Goodness, Result

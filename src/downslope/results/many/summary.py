@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from downslope.data.splits.keys import GroupKeys, Keys
-from downslope.problem.quantities import entries_of
+from downslope.problem.constraints.quantities import entries_of
 from downslope.results.many.store import STATUSES, Results
 from downslope.results.summary import rounded
 from downslope.results.text_tables import aligned

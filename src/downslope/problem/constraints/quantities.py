@@ -1,0 +1,79 @@
+"""A formula or function of the parameters: a tie, what a prior is on, or a derived quantity."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from downslope.problem.calls import signature_of
+from downslope.problem.formulas.syntax import parse
+from downslope.problem.model import Model
+from downslope.problem.names import unknown
+
+type Rule = str | Callable[..., Any]
+type Entry = tuple[str, tuple[int, ...]]  # A parameter, and an index into it.
+
+_ENTRY = re.compile(r"`[^`]*`|[^\W\d]\w*\[[^\[\]]*\]")
+
+
+def entries_of(model: Model) -> dict[str, Entry]:
+    """Return, for a name such as `k` or `top[treated]`, its parameter and its index there."""
+    entries = {}
+    for name, (_, shape) in model.parameters.places.items():
+        labels = model.entry_labels(name, shape)
+        for index in np.ndindex(shape):
+            inside = ", ".join(str(axis[i]) for axis, i in zip(labels, index, strict=True))
+            entries[f"{name}[{inside}]" if shape else name] = name, index
+    return entries
+
+
+class Quantity:
+    """A formula, or a function whose arguments are named like parameters.
+
+    Attributes:
+        function: Takes the `arguments` by name.
+        arguments: For each name that it uses, the parameter or entry that this stands for.
+    """
+
+    def __init__(self, rule: Rule, model: Model, where: str = "The quantity") -> None:
+        places = model.parameters.places
+        known = entries_of(model) | {name: (name, ()) for name in places}
+        self.function: Callable[..., Any]
+        if isinstance(rule, str):
+            formula = parse("~" + _ENTRY.sub(lambda match: _quoted(match[0], known), rule))
+            if formula.terms is not None:
+                raise ValueError(f"{where} holds linear(...), which belongs in a model.")
+            names = formula.expression.names
+            self.function = lambda **values: formula.expression(values)
+        elif callable(rule):
+            names, self.function = _arguments_of(rule, places), rule
+        else:
+            raise TypeError(
+                f"{where} must be a formula or a function of the parameters, not {rule!r}."
+            )
+        for name in names:
+            if name not in known:
+                is_array = any(each.startswith(f"{name.partition('[')[0]}[") for each in known)
+                choices = known if is_array else places
+                raise unknown(name, where, "a parameter of the model", choices)
+        self.arguments = {name: known[name] for name in names}
+
+    def arguments_from(self, value_of: Callable[[str], Any]) -> dict[str, Any]:
+        """Return what `function` takes, given a way to get each parameter's value."""
+        pairs = self.arguments.items()
+        return {name: value_of(of)[index] if index else value_of(of) for name, (of, index) in pairs}
+
+
+def _quoted(text: str, known: Mapping[str, Entry]) -> str:
+    """Make one name of an entry such as `top[treated]`."""
+    name = re.sub(r"\s*,\s*", ", ", re.sub(r"""\s*["']\s*""", "", text))
+    return next((f"`{x}`" for x in (text, name) if x in known), text)
+
+
+def _arguments_of(function: Callable[..., Any], parameters: Mapping[str, Any]) -> list[str]:
+    arguments = signature_of(function).parameters.values()
+    named = [x for x in arguments if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
+    names = [x.name for x in named if x.name in parameters or x.default is x.empty]
+    takes_all = any(x.kind == x.VAR_KEYWORD for x in arguments)
+    return list(dict.fromkeys([*names, *parameters])) if takes_all else names

@@ -1,0 +1,1 @@
+"""Models written as formulas: their syntax, their columns and the terms of `linear(...)`."""

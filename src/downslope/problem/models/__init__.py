@@ -1,0 +1,1 @@
+"""A model's definition, and how it sees columns of text, categories and large whole numbers."""

@@ -1,0 +1,1 @@
+"""The user's data, target, weights and error bars, read into checked rows."""
