@@ -268,6 +268,7 @@ def fit_with_power(power):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_fits_from_threads_and_after_a_fork():
+    fit_with_power(0.9)  # Python itself cannot fork while another thread is importing a module.
     powers = [0.91, 0.92, 0.93, 0.91]
     with ThreadPoolExecutor(4) as threads:
         running = threads.map(fit_with_power, powers)

@@ -120,8 +120,5 @@ def looks_finite(column: Any) -> bool:
     values = column.data if is_sparse(column) else column
     if values.dtype.kind != "f":
         return True
-    if not values.flags.forc:
-        with np.errstate(all="ignore"):
-            return bool(np.isfinite(values.sum()))
-    flat = values.ravel("K")
-    return bool(np.vdot(flat, flat) < np.inf)
+    # Not by BLAS, whose threads ignore `threads=`, and deadlock if another thread forks.
+    return bool(np.isfinite(np.einsum(values, range(values.ndim), ())))

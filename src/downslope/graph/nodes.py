@@ -84,12 +84,16 @@ class Scattering(NamedTuple):
 _LARGEST_LIGHT_BYTES = 1 << 15
 _interned: WeakValueDictionary[tuple, Node] = WeakValueDictionary()
 _interning = threading.RLock()
-if hasattr(os, "register_at_fork"):  # A child would wait forever for another thread's lock.
-    os.register_at_fork(
-        before=_interning.acquire,
-        after_in_parent=_interning.release,
-        after_in_child=_interning.release,
-    )
+
+
+def _renew_lock() -> None:
+    """Replace the lock in a forked child, where the thread that held it may be gone."""
+    global _interning
+    _interning = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def make(

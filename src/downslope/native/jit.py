@@ -3,7 +3,6 @@
 import ctypes
 import ctypes.util
 import os
-import threading
 from collections.abc import Iterable
 from enum import IntEnum
 from functools import cache
@@ -12,12 +11,14 @@ import llvmlite.binding as llvm
 import numpy as np
 lazy from scipy.special import cython_special
 
-_compiling = threading.RLock()
-if hasattr(os, "register_at_fork"):  # A child forked in mid-compile would wait for LLVM forever.
+# llvmlite holds this lock in every call, even in a finaliser, which can run on any thread. A child
+# forked while another thread held it would wait forever.
+_llvm_lock = llvm.ffi.lib._lock._lock
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_compiling.acquire,
-        after_in_parent=_compiling.release,
-        after_in_child=_compiling.release,
+        before=_llvm_lock.acquire,
+        after_in_parent=_llvm_lock.release,
+        after_in_child=_llvm_lock.release,
     )
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
@@ -101,7 +102,7 @@ def _machine(effort: Effort) -> llvm.TargetMachine:
 
 def object_code(text: str, effort: Effort = Effort.LIGHT) -> bytes:
     """Compile a module."""
-    with _compiling:
+    with _llvm_lock:
         machine = _machine(effort)
         # A context of its own, so that LLVM frees its types and constants afterwards.
         with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
@@ -122,7 +123,7 @@ class MachineCode:
     """The function `run(arguments, arena)` of some object code. It releases the GIL as it runs."""
 
     def __init__(self, code: bytes, symbols: Iterable[str] = ()) -> None:
-        with _compiling:
+        with _llvm_lock:
             for symbol in symbols:  # One left unresolved would be a crash, not an exception.
                 llvm.add_symbol(symbol, _address(symbol))
             self._engine = llvm.create_mcjit_compiler(

@@ -35,6 +35,7 @@ from downslope.problem.tracing.untraced import is_call_of
 
 _MAX_TEMPLATES = 64
 _MAX_ROWS = 100_000  # Beyond this, assembling in full is a small part of a fit.
+_MAX_MAGNITUDE = 1e150  # Of a value, so that sums of squares do not overflow.
 _NUMBERS = (float, int, np.float64, np.int64)
 _FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)
 
@@ -297,7 +298,7 @@ def _is_clean(values: np.ndarray) -> bool:
     if not values.flags.aligned:
         return False
     if values.dtype is _FLOAT64:
-        return np.vdot(values, values) < math.inf
+        return values.min() > -_MAX_MAGNITUDE and values.max() < _MAX_MAGNITUDE
     return not exceeds(values, FLOAT32_LIMIT)
 
 
