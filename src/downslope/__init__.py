@@ -6,7 +6,7 @@ lazy from downslope import plot
 lazy from downslope.api.clusters import cluster
 lazy from downslope.api.compare import compare
 lazy from downslope.api.fit import Fit, FitError, UnboundedWarning
-lazy from downslope.api.many.fit_each import fit_each
+lazy from downslope.api.fit_each import fit_each
 lazy from downslope.api.many.fits import Fits
 lazy from downslope.api.problem import Problem, fit
 lazy from downslope.api.saved import load

@@ -381,6 +381,6 @@ def test_spans_of_one_objective(plates, keywords):
     def jobs_for(fits):
         return Jobs(whole.objective, spans[fits], starts[fits], low[fits], high[fits])
 
-    fits = fit_spans(jobs_for, 3, whole.setup, block=2)
+    fits = fit_spans(jobs_for, 3, whole.setup, ds.Fit, block=2)
     assert_same(fits, 1, ds.fit(FORMULA, plates[20:], sigma="w", **keywords))
     assert_same(fits, 2, ds.fit(FORMULA, plates, sigma="w", fixed={"k": 0.7}, **keywords))

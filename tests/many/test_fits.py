@@ -139,3 +139,22 @@ def test_the_report_lists_failed_and_worst_fits_first(fits, tmp_path):
     by_loss = [fits.keys[at] for at in np.argsort(-fits.loss) if fits.keys[at].startswith("run")]
     places = [page.index(f">{key}</th>") for key in ("&lt;b&gt;few", "same t", *by_loss)]
     assert places == sorted(places)
+
+
+def test_predictions_take_the_scale_and_the_treatment_of_new_levels():
+    rng = np.random.default_rng(0)
+    table = {"x": rng.random(120), "site": np.tile([*"abc"], 40), "run": np.repeat([1, 2], 60)}
+    table["y"] = rng.poisson(np.exp(1 + table["x"] * table["run"]))
+    fits = ds.fit_each("y ~ linear(x, site)", table, by="run", loss="log_poisson")
+    new = {"x": [0.2, 0.4, 0.6, 0.8], "site": [*"zbza"], "run": [1, 1, 2, 2]}
+    with pytest.raises(ValueError, match='unseen="nan"'):
+        fits.predict(new)
+    for unseen in ("nan", "average"):
+        each = [fits[run].predict(new, scale="response", unseen=unseen) for run in (1, 2)]
+        found = fits.predict(new, scale="response", unseen=unseen)
+        np.testing.assert_allclose(found, [*each[0][:2], *each[1][2:]])
+        assert np.isnan(found[0]) == (unseen == "nan")
+    new |= {"site": [*"abca"], "run": [1, 7, 2, 2]}
+    assert np.isnan(fits.predict(new, unseen="nan")).tolist() == [False, True, False, False]
+    with pytest.raises(ValueError, match="7"):
+        fits.predict(new)

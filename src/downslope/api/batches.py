@@ -33,7 +33,9 @@ class Wanted:
     unseen: Unseen = "raise"
 
 
-def predictions(fit: Fit | Fits, files: Files, wanted: Wanted) -> Iterator[dict[str, pa.Array]]:
+def predictions(
+    fit: Fit | Fits[Fit], files: Files, wanted: Wanted
+) -> Iterator[dict[str, pa.Array]]:
     model = fit.result.model if isinstance(fit, Fit) else fit.results.model
     inputs = [source.column for source in model.definition.sources.values()]
     table = FileTable(files, [*inputs, *wanted.copied])
@@ -112,14 +114,13 @@ def _limits(
     return _spread(f"{prefix}low", low, model) | _spread(f"{prefix}high", high, model)
 
 
-def _outputs_by_group(fits: Fits, rows: Table, wanted: Wanted) -> dict[str, pa.Array]:
+def _outputs_by_group(fits: Fits[Fit], rows: Table, wanted: Wanted) -> dict[str, pa.Array]:
     if wanted.interval:
         raise ValueError("--interval is for a single fit, and this file holds many.")
-    if wanted.unseen != "raise":
-        raise ValueError("--unseen is for a single fit, and this file holds many.")
     if not isinstance(fits.index, GroupKeys):
         raise ValueError("These are the fits of an array, so rows cannot say which is theirs.")
-    return _spread("prediction", fits.predict(rows, list(fits.index.columns)), fits.results.model)
+    values = fits.predict(rows, list(fits.index.columns), unseen=wanted.unseen)
+    return _spread("prediction", values, fits.results.model)
 
 
 def _classes(fit: Fit, rows: Table, scores: np.ndarray, unseen: Unseen) -> dict[str, pa.Array]:

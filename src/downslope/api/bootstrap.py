@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from downslope.api.many.fits import Fits
+from downslope.api.many.fits import FitMaker, Fits
 from downslope.api.many.problems import BLOCK_ROWS
 from downslope.api.many.spans import fit_spans
 from downslope.data.splits.keys import GroupKeys
@@ -16,7 +16,7 @@ from downslope.methods.solution import SANDWICHES
 from downslope.problem.objective import Objective
 from downslope.problem.rows.reading import CLUSTERS, WEIGHTS
 from downslope.results.coefficients import Limits, wald_limits
-from downslope.results.result import Result
+from downslope.results.result import Fitted, Result
 
 RESAMPLES = 2000  # For intervals. Their limits then vary by about 0.06 standard errors.
 _MIN_IN_TAIL, _MAX_RESAMPLES = 10, 100_000
@@ -60,9 +60,14 @@ class Resamples:
         return self.rows[np.repeat(offsets, sizes.ravel()) + np.arange(sizes.sum())], sizes.sum(1)
 
 
-def bootstrap(
-    result: Result, objective: Objective, setup: dict[str, Any], count: int, seed: int
-) -> Fits:
+def bootstrap[F](
+    result: Result,
+    objective: Objective,
+    setup: dict[str, Any],
+    count: int,
+    seed: int,
+    make_fit: FitMaker[F],
+) -> Fits[F]:
     """Each resample starts from the fit's parameters, and is solved by the default method."""
     for name, value, least in (("n", count, 1), ("seed", seed, 0)):
         if not isinstance(value, Integral) or value < least:
@@ -79,7 +84,7 @@ def bootstrap(
     errors = None if result.uncertainty.kind in (None, *SANDWICHES) else setup.get("errors", "auto")
     setup = setup | {"method": Auto(), "seed": seed, "errors": errors}
     block = max(BLOCK_ROWS // len(resamples.rows), 1)
-    fits = fit_spans(resamples.jobs, int(count), setup, block=block)
+    fits = fit_spans(resamples.jobs, int(count), setup, make_fit, block=block)
     fits.index = GroupKeys({"resample": np.arange(count)})
     return fits
 
@@ -91,7 +96,7 @@ def percentile_limits(
     names = list(wald_limits(result, level))
     tail = (1 - level) / 2
     count = max(RESAMPLES, min(round(_MIN_IN_TAIL / tail), _MAX_RESAMPLES))
-    fits = bootstrap(result, objective, setup | {"errors": None}, count, 0)
+    fits = bootstrap(result, objective, setup | {"errors": None}, count, 0, Fitted)
     if len(fits.reasons) > _MAX_FAILED * len(fits):
         warnings.warn(
             f"{len(fits.reasons):,} of {len(fits):,} resamples could not be fitted, so the "

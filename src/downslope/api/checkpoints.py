@@ -4,7 +4,8 @@ import os
 import time
 from collections.abc import Callable
 
-from downslope.api.fit import Fit
+from downslope.results.result import Fitted
+lazy from downslope.results.saving import save
 
 # Saving may take this long in all, and then this share of the run.
 _FREE_SECONDS, _SHARE = 0.25, 0.02
@@ -19,10 +20,13 @@ class Checkpoints:
         self.path, self._spent = path, 0.0
         self._began = self._latest = time.perf_counter()
 
-    def offer(self, snapshot: Callable[[], Fit], ends_epoch: bool) -> None:
+    def save(self, fitted: Fitted) -> None:
+        save(self.path, fitted)
+
+    def offer(self, snapshot: Callable[[], Fitted], ends_epoch: bool) -> None:
         now = time.perf_counter()
         is_affordable = self._spent < _FREE_SECONDS + _SHARE * (now - self._began)
         if is_affordable and (ends_epoch or now - self._latest > _LONGEST_GAP):
-            snapshot().save(self.path)
+            self.save(snapshot())
             self._latest = time.perf_counter()
             self._spent += self._latest - now

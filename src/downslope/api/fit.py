@@ -1,13 +1,17 @@
 """`Fit`, the result of a fit, and the errors that carry one."""
 
 import os
+import warnings
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from downslope.api.running import Callback
+from downslope.problem.calls import LIBRARY
 from downslope.problem.compiled import ran_compiled
+from downslope.problem.links import link_advice
 from downslope.problem.models.complex_values import from_pairs
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
@@ -21,8 +25,8 @@ from downslope.results.pages import render
 from downslope.results.prediction import Scale, allowing, is_response
 from downslope.results.propagation import all_errors
 from downslope.results.recipes import described, rebuilt
-from downslope.results.result import History, Result
-from downslope.results.summary import Summary
+from downslope.results.result import Fitted, History, Result
+from downslope.results.summary import Summary, headline
 lazy from downslope.api.bootstrap import bootstrap, percentile_limits
 lazy from downslope.api.many.fits import Fits
 lazy from downslope.api.profiling import Profile, profile_curves, profile_limits
@@ -58,6 +62,10 @@ class Fit:
         self.rows, self.dropped = result.rows, result.dropped
         self.passes, self.seconds = result.passes, result.seconds
         self.classes, self.levels = result.model.classes, result.model.levels
+
+    @property
+    def _parts(self) -> Fitted:
+        return Fitted(self.result, self.objective, self.setup)
 
     @cached_property
     def params(self) -> dict[str, Any]:
@@ -102,10 +110,10 @@ class Fit:
             case "wald":
                 return wald_limits(self.result, level)
             case "profile":
-                return profile_limits(self.result, fitted_objective(self, data, rows), level)
+                return profile_limits(self.result, fitted_objective(self._parts, data, rows), level)
             case "bootstrap":
                 return percentile_limits(
-                    self.result, fitted_objective(self, data, rows), self.setup, level
+                    self.result, fitted_objective(self._parts, data, rows), self.setup, level
                 )
         raise unknown(method, "method", "a kind of interval", ["wald", "profile", "bootstrap"])
 
@@ -113,11 +121,14 @@ class Fit:
         self, *names: str, level: float = 0.99, data: Any = None, **rows: Any
     ) -> dict[str, Profile]:
         """Return the profiles of these parameters, or of all, out to their limits at `level`."""
-        return profile_curves(self.result, fitted_objective(self, data, rows), level, names or None)
+        return profile_curves(
+            self.result, fitted_objective(self._parts, data, rows), level, names or None
+        )
 
-    def bootstrap(self, n: int = 1000, seed: int = 0, data: Any = None, **rows: Any) -> Fits:
+    def bootstrap(self, n: int = 1000, seed: int = 0, data: Any = None, **rows: Any) -> Fits[Fit]:
         """Return the fits of `n` resamples of the rows, or of the clusters if errors have them."""
-        return bootstrap(self.result, fitted_objective(self, data, rows), self.setup, n, seed)
+        objective = fitted_objective(self._parts, data, rows)
+        return bootstrap(self.result, objective, self.setup, n, seed, Fit)
 
     @property
     def dof(self) -> int:
@@ -159,7 +170,9 @@ class Fit:
             rows: With `data`, the `weights`, `sigma` or `trials` that the fit took as arrays.
         """
         unneeded = ("weights", "sigma") if kind == "response" else ()
-        return residuals(self.result, objective_on(self, data, {"y": y, **rows}, unneeded), kind)
+        return residuals(
+            self.result, objective_on(self._parts, data, {"y": y, **rows}, unneeded), kind
+        )
 
     @property
     def dispersion(self) -> float | None:
@@ -242,8 +255,7 @@ class Fit:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `ds.load`, whole or not at all. It holds no code and no rows."""
-        keep_goodness(self.result, self.objective)
-        save(path, self.result, self.setup)
+        save(path, self._parts)
 
     def resume(
         self,
@@ -274,16 +286,17 @@ class Fit:
                 of rows must be given again, and so must your own functions if the fit was saved.
         """
         rows = {"y": y, "weights": weights, "sigma": sigma, "sigma_x": sigma_x, "trials": trials}
-        return resume(
-            self,
+        fitted = resume(
+            self._parts,
             data,
             rows | {"method": method, "loss": loss, "penalty": penalty, "gradient": gradient},
             (epochs, steps),
             threads=threads,
             progress=progress,
-            callback=callback,
+            callback=watching(callback),
             checkpoint=checkpoint,
         )
+        return concluded(fitted)
 
     def __getstate__(self) -> dict[str, Any]:
         keep_goodness(self.result, self.objective)
@@ -309,3 +322,26 @@ class FitError(RuntimeError):
 
 class UnboundedWarning(UserWarning):
     """The loss has no finite optimum, as when classes can be separated."""
+
+
+def concluded(fitted: Fitted) -> Fit:
+    """Return the fit of a finished run. Raise `FitError` if it failed, or warn if unbounded."""
+    fit, result = Fit(*fitted), fitted.result
+    if result.solution.has_failed:
+        raise FitError(" ".join([headline(result), *link_advice(result.model)]), fit)
+    if fit.status == "unbounded":
+        warnings.warn(headline(result), UnboundedWarning, skip_file_prefixes=(LIBRARY,))
+    return fit
+
+
+def watching(callback: Callable[[Fit], object] | None) -> Callback | None:
+    """Return the user's callback as one that a run can call."""
+    if callback is None:
+        return None
+    if not callable(callback):
+        raise TypeError(f"callback must be a function of the fit, not {callback!r}.")
+    return partial(_call_with_fit, callback)
+
+
+def _call_with_fit(callback: Callable[[Fit], object], fitted: Fitted) -> object:
+    return callback(Fit(*fitted))

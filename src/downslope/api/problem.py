@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from downslope.api import repeated
-from downslope.api.fit import Fit
+from downslope.api.fit import Fit, concluded, watching
 from downslope.api.running import Running
 from downslope.data.threads import reading_with
 from downslope.methods.auto import Auto
@@ -154,7 +154,8 @@ class Problem:
             setup["clusters"] = errors.column
             if self.options.clusters != errors.column:
                 objective = assemble(*self._given, replace(self.options, clusters=errors.column))
-        return Running(objective, setup, threads, progress, callback, checkpoint).finish()
+        running = Running(objective, setup, threads, progress, watching(callback), checkpoint)
+        return concluded(running.finish())
 
 
 def fit(

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from downslope.api.fit import Fit
 from downslope.api.running import Running, error_kind
 from downslope.data.threads import reading_with
 from downslope.methods.history import thinned
@@ -21,7 +20,7 @@ from downslope.problem.objective import Objective
 from downslope.problem.options import Options
 from downslope.results.goodness import check_same_loss
 from downslope.results.recipes import absent_from, described
-from downslope.results.result import Result
+from downslope.results.result import Fitted, Result
 
 # Settings of a method that can change while its momenta and averages carry on.
 _FREE = ("learning_rate", "batch_size", "sampling", "epochs", "steps", "stop", "record")
@@ -29,24 +28,20 @@ _MAX_ENTRIES, _MAX_CELLS = 2048, 1 << 20  # Of a thinned history, however often 
 
 
 def resume(
-    fit: Fit,
+    fit: Fitted,
     data: Any,
     changes: dict[str, Any],
     budget: tuple[int | None, int | None],
     **watching: Any,
-) -> Fit:
+) -> Fitted:
     """`changes` replace entries of the fit's setup; `budget` is in epochs and in steps."""
     if not fit.setup:
         raise TypeError("This fit does not know how it was made. Give its params as init instead.")
-    setup = dict(fit.setup)
-    if (
-        isinstance(fit.result.model.definition, NearestCentre)
-        and not fit.result.solution.resume_state
-    ):
+    setup, solution = dict(fit.setup), fit.result.solution
+    if isinstance(fit.result.model.definition, NearestCentre) and not solution.resume_state:
         setup["method"] = Lloyd("init")  # From these centres, and not from new ones.
     setup |= {name: value for name, value in changes.items() if value is not None}
     _require_whole(setup)
-    solution = fit.result.solution
     resume_state = (
         solution.resume_state if _is_same_rule(setup["method"], fit.setup["method"]) else None
     )
@@ -59,7 +54,7 @@ def resume(
     return _Resumed(fit.result, objective, setup, **watching).finish(resume_state)
 
 
-def fitted_objective(fit: Fit, data: Any, rows: dict[str, Any]) -> Objective:
+def fitted_objective(fit: Fitted, data: Any, rows: dict[str, Any]) -> Objective:
     """Return the objective that the fit minimised. `data` must hold the rows that it had."""
     for name in rows.keys() - {"y", "weights", "sigma", "sigma_x", "trials", "loss", "penalty"}:
         raise TypeError(f"{name!r} is not a keyword that a fit can lack.")
@@ -86,7 +81,7 @@ def _require_whole(setup: dict[str, Any]) -> None:
 
 
 def objective_on(
-    fit: Fit, data: Any, rows: dict[str, Any], unneeded: tuple[str, ...] = ()
+    fit: Fitted, data: Any, rows: dict[str, Any], unneeded: tuple[str, ...] = ()
 ) -> Objective:
     """Return the fit's own objective, or the same one on `data`, without its penalty.
 
@@ -129,12 +124,13 @@ def _with_budget(method: Any, epochs: int | None, steps: int | None) -> Any:
     return method
 
 
-def _objective(fit: Fit, data: Any, setup: dict[str, Any]) -> Objective:
+def _objective(fit: Fitted, data: Any, setup: dict[str, Any]) -> Objective:
     model = fit.result.model
     layout, definition = model.parameters, model.definition
     tied = layout.ties.rules if layout.ties else {}
+    params = layout.named(fit.result.solution.theta)
     options = Options(
-        init={name: value for name, value in fit.params.items() if name not in layout.fixed},
+        init={name: value for name, value in params.items() if name not in layout.fixed},
         bounds=layout.bounds,
         fixed={name: value for name, value in layout.fixed.items() if name not in tied},
         tied=tied,

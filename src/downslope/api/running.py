@@ -1,8 +1,7 @@
-"""One run of a method on an objective: what watches it, and the fit that it ends in."""
+"""One run of a method on an objective: what watches it, and the result that it ends in."""
 
 import os
 import time
-import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from downslope.api.checkpoints import Checkpoints
-from downslope.api.fit import Fit, FitError, UnboundedWarning
 from downslope.api.progress import StepTable, display_for
 from downslope.data.threads import checked_threads
 from downslope.methods.finish import finish
@@ -20,17 +18,18 @@ from downslope.methods.solution import ErrorKind, Progress, ResumeState, Run, So
 from downslope.methods.termination import Ending
 from downslope.methods.weighing_priors import count_other_observations, with_priors_weighed
 from downslope.problem.blas import one_blas_thread
-from downslope.problem.links import link_advice
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective, updated
 from downslope.problem.rows.clustered import Clustered, Errors
 from downslope.problem.tracing.untraced import with_recorded_call
 from downslope.problem.verification import corrected
-from downslope.results.result import Result
-from downslope.results.summary import headline
+from downslope.results.result import Fitted, Result
 lazy from downslope.methods.dispersion import with_estimated_alpha
 
 _MAX_UNTHREADED = 12  # Parameters. BLAS starts no threads for matrices this small.
+
+type Callback = Callable[[Fitted], object]
+"""Called after each epoch. A true result ends the run."""
 
 
 class Running:
@@ -42,22 +41,19 @@ class Running:
         setup: dict[str, Any],
         threads: int | None = None,
         progress: bool | int | None = None,
-        callback: Callable[[Fit], Any] | None = None,
+        callback: Callback | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> None:
         _check(setup["method"], setup["seed"], setup["errors"])
-        if callback is not None and not callable(callback):
-            raise TypeError(f"callback must be a function of the fit, not {callback!r}.")
         self.given, self.setup, self.callback = objective, setup, callback
-        # A copy of its own, so that fits of one problem can run side by side.
-        engine = updated(objective.engine, threads=checked_threads(threads), compiling=[0.0])
-        self.objective = updated(objective, engine=engine, visits=[0], passes={})
+        self.objective = objective.for_one_run(checked_threads(threads))
         self.method, self.progress = setup["method"], progress
         self.display = display_for(progress, objective.parameters)
         self.checkpoints = None if checkpoint is None else Checkpoints(checkpoint)
         self.began = time.perf_counter()
 
-    def finish(self, resume_state: ResumeState | None = None) -> Fit:
+    def finish(self, resume_state: ResumeState | None = None) -> Fitted:
+        """Run the method to its end. The solution's status says whether it failed."""
         if self.objective.priors:
             self.given = self.objective = with_priors_weighed(
                 self.objective, Run(self.setup["seed"], error_kind(self.setup["errors"]))
@@ -73,17 +69,13 @@ class Running:
         model, rows = self.objective.model, self.objective.rows
         if model.untraced is not None:
             self.objective.model = with_recorded_call(model, rows, solution.theta)
-        fit = self._as_fit(solution)
-        if fit.status in ("diverged", "failed"):
-            raise FitError(" ".join([headline(fit.result), *link_advice(model)]), fit)
-        if self.checkpoints:
-            fit.save(self.checkpoints.path)
-        if fit.status == "unbounded":
-            warnings.warn(headline(fit.result), UnboundedWarning, stacklevel=4)
-        return fit
+        fitted = self._fitted(solution)
+        if self.checkpoints and not solution.has_failed:
+            self.checkpoints.save(fitted)
+        return fitted
 
     def _corrects_a_trace(self, solution: Solution) -> bool:
-        """Whether a graph differs from its function at the solution; that is called from now on."""
+        """Replace a graph that is wrong at the solution by its function. Return whether any was."""
         if solution.status == "diverged":
             return False
         if objective := corrected(
@@ -128,16 +120,16 @@ class Running:
         if self.display:
             self.display.show(progress)
         if self.checkpoints:
-            self.checkpoints.offer(lambda: self._as_fit(progress.snapshot()), ends_epoch=False)
+            self.checkpoints.offer(lambda: self._fitted(progress.snapshot()), ends_epoch=False)
 
-    def _on_epoch(self, progress: Progress) -> Any:
-        snapshot = cache(lambda: self._as_fit(progress.snapshot()))
+    def _on_epoch(self, progress: Progress) -> object:
+        snapshot = cache(lambda: self._fitted(progress.snapshot()))
         if self.checkpoints:
             self.checkpoints.offer(snapshot, ends_epoch=True)
         return self.callback and self.callback(snapshot())
 
-    def _as_fit(self, solution: Solution) -> Fit:
-        return Fit(self.result(solution), self.given, self.setup)
+    def _fitted(self, solution: Solution) -> Fitted:
+        return Fitted(self.result(solution), self.given, self.setup)
 
     def result(self, solution: Solution) -> Result:
         objective = self.objective

@@ -12,7 +12,7 @@ lazy from downslope.api.many.fits import Fits
 lazy from downslope.results.many.saving import read_many
 
 
-def load(path: str | os.PathLike[str], model: Callable[..., Any] | None = None) -> Fit | Fits:
+def load(path: str | os.PathLike[str], model: Callable[..., Any] | None = None) -> Fit | Fits[Fit]:
     """Read a saved fit, saved `Fits` or a checkpoint. Nothing in the file is executed.
 
     Args:
@@ -21,6 +21,6 @@ def load(path: str | os.PathLike[str], model: Callable[..., Any] | None = None) 
     with read_archive(path) as archive:
         saved = archive.content()
         if isinstance(saved, SavedFits):
-            return Fits(*read_many(saved, model))
+            return Fits(Fit, *read_many(saved, model))
         result, setup = read_fit(saved, model)
     return Fit(result, setup=setup)

@@ -93,10 +93,8 @@ class StudyRunner:
         return [self.fitted[place] for place in range(len(self.runs))]
 
     def _short_outcomes(self) -> dict[int, RunOutcome]:
-        given = self.problem.objective
-        engine = replace(given.engine, threads=self.threads, compiling=[0.0])
-        objective = replace(given, engine=engine, visits=[0], passes={})
-        if given.graph.loss.shape_parameters:  # Only a whole fit estimates them.
+        objective = self.problem.objective.for_one_run(self.threads)
+        if objective.graph.loss.shape_parameters:  # Only a whole fit estimates them.
             return {}
         alike: dict[tuple[StepGraphs, int, int, str], list[int]] = {}
         for place in self.order:

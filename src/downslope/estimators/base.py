@@ -14,7 +14,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from downslope.api.fit import Fit
+from downslope.api.fit import Fit, concluded
 from downslope.api.running import Running
 from downslope.data.categories import listing
 from downslope.data.columns import as_categories, as_column
@@ -214,7 +214,7 @@ class Estimator(BaseEstimator):
 
     def _finish(self, objective: Objective, method: Any, errors: str | None, mark: Any) -> Fit:
         setup = {"method": method, "seed": self._seed(), "errors": errors}
-        return Fit(Running(objective, setup, progress=False).finish(mark).result)
+        return Fit(concluded(Running(objective, setup, progress=False).finish(mark)).result)
 
 
 class Regressor(RegressorMixin):

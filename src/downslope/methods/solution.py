@@ -119,6 +119,10 @@ class Solution:
     prior_chi_square: float = 0.0
     prior_redundancy: float = 0.0  # The priors' share of the degrees of freedom.
 
+    @property
+    def has_failed(self) -> bool:
+        return self.status in ("diverged", "failed")
+
 
 class Progress(NamedTuple):
     """A method's news, some twenty times a second and at the end of each epoch."""

@@ -2,6 +2,7 @@
 
 import annotationlib
 import inspect
+import os
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,7 +20,7 @@ from downslope.graph.summaries import summaries_in
 from downslope.graph.tracer import Traced, UntraceableError, lift
 from downslope.problem.agreement import same_but_for_rounding
 
-_LIBRARY = str(Path(__file__).parents[1])
+LIBRARY = f"{Path(__file__).parents[1]}{os.sep}"  # The folder of our own code.
 _TRIAL_ROWS = 7
 
 
@@ -95,7 +96,7 @@ def trace_or_call(function: Callable[..., Any], inputs: Sequence[Node]) -> Node:
 def users_line(error: BaseException) -> str | None:
     """The last line of the user's own code that ran before an error."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith(_LIBRARY) and "site-packages" not in frame.filename:
+        if not frame.filename.startswith(LIBRARY) and "site-packages" not in frame.filename:
             place = f"line {frame.lineno} of {Path(frame.filename).name}"
             return f"{place} ({frame.line})" if frame.line else place
     return None

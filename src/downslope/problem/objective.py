@@ -121,6 +121,11 @@ class Objective:
         counted = self.counted if rows is self.rows else rows.count
         return replace(self, rows=rows, counted=counted, spans=None, engine=changed, passes={})
 
+    def for_one_run(self, threads: int | None) -> Objective:
+        """Return a copy with its own counters, so that fits of one problem can run side by side."""
+        engine = updated(self.engine, threads=threads, compiling=[0.0])
+        return updated(self, engine=engine, visits=[0], passes={})
+
     def with_penalty_term(self, term: Node, inputs: Mapping[Node, np.ndarray]) -> Objective:
         """Return a copy whose penalty has this term, with these values of its inputs."""
         variables = {**self.variables, **{node.detail: x for node, x in inputs.items()}}

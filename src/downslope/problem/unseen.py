@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from downslope.data.rows import Rows
 from downslope.problem.model import Model
 from downslope.problem.models.definitions import Definition
 from downslope.problem.models.levels import Array, with_average_entries
+from downslope.problem.names import unknown
+from downslope.problem.objective import updated
 from downslope.problem.rows.reading import Reading
 from downslope.problem.tracing.prediction import has_changed
 
@@ -23,6 +25,13 @@ class NewRows(NamedTuple):
     model: Model  # The one to evaluate on them.
     rows: Rows
     missing: np.ndarray | None  # Which rows get NaN.
+
+
+def treating_unseen(model: Model, unseen: Unseen) -> Model:
+    """Return the model with this treatment of new levels."""
+    if unseen not in get_args(Unseen):
+        raise unknown(unseen, "unseen", "a way to treat new levels", get_args(Unseen))
+    return model if unseen == model.unseen else updated(model, unseen=unseen)
 
 
 def read_new_rows(model: Model, data: Any) -> NewRows:

@@ -20,7 +20,7 @@ from downslope.problem.partitions import is_dask, lazily
 from downslope.problem.tracing.ode.checking import solutions_in
 from downslope.problem.tracing.prediction import has_changed, output_node
 from downslope.problem.tracing.summaries import with_summaries
-from downslope.problem.unseen import Unseen, read_new_rows
+from downslope.problem.unseen import Unseen, read_new_rows, treating_unseen
 from downslope.results.result import Result
 lazy from downslope.results.clusters import nearest_centres
 
@@ -31,11 +31,8 @@ Scale = Literal["model", "response"]
 
 def allowing(result: Result, unseen: Unseen) -> Result:
     """Return a result whose predictions treat levels that it has not seen as `unseen` says."""
-    if unseen not in get_args(Unseen):
-        raise unknown(unseen, "unseen", "a way to treat new levels", get_args(Unseen))
-    if unseen == result.model.unseen:
-        return result
-    return updated(result, model=updated(result.model, unseen=unseen))
+    model = treating_unseen(result.model, unseen)
+    return result if model is result.model else updated(result, model=model)
 
 
 def is_response(scale: Scale) -> bool:
@@ -116,6 +113,11 @@ def response(result: Result, data: Any) -> np.ndarray:
     if result.model.classes is not None:
         return probability(result, data)
     return result.model.loss.mean(predict(result, data))
+
+
+def mean_of(model: Model, output: np.ndarray) -> np.ndarray:
+    """Return a model's output on the scale of y."""
+    return model.loss.mean(output) if model.classes is None else model.loss.probability(output)
 
 
 def _classes(model: Model) -> tuple:

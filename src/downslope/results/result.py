@@ -3,14 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.solution import Solution
 from downslope.problem.model import Model
+from downslope.problem.objective import Objective
 from downslope.results.uncertainty import Uncertainty
+
+type Setup = dict[str, Any]
+"""The keywords that a fit was made with, as far as resuming needs them."""
 
 
 @dataclass
@@ -70,6 +74,14 @@ class Result:
                     matrix[position] = matrix[:, position] = row[used] @ matrix[used]
                     matrix[position, position] = row[used] @ matrix[used, position]
         return matrix[np.ix_(order, order)]
+
+
+class Fitted(NamedTuple):
+    """What a `Fit` is made of. A saved or pickled one has no objective, since that holds rows."""
+
+    result: Result
+    objective: Objective | None
+    setup: Setup
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,17 @@ from typing import Any
 
 from downslope.methods.kmeans.model import NearestCentre
 from downslope.results.archive import require, write_archive
+from downslope.results.goodness import keep_goodness
 from downslope.results.recipes import Absent, described, rebuilt
-from downslope.results.result import Goodness, Result
+from downslope.results.result import Fitted, Goodness, Result, Setup
 from downslope.results.saved_models import read_model, saved_model
 from downslope.results.saved_solutions import read_solution, saved_solution
 from downslope.results.schema import Json, SavedFit, SavedGoodness, SavedTotals
 
-type Setup = dict[str, Any]  # The keywords that a fit was made with, as far as resuming needs them.
 
-
-def save(path: str | os.PathLike[str], result: Result, setup: Setup) -> None:
+def save(path: str | os.PathLike[str], fitted: Fitted) -> None:
+    result, objective, setup = fitted
+    keep_goodness(result, objective)
     # The history of k-means starts at centres that are rows of the data.
     history_holds_rows = isinstance(result.model.definition, NearestCentre)
     saved = SavedFit(

@@ -1,1 +1,1 @@
-"""Many independent fits in one call: `fit_each`, and the `Fits` that it returns."""
+"""The parts of `fit_each`: its problems, the runner that solves them, and the `Fits`."""

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 lazy import dask.array
 
-from downslope.api.fit import Fit
 from downslope.api.many.problems import (
     CommonArguments,
     NoUsableRowsError,
@@ -17,6 +16,7 @@ from downslope.api.many.problems import (
     common_objective,
 )
 from downslope.api.many.runner import Runner
+from downslope.api.running import Callback
 from downslope.data.splits.axes import AlongAxis, Separate
 from downslope.problem import partitions
 from downslope.problem.model import Model
@@ -77,7 +77,7 @@ def fit_blocks(
     problems: Problems,
     results: Results,
     setup: dict[str, Any],
-    callback: Callable[[Fit], Any] | None,
+    callback: Callback | None,
 ) -> Callable[[int], Objective]:
     """Fill in `results`, and return a function that fetches one fit's objective."""
     split, settings = problems.split, problems.settings
@@ -137,7 +137,7 @@ class _Common:
         split: AlongAxis,
         model: Model,
         setup: dict[str, Any],
-        callback: Callable[[Fit], Any] | None,
+        callback: Callback | None,
     ) -> None:
         self.call, self.split, self.model = call, split, model
         self.setup, self.callback = setup, callback

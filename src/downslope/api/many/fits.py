@@ -8,21 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from downslope.api.fit import Fit
 from downslope.data.splits.keys import Keys
 from downslope.problem.objective import Objective
+from downslope.problem.unseen import Unseen
 from downslope.results.many.store import Results
 from downslope.results.many.summary import ManySummary, table_of
 from downslope.results.pages import render
+from downslope.results.prediction import Scale
 from downslope.results.recipes import described, rebuilt
+from downslope.results.result import Result, Setup
 lazy from downslope.api.many.predicting import predict_each
 lazy from downslope.plot.many import picture_of_many, write_many_report
 lazy from downslope.results.derived import Derived
 lazy from downslope.results.many.derived import derive_each
 lazy from downslope.results.many.saving import save_many
 
+type FitMaker[F] = Callable[[Result, Objective | None, Setup], F]
+"""Makes one fit of its parts. It is `Fit`, which imports this module for its bootstrap."""
 
-class Fits:
+
+class Fits[F]:
     """Independent fits of one model. `fits[key]` is an ordinary `Fit`.
 
     Its arrays are in the order of `keys`, or in the shape of `y` without the fitted axis, with
@@ -31,13 +36,14 @@ class Fits:
 
     def __init__(
         self,
+        make_fit: FitMaker[F],
         results: Results,
         index: Keys,
         setup: dict[str, Any],
         objective_of: Callable[[int], Objective] | None = None,
         measure: Callable[[], None] | None = None,
     ) -> None:
-        self.results, self.index, self.setup = results, index, setup
+        self._make_fit, self.results, self.index, self.setup = make_fit, results, index, setup
         self.objective_of = objective_of  # For pictures. Saved or pickled fits hold no rows.
         self._measure = measure  # Adds the fits' goodness to `results`, from their rows.
 
@@ -92,27 +98,30 @@ class Fits:
             return self.index.position(key) >= 0
         return False
 
-    def __getitem__(self, key: Any) -> Fit:
+    def __getitem__(self, key: Any) -> F:
         return self.fit_at(self.index.position(key))
 
-    def items(self) -> Iterator[tuple[Any, Fit]]:
+    def items(self) -> Iterator[tuple[Any, F]]:
         return ((key, self.fit_at(position)) for position, key in enumerate(self.keys))
 
-    def fit_at(self, position: int) -> Fit:
+    def fit_at(self, position: int) -> F:
         """Return the fit in this row of `table`."""
         objective = None
         if self.objective_of is not None:
             with suppress(TypeError, ValueError):  # That is why it failed.
                 objective = self.objective_of(position)
-        return Fit(self.results.result(position), objective, self.setup)
+        return self._make_fit(self.results.result(position), objective, self.setup)
 
-    def predict(self, data: Any, by: Any = None) -> Any:
+    def predict(
+        self, data: Any, by: Any = None, *, scale: Scale = "model", unseen: Unseen = "raise"
+    ) -> Any:
         """Return the models' outputs.
 
         Rows that have the columns of the groups, or labels in `by`, each get their own fit's.
         Other rows go to every fit: the result has a row for each group, or is shaped like `y`.
+        `scale` and `unseen` are as in `Fit.predict`, and "nan" also covers a group with no fit.
         """
-        return predict_each(self.results, self.index, data, by)
+        return predict_each(self.results, self.index, data, by, scale, unseen)
 
     def derive(self, quantity: str | Callable[..., Any], level: float = 0.95) -> Derived:
         """As `Fit.derive`, with arrays for `value`, `stderr`, `low` and `high`."""
@@ -142,10 +151,10 @@ class Fits:
             self._measure()
             self._measure = None
 
-    def __reduce__(self) -> tuple[type[Fits], tuple[Results, Keys, dict[str, Any]]]:
+    def __reduce__(self) -> tuple[type[Fits[F]], tuple[FitMaker[F], Results, Keys, Setup]]:
         self._keep_goodness()
         setup = {name: rebuilt(described(value)) for name, value in self.setup.items()}
-        return type(self), (self.results, self.index, setup)
+        return type(self), (self._make_fit, self.results, self.index, setup)
 
     def __repr__(self) -> str:
         return ManySummary.of(self.results, self.index).text()

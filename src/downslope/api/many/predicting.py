@@ -1,5 +1,6 @@
 """The outputs of many fits on new rows."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,20 +21,25 @@ from downslope.problem.engines import Engine, Pass
 from downslope.problem.formulas.definition import names_in, table_for
 from downslope.problem.models.complex_values import from_pairs
 from downslope.problem.tracing.prediction import output_node
+from downslope.problem.unseen import Unseen, read_new_rows, treating_unseen
 from downslope.results.derived import flat_values
 from downslope.results.many.store import Results
-from downslope.results.prediction import predict
+from downslope.results.prediction import Scale, is_response, mean_of, predict
 
 _MAX_INTERPRETED = 1 << 21  # Rows. On more, compiling the model repays its time.
 
 
-def predict_each(results: Results, keys: Keys, data: Any, by: Any) -> Any:
+def predict_each(
+    results: Results, keys: Keys, data: Any, by: Any, scale: Scale, unseen: Unseen
+) -> Any:
     """Return each row's own fit's output if the rows name their groups, and else every fit's."""
+    models = {at: treating_unseen(own, unseen) for at, own in results.models.items()}
+    results = replace(results, model=treating_unseen(results.model, unseen), models=models)
     definition = results.model.definition
     if not isinstance(data, str) and np.isscalar(data):
-        return keys.shaped(_on_shared_rows(results, [data])[:, 0], "prediction")
+        return keys.shaped(_on_shared_rows(results, [data], scale)[:, 0], "prediction")
     if isinstance(keys, GridKeys):
-        return _on_grid(results, keys, data)
+        return _on_grid(results, keys, data, scale)
     (data,) = partitions.in_memory(data)
     table = table_for(definition, data, [*names_in(definition), *keys.columns])
     if by is None and table is not None:
@@ -45,28 +51,36 @@ def predict_each(results: Results, keys: Keys, data: Any, by: Any) -> Any:
                 f"To tell which fit a row belongs to, the data needs {listing(absent)}."
             )
     data = data if table is None else table
-    return _on_shared_rows(results, data) if by is None else _by_group(results, keys, data, by)
+    if by is None:
+        return _on_shared_rows(results, data, scale)
+    return _by_group(results, keys, data, by, scale)
 
 
-def _by_group(results: Results, keys: GroupKeys, data: Any, by: Any) -> np.ndarray:
+def _by_group(results: Results, keys: GroupKeys, data: Any, by: Any, scale: Scale) -> np.ndarray:
     groups = Groups(data, by, {}, names_in(results.model.definition), drop=True)
-    results.model.read(groups.any_row().data)  # So that one pass brings these and the labels.
-    try:
-        fits = np.array([keys.position(key) for key in groups.keys.values])
-    except KeyError as error:
-        raise ValueError(*error.args) from None
-    return groups.in_original_order(_outputs(results, groups, fits))
+    results.model.reading(groups.any_row().data)  # So that one pass brings these and the labels.
+    fits, is_new = np.zeros(len(groups.edges) - 1, int), np.zeros(len(groups.edges) - 1, bool)
+    for group, key in enumerate(groups.keys.values):
+        try:
+            fits[group] = keys.position(key)
+        except KeyError as error:
+            if results.model.unseen != "nan":
+                raise ValueError(*error.args) from None
+            is_new[group] = True
+    outputs = _outputs(results, groups, fits, scale)
+    outputs[np.repeat(is_new, np.diff(groups.edges))] = np.nan
+    return groups.in_original_order(outputs)
 
 
-def _on_shared_rows(results: Results, data: Any) -> np.ndarray:
+def _on_shared_rows(results: Results, data: Any, scale: Scale) -> np.ndarray:
     columns = inputs_in(results.model.definition, data, names_in(results.model.definition))
     length = len(next(iter(columns.values())))
     split = AlongAxis.shared(columns, len(results), length)
-    outputs = _outputs(results, split, np.arange(len(results)))
+    outputs = _outputs(results, split, np.arange(len(results)), scale)
     return outputs.reshape(len(results), length, *outputs.shape[1:])
 
 
-def _on_grid(results: Results, keys: GridKeys, data: Any) -> Any:
+def _on_grid(results: Results, keys: GridKeys, data: Any, scale: Scale) -> Any:
     """The result is shaped like the y that was fitted, but for the length of its axis."""
     columns = inputs_in(results.model.definition, data, names_in(results.model.definition))
     columns = dict(zip(columns, partitions.in_memory(*columns.values()), strict=True))
@@ -83,7 +97,7 @@ def _on_grid(results: Results, keys: GridKeys, data: Any) -> Any:
         length = shape[keys.axis if len(shape) > len(keys.shape) and others == keys.shape else 0]
     blank = np.broadcast_to(0.0, (*keys.shape[: keys.axis], length, *keys.shape[keys.axis :]))
     split = AlongAxis.of(columns, {}, keys.labelled(blank, dims, None), keys.axis)
-    outputs = _outputs(results, split, np.arange(len(results)))
+    outputs = _outputs(results, split, np.arange(len(results)), scale)
     outputs = outputs.reshape(*keys.shape, length, *outputs.shape[1:])
     further = [f"output_dim_{each}" for each in range(outputs.ndim - blank.ndim)]
     moved = np.moveaxis(outputs, len(keys.shape), keys.axis)
@@ -97,7 +111,7 @@ def _shape_of(values: Any) -> tuple[int, ...]:
     return np.shape(values.codes if isinstance(values, Categories) else values)
 
 
-def _outputs(results: Results, split: Split, fits: np.ndarray) -> np.ndarray:
+def _outputs(results: Results, split: Split, fits: np.ndarray, scale: Scale) -> np.ndarray:
     """Return the output for each of a split's rows. `fits` has the position of each part's fit."""
     model, edges = results.model, split.edges
     outputs = allocate((int(edges[-1]), *model.output_shape), model.dtype)
@@ -112,6 +126,7 @@ def _outputs(results: Results, split: Split, fits: np.ndarray) -> np.ndarray:
                     span = slice(edges[part], edges[part + 1])
                     outputs[span] = predict(results.result(fits[part]), split.part(span).data)
         outputs[rows][results.has_failed[own]] = np.nan
+    outputs = mean_of(model, outputs) if is_response(scale) else outputs
     return from_pairs(outputs) if model.is_complex else outputs
 
 
@@ -122,7 +137,7 @@ def _together(
     model, layout = results.model, results.model.parameters
     if model.untraced or model.needs_all_rows or results.models:
         return False
-    rows, missing = model.read(data)
+    model, rows, missing = read_new_rows(model, data)
     node = output_node(model, rows)
     variables = {x.name: each for x, each in zip(layout.moving, layout.variables, strict=True)}
     variables |= layout.fixed_variables

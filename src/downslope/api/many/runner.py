@@ -5,16 +5,14 @@ the progress bar and is the one to see Ctrl-C.
 """
 
 import time
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from downslope.api.fit import Fit, FitError, UnboundedWarning
 from downslope.api.progress import Bar, display_for
-from downslope.api.running import Running, error_kind
+from downslope.api.running import Callback, Running, error_kind
 from downslope.data.threads import available_threads, checked_threads, in_order
 from downslope.methods.many import Jobs, Solved, can_solve_together, solve_together
 from downslope.methods.solution import Run
@@ -23,8 +21,6 @@ from downslope.problem.objective import Objective
 from downslope.problem.verification import corrected
 from downslope.results.many.store import FAILED, Results, last_entry
 lazy from downslope.results.many.goodness import measure_all
-
-_TROUBLES = (ValueError, TypeError, FitError)  # And whatever the user's own code raises.
 
 
 class FitBlock(NamedTuple):
@@ -49,7 +45,7 @@ class Runner:
     setup: dict[str, Any]
     threads: int | None = None
     progress: bool | int | None = None
-    callback: Callable[[Fit], Any] | None = None
+    callback: Callback | None = None
 
     def __post_init__(self) -> None:
         errors, layout = self.setup["errors"], self.results.model.parameters
@@ -116,9 +112,12 @@ class Runner:
             try:
                 self._solve_alone(position)
             except Exception as error:
-                if not (isinstance(error, _TROUBLES) or users_line(error)):
+                if isinstance(error, ValueError | TypeError):
+                    results.reasons[position] = str(error)
+                elif users_line(error):
+                    results.reasons[position] = f"{type(error).__name__}: {error}"
+                else:
                     raise
-                results.reasons[position] = _reason(error)
             self._advance(1)
 
     def _solve_alone(self, position: int) -> None:
@@ -128,15 +127,20 @@ class Runner:
         results.columns["rows"][position] = objective.count
         _require_enough_rows(objective)
         progress = self.progress if self._shows_steps else False
-        with warnings.catch_warnings(action="ignore", category=UnboundedWarning):
-            fit = Running(objective, self.setup, self.threads, progress, self.callback).finish()
-        result, solution = fit.result, fit.result.solution
+        running = Running(objective, self.setup, self.threads, progress, self.callback)
+        result = running.finish().result
+        solution = result.solution
+        if solution.has_failed:
+            results.reasons[position] = f"{solution.verdict[:1].upper()}{solution.verdict[1:]}."
+            return
         if getattr(self.setup["method"], "record", None) is None:
-            solution.history = last_entry(solution.steps, fit.passes, fit.loss, solution.theta)
+            solution.history = last_entry(
+                solution.steps, result.passes, solution.loss, solution.theta
+            )
         if "low" in results.columns:
             results.set_limits(position, objective.parameters.low, objective.parameters.high)
         for name, values in results.fixed.items():
-            values[position] = fit.params[name]
+            values[position] = result.model.parameters.named(solution.theta)[name]
         if result.model.untraced and not results.model.untraced:
             called = result.model
             results.model = replace(
@@ -165,11 +169,3 @@ def _require_enough_rows(objective: Objective) -> None:
     is_exempt = objective.penalty.given or model.levels or model.loss.target == "none"
     if objective.counted * objective.graph.prediction.size < free and not is_exempt:
         raise ValueError(f"There are too few rows: {objective.counted} for {free} parameters.")
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, FitError) and error.fit is not None:
-        verdict = error.fit.result.solution.verdict
-        return f"{verdict[:1].upper()}{verdict[1:]}."
-    is_ours = isinstance(error, ValueError | TypeError)
-    return str(error) if is_ours else f"{type(error).__name__}: {error}"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from downslope.api.many.fits import Fits
+from downslope.api.many.fits import FitMaker, Fits
 from downslope.api.many.runner import FitBlock, Runner, keep_goodness_of
 from downslope.data.splits.keys import GridKeys
 from downslope.methods.many import Jobs
@@ -16,15 +16,16 @@ from downslope.problem.objective import Objective
 from downslope.results.many.store import Results
 
 
-def fit_spans(
+def fit_spans[F](
     jobs_for: Callable[[slice], Jobs],
     count: int,
     setup: dict[str, Any],
+    make_fit: FitMaker[F],
     *,
     block: int | None = None,
     threads: int | None = None,
     progress: bool | None = None,
-) -> Fits:
+) -> Fits[F]:
     """Make `count` fits, each as `ds.fit` would with this `setup`, and key them by position.
 
     Args:
@@ -54,7 +55,7 @@ def fit_spans(
         keep_goodness_of(results, blocks(), objective_of)
 
     runner.run(blocks())
-    return Fits(results, GridKeys((count,), 1), setup, objective_of, measure)
+    return Fits(make_fit, results, GridKeys((count,), 1), setup, objective_of, measure)
 
 
 def own_objective(jobs: Jobs, job: int) -> Objective:

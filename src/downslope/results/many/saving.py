@@ -19,9 +19,10 @@ from downslope.results.many.store import (
     blank_columns,
 )
 from downslope.results.recipes import described, rebuilt
+from downslope.results.result import Setup
 from downslope.results.saved_models import read_model, saved_model
 from downslope.results.saved_solutions import read_solution, saved_solution
-from downslope.results.saving import Setup, read_setup
+from downslope.results.saving import read_setup
 from downslope.results.schema import SavedFits, SavedKeys, SavedLabels
 
 _MAX_INLINED = 256  # Values in an array. A zip member for each of a million small ones is slow.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from downslope.api.fit import Fit
+from downslope.api.fit import Fit, watching
 from downslope.api.many.fits import Fits
 from downslope.api.many.problems import BY_ROW, CommonArguments, Problems, common_objective
 from downslope.api.many.runner import Runner
@@ -46,7 +46,7 @@ def fit_each(
     callback: Callable[[Fit], Any] | None = None,
     errors: Errors = "auto",
     **options: Any,
-) -> Fits:
+) -> Fits[Fit]:
     """Fit a model to each group of a table, or to each line of an array along an axis.
 
     Each fit gives what `fit` gives on the same rows, and takes the same keywords. One that cannot
@@ -85,17 +85,18 @@ def fit_each(
     settings, first = _set_up(
         call, split, given, first_usable_block if is_lazy else common_objective
     )
-    Running(first, setup, threads, False, callback)  # Checks these keywords, once for all.
+    watcher = watching(callback)
+    Running(first, setup, threads, False)  # Checks these keywords, once for all.
     problems = Problems(call, split, settings, first.model)
     results = Results.blank(first.model, len(split.edges) - 1, first.penalty.of_user)
     if is_lazy:
-        objective_of = fit_blocks(problems, results, setup, callback)
+        objective_of = fit_blocks(problems, results, setup, watcher)
         measure = partial(measure_blocks, problems, results)
     else:
         objective_of, measure = problems.objective_of, partial(problems.keep_goodness, results)
-        runner = Runner(results, objective_of, setup, threads, progress, callback)
+        runner = Runner(results, objective_of, setup, threads, progress, watcher)
         runner.run(problems.blocks(results, runner.can_batch))
-    return Fits(results, split.keys, setup, objective_of, measure)
+    return Fits(Fit, results, split.keys, setup, objective_of, measure)
 
 
 def _check_keywords(options: Mapping[str, Any]) -> None:
