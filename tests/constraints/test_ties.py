@@ -129,3 +129,15 @@ def test_values_by_printed_name_or_by_level(groups, fixed):
     assert_allclose(fit.params["top"][1:], [11, 21])
     assert fit.stderr["top"][2] == 0
     assert fit.history.params["top"][0, 0] == 3
+
+
+def test_an_untraced_function_takes_the_ties_of_each_fit():
+    def line(t, a, b):
+        return a * np.require(t) + b
+
+    t = np.arange(10.0)
+    y = 2 * t + 1
+    for ratio in (0.5, 3):
+        fit = ds.fit(line, t, y, tied={"b": f"{ratio}*a"}, init={"a": 1.0})
+        assert not fit.compiled
+        assert fit.params["a"] == pytest.approx((t + ratio) @ y / np.sum((t + ratio) ** 2))

@@ -194,6 +194,7 @@ class _Call:
             id(gradient) if callable(gradient) else gradient,
             (*self.dtypes.items(), *self.inputs, *model.levels.items()),
             self.takes_floats,
+            layout.ties and (layout.ties.tied_values, layout.ties.positions.tobytes()),
             (model.unconverted, model.untraced, model.mixes_rows, model.output_shape, as_nan),
             (layout.declared, layout.variables, *(np.asarray(x).tobytes() for x in values)),
         )
