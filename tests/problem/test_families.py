@@ -9,7 +9,7 @@ import statsmodels.formula.api as smf
 from hypothesis import given, settings, strategies as st
 from numpy.testing import assert_allclose
 from public_data import FOLDER
-from scipy import stats
+from scipy import special, stats
 
 import downslope as ds
 
@@ -177,3 +177,15 @@ def test_an_identity_link_is_fitted_and_pointed_out(table):
     assert 'loss="log_poisson"' in str(found)
     assert "exp(linear(...))" in str(fit("gamma ~ linear(g)", table, "gamma"))
     assert "identity" not in str(fit("count ~ exp(linear(g))", table, "poisson"))
+
+
+@pytest.mark.parametrize("power", [1.02, 1.2, 1.5, 1.8, 1.99])
+def test_the_tweedie_density_is_a_poisson_mixture_of_gamma_laws(power):
+    shape, y = (2 - power) / (power - 1), np.full(200, 1.7)
+    rate = np.geomspace(1e-3, 300, len(y))
+    precision = rate * (2 - power) / y ** (2 - power)
+    count = np.arange(1, 500)[:, None]
+    amounts = stats.gamma.logpdf(y, count * shape, scale=y / rate / shape)
+    expected = special.logsumexp(stats.poisson.logpmf(count, rate) + amounts, 0)
+    found = ds.Tweedie(power).log_density(y, y, precision)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-8)

@@ -69,6 +69,8 @@ def row_terms(graph: RowGraph, checked: tuple[Node, ...]) -> tuple[Node, ...]:
     deviance, density = loss.deviance(prediction, y), None
     if loss.target == "none":
         density = -weight * scale * Traced(graph.unweighted)
+    elif loss.has_dispersion:  # Its weights are precisions.
+        density = loss.log_density(prediction, y, weight * scale)
     elif (single := loss.log_density(prediction, y, lift(1.0))) is not None:
         aggregated = loss.log_density(prediction, y, weight * scale)
         density = np.where(Traced(variable(_IS_REPEATED)) > 0, weight * scale * single, aggregated)
@@ -115,7 +117,7 @@ def _precision(loss: Loss, facts: Facts) -> Numbers:
 def term_inputs(objective: Objective, facts: Facts) -> dict[str, np.ndarray]:
     """Return the values of the run-time inputs that `row_terms` adds to the model's."""
     loss = objective.graph.loss
-    is_repeated = not (loss.has_dispersion or objective.weighting.are_trials)
+    is_repeated = not objective.weighting.are_trials
     return {
         _CENTRE: facts.centre,
         _PRECISION: np.asarray(_precision(loss, facts)),

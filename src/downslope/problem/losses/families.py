@@ -17,6 +17,7 @@ from downslope.problem.losses.base import Loss
 ALPHA = variable("negative binomial's alpha")  # An input, so that no new value needs new code.
 MIN_ALPHA = 1e-30  # Stands in for zero, which is the Poisson distribution.
 _SHIFT = 8  # From this argument up, four terms of Stirling's series give eleven digits.
+_SERIES_TERMS = 56  # Of the Tweedie density, around the largest. They give ten digits.
 
 
 def _times(y: Any, factor: Any) -> Any:
@@ -112,11 +113,23 @@ class Tweedie(Family):
         return scale * scipy.special.gammainccinv(mean / positive / scale, above)
 
     def _compound_at_mean(self, y: Any, precision: Any) -> Any:
-        """Return the log-density of a Poisson sum of gamma variables, where y is the mean."""
-        above, below = self.power - 1, 2 - self.power
-        claims, shape = precision * y**below / below, below / above
-        series = scipy.special.log_wright_bessel(shape, 0.0, claims * (claims * shape) ** shape)
-        return np.where(series < np.inf, series, np.nan) - claims / above - np.log(y)
+        """Return the log-density of a Poisson sum of gamma variables, where y is the mean.
+
+        It is a series in the number of those variables (Dunn and Smyth, 2005). Its terms form a
+        bell, so where that is wide, every few of them will do.
+        """
+        shape = (2 - self.power) / (self.power - 1)
+        rate = (precision * y ** (2 - self.power) / (2 - self.power))[..., None]
+        stride = np.maximum(np.floor(np.sqrt(rate / (1 + shape)) / 1.8), 1)
+        first = np.maximum(np.rint(rate) - stride * (_SERIES_TERMS // 2 - 2), 1)
+        count = first + stride * np.arange(_SERIES_TERMS)
+        half_deviance = count * np.log1p((count - rate) / rate) - (count - rate)
+        logs = (
+            -(1 + shape) * half_deviance - _stirling_error(count) - _stirling_error(count * shape)
+        )
+        largest = logs.max(-1, keepdims=True)
+        total = (stride * np.exp(logs - largest)).sum(-1)
+        return largest[..., 0] + np.log(total * shape**0.5 / (2 * np.pi * y))
 
 
 @dataclass(frozen=True)
@@ -200,6 +213,14 @@ def _log_rising_ratio(y: Any, alpha: Any) -> Any:
     for step in range(_SHIFT):
         product = product * (1 + y * (alpha / (1 + step * alpha)))
     return shifted + correction - np.log(product)
+
+
+def _stirling_error(x: Any) -> Any:
+    """Return log Γ(x) less Stirling's approximation to it, from his series at x + `_SHIFT`."""
+    inverse, product = 1 / (x + _SHIFT), 1.0
+    for step in range(1, _SHIFT):
+        product = product * ((x + step) * inverse)
+    return (x + 0.5) * np.log1p(_SHIFT / x) - _SHIFT - np.log(product) + _stirling_terms(inverse)
 
 
 def _stirling_terms(inverse: Any) -> Any:
