@@ -197,6 +197,27 @@ def test_a_functions_fit_needs_that_function(model, message, path):
         ds.load(path, model)
 
 
+@pytest.mark.parametrize("is_many", [False, True])
+def test_an_untraced_functions_fit_needs_that_function(is_many, path):
+    power, times = [2.0], np.linspace(3.21, 7.89, 15)
+
+    def growth(t, a):
+        assert times[0] <= np.min(t) <= np.max(t) <= times[-1]
+        return a * np.require(t) ** power[0]
+
+    values = np.outer([1, 2], times**2 + np.cos(times))
+    fit = ds.fit_each(growth, times, values) if is_many else ds.fit(growth, times, values[0])
+    fit.save(path)
+    assert not any(each.tobytes() in path.read_bytes() for each in times)
+    loaded = ds.load(path, growth)
+    np.testing.assert_array_equal(loaded.predict(times), fit.predict(times))
+    power[0] = 2.01
+    with pytest.raises(ValueError, match="another function"):
+        ds.load(path, growth)
+    with pytest.raises(ValueError, match="has changed"):
+        loaded.predict(times)
+
+
 def test_the_same_function_may_be_written_another_way(path):
     fit = ds.fit(decay, x, y)
     fit.save(path)

@@ -6,23 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from downslope.data.rows import Rows
 from downslope.data.tables import MemoryTable
 from downslope.methods.kmeans.model import NearestCentre
-from downslope.problem.agreement import same_values
 from downslope.problem.constraints.tying import with_ties
 from downslope.problem.formulas.definition import FormulaModel
 from downslope.problem.losses import as_loss
 from downslope.problem.model import Model
 from downslope.problem.models.definitions import Definition, FunctionModel, InputSource
+from downslope.problem.models.snapshots import RecordedCall
 from downslope.problem.parameters.layout import Parameter, Parameters
 from downslope.problem.tracing.prediction import (
-    has_changed,
-    output_node,
     take_snapshot,
-    values_by_row,
 )
 from downslope.results.archive import ArchiveError, require
+from downslope.results.function_checks import gives_outputs, trial_inputs, trial_outputs
 from downslope.results.recipes import described, rebuilt
 from downslope.results.schema import (
     SavedDefinition,
@@ -31,10 +28,6 @@ from downslope.results.schema import (
     SavedParameters,
     SavedSource,
 )
-
-# Inputs on which a function is tried when it is saved, and again when it is loaded.
-_MADE_UP = np.array([-1.3, 0.0, 0.0021, 0.37, 1.1, 2.9, 17.0, 130.0, 530.0, 2000.0])
-_MAX_TRIED_CELLS = 10_000  # In a row of input. A wider one is probably sparse.
 
 
 def saved_model(model: Model, theta: np.ndarray) -> SavedModel:
@@ -91,6 +84,7 @@ def _saved_definition(model: Model, theta: np.ndarray) -> SavedDefinition:
         columns=[],
         constants={},
         outputs=None,
+        inputs={},
         by_level=dict(getattr(definition, "by_level", {})),
         knots=getattr(definition, "knots", {}),
         orders=getattr(definition, "orders", {}),
@@ -100,7 +94,8 @@ def _saved_definition(model: Model, theta: np.ndarray) -> SavedDefinition:
         saved.kind, saved.columns = "formula", [x for x in definition.columns if x in used]
     elif isinstance(definition, FunctionModel):
         saved.constants = _numbers_among(definition.constants)
-        saved.outputs = _outputs(model, theta)
+        saved.inputs = trial_inputs(model)
+        saved.outputs = trial_outputs(model, saved.inputs, theta)
     elif isinstance(definition, NearestCentre):
         saved.kind, saved.columns = "clusters", list(definition.columns or ())
     else:
@@ -114,24 +109,6 @@ def _saved_sources(sources: dict[str, InputSource]) -> dict[str, SavedSource]:
 
 def _numbers_among(constants: dict[str, Any]) -> dict[str, float]:
     return {name: float(x) for name, x in constants.items() if isinstance(x, int | float)}
-
-
-def _outputs(model: Model, theta: np.ndarray) -> np.ndarray | None:
-    """Only of a traced function: any other may take for ever on inputs that it does not expect."""
-    if model.untraced or any(np.prod(x) > _MAX_TRIED_CELLS for x in model.shapes.values()):
-        return None
-    columns = {}
-    for position, (name, shape) in enumerate(model.shapes.items()):
-        is_index = name in model.levels or name in model.unconverted
-        values = np.zeros(len(_MADE_UP)) if is_index else np.roll(_MADE_UP, position)
-        columns[name] = np.multiply.outer(values, np.ones(shape))
-    try:
-        if has_changed(model):
-            rows = Rows(columns, len(_MADE_UP))
-            return values_by_row(model, output_node(model, rows), rows, theta)
-        return model.call(columns, model.parameters.arguments(theta))
-    except Exception:  # It need not accept these inputs.
-        return None
 
 
 def read_model(record: SavedModel, theta: np.ndarray, function: Callable[..., Any] | None) -> Model:
@@ -167,15 +144,19 @@ def read_model(record: SavedModel, theta: np.ndarray, function: Callable[..., An
         require(names[0] == names[1], "the list of parameters")
     if record.parameters.tied:
         model.parameters = with_ties(model, record.parameters.tied)
-    if saved.outputs is not None:
-        outputs = _outputs(model, theta)
-        if outputs is None or not same_values(outputs.ravel(), saved.outputs.ravel(), 1e-6):
-            raise ArchiveError(
-                f"is a fit of another function: {definition.description} does not give the values "
-                f"that {saved.description} gave when it was saved."
-            )
+    if saved.outputs is not None and not gives_outputs(model, saved.inputs, theta, saved.outputs):
+        raise ArchiveError(
+            f"is a fit of another function: {definition.description} does not give the values "
+            f"that {saved.description} gave when it was saved."
+        )
     if saved.kind == "function":
         take_snapshot(model)
+    if (
+        saved.inputs
+        and saved.outputs is not None
+        and (outputs := trial_outputs(model, saved.inputs, theta)) is not None
+    ):
+        model.snapshot = RecordedCall(saved.inputs, theta, outputs)
     return model
 
 

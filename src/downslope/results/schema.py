@@ -40,6 +40,7 @@ class SavedDefinition:
     columns: list[str]  # Those that it uses, in the table's order.
     constants: dict[str, float]
     outputs: np.ndarray | None  # A function's values on made-up inputs.
+    inputs: dict[str, np.ndarray]  # Those inputs, for a function that could not be traced.
     by_level: dict[str, tuple[str, ...]]  # By parameter, the whole-number inputs that are levels.
     knots: dict[str, tuple[float, ...]]  # By spline.
     orders: dict[str, tuple[Label, ...]]  # The levels of each ordered category, in that order.
@@ -222,7 +223,7 @@ class SavedFits:
 
 def _to_version_2(document: dict[str, Json]) -> None:
     """In version 1, whole numbers that indexed a parameter were positions, and units were lost."""
-    document["model"]["definition"] |= {"by_level": {}, "knots": {}, "orders": {}}
+    document["model"]["definition"] |= {"inputs": {}, "by_level": {}, "knots": {}, "orders": {}}
     document["model"] |= {"is_complex": False, "units": None, "notes": []}
     document["model"]["parameters"]["tied"] = {}
     document["solution"] |= {

@@ -146,6 +146,8 @@ class Runner:
             results.model = replace(
                 results.model, untraced=called.untraced, mixes_rows=called.mixes_rows, snapshot=None
             )
+        if results.model.untraced and not (results.model.snapshot or results.fixed):
+            results.model = replace(results.model, snapshot=result.model.snapshot)
         results.add_result(position, result)
 
     def _advance(self, fits: int) -> None:
