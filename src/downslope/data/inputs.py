@@ -1,5 +1,6 @@
 """Recognises the tables among what users give as data: dicts, frames, datasets and paths."""
 
+import datetime
 import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -14,6 +15,8 @@ from downslope.data.rows import is_sparse
 from downslope.data.tables import MemoryTable, Table
 from downslope.data.units import Unit
 lazy from downslope.data.file_table import FileTable
+
+_SINGLE_VALUES = (str, int, float, np.generic, datetime.date)
 
 
 class PandasTable(MemoryTable):
@@ -81,6 +84,17 @@ def as_formula_table(data: Any, wanted: Collection[str]) -> Table | None:
     elif hasattr(data, "to_frame") and hasattr(data, "axes") and pandas_columns(data, wanted):
         return as_table(data.to_frame(), wanted)
     return as_table(data, wanted)
+
+
+def with_single_values_repeated(data: Any) -> Any:
+    """Return `data`, but in a dict, repeat each single number, label or date for every row."""
+    if type(data) is not dict:
+        return data
+    single = {key: value for key, value in data.items() if isinstance(value, _SINGLE_VALUES)}
+    if not single:
+        return data
+    count = next((np.shape(value)[0] for value in data.values() if np.ndim(value)), 1)
+    return data | {key: np.full(count, value) for key, value in single.items()}
 
 
 def _are_paths(items: Sequence) -> bool:

@@ -96,8 +96,8 @@ class MemoryTable(Table):
     def _convert(self, values: Any, name: str, role: Role) -> Column:
         if is_sparse(values):
             return values
-        column = as_exact_column(values, name)
-        if not (column.codes if isinstance(column, Categories) else column).shape:
+        column = None if isinstance(values, str) else as_exact_column(values, name)
+        if column is None or not (column.codes if isinstance(column, Categories) else column).shape:
             raise ValueError(f"Column {name!r} is a single value; it needs one for each row.")
         if isinstance(column, Categories) and (role is Role.NUMBERS or not is_categorical(values)):
             return settle(column, name, role, self.locate)

@@ -29,6 +29,7 @@ from downslope.problem.options import Options
 from downslope.problem.parameters.layout import by_name
 from downslope.problem.parameters.settings import Settings
 from downslope.problem.partitions import is_dask
+from downslope.problem.rows.reading import MissingValueError
 
 
 class ModelRegressor(Regressor, Estimator):
@@ -127,7 +128,10 @@ class ModelRegressor(Regressor, Estimator):
             }
             penalties = penalties if is_hand_set else [*penalties, self._past(total)]
         options = Options(init, self.loss, penalties, weights, bounds=self.bounds, fixed=self.fixed)
-        objective = assemble(self._definition(init), X, y, options, earlier)
+        try:
+            objective = assemble(self._definition(init), X, y, options, earlier)
+        except MissingValueError as error:
+            raise MissingValueError(error.place, "Drop or impute such rows first") from None
         if partial and is_hand_set:
             fit = self._run_one_epoch(
                 objective, None if first else self.fit_.result.solution.resume_state

@@ -24,6 +24,7 @@ from downslope.results import intervals
 from downslope.results.result import Result
 
 _MAX_ERROR_BARS = 1000  # More would merge into a block.
+_UNSEEN_SHARE = 1e-3  # Of a curve's height: a difference under a pixel.
 
 
 def has_curve(seen: Observations) -> bool:
@@ -189,11 +190,11 @@ class CurvePlot:
     ) -> None:
         """Draw one series' curves, band and terms. `tints` is None if no other shares the axes."""
         seen, result, x = self.seen, self.result, self.x[rows]
-        if seen.needs_all_rows:
+        places = seen.along(x, ax.xaxis)
+        if seen.needs_all_rows and not self._holds_between(rows, places := np.union1d(places, x)):
             order = rows[np.argsort(x)]
             places, data = self.x[order], seen.data()
         else:
-            places = seen.along(x, ax.xaxis)
             order, data = np.arange(len(places)), self.roles.data_at(places, rows[:1])
         lines = [expected_at(each, data)[order] for _, each in self.shown]
         terms = terms_at(result, data) if self.terms else []
@@ -217,6 +218,18 @@ class CurvePlot:
                 label = f"{self.level * 100:g}% {self.band} band" if is_first else ""
                 low, high = (edge[:, output] for edge in edges)
                 ax.fill_between(places, low, high, color=tint, alpha=0.25, lw=0, label=label)
+
+    def _holds_between(self, rows: np.ndarray, places: np.ndarray) -> bool:
+        """Return whether a model that mixes rows keeps its values among these further places.
+
+        The solution of a differential equation does, and a convolution does not.
+        """
+        try:
+            finer = expected_at(self.result, self.roles.data_at(places, rows[:1]))
+        except Exception:  # It may work only on rows like its own.
+            return False
+        own, expected = finer[places.searchsorted(self.x[rows])], self.expected[rows]
+        return bool((abs(own - expected) <= _UNSEEN_SHARE * np.ptp(expected, axis=0)).all())
 
     def _draw_error_bars(self, ax: Axes, rows: np.ndarray, tints: list[Any]) -> None:
         sigma, sigma_x = self.seen.sigma, self.seen.sigma_of(self.roles.x)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from downslope.plot import style
 from downslope.plot.style import Axes
@@ -12,6 +13,14 @@ MAX_PANELS = 24
 PANEL_SIZE = (2.6, 2.0)
 
 type NewAxes = Callable[..., Axes]
+
+
+class Panels(np.ndarray):
+    """An array of axes which has their `figure`, as a single one does."""
+
+    @property
+    def figure(self) -> Figure:
+        return self.flat[0].figure
 
 
 def given_or_new(ax: Axes) -> NewAxes:
@@ -31,7 +40,7 @@ def grid(
         raise ValueError(f"This picture needs {count} axes, but ax has {len(axes)}.")
     for spare in axes[count:]:
         spare.set_visible(False)
-    return axes[:count]
+    return axes[:count].view(Panels)
 
 
 def finish_panel(ax: Axes, heading: str, colour: str = "black", keeps_legend: bool = False) -> None:

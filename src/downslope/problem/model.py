@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from downslope.data.inputs import with_single_values_repeated
 from downslope.data.rows import Rows, is_sparse
 from downslope.graph.nodes import Node, Shape
 from downslope.problem.calls import users_line
@@ -22,6 +23,7 @@ from downslope.problem.parameters.layout import Parameters
 from downslope.problem.rows.reading import Reading
 
 _SIGNS_OF_A_WRONG_SHAPE = ("matmul", "scalar", "index", "unsized", "iterable")
+_MAX_DESCRIBED_INPUTS = 12
 
 
 @dataclass
@@ -108,6 +110,13 @@ class Model:
         place = f" at {line}" if line else ""
         return kind(f"The model failed{place}: {type(error).__name__}: {message}.{hint}")
 
+    def describe_row(self, rows: Rows, row: int) -> str:
+        """Return the end of a message that gives a row's numeric inputs, as ` for x = 0`."""
+        sources = self.definition.sources
+        names = [x for x, shape in self.shapes.items() if not shape and x not in self.levels]
+        values = [f"{sources[name].column} = {rows.columns[name][row]:g}" for name in names]
+        return f" for {', '.join(values)}" if 0 < len(values) <= _MAX_DESCRIBED_INPUTS else ""
+
     def inputs(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         """Copies of some rows, so that the user's function cannot change the data."""
         return {name: self._argument(name, columns[name]) for name in self.shapes}
@@ -153,7 +162,8 @@ class Model:
     def reading(self, data: Any) -> Reading:
         """Read the inputs from new data, each category with its own levels."""
         sources = self.definition.sources
-        reading = Reading(table_for(self.definition, data, [x.column for x in sources.values()]))
+        wanted = [source.column for source in sources.values()]
+        reading = Reading(table_for(self.definition, with_single_values_repeated(data), wanted))
         if reading.table is not None:
             if not sources:  # Only the number of rows matters.
                 reading.add(

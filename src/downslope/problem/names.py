@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable
 from downslope.data.categories import listing
 from downslope.data.tables import Table
 
+_MAX_CHOICES = 24  # Enough for all the keywords of a call.
+
 
 def lookalike(name: str, candidates: Collection[str]) -> str | None:
     """A candidate for which `name` could be a slip of the keyboard."""
@@ -30,8 +32,8 @@ def abbreviated(name: str, candidates: Collection[str]) -> str | None:
 
 def unknown(name: object, where: str, kind: str, known: Iterable[str]) -> ValueError:
     known = list(known)
-    similar = lookalike(str(name), known)
-    hint = f"Did you mean {similar!r}?" if similar else f"The choices are {listing(known)}."
+    similar, choices = lookalike(str(name), known), listing(known, _MAX_CHOICES)
+    hint = f"Did you mean {similar!r}?" if similar else f"The choices are {choices}."
     return ValueError(f"{where} names {name!r}, which is not {kind}. {hint}")
 
 

@@ -243,13 +243,15 @@ class Objective:
             losses, predictions = light.on(rows, native=False).by_row(nodes, theta)
             bad = np.flatnonzero(~np.isfinite(losses))[:1]
             return "".join(
-                f": at {rows.locate(int(row))} the model gives {predictions[row]}" for row in bad
+                f": at {rows.locate(int(row))} the model gives {predictions[row]}"
+                + light.model.describe_row(rows, row)
+                for row in bad
             )
 
         place = next(filter(None, self.rows.each(first_bad)), "")
         return ValueError(
             f"The {self.model.loss} loss, or its slope, is not finite at the starting values"
-            f"{place}. Choose other values in init."
+            f"{place}. Choose other values in init, or correct that row."
             + "".join(f" {advice}" for advice in link_advice(self.model))
         )
 

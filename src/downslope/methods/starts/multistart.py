@@ -15,6 +15,7 @@ from downslope.methods.termination import Ending
 from downslope.methods.trust_region.descent import DescentOptions, minimise_many
 from downslope.methods.trust_region.sampling import Freezer
 from downslope.problem.objective import Objective
+from downslope.problem.rows.reading import TARGET
 from downslope.problem.structure import structure_of
 
 _SMALL_SAMPLE_ROWS = 512
@@ -37,7 +38,8 @@ def find_start(objective: Objective, seed: int) -> Start:
     layout = objective.parameters
     unknown = np.isnan(layout.start)
     if not unknown.any():
-        return Start(layout.start)
+        has_intercept = layout.size and layout.moving[0].role == "intercept"
+        return Start(_inside_domain(objective) if has_intercept else layout.start)
     theta = np.clip(np.nan_to_num(layout.start), layout.low, layout.high)
     if structure_of(objective.graph).is_linear and _is_valid(objective, theta):
         return Start(theta)
@@ -56,6 +58,23 @@ def find_start(objective: Objective, seed: int) -> Start:
             f"are finite. Give {', '.join(names)} in init."
         )
     return found._replace(was_searched=bool((unknown | (layout.low == layout.high)).all()))
+
+
+@np.errstate(all="ignore")
+def _inside_domain(objective: Objective) -> np.ndarray:
+    """Return the start, with another intercept if `linear(...)` is outside the loss's domain there.
+
+    With the coefficients at zero, an intercept that suits a sample suits every row.
+    """
+    layout = objective.parameters
+    if _is_valid(objective, layout.start):
+        return layout.start
+    is_intercept = np.arange(layout.size) < layout.moving[0].size
+    sample = objective.sample(_SMALL_SAMPLE_ROWS, native=False)
+    mean = np.mean(sample.rows.columns.get(TARGET, 1.0))
+    linked = mean, 1 / mean, np.log(mean)  # By the identity, inverse and log links.
+    tries = [np.where(is_intercept, x, layout.start).clip(layout.low, layout.high) for x in linked]
+    return min([layout.start, *tries], key=lambda theta: np.fmin(sample.value(theta), np.inf))
 
 
 def _is_valid(objective: Objective, theta: np.ndarray) -> bool:

@@ -8,6 +8,8 @@ import math
 
 import numpy as np
 
+from downslope.graph.nodes import ancestry
+from downslope.methods.starts.datasets import Datasets
 from downslope.methods.starts.projection import Projection
 from downslope.methods.starts.roles import Roles
 
@@ -37,7 +39,17 @@ def canonical(
             ].sum(1)
         thetas[fits[is_kept]] = points[is_kept]
 
-    entries, signed = np.arange(len(free)), curved & ~roles.is_position
+    def turn(entry: int, half: np.ndarray | float, low: np.ndarray | float) -> None:
+        """Make a wave's amplitude positive, and bring its phase within one period of `low`."""
+        changed = thetas.copy()
+        changed[:, entry] += half
+        has_negative = (thetas[:, roles.is_linear & roles.coupling[:, entry]] < 0).any(1)
+        change_where(has_negative & np.isfinite(half), changed, is_plainer=True)
+        changed, beyond = thetas.copy(), thetas[:, entry] - low
+        changed[:, entry] = low + beyond % (2 * half)
+        change_where(((beyond < 0) | (beyond > 2 * half)) & np.isfinite(half), changed)
+
+    data, entries, signed = project.data, np.arange(len(free)), curved & ~roles.is_position
     for entry in np.flatnonzero(signed & ~roles.is_phase & (thetas < 0).any(0)):
         alone, term = entries == entry, signed & (roles.terms == roles.terms[entry])
         # A frequency takes its phase with it, and a width perhaps its skew.
@@ -47,16 +59,29 @@ def canonical(
         ):
             change_where(thetas[:, entry] < 0, np.where(flipped, -thetas, thetas))
     for entry in np.flatnonzero(curved & roles.is_phase):
-        half, alone = math.pi * roles.factor[entry], entries == entry
-        has_negative = (thetas[:, roles.is_linear & roles.coupling[:, entry]] < 0).any(1)
-        change_where(has_negative, thetas + half * alone, is_plainer=True)
-        wrapped = np.where(alone, (thetas + half) % (2 * half) - half, thetas)
-        change_where(abs(thetas[:, entry]) > half, wrapped)
+        half = math.pi * roles.factor[entry]
+        turn(entry, half, -half)
+    for entry in np.flatnonzero(curved & roles.is_periodic & roles.is_position):
+        node, component = roles.positions[entry]
+        first = np.nanmin(data.padded(data.evaluate(node, thetas)[component]), 1)
+        turn(entry, _half_period(data, thetas, entry), first)
     for first, second in _like_terms(roles, curved):
         swapped = thetas.copy()
         swapped[:, first], swapped[:, second] = thetas[:, second], thetas[:, first]
         change_where(thetas[:, first[0]] > thetas[:, second[0]], swapped)
     return thetas
+
+
+def _half_period(data: Datasets, thetas: np.ndarray, entry: int) -> np.ndarray:
+    """Return for each fit the shift of an entry that turns its slowest wave by half a cycle."""
+    shifted = thetas + (np.arange(thetas.shape[1]) == entry)
+    half = np.full(len(thetas), np.nan)
+    for node in ancestry([data.objective.graph.prediction]):
+        if node.kind == "map" and node.detail in ("sin", "cos") and node.per_row:
+            before, after = (data.evaluate(node.inputs[0], x)[0] for x in (thetas, shifted))
+            radians = abs(data.padded(after - before)[:, 0])
+            half = np.fmax(half, math.pi / np.where(radians > 0, radians, np.nan))
+    return half
 
 
 def _rounding(project: Projection) -> np.ndarray:

@@ -131,7 +131,7 @@ def column_to_shift(outcome: Outcome) -> tuple[str, float] | None:
     theta = outcome.theta if has_boundary else np.zeros_like(outcome.theta)
     for name in sample.model.shapes.keys() - sample.model.levels.keys():
         column = sample.rows.columns[name]
-        if not isinstance(column, np.ndarray) or not np.ptp(column, axis=0).all():
+        if not isinstance(column, np.ndarray) or (column == column[0]).all(0).any():
             continue
         mean = column.mean(0)
         offset = np.where(abs(mean) > _FAR_FROM_ZERO * column.std(0), mean, 0)

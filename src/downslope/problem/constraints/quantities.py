@@ -14,7 +14,7 @@ from downslope.problem.names import unknown
 type Rule = str | Callable[..., Any]
 type Entry = tuple[str, tuple[int, ...]]  # A parameter, and an index into it.
 
-_ENTRY = re.compile(r"`[^`]*`|[^\W\d]\w*\[[^\[\]]*\]")
+_ENTRY = r"`[^`]*`|[^\W\d]\w*\[[^\[\]]*\]"
 
 
 def entries_of(model: Model) -> dict[str, Entry]:
@@ -41,7 +41,7 @@ class Quantity:
         known = entries_of(model) | {name: (name, ()) for name in places}
         self.function: Callable[..., Any]
         if isinstance(rule, str):
-            formula = parse("~" + _ENTRY.sub(lambda match: _quoted(match[0], known), rule))
+            formula = parse("~" + _with_names_quoted(rule, known))
             if formula.terms is not None:
                 raise ValueError(f"{where} holds linear(...), which belongs in a model.")
             names = formula.expression.names
@@ -63,6 +63,30 @@ class Quantity:
         """Return what `function` takes, given a way to get each parameter's value."""
         pairs = self.arguments.items()
         return {name: value_of(of)[index] if index else value_of(of) for name, (of, index) in pairs}
+
+
+def _with_names_quoted(rule: str, known: Mapping[str, Entry]) -> str:
+    """Put backticks around each name that the report prints, such as `age^2` or `x*g[wet]`.
+
+    These would otherwise be read as arithmetic on other coefficients. The longest name wins.
+    """
+
+    def packed(text: str) -> str:
+        return re.sub(r"\s", "", text).replace("**", "^")
+
+    def pattern(name: str) -> str:
+        signs = re.findall(r"\w+|\S", name)
+        return r"\s*".join(r"(?:\^|\*\*)" if x == "^" else re.escape(x) for x in signs)
+
+    text = packed(rule)
+    names = [x for x in known if not x.isidentifier() and "`" not in x and packed(x) in text]
+    names.sort(key=len, reverse=True)
+    spelled = "".join(rf"(?<![\w.])({pattern(name)})(?![\w.\[])|" for name in names)
+
+    def quoted(match: re.Match[str]) -> str:
+        return f"`{names[match.lastindex - 1]}`" if match.lastindex else _quoted(match[0], known)
+
+    return re.sub(spelled + _ENTRY, quoted, rule)
 
 
 def _quoted(text: str, known: Mapping[str, Entry]) -> str:

@@ -5,12 +5,15 @@ import operator
 import re
 import textwrap
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from downslope.data.columns import plain_label
 from downslope.graph.operations import OPERATIONS
 from downslope.problem.formulas.foreign_syntax import check_call, check_operators
 from downslope.problem.names import unknown
@@ -290,9 +293,7 @@ class _Parser:
             is_exact = number.isdecimal() and len(number) < 20 and 2**53 < int(number) < 2**63
             return int(number) if is_exact else np.float64(number)  # As a time in nanoseconds.
         if text := self.word(node, "text"):
-            if node not in self.levels:
-                raise ValueError(f"Text can only be compared with a column, as in group == {text}.")
-            return text[1:-1]
+            return text[1:-1] if node in self.levels else _days_since_1970(text)
         return np.float64(np.pi) if self.word(node, "name") == "pi" else Name(self.name(node) or "")
 
     def read_linear(self, args: list[ast.expr]) -> None:
@@ -357,6 +358,17 @@ def _factors_of(node: ast.expr) -> list[ast.expr]:
     return factors
 
 
+def _days_since_1970(quoted: str) -> np.float64:
+    """Return a quoted date as the number that a column of dates holds for it."""
+    if re.match(r"\d{4}-", quoted[1:]):
+        with suppress(ValueError):
+            return np.float64(plain_label(datetime.fromisoformat(quoted[1:-1])))
+    raise ValueError(
+        f"Text can only be compared with a column, as in group == {quoted}, or be a date such as "
+        "'2024-01-31'."
+    )
+
+
 def _subscript(table: Any, index: Any) -> Any:
     if isinstance(index, np.ndarray) and index.dtype == bool:  # A formula has no masks.
         index = index.astype(np.intp)
@@ -367,7 +379,8 @@ def _function(name: str, arity: int) -> Callable[..., Any]:
     if name not in FUNCTIONS:
         if name == "ln":
             raise ValueError("The natural logarithm is written log(...).")
-        raise unknown(name, "The formula", "a function that formulas have", FUNCTIONS)
+        error = unknown(name, "The formula", "a function that formulas have", FUNCTIONS)
+        raise ValueError(f"{error} A column name with brackets in it needs `backticks`.")
     operation = OPERATIONS.get(_ALIASES.get(name, name))
     needed = len(operation.takes) if operation else _COMPOSITES[name]
     if arity != needed:

@@ -60,8 +60,11 @@ class Reading:
     def read(self, sources: Mapping[str, InputSource]) -> None:
         assert self.table is not None
         holding: dict[str, set[str]] = {}
-        for source in sources.values():
-            holding.setdefault(source.holds, set()).add(source.column)
+        inputs = {source.column for name, source in sources.items() if name != CLUSTERS}
+        for name, source in sources.items():
+            # Any values can label clusters, so the model decides how a column of its own is read.
+            if name != CLUSTERS or source.column not in inputs:
+                holding.setdefault(source.holds, set()).add(source.column)
         found = self.table.read(
             list(dict.fromkeys(source.column for source in sources.values())),
             labels=holding.get("labels", set()) | holding.get("categories", set()),

@@ -1,0 +1,128 @@
+"""Steps from a scientist's and an analyst's work, in which several features meet."""
+
+import datetime
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from scipy.integrate import odeint
+
+import downslope as ds
+
+
+@pytest.fixture(scope="module")
+def visits():
+    rng = np.random.default_rng(0)
+    day, age = rng.integers(0, 30, 900), rng.uniform(0, 9, 900)
+    site = rng.choice(["north", "south", "west"], 900)
+    mean = 0.2 + 0.3 * day + age * (1 + (site == "west")) - 0.05 * age**2
+    table = pd.DataFrame({"day": day, "age": age, "site": site, "n": rng.poisson(mean)})
+    return table.assign(date=(pd.Timestamp("2024-01-01") + pd.to_timedelta(day, "D")).astype(str))
+
+
+def test_a_date_stays_a_number_when_it_labels_the_clusters(visits, tmp_path):
+    visits.to_csv(tmp_path / "visits.csv")
+    theirs = smf.ols("n ~ day", visits).fit(cov_type="cluster", cov_kwds={"groups": visits.day})
+    for data in (visits, tmp_path / "visits.csv"):
+        fit = ds.fit("n ~ linear(date)", data, errors=ds.Clustered("date"))
+        assert fit.params["date"] == pytest.approx(theirs.params["day"])
+        assert fit.stderr["date"] == pytest.approx(theirs.bse["day"])
+
+
+def test_a_formula_takes_quoted_dates(visits):
+    fit = ds.fit("n ~ linear(date - '2024-01-01', date >= '2024-01-15')", visits)
+    theirs = smf.ols("n ~ day + I(1*(day >= 14))", visits).fit()
+    assert list(fit.params.values()) == pytest.approx(theirs.params.tolist())
+    with pytest.raises(ValueError, match="or be a date"):
+        ds.fit("n ~ linear(date > '2024-13-01')", visits)
+
+
+def test_a_derived_quantity_reads_the_names_that_the_report_prints(visits):
+    fit = ds.fit("n ~ linear(age, age^2, site, age*site, log(day + 1))", visits)
+    b = fit.params
+    expected = {
+        "-age/(2*age^2)": -b["age"] / (2 * b["age^2"]),
+        "age ** 2": b["age^2"],
+        "age + age * site[west]": b["age"] + b["age*site[west]"],
+        "exp(log(day + 1))": np.exp(b["log(day+1)"]),
+        "(age)*site[west]": b["age"] * b["site[west]"],
+        "age^2.0 + age^20": b["age"] ** 2 + b["age"] ** 20,
+    }
+    for text, value in expected.items():
+        assert fit.derive(text).value == pytest.approx(value), text
+
+
+def test_collinear_booleans_are_undetermined(visits):
+    table = visits.assign(old=visits.age > 5, flag=1 * (visits.age > 5))
+    assert ds.fit("n ~ linear(day, old, flag)", table).stderr["old"] == np.inf
+
+
+def test_counts_with_the_identity_link_need_no_start():
+    rng = np.random.default_rng(1)
+    table = pd.DataFrame({"x": rng.uniform(size=5000), "g": rng.choice(list("abc"), 5000)})
+    table.loc[1, "x"] = -0.5  # A line through a sample is negative at this row.
+    table["n"] = 1 + rng.poisson(5 + 300 * table.x.clip(0))
+    fit = ds.fit("n ~ linear(x, g)", table, loss="poisson")
+    design = sm.add_constant(np.c_[table.x, table.g == "b", table.g == "c"])
+    n, mean = table.n.to_numpy(), fit.predict(table)
+    score, curvature = design.T @ (n / mean - 1), design.T * n / mean**2 @ design
+    assert score @ np.linalg.solve(curvature, score) < 1e-8  # Squared standard errors.
+
+
+def test_a_row_at_which_the_model_has_no_value_is_described(visits):
+    with pytest.raises(ValueError, match=r"at row \d+ the model gives nan for .*day = 0\."):
+        ds.fit("n ~ linear(age, log(day))", visits)
+
+
+def test_new_rows_may_share_single_values(visits):
+    fit = ds.fit("n ~ linear(age, site, date)", visits)
+    full = fit.predict({"age": [1, 2], "site": ["west"] * 2, "date": ["2024-02-01"] * 2})
+    for date in ("2024-02-01", datetime.date(2024, 2, 1), pd.Timestamp("2024-02-01")):
+        assert fit.predict({"site": "west", "date": date, "age": [1, 2]}) == pytest.approx(full)
+    assert fit.predict({"age": 1, "site": "west", "date": "2024-02-01"}) == pytest.approx(full[:1])
+    with pytest.raises(ValueError, match="single value"):
+        ds.fit("n ~ linear(site)", {"n": [1, 2], "site": "west"})
+
+
+def test_an_estimator_gives_advice_that_it_can_take(visits):
+    with pytest.raises(ValueError, match="Drop or impute"):
+        ds.ModelRegressor("n ~ a*age").fit(visits.assign(age=visits.age.shift()), visits.n)
+
+
+@pytest.mark.parametrize("period", ["12", "period"])
+def test_a_seasonal_peak_comes_back_one_way_round(period):
+    month, rng = np.arange(1.0, 25), np.random.default_rng(0)
+    y = 20 + 3 * np.cos(2 * np.pi * (month - 7) / 12) + rng.normal(0, 0.1, (12, 24))
+    table = {"month": np.tile(month, 12), "y": y.ravel(), "site": np.arange(12).repeat(24)}
+    formula = f"y ~ level + height*cos(2*pi*(month - peak)/{period})"
+    fits = ds.fit_each(formula, table, by="site")
+    assert fits.params["height"] == pytest.approx(3, abs=0.2)
+    assert fits.params["peak"] == pytest.approx(7, abs=0.2)
+
+
+def test_panels_have_a_figure_as_one_picture_does(visits):
+    plt.switch_backend("agg")
+    axes = ds.fit("n ~ linear(age, site)", visits).plot(by="site")
+    assert axes.figure is axes[0].figure
+    plt.close("all")
+
+
+def test_only_a_model_that_keeps_its_values_is_drawn_between_its_rows():
+    def solved(t, a, k):
+        return odeint(lambda y, _: -k * y, [a], t)[:, 0]
+
+    def summed(t, a, k):
+        return a - np.cumsum(k * np.exp(-t))
+
+    plt.switch_backend("agg")
+    t = np.arange(8.0)
+    y = 3 * np.exp(-t) + 0.01 * np.cos(9 * t)
+    for model, is_smooth in ((solved, True), (summed, False)):
+        fit = ds.fit(model, t, y, init={"a": 3, "k": 1})
+        places, values = fit.plot(band=None).lines[-1].get_data()
+        assert (len(places) > len(t)) == is_smooth
+        assert np.interp(t, places, values) == pytest.approx(fit.predict(t), abs=1e-6)
+    plt.close("all")
