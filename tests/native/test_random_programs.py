@@ -9,9 +9,9 @@ from expressions import run, trace
 from numpy.testing import assert_allclose
 
 from downslope.data.rows import Rows
+from downslope.graph.errors import UntraceableError
 from downslope.graph.paths import traced_call
 from downslope.graph.summaries import summaries_in
-from downslope.graph.tracer import UntraceableError
 from downslope.problem.tracing.summaries import with_summaries
 
 # In tenths, so that products land on or next to thresholds. x, y and z have one value for each row.

@@ -36,7 +36,7 @@ class Profile(NamedTuple):
     dof: float
 
 
-class _Search:
+class _LimitSearch:
     """Finds both limits of each free or tied entry that is named."""
 
     def __init__(
@@ -63,7 +63,7 @@ class _Search:
 
 
 def profile_limits(result: Result, objective: Objective, level: float) -> Limits:
-    search = _Search(result, objective, level, None)
+    search = _LimitSearch(result, objective, level, None)
     names, values = (search.table[column].tolist() for column in ("name", "value"))
     limits = {name: (value, value) for name, value in zip(names, values, strict=True)}
     for name, (lower, upper) in zip(search.names, search.sides, strict=True):
@@ -74,7 +74,7 @@ def profile_limits(result: Result, objective: Objective, level: float) -> Limits
 def profile_curves(
     result: Result, objective: Objective, level: float, names: Collection[str] | None
 ) -> dict[str, Profile]:
-    search, curves = _Search(result, objective, level, names), {}
+    search, curves = _LimitSearch(result, objective, level, names), {}
     for name, (lower, upper), dof in zip(search.names, search.sides, search.dof, strict=True):
         trials = [*_grid(lower)[::-1], (upper, 0.0), *_grid(upper)]
         with np.errstate(all="ignore"):

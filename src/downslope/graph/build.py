@@ -11,7 +11,7 @@ from downslope.graph.nodes import (
     ROW_COUNT,
     ZERO,
     Coordinate,
-    Mapping,
+    IndexMap,
     Node,
     Reduction,
     Scattering,
@@ -112,18 +112,18 @@ def along(axis: Any) -> Coordinate:
     return Coordinate(0, ((axis, 1),))
 
 
-def aligned(shape: Shape, target: Shape) -> Mapping:
+def aligned(shape: Shape, target: Shape) -> IndexMap:
     """The mapping by which NumPy broadcasts `shape` to `target`."""
     pad = len(target) - len(shape)
     return tuple(Coordinate() if n == 1 else along(pad + axis) for axis, n in enumerate(shape))
 
 
-def index_nodes(*mappings: Mapping) -> tuple[Node, ...]:
+def index_nodes(*mappings: IndexMap) -> tuple[Node, ...]:
     keys = (key for mapping in mappings for each in mapping for key, _ in each.terms)
     return tuple(dict.fromkeys(key for key in keys if isinstance(key, Node)))
 
 
-def rekey(mapping: Mapping, replace: Callable[[Any], Coordinate]) -> Mapping:
+def rekey(mapping: IndexMap, replace: Callable[[Any], Coordinate]) -> IndexMap:
     """Put a coordinate in place of each axis or index node."""
     result = []
     for offset, terms in mapping:
@@ -137,20 +137,20 @@ def rekey(mapping: Mapping, replace: Callable[[Any], Coordinate]) -> Mapping:
     return tuple(result)
 
 
-def restrict(mapping: Mapping, shape: Shape) -> Mapping:
+def restrict(mapping: IndexMap, shape: Shape) -> IndexMap:
     """The part of a mapping into some array that applies to an operand of `shape` inside it."""
     tail = mapping[len(mapping) - len(shape) :]
     return tuple(Coordinate() if n == 1 else each for n, each in zip(shape, tail, strict=True))
 
 
-def _without_unit_axes(mapping: Mapping, shape: Shape) -> Mapping:
+def _without_unit_axes(mapping: IndexMap, shape: Shape) -> IndexMap:
     return rekey(
         mapping,
         lambda key: along(key) if isinstance(key, Node) or shape[key] != 1 else Coordinate(),
     )
 
 
-def view(source: Node, mapping: Mapping, shape: Shape) -> Node:
+def view(source: Node, mapping: IndexMap, shape: Shape) -> Node:
     """`result[i] = source[mapping(i)]`: a slice, transpose, broadcast or gather."""
     mapping = _without_unit_axes(mapping, shape)
     if source.kind == "view":
@@ -243,7 +243,7 @@ def total(source: Node, upper: bool = False) -> Node:
 
 
 def scatter(
-    pieces: Sequence[tuple[Node, Mapping]],
+    pieces: Sequence[tuple[Node, IndexMap]],
     shape: Shape,
     over_rows: bool = False,
     tiles: bool = False,
@@ -258,7 +258,7 @@ def scatter(
     return make("scatter", detail, inputs, shape, "float", has_rows and not over_rows)
 
 
-def parts(node: Node) -> list[tuple[Node, Mapping]]:
+def parts(node: Node) -> list[tuple[Node, IndexMap]]:
     """A scatter's values, each with its mapping."""
     return list(zip(node.inputs, node.detail.mappings, strict=False))
 

@@ -10,8 +10,10 @@ import numpy as np
 import scipy
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from downslope.graph.errors import UntraceableError
 from downslope.graph.special import BERNOULLI_NUMBERS, faddeeva_imag
-from downslope.graph.tracer import RULES, StandIn, Traced, UntraceableError, lift, numpy_functions
+from downslope.graph.stand_ins import RULES, StandIn, numpy_functions
+from downslope.graph.tracer import Traced, lift
 
 _MAX_MULTIPLIED_POWER = 100  # As in NumPy.
 _STIRLING_SHIFT = 10

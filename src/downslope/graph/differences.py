@@ -1,4 +1,4 @@
-"""Finite differences. Each method returns a function's value and then its slopes, stacked."""
+"""Finite differences. Each returns a *jet*: the value and then the derivatives, stacked."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,11 +15,11 @@ _MAX_ERROR, _MAX_TRIES = 0.01, 6
 _MAX_DRIFT = 100  # Once any entry has changed by such a factor, all steps are chosen anew.
 _REACH = 4  # Forward steps. Slopes that were found so near are about as good as new ones.
 
-type Function = Callable[[np.ndarray], np.ndarray]
-type Limit = np.ndarray | float
+type ArrayFunction = Callable[[np.ndarray], np.ndarray]
+type Bound = np.ndarray | float
 
 
-def by_rows(function: Function, at: np.ndarray, step: float | None) -> np.ndarray:
+def by_rows(function: ArrayFunction, at: np.ndarray, step: float | None) -> np.ndarray:
     """Differentiate in an argument that has rows. They are independent, so all move at once."""
     columns = [np.array(function(at))]
     for entry in np.ndindex(at.shape[1:]):
@@ -32,7 +32,12 @@ def by_rows(function: Function, at: np.ndarray, step: float | None) -> np.ndarra
 
 
 def by_entries(
-    function: Function, at: np.ndarray, low: Limit, high: Limit, step: float | None, noise: float
+    function: ArrayFunction,
+    at: np.ndarray,
+    low: Bound,
+    high: Bound,
+    step: float | None,
+    noise: float,
 ) -> np.ndarray:
     """Differentiate by central differences, or by one-sided ones of the same order at a bound."""
     jet = _started_jet(function, at)
@@ -51,7 +56,7 @@ class ForwardDifferences:
     With `in_chunks`, the calls are at one point, on a sample of the rows and then on parts of them.
     """
 
-    def __init__(self, low: Limit, high: Limit, noise: float, in_chunks: bool = False) -> None:
+    def __init__(self, low: Bound, high: Bound, noise: float, in_chunks: bool = False) -> None:
         self.low, self.high, self.noise, self.in_chunks = low, high, noise, in_chunks
         self.steps: list[float] = []  # Zero where none is known.
         self.scale: list[float] = []  # The point at which they were chosen.
@@ -59,7 +64,7 @@ class ForwardDifferences:
         self.origin, self.slopes = list[float](), np.zeros(0)  # The last that were found.
 
     def __call__(
-        self, function: Function, at: np.ndarray, jet: np.ndarray | None = None
+        self, function: ArrayFunction, at: np.ndarray, jet: np.ndarray | None = None
     ) -> np.ndarray:
         """A `jet` that is given is filled in, and only this object may write to it afterwards."""
         if jet is None:
@@ -89,7 +94,9 @@ class ForwardDifferences:
         self.origin, self.slopes = point, changes
         return jet
 
-    def _forward_slopes(self, function: Function, at: np.ndarray, jet: np.ndarray) -> Sequence[int]:
+    def _forward_slopes(
+        self, function: ArrayFunction, at: np.ndarray, jet: np.ndarray
+    ) -> Sequence[int]:
         """Put the slopes in the jet. Return the entries whose steps keep too few of the digits."""
         taken = [self._step(function, at, entry, jet) for entry in range(at.size)]
         changes, axes = jet[1:], tuple(range(1, jet.ndim))
@@ -110,7 +117,7 @@ class ForwardDifferences:
         moves = zip(point, self.origin, self.steps, strict=False)
         return bool(self.origin) and all(abs(a - b) <= _REACH * step for a, b, step in moves)
 
-    def _step(self, function: Function, at: np.ndarray, entry: int, jet: np.ndarray) -> float:
+    def _step(self, function: ArrayFunction, at: np.ndarray, entry: int, jet: np.ndarray) -> float:
         """Put in the jet the value one step away, within the bounds, and return that step."""
         (low, high), here, step = self.limits[entry], at.item(entry), self.steps[entry]
         there = here + step if here + step <= high else here - step
@@ -137,25 +144,25 @@ class _Estimate(NamedTuple):
     forward_step: float
 
 
-def _started_jet(function: Function, at: np.ndarray) -> np.ndarray:
+def _started_jet(function: ArrayFunction, at: np.ndarray) -> np.ndarray:
     value = function(at)
     jet = np.empty((1 + at.size, *value.shape))
     jet[0] = value
     return jet
 
 
-def _changed(at: np.ndarray, place: tuple, to: Limit) -> np.ndarray:
+def _changed(at: np.ndarray, place: tuple, to: Bound) -> np.ndarray:
     changed = at.copy()
     changed[place] = to
     return changed
 
 
-def _by_entry(values: Limit, like: np.ndarray) -> list[float]:
+def _by_entry(values: Bound, like: np.ndarray) -> list[float]:
     is_whole = isinstance(values, np.ndarray) and values.shape == like.shape
     return np.asarray(values if is_whole else np.full(like.shape, values), float).ravel().tolist()
 
 
-def _lines(function: Function, at: np.ndarray, low: Limit, high: Limit) -> list[_Line]:
+def _lines(function: ArrayFunction, at: np.ndarray, low: Bound, high: Bound) -> list[_Line]:
     def along(entry: tuple[int, ...]) -> Callable[[float], np.ndarray]:
         return lambda to: function(_changed(at, entry, to))
 
@@ -192,8 +199,8 @@ def _central(
         if near == at:
             break
         first, second = ((function(to) - centre) * (1 / (to - at)) for to in (near, far))
-        bend = first - second
-        slope = first + bend * ((near - at) / (far - near))
+        second_difference = first - second
+        slope = first + second_difference * ((near - at) / (far - near))
         if relative_step:
             return _Estimate(slope, 0.0)
         steepest = _largest(slope)
@@ -203,18 +210,21 @@ def _central(
             continue
         # A step that spans a whole peak finds slopes that cancel, and not one lost in rounding.
         rounding = noise * size / max(steepest, _largest(first)) / step
-        curving = min(_largest(bend) / steepest, 1e3) ** 2 if steepest else 1e6
-        if not math.isfinite(rounding + curving):
-            rounding, curving = 0.0, 1e6
-        if rounding + curving >= least_error:
+        truncation = min(_largest(second_difference) / steepest, 1e3) ** 2 if steepest else 1e6
+        if not math.isfinite(rounding + truncation):
+            rounding, truncation = 0.0, 1e6
+        if rounding + truncation >= least_error:
             break
-        # A share s of this step errs forwards by rounding/s + s·√curving.
-        share = min(math.sqrt(rounding / math.sqrt(curving)), 1.0) if curving else 1.0
-        best, least_error = _Estimate(slope, share * step if share > 0 else 0.0), rounding + curving
+        # A share s of this step errs forwards by rounding/s + s·√truncation.
+        share = min(math.sqrt(rounding / math.sqrt(truncation)), 1.0) if truncation else 1.0
+        best, least_error = (
+            _Estimate(slope, share * step if share > 0 else 0.0),
+            rounding + truncation,
+        )
         if least_error < good_enough:
             break
-        shrinking = max((usual_error / curving) ** 0.5, 1e-4) if curving else 1.0
-        step *= rounding / usual_error if rounding > 0.01 * curving else shrinking
+        shrinking = max((usual_error / truncation) ** 0.5, 1e-4) if truncation else 1.0
+        step *= rounding / usual_error if rounding > 0.01 * truncation else shrinking
     is_sound = least_error < max(good_enough, _MAX_ERROR**3)
     return best if is_sound else best._replace(forward_step=0.0)
 

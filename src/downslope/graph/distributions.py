@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 lazy from scipy import special, stats
 
+from downslope.graph.errors import UntraceableError
 from downslope.graph.rebinding import replaces_instances
-from downslope.graph.tracer import UntraceableError, holds_traced, lift
+from downslope.graph.stand_ins import holds_traced
+from downslope.graph.tracer import lift
 
-type Formula = Callable[..., Any]
+type ClosedForm = Callable[..., Any]
 
 _LOG_ROOT_TAU = math.log(2 * math.pi) / 2
 _METHODS = ("pdf", "logpdf", "pmf", "logpmf", "cdf", "logcdf", "sf", "logsf")
@@ -31,23 +33,25 @@ def _always(*_: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class _Family:
+class _StandardForm:
     """A distribution without location and scale. Each formula takes x and then the shapes."""
 
-    log_density: Formula
-    cdf: Formula
-    sf: Formula
+    log_density: ClosedForm
+    cdf: ClosedForm
+    sf: ClosedForm
     low: float = -math.inf
-    high: float | Formula = math.inf
+    high: float | ClosedForm = math.inf
     is_open: bool = False  # The ends of the support are outside it.
-    is_valid: Formula = _all_positive
-    logcdf: Formula | None = None
-    logsf: Formula | None = None
+    is_valid: ClosedForm = _all_positive
+    logcdf: ClosedForm | None = None
+    logsf: ClosedForm | None = None
 
 
-def _by_hazard(log_density: Formula, hazard: Formula, low: float = 0, **traits: Any) -> _Family:
+def _by_hazard(
+    log_density: ClosedForm, hazard: ClosedForm, low: float = 0, **traits: Any
+) -> _StandardForm:
     """A family whose survival function is exp(-hazard)."""
-    return _Family(
+    return _StandardForm(
         log_density,
         lambda *args: -np.expm1(-hazard(*args)),
         lambda *args: np.exp(-hazard(*args)),
@@ -57,8 +61,10 @@ def _by_hazard(log_density: Formula, hazard: Formula, low: float = 0, **traits: 
     )
 
 
-def _symmetric(log_density: Formula, cdf: Formula, logcdf: Formula | None = None) -> _Family:
-    return _Family(
+def _symmetric(
+    log_density: ClosedForm, cdf: ClosedForm, logcdf: ClosedForm | None = None
+) -> _StandardForm:
+    return _StandardForm(
         log_density,
         cdf,
         lambda x, *shapes: cdf(-x, *shapes),
@@ -113,7 +119,7 @@ _CONTINUOUS = {
         lambda x: special.expit(x),
         lambda x: special.log_expit(x),
     ),
-    "uniform": _Family(lambda x: 0 * x, lambda x: x, lambda x: 1 - x, 0, 1),
+    "uniform": _StandardForm(lambda x: 0 * x, lambda x: x, lambda x: 1 - x, 0, 1),
     "expon": _by_hazard(lambda x: -x, lambda x: x),
     "weibull_min": _by_hazard(
         lambda x, c: np.log(c) + special.xlogy(c - 1, x) - x**c, lambda x, c: x**c
@@ -122,7 +128,7 @@ _CONTINUOUS = {
     "pareto": _by_hazard(
         lambda x, b: np.log(b) - (b + 1) * np.log(x), lambda x, b: b * np.log(x), 1
     ),
-    "lognorm": _Family(
+    "lognorm": _StandardForm(
         lambda x, s: _normal(np.log(x) / s) - np.log(s * x),
         lambda x, s: special.ndtr(np.log(x) / s),
         lambda x, s: special.ndtr(-np.log(x) / s),
@@ -131,42 +137,42 @@ _CONTINUOUS = {
         logcdf=lambda x, s: special.log_ndtr(np.log(x) / s),
         logsf=lambda x, s: special.log_ndtr(-np.log(x) / s),
     ),
-    "halfnorm": _Family(
+    "halfnorm": _StandardForm(
         lambda x: _normal(x) + math.log(2),
         lambda x: special.erf(x / math.sqrt(2)),
         lambda x: 2 * special.ndtr(-x),
         0,
     ),
-    "gamma": _Family(
+    "gamma": _StandardForm(
         _gamma, lambda x, a: special.gammainc(a, x), lambda x, a: special.gammaincc(a, x), 0
     ),
-    "chi2": _Family(
+    "chi2": _StandardForm(
         lambda x, df: _gamma(x / 2, df / 2) - math.log(2),
         lambda x, df: special.chdtr(df, x),
         lambda x, df: special.chdtrc(df, x),
         0,
     ),
-    "invgamma": _Family(
+    "invgamma": _StandardForm(
         lambda x, a: -(a + 1) * np.log(x) - special.gammaln(a) - 1 / x,
         lambda x, a: special.gammaincc(a, 1 / x),
         lambda x, a: special.gammainc(a, 1 / x),
         0,
         is_open=True,
     ),
-    "maxwell": _Family(
+    "maxwell": _StandardForm(
         lambda x: _normal(x) + math.log(2) + 2 * np.log(x),
         lambda x: special.gammainc(1.5, x**2 / 2),
         lambda x: special.gammaincc(1.5, x**2 / 2),
         0,
     ),
-    "beta": _Family(
+    "beta": _StandardForm(
         lambda x, a, b: special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b),
         lambda x, a, b: special.betainc(a, b, x),
         lambda x, a, b: special.betaincc(a, b, x),
         0,
         1,
     ),
-    "f": _Family(
+    "f": _StandardForm(
         lambda x, m, n: (
             m / 2 * np.log(m / n)
             + special.xlogy(m / 2 - 1, x)
@@ -177,34 +183,34 @@ _CONTINUOUS = {
         lambda x, m, n: special.betainc(n / 2, m / 2, n / (m * x + n)),
         0,
     ),
-    "gumbel_r": _Family(
+    "gumbel_r": _StandardForm(
         lambda x: -x - np.exp(-x),
         lambda x: np.exp(-np.exp(-x)),
         lambda x: -np.expm1(-np.exp(-x)),
         logcdf=lambda x: -np.exp(-x),
     ),
     "gumbel_l": _by_hazard(lambda x: x - np.exp(x), np.exp, -math.inf),
-    "skewnorm": _Family(
+    "skewnorm": _StandardForm(
         lambda x, a: math.log(2) + _normal(x) + special.log_ndtr(a * x),
         lambda x, a: np.maximum(special.ndtr(x) - 2 * special.owens_t(x, a), 0),
         lambda x, a: np.maximum(special.ndtr(-x) + 2 * special.owens_t(x, a), 0),
         is_valid=_always,
     ),
-    "exponnorm": _Family(
+    "exponnorm": _StandardForm(
         lambda x, K: _exponnorm_term(x, K) - np.log(K),
         lambda x, K: special.ndtr(x) - np.exp(_exponnorm_term(x, K)),
         lambda x, K: special.ndtr(-x) + np.exp(_exponnorm_term(x, K)),
     ),
 }
 _DISCRETE = {
-    "poisson": _Family(
+    "poisson": _StandardForm(
         lambda k, mu: special.xlogy(k, mu) - special.gammaln(k + 1) - mu,
         lambda k, mu: special.gammaincc(k + 1, mu),
         lambda k, mu: special.gammainc(k + 1, mu),
         0,
         is_valid=lambda mu: mu >= 0,
     ),
-    "binom": _Family(
+    "binom": _StandardForm(
         _binomial,
         lambda k, n, p: special.betaincc(k + 1, n - k, p),
         lambda k, n, p: special.betainc(k + 1, n - k, p),
@@ -212,7 +218,7 @@ _DISCRETE = {
         lambda n, p: n,
         is_valid=lambda n, p: (n >= 0) & (n == np.floor(n)) & _is_probability(p),
     ),
-    "bernoulli": _Family(
+    "bernoulli": _StandardForm(
         lambda k, p: special.xlogy(k, p) + special.xlog1py(1 - k, -p),
         lambda k, p: 1 - p + 0 * k,
         lambda k, p: p + 0 * k,
@@ -220,7 +226,7 @@ _DISCRETE = {
         1,
         is_valid=_is_probability,
     ),
-    "nbinom": _Family(
+    "nbinom": _StandardForm(
         _negative_binomial,
         lambda k, n, p: special.betainc(n, k + 1, p),
         lambda k, n, p: special.betaincc(n, k + 1, p),
@@ -248,7 +254,7 @@ def _nan_unless(is_valid: Any, value: Any) -> Any:
 
 
 def _density(
-    family: _Family, is_log: bool, x: Any, shapes: list[Any], scale: Any, is_gap: Any
+    family: _StandardForm, is_log: bool, x: Any, shapes: list[Any], scale: Any, is_gap: Any
 ) -> Any:
     high = family.high(*shapes) if callable(family.high) else family.high
     outside = is_gap
@@ -262,7 +268,7 @@ def _density(
     return _unless(outside, 0, np.exp(value) / scale)
 
 
-def _tail(family: _Family, method: str, x: Any, shapes: list[Any], is_discrete: bool) -> Any:
+def _tail(family: _StandardForm, method: str, x: Any, shapes: list[Any], is_discrete: bool) -> Any:
     high = family.high(*shapes) if callable(family.high) else family.high
     is_below = family.low != -math.inf and (x < family.low if is_discrete else x <= family.low)
     is_above = high is not math.inf and x >= high

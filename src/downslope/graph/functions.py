@@ -10,15 +10,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from downslope.graph import build, indexing
+from downslope.graph.errors import MixesRowsError, UntraceableError
 from downslope.graph.paths import MASK_OF
-from downslope.graph.tracer import (
-    RULES,
-    MixesRowsError,
-    Traced,
-    UntraceableError,
-    elementwise,
-    lift,
-)
+from downslope.graph.stand_ins import RULES
+from downslope.graph.tracer import Traced, elementwise, lift
 
 _LARGEST = float(np.finfo(np.float64).max)
 

@@ -1,7 +1,7 @@
 """Reverse-mode differentiation. A gradient is just more nodes."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from downslope.graph import build
 from downslope.graph.nodes import (
     ONE,
     ZERO,
-    Mapping,
+    IndexMap,
     Node,
     Shape,
     ancestry,
@@ -41,6 +41,8 @@ def jacobian(output: Node, sources: Sequence[Node]) -> list[Node]:
 
 
 class _Sweep:
+    """One pass backwards through a graph. A *share* is one term of a node's cotangent."""
+
     def __init__(self, output: Node, sources: Sequence[Node], lead: Shape, summed: bool) -> None:
         self.output, self.sources, self.lead, self.summed = output, sources, lead, summed
         self.leaves = set(sources)
@@ -49,7 +51,7 @@ class _Sweep:
         self.finite: dict[Node, bool] = {}
         # Each share comes with whether it is one row's and must still be summed over the batch.
         self.shares: dict[Node, list[tuple[Node, bool]]] = defaultdict(list)
-        self.steep: set[Node] = set()  # Nodes whose cotangent may be infinite.
+        self.unbounded: set[Node] = set()  # Nodes whose cotangent may be infinite.
 
     def run(self, seed: Node) -> list[Node]:
         self.shares[self.output].append((seed, self.summed and not self.output.per_row))
@@ -58,8 +60,8 @@ class _Sweep:
                 for source, share in self.pull_back(node, self.cotangent(node)):
                     crosses = self.summed and node.per_row and not source.per_row
                     self.shares[source].append((share, crosses))
-                    if node in self.steep:
-                        self.steep.add(source)
+                    if node in self.unbounded:
+                        self.unbounded.add(source)
         return [self.cotangent(source) for source in self.sources]
 
     def cotangent(self, node: Node) -> Node:
@@ -91,9 +93,16 @@ class _Sweep:
         if isinstance(node.detail, ColumnFunction):
             yield from self.through_columns(node, cotangent)
             return
+        through: Callable[[Node, int, Node], Node | None] = {
+            "map": self.through_map,
+            "view": self.through_view,
+            "scatter": self.through_scatter,
+            "reduce": self.through_reduce,
+            "opaque": self.through_opaque,
+        }[node.kind]
         for position, source in enumerate(node.inputs):
             if source in self.varying:
-                share = getattr(self, f"through_{node.kind}")(node, position, cotangent)
+                share = through(node, position, cotangent)
                 if share is not None:
                     yield source, share
 
@@ -106,12 +115,12 @@ class _Sweep:
             return build.apply("where", partial, cotangent, ZERO)
         # Zero wins over infinity and NaN: sqrt(d*t) at t = 0, or a root that `where` guards.
         product = build.apply("multiply", cotangent, partial)
-        if node in self.steep and partial.kind != "constant":
+        if node in self.unbounded and partial.kind != "constant":
             product = build.apply("where", partial, product, ZERO)
         if not self.is_finite(partial):
             product = build.apply("where", cotangent, product, ZERO)
             if node.detail not in ("exp", "multiply", "square"):  # Theirs are finite if they are.
-                self.steep.add(node.inputs[position])
+                self.unbounded.add(node.inputs[position])
         return product
 
     def is_finite(self, root: Node) -> bool:
@@ -125,7 +134,7 @@ class _Sweep:
                 self.finite[node] = tame or growth == "bounded"
         return self.finite[root]
 
-    def with_lead(self, mapping: Mapping) -> Mapping:
+    def with_lead(self, mapping: IndexMap) -> IndexMap:
         count = len(self.lead)
         shifted = build.rekey(
             mapping, lambda key: build.along(key if isinstance(key, Node) else key + count)

@@ -9,16 +9,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from downslope.graph import build
+from downslope.graph.errors import MixesRowsError, UntraceableError
 from downslope.graph.nodes import Coordinate, Node, constant
-from downslope.graph.tracer import (
-    ROWS,
-    RULES,
-    MixesRowsError,
-    Traced,
-    UntraceableError,
-    align,
-    lift,
-)
+from downslope.graph.stand_ins import ROWS, RULES
+from downslope.graph.tracer import Traced, align, lift
 
 
 def _checked_index(positions: Node, extent: int) -> Node:

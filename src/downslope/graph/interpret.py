@@ -7,7 +7,7 @@ import numpy as np
 
 from downslope.graph import build
 from downslope.graph.caching import graph_cache
-from downslope.graph.nodes import ENTRIES, Mapping as IndexMapping, Node, Shape, ancestry
+from downslope.graph.nodes import ENTRIES, IndexMap, Node, Shape, ancestry
 from downslope.graph.operations import OPERATIONS
 
 Values = dict[Node, Any]
@@ -51,7 +51,7 @@ def _sized(shape: Shape, entries: int) -> Shape:
     return tuple(entries if n == ENTRIES else n for n in shape)
 
 
-def _positions(mapping: IndexMapping, shape: Shape, known: Values) -> tuple[Any, ...]:
+def _positions(mapping: IndexMap, shape: Shape, known: Values) -> tuple[Any, ...]:
     def term(key: int | Node) -> np.ndarray:
         if isinstance(key, Node):
             return known[key]

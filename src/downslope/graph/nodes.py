@@ -55,7 +55,7 @@ class Node:
 
     def __repr__(self) -> str:
         label = self.detail if self.kind in ("input", "map") else ""
-        return f"<{self.kind} {label} {self.shape}{' per row' * self.per_row}>"
+        return f"<{self.kind} {label} {self.shape}{' per row' if self.per_row else ''}>"
 
 
 class Coordinate(NamedTuple):
@@ -65,7 +65,8 @@ class Coordinate(NamedTuple):
     terms: tuple[tuple[Any, int], ...] = ()  # An axis or an index, and its multiplier.
 
 
-Mapping = tuple[Coordinate, ...]
+IndexMap = tuple[Coordinate, ...]
+"""Where in an array each position of a loop reads or writes: a coordinate for each axis."""
 
 
 class Reduction(NamedTuple):
@@ -76,7 +77,7 @@ class Reduction(NamedTuple):
 
 
 class Scattering(NamedTuple):
-    mappings: tuple[Mapping, ...]  # One for each of the leading inputs.
+    mappings: tuple[IndexMap, ...]  # One for each of the leading inputs.
     over_rows: bool = False
     tiles: bool = False  # Every entry is written exactly once, as in a concatenation.
 

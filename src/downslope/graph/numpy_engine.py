@@ -14,7 +14,7 @@ _CHUNK_CELLS = 1 << 21  # Of the widest value, so that memory stays bounded.
 _CHUNK_ROWS = 1 << 14  # Narrow values stay in cache.
 
 
-class _Outline(NamedTuple):
+class _Inventory(NamedTuple):
     variables: list[Node]
     columns: list[Node]
     totals: list[Node]
@@ -22,11 +22,11 @@ class _Outline(NamedTuple):
 
 
 @graph_cache
-def _outline(roots: tuple[Node, ...]) -> _Outline:
+def _inventory(roots: tuple[Node, ...]) -> _Inventory:
     order = ancestry(roots)
     inputs = [node for node in order if node.kind == "input" and node not in (ROW_COUNT, STEP)]
     widest = max((abs(node.size) for node in order if node.per_row), default=1)
-    return _Outline(
+    return _Inventory(
         [node for node in inputs if not node.per_row],
         [node for node in inputs if node.per_row],
         [node for node in order if node.over_rows],
@@ -54,7 +54,7 @@ def _known(
     roots: tuple[Node, ...], variables: Mapping[str, Any], count: int, step: int = 0
 ) -> Values:
     known: Values = {ROW_COUNT: np.array([count]), STEP: np.array([step])}
-    for node in _outline(roots).variables:
+    for node in _inventory(roots).variables:
         known[node] = np.asarray(variables[node.detail], DTYPES[node.type])[..., None]
     return known
 
@@ -67,17 +67,17 @@ def _add_up(
     out: Sequence[np.ndarray] = (),
 ) -> Values:
     """The sums over rows. Roots that have rows are written to `out`."""
-    outline, written = _outline(roots), [root for root in roots if root.per_row]
-    sums = [np.zeros((*node.shape, 1)) for node in outline.totals]
+    inventory, written = _inventory(roots), [root for root in roots if root.per_row]
+    sums = [np.zeros((*node.shape, 1)) for node in inventory.totals]
     for rows in chunks:
-        block, entries = _read(outline.columns, columns, rows)
-        results = evaluate([*outline.totals, *written], known | block, entries)
+        block, entries = _read(inventory.columns, columns, rows)
+        results = evaluate([*inventory.totals, *written], known | block, entries)
         for so_far, part in zip(sums, results, strict=False):
             with np.errstate(all="ignore"):
                 so_far += part
         for target, part in zip(out, results[len(sums) :], strict=True):
             target[rows] = np.moveaxis(part, -1, 0)
-    return dict(zip(outline.totals, sums, strict=True))
+    return dict(zip(inventory.totals, sums, strict=True))
 
 
 def _finished(roots: tuple[Node, ...], known: Values) -> list[np.ndarray]:
@@ -91,7 +91,7 @@ class NumPyFold:
     ) -> None:
         """With `whole`, rows are never split into chunks: the model mixes them."""
         self.roots, self.columns, self.out = fold.outputs, columns, out
-        self.chunk = 1 << 62 if whole else _outline(self.roots).chunk
+        self.chunk = 1 << 62 if whole else _inventory(self.roots).chunk
 
     def __call__(
         self, values: Mapping[str, Any], spans: np.ndarray, order: np.ndarray | None = None
@@ -130,9 +130,11 @@ class NumPyLoop:
         """`add_up(values, start, count, order)` gives a batch's sums, if another engine is to."""
         self.loop, self.columns, self.add_up = loop, columns, add_up
         self.roots = (*(new for _, new in loop.updates), *loop.records)
-        self.chunk = 1 << 62 if whole else _outline(self.roots).chunk
+        self.chunk = 1 << 62 if whole else _inventory(self.roots).chunk
         everything = (*self.roots, *dict(loop.updates), *filter(None, [loop.stop]))
-        self.values = {node.detail: np.zeros(node.shape) for node in _outline(everything).variables}
+        self.values = {
+            node.detail: np.zeros(node.shape) for node in _inventory(everything).variables
+        }
 
     def __call__(
         self, cursor: Cursor, end: int, order: np.ndarray | None, first: int, log: np.ndarray

@@ -17,7 +17,7 @@ from downslope.graph.differences import EPSILON, ForwardDifferences, by_entries,
 from downslope.graph.nodes import Coordinate, Node, ancestry
 from downslope.graph.rewrite import substitute
 
-type Function = Callable[..., np.ndarray]
+type RowFunction = Callable[..., np.ndarray]
 
 FORWARD_WILL_DO = "forward differences will do"
 """A run-time input which says that slopes need only half of a float's digits."""
@@ -57,11 +57,11 @@ class Opaque:
             one takes the array for its result first.
     """
 
-    function: Function
+    function: RowFunction
     per_row: Sequence[bool]
     step: float | None = None
     bounds: Mapping[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
-    exact: Mapping[int, Function] = field(default_factory=dict)
+    exact: Mapping[int, RowFunction] = field(default_factory=dict)
     noise: float = EPSILON
     mixes_rows: bool = False
     base: Opaque | None = None
@@ -79,11 +79,11 @@ class Opaque:
         """`axis` is where the jet's own axis goes: after the rows, if there are any."""
         low, high = self.bounds.get(position, (-np.inf, np.inf))
 
-        def of_one(args: Sequence[np.ndarray]) -> Function:
+        def of_one(args: Sequence[np.ndarray]) -> RowFunction:
             function, later = partial(self.function, *args[:position]), args[position + 1 :]
             return (lambda to: function(to, *later)) if later else function
 
-        def call(method: Function, *args: np.ndarray) -> np.ndarray:
+        def call(method: RowFunction, *args: np.ndarray) -> np.ndarray:
             return method(of_one(args), np.array(args[position], np.float64)).swapaxes(0, axis)
 
         def given(*args: np.ndarray) -> np.ndarray:

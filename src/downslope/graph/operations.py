@@ -12,6 +12,7 @@ import numpy as np
 import scipy
 
 from downslope.graph import special as derivatives
+from downslope.graph.differences import DEFAULT_STEP
 from downslope.graph.nodes import Type
 
 Partial = Callable[..., Any] | None
@@ -59,7 +60,7 @@ def _differenced(name: str, position: int) -> Callable[..., Any]:
 
     def partial(_: Any, *args: Any) -> Any:
         at = args[position]
-        step = 6e-6 * np.where(at == 0, 1.0, np.abs(at))  # The cube root of the rounding error.
+        step = DEFAULT_STEP * np.where(at == 0, 1.0, np.abs(at))
         above, below = (
             OPERATIONS[name].function(*args[:position], at + shift, *args[position + 1 :])
             for shift in (step, -step)

@@ -11,16 +11,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from downslope.graph import build
+from downslope.graph.errors import NeedsNumberError, NumberIndexedError, UntraceableError
 from downslope.graph.nodes import Node, ancestry
 from downslope.graph.rebinding import SCOPE, Scope, is_copied, rebound
 from downslope.graph.rewrite import rebuild
-from downslope.graph.tracer import (
-    RULES,
-    NeedsNumberError,
-    NumberIndexedError,
-    Traced,
-    UntraceableError,
-)
+from downslope.graph.stand_ins import RULES
+from downslope.graph.tracer import Traced
 
 MAX_PATHS = 64
 _TOO_MANY_PATHS = f"its branches and loops make more than {MAX_PATHS} paths"
@@ -32,7 +28,7 @@ MASK_OF: WeakKeyDictionary[Node, Node] = WeakKeyDictionary()
 
 
 @dataclass
-class _Path:
+class _BranchPath:
     """The outcome of each condition in one run. Those past the `planned` ones are true."""
 
     planned: list[bool]
@@ -48,7 +44,7 @@ class _Path:
         return self.outcomes[condition]
 
 
-_PATH: ContextVar[_Path | None] = ContextVar("path", default=None)
+_PATH: ContextVar[_BranchPath | None] = ContextVar("path", default=None)
 
 
 def refuse_run(reason: str) -> NoReturn:
@@ -123,7 +119,7 @@ def follow_branches(run: Callable[[], Any]) -> Any:
         runs += 1
         if runs > MAX_PATHS:
             refuse_run(_TOO_MANY_PATHS)
-        path = _Path(planned)
+        path = _BranchPath(planned)
         with _PATH.set(path):
             try:
                 result = run()

@@ -15,6 +15,7 @@ import scipy
 
 from downslope.graph import indexing
 from downslope.graph.complex_numbers import Complex
+from downslope.graph.errors import UntraceableError
 from downslope.graph.paths import refuse_run, traced_call
 from downslope.graph.rebinding import (
     is_copied,
@@ -24,18 +25,10 @@ from downslope.graph.rebinding import (
     replaces_instances,
     with_rebound_attributes,
 )
-from downslope.graph.selections import Selection
+from downslope.graph.selections import MaskedValues
+from downslope.graph.stand_ins import ROWS, StandIn, holds_traced
 from downslope.graph.summaries import Deferred, defer, row_numbers
-from downslope.graph.tracer import (
-    ROWS,
-    StandIn,
-    Traced,
-    UntraceableError,
-    as_number,
-    example_of,
-    holds_traced,
-    lift,
-)
+from downslope.graph.tracer import Traced, as_number, example_of, lift
 
 _MAX_WRITABLE_SIZE = 512  # A larger array of zeros stays an ordinary one.
 
@@ -108,7 +101,7 @@ def _polyval(x: Any, c: Any) -> Any:
 
 def row_by_row(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
     """Trace a function that takes one number from each column, as `np.vectorize` calls it."""
-    selection = next((x for x in args if isinstance(x, Selection)), None)
+    selection = next((x for x in args if isinstance(x, MaskedValues)), None)
     if selection is not None and all(map(selection.pairs_with, args)):
         return selection.apply(functools.partial(row_by_row, function), args, **keywords)
 
@@ -138,7 +131,9 @@ def _vectorized(vectorized: np.vectorize) -> Callable[..., Any]:
         if not holds_traced([*args, *keywords.values()]):
             return vectorized(*args, **keywords)
         for key, value in [*enumerate(args), *keywords.items()]:
-            is_column = isinstance(value, Selection) or getattr(value, "row_axis", None) is not None
+            is_column = (
+                isinstance(value, MaskedValues) or getattr(value, "row_axis", None) is not None
+            )
             if vectorized.signature or (
                 is_column if key in vectorized.excluded else not is_column and np.ndim(value)
             ):

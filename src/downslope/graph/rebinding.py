@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from downslope.graph.tracer import StandIn, UntraceableError, holds_traced
+from downslope.graph.errors import UntraceableError
+from downslope.graph.stand_ins import StandIn, holds_traced
 
 _NEVER_COPIED = frozenset({"downslope", "numpy", "scipy", "pandas", *sys.stdlib_module_names})
 _MAX_SEARCHED_ITEMS = 256  # A longer container holds data, not functions.
@@ -29,15 +30,15 @@ class _Replacement(NamedTuple):
     always: bool
 
 
-type Table = dict[str, list[_Replacement]]
+type Replacements = dict[str, list[_Replacement]]
 """Replacements, by the last part of the name of what they replace."""
 
-_REPLACEMENTS: Table = {}
+_REPLACEMENTS: Replacements = {}
 _INSTANCE_REPLACEMENTS: dict[tuple[str, str], Callable[[Any], Any]] = {}
 
 
 def replaces[F: Callable[..., Any]](
-    *names: str, always: bool = False, table: Table = _REPLACEMENTS
+    *names: str, always: bool = False, table: Replacements = _REPLACEMENTS
 ) -> Callable[[F], F]:
     """Register a function to be called in place of those with these dotted names.
 
@@ -182,7 +183,7 @@ def _is_users_class(kind: type) -> bool:
 class Scope:
     """The copies made for one call, which share globals and cells as their originals do."""
 
-    def __init__(self, table: Table = _REPLACEMENTS) -> None:
+    def __init__(self, table: Replacements = _REPLACEMENTS) -> None:
         self._table = table
         self._copies: dict[int, tuple[object, Any]] = {}  # By id, with the original kept alive.
         self._builtins = _Namespace(vars(builtins), self)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 
 from downslope.graph import build
-from downslope.graph.nodes import Coordinate, Mapping, Node, Shape, ancestry
+from downslope.graph.nodes import Coordinate, IndexMap, Node, Shape, ancestry
 
 
 def rebuild(node: Node, new: dict[Node, Node]) -> Node:
@@ -14,7 +14,7 @@ def rebuild(node: Node, new: dict[Node, Node]) -> Node:
     if inputs == list(node.inputs):
         return node
 
-    def moved(mapping: Mapping) -> Mapping:
+    def moved(mapping: IndexMap) -> IndexMap:
         return build.rekey(mapping, lambda key: build.along(new.get(key, key)))
 
     match node.kind:
@@ -39,11 +39,11 @@ def substitute(roots: Iterable[Node], replacements: dict[Node, Node]) -> list[No
     return [new[root] for root in roots]
 
 
-def pick(root: Node, mapping: Mapping, shape: Shape, opened: set[Node]) -> Node:
+def pick(root: Node, mapping: IndexMap, shape: Shape, opened: set[Node]) -> Node:
     """A view of `root` that computes only the entries it takes, of the nodes in `opened`."""
 
     @cache
-    def push(node: Node, mapping: Mapping, shape: Shape) -> Node:
+    def push(node: Node, mapping: IndexMap, shape: Shape) -> Node:
         if node in opened and build.index_nodes(mapping):
             if node.kind == "map":
                 args = (push(x, build.restrict(mapping, x.shape), shape) for x in node.inputs)
@@ -52,7 +52,7 @@ def pick(root: Node, mapping: Mapping, shape: Shape, opened: set[Node]) -> Node:
                 return through_sum(node, mapping, shape)
         return build.view(node, mapping, shape)
 
-    def through_sum(node: Node, mapping: Mapping, shape: Shape) -> Node:
+    def through_sum(node: Node, mapping: IndexMap, shape: Shape) -> Node:
         (source,), summed = node.inputs, node.detail.axes
         wide = shape + tuple(source.shape[axis] for axis in summed)
 

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import scipy
 
+from downslope.graph.errors import UntraceableError
 from downslope.graph.rebinding import replaces
 from downslope.graph.special import trigamma
-from downslope.graph.tracer import RULES, Traced, UntraceableError, lift
+from downslope.graph.stand_ins import RULES
+from downslope.graph.tracer import Traced, lift
 
 
 def _largest_finite(a: Traced, axis: Any) -> Any:

@@ -8,19 +8,11 @@ from typing import Any
 import numpy as np
 
 from downslope.graph import build, indexing
+from downslope.graph.errors import MixesRowsError, UntraceableError
 from downslope.graph.nodes import Coordinate, Node, constant
+from downslope.graph.stand_ins import RULES, StandIn, numpy_functions
 from downslope.graph.summaries import Call, Deferred, item_of, recorded, rows_in
-from downslope.graph.tracer import (
-    RULES,
-    MixesRowsError,
-    StandIn,
-    Traced,
-    UntraceableError,
-    elementwise,
-    lift,
-    numpy_functions,
-    write,
-)
+from downslope.graph.tracer import Traced, elementwise, lift, write
 
 _MAX_ASSIGNED_ENTRIES = 512  # Of one row. Each becomes a node of its own.
 # NumPy's functions that work entry by entry on their first so many arguments.
@@ -39,7 +31,7 @@ class _Positions:
     mask: Traced
 
 
-class Selection(Deferred):
+class MaskedValues(Deferred):
     """`values[mask]`. Arithmetic is done on all the values, and assignment keeps those selected."""
 
     precedence = 2
@@ -54,7 +46,7 @@ class Selection(Deferred):
 
     def pairs_with(self, operand: Any) -> bool:
         """Whether an operand has the same selection, or is the same for all that is selected."""
-        if isinstance(operand, Selection):
+        if isinstance(operand, MaskedValues):
             return operand.mask.node is self.mask.node and operand.ndim == self.ndim
         if isinstance(operand, Deferred) or getattr(operand, "row_axis", None) is not None:
             return False
@@ -62,15 +54,15 @@ class Selection(Deferred):
 
     def apply(
         self, function: Callable[..., Any], args: Sequence[Any], **keywords: Any
-    ) -> Selection:
+    ) -> MaskedValues:
         """Return the same selection of an elementwise function of all the values."""
         result = function(*map(_values_of, args), **keywords)
         if not isinstance(result, Traced):
             raise UntraceableError("it selects complex numbers")
-        return Selection(result, self.mask)
+        return MaskedValues(result, self.mask)
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Selection:
-        return Selection(self.values.astype(dtype, copy=copy), self.mask)
+    def astype(self, dtype: Any, *, copy: bool = True) -> MaskedValues:
+        return MaskedValues(self.values.astype(dtype, copy=copy), self.mask)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
         is_elementwise = method == "__call__" and ufunc.signature is None
@@ -94,7 +86,7 @@ class Selection(Deferred):
 
 
 def _values_of(operand: Any) -> Any:
-    return operand.values if isinstance(operand, Selection) else operand
+    return operand.values if isinstance(operand, MaskedValues) else operand
 
 
 def _is_mask(key: object) -> bool:
@@ -132,7 +124,7 @@ def _get(array: Traced, key: Any) -> Any:
         return indexing.getitem(array, key)
     values = indexing.getitem(array, (slice(None), *rest)) if rest else array
     if _is_mask(first):
-        return Selection(values.copy(), first)
+        return MaskedValues(values.copy(), first)
     if not isinstance(first, slice):
         return item_of(values, first)
     if isinstance(first.step, StandIn) or (first.step or 1) < 0:
@@ -140,7 +132,7 @@ def _get(array: Traced, key: Any) -> Any:
         return Deferred(call, values.dtype, values.node.shape)
     view = Traced(values.node, 0).sharing_with(array)
     view.origin = array, key
-    return Selection(view, rows_in(first))
+    return MaskedValues(view, rows_in(first))
 
 
 def _set(array: Traced, key: Any, value: Any) -> None:
@@ -163,7 +155,7 @@ def _where_selected(old: Traced, first: Any, value: Any) -> Any:
         if not isinstance(first, slice | int):
             raise MixesRowsError("it assigns to a particular row")
         first = rows_in(first if isinstance(first, slice) else slice(first, first + 1 or None))
-    if not Selection(old, first).pairs_with(value):
+    if not MaskedValues(old, first).pairs_with(value):
         raise MixesRowsError("it assigns values to other rows than their own")
     mask = first[(..., *[None] * (old.ndim - first.ndim))] if old.ndim > first.ndim else first
     return np.where(mask, lift(_values_of(value)).astype(old.dtype), old)

@@ -48,29 +48,29 @@ def trigamma(x: Any) -> Any:
     return np.where(x < 0, (np.pi / np.sin(np.pi * (x - np.rint(x)))) ** 2 - value, value)
 
 
-class _Complex(NamedTuple):
+class _Pair(NamedTuple):
     """A complex number by its parts, since graphs hold only real ones."""
 
     real: Any
     imag: Any
 
-    def times(self, other: _Complex) -> _Complex:
-        return _Complex(
+    def times(self, other: _Pair) -> _Pair:
+        return _Pair(
             self.real * other.real - self.imag * other.imag,
             self.real * other.imag + self.imag * other.real,
         )
 
-    def inverse(self) -> _Complex:
+    def inverse(self) -> _Pair:
         scale = 1 / (self.real**2 + self.imag**2)
-        return _Complex(self.real * scale, -self.imag * scale)
+        return _Pair(self.real * scale, -self.imag * scale)
 
-    def power_series(self, coefficients: list[float]) -> _Complex:
+    def power_series(self, coefficients: list[float]) -> _Pair:
         """With real coefficients, by division by the quadratic of which this is a root."""
         twice_real, norm = 2 * self.real, self.real**2 + self.imag**2
         high, low = coefficients[-1], coefficients[-2]
         for coefficient in coefficients[-3::-1]:
             high, low = low + twice_real * high, coefficient - norm * high
-        return _Complex(self.real * high + low, self.imag * high)
+        return _Pair(self.real * high + low, self.imag * high)
 
 
 @cache
@@ -86,8 +86,8 @@ def _weideman_series(terms: int = 40) -> tuple[float, list[float]]:
 def faddeeva_imag(x: Any, y: Any) -> Any:
     """Im w(x + iy), for y ≥ 0."""
     scale, coefficients = _weideman_series()
-    inverse = _Complex(scale + y, -x).inverse()
-    series = _Complex(scale - y, x).times(inverse).power_series(coefficients)
+    inverse = _Pair(scale + y, -x).inverse()
+    series = _Pair(scale - y, x).times(inverse).power_series(coefficients)
     return 2 * series.times(inverse).times(inverse).imag + inverse.imag / _ROOT_PI
 
 
@@ -97,18 +97,18 @@ def voigt_derivatives(result: Any, x: Any, sigma: Any, gamma: Any) -> list[Any]:
     The profile is Re F(z) for z = x + i·gamma, where sigma²·F′ = i/π − z·F. Far from the centre,
     and so wherever sigma is zero, that cancels, and F's asymptotic series takes over.
     """
-    z, variance, width = _Complex(x, gamma), sigma**2, abs(sigma) * math.sqrt(2)
+    z, variance, width = _Pair(x, gamma), sigma**2, abs(sigma) * math.sqrt(2)
     is_reflected = sigma * gamma < 0  # SciPy continues the profile to negative widths.
     pole = np.exp((gamma**2 - x**2) / (2 * variance)) * np.sin(x * gamma / variance)
     imag = faddeeva_imag(x / width, abs(gamma) / width)
     imag = (imag - np.where(is_reflected, 2 * np.sign(sigma) * pole, 0)) / (width * _ROOT_PI)
-    product = z.times(_Complex(result, imag))
-    first = _Complex(-product.real / variance, (1 / np.pi - product.imag) / variance)
+    product = z.times(_Pair(result, imag))
+    first = _Pair(-product.real / variance, (1 / np.pi - product.imag) / variance)
     near = first.real, -(result + z.times(first).real) / sigma, -first.imag
 
     inverse = z.inverse()
     square = inverse.times(inverse)
-    ratio = _Complex(variance * square.real, variance * square.imag)
+    ratio = _Pair(variance * square.real, variance * square.imag)
     first = square.times(ratio.power_series(_ODD_FACTORIALS))
     weights = [(2 * k + 2) * each for k, each in enumerate(_ODD_FACTORIALS)]
     second = square.times(inverse).times(ratio.power_series(weights))

@@ -13,16 +13,10 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from downslope.graph.caching import graph_cache
+from downslope.graph.errors import MixesRowsError
 from downslope.graph.nodes import ZERO, Node, Shape, ancestry, column, variable
-from downslope.graph.tracer import (
-    ROWS,
-    RULES,
-    MixesRowsError,
-    StandIn,
-    Traced,
-    lift,
-    numpy_functions,
-)
+from downslope.graph.stand_ins import ROWS, RULES, StandIn, numpy_functions
+from downslope.graph.tracer import Traced, lift
 
 _REDUCTIONS = {len} | numpy_functions(
     "sum prod mean average median std var percentile quantile min max amin amax ptp argmin argmax "
@@ -35,7 +29,7 @@ _LITERALS = (int, float, str, np.number, np.bool_, type(None))
 
 
 @dataclass(frozen=True)
-class Operand:
+class DataOperand:
     """A node that depends on the data alone, and how NumPy code saw it."""
 
     node: Node
@@ -57,13 +51,13 @@ class Call:
     def __repr__(self) -> str:
         return f"{self.function.__name__}{self.args + self.keywords}"
 
-    def value(self, array_of: Callable[[Operand], np.ndarray]) -> Any:
+    def value(self, array_of: Callable[[DataOperand], np.ndarray]) -> Any:
         def value(item: Any) -> Any:
             if isinstance(item, tuple):
                 return tuple(map(value, item))
             if isinstance(item, Call):
                 return item.value(array_of)
-            return array_of(item) if isinstance(item, Operand) else item
+            return array_of(item) if isinstance(item, DataOperand) else item
 
         return self.function(*value(self.args), **dict(value(self.keywords)))
 
@@ -109,8 +103,8 @@ def recorded(value: Any) -> Any:
         return value.call
     array = lift(value)
     if not is_data(array.node) or (array.row_axis is None and array.node.per_row):
-        raise MixesRowsError("it combines different rows")
-    return Operand(array.node, array.row_axis, array.dtype)
+        raise MixesRowsError()
+    return DataOperand(array.node, array.row_axis, array.dtype)
 
 
 def _input(call: Call, dtype: np.dtype, shape: Shape = (), per_row: bool = False) -> Traced:
@@ -118,7 +112,7 @@ def _input(call: Call, dtype: np.dtype, shape: Shape = (), per_row: bool = False
     return Traced(node, 0 if per_row else None).typed(dtype)
 
 
-_EVERY_ROW = Operand(ZERO, 0, np.dtype(float))
+_EVERY_ROW = DataOperand(ZERO, 0, np.dtype(float))
 _ROW_COUNT = variable(SummaryName(Call(len, (_EVERY_ROW,))))
 
 
@@ -171,9 +165,7 @@ def _examples(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -
 def defer(function: Any, args: Sequence[Any], keywords: Mapping[str, Any], error: Exception) -> Any:
     """Leave a call that has no graph to NumPy, or raise `error` if it depends on parameters."""
     operands = [x for x in (*args, *keywords.values()) if isinstance(x, StandIn)]
-    if operands and all(
-        _is_constant(x) for x in operands
-    ):  # They came from `np.zeros` or the like.
+    if operands and all(map(_is_constant, operands)):  # They came from `np.zeros` or the like.
         return function(*_example(args, 0), **{k: _example(x, 0) for k, x in keywords.items()})
     is_elementwise = isinstance(function, np.ufunc) and function.signature is None
     if not (is_elementwise or function in _REDUCTIONS | _KEEP_LENGTH | _CHANGE_LENGTH):
@@ -219,25 +211,21 @@ class Deferred(StandIn, NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
         if method != "__call__" or keywords:
-            raise _mixes_rows()
-        return defer(ufunc, args, keywords, _mixes_rows())
+            raise MixesRowsError()
+        return defer(ufunc, args, keywords, MixesRowsError())
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
-        return defer(function, args, keywords, _mixes_rows())
+        return defer(function, args, keywords, MixesRowsError())
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, int | np.integer) or (isinstance(key, Traced) and not key.ndim):
             return item_of(self, key)
         if not isinstance(key, slice | Deferred):
-            raise _mixes_rows()
+            raise MixesRowsError()
         return Deferred(Call(operator.getitem, recorded((self, key))), self.dtype, self.row_shape)
 
     def __iter__(self) -> Any:
-        raise _mixes_rows()
-
-
-def _mixes_rows() -> MixesRowsError:
-    return MixesRowsError("it combines different rows")
+        raise MixesRowsError()
 
 
 RULES.update({len: row_count, "defer": defer})

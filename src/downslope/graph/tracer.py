@@ -1,96 +1,22 @@
 """A stand-in for a NumPy array that records what is done to it."""
 
-import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from downslope.graph import build
-from downslope.graph.nodes import ENTRIES, Node, Shape, column, constant
+from downslope.graph.errors import (
+    MixesRowsError,
+    NeedsNumberError,
+    NumberIndexedError,
+    UntraceableError,
+)
+from downslope.graph.nodes import Node, Shape, constant
 from downslope.graph.operations import OPERATIONS
-
-RULES: dict[Any, Callable[..., Any]] = {}
-"""How to trace each NumPy function, or composite ufunc by name. `graph.functions` fills it."""
-
-
-class UntraceableError(TypeError):
-    """The function did something that a graph cannot express."""
-
-
-class MixesRowsError(UntraceableError):
-    """One row's result depends on other rows."""
-
-
-class NumberIndexedError(IndexError):
-    """A single number was indexed by a traced value, so it should have been an array."""
-
-    def __init__(self, number: Node, index: Node) -> None:
-        super().__init__("a single number cannot be indexed")
-        self.number, self.index = number, index
-
-
-class NeedsNumberError(UntraceableError):
-    """An array was used where Python takes only one number, as in `if x > 0` or `math.exp(x)`."""
-
-
-def _refuse(reason: str) -> Callable[..., NoReturn]:
-    def method(*_: Any, **__: Any) -> NoReturn:
-        raise UntraceableError(reason)
-
-    return method
-
-
-def _method(function: Any) -> Callable[..., Any]:
-    return lambda self, *args, **keywords: function(self, *args, **keywords)
-
-
-class StandIn:
-    """The base of the values that stand for arrays in a trace. Its methods call NumPy's functions.
-
-    Where several kinds meet in one call, the kind of the highest `precedence` handles it.
-    """
-
-    __slots__ = ()
-    precedence: ClassVar[int] = 0
-
-    def yields_to(self, operands: Iterable[object]) -> bool:
-        return any(getattr(x, "precedence", 0) > self.precedence for x in operands)
-
-    sum, mean, prod, min, max = map(_method, (np.sum, np.mean, np.prod, np.min, np.max))
-    argmin, argmax, any, all = map(_method, (np.argmin, np.argmax, np.any, np.all))
-    var, std, cumsum, dot, clip = map(_method, (np.var, np.std, np.cumsum, np.dot, np.clip))
-    ravel, squeeze, copy = map(_method, (np.ravel, np.squeeze, np.copy))
-    swapaxes, take, round = map(_method, (np.swapaxes, np.take, np.round))
-    conj = conjugate = _method(np.conjugate)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        raise UntraceableError("it converts a traced value to an ordinary array")
-
-    def __bool__(self) -> bool:
-        raise UntraceableError("it branches on a traced value; np.where can be traced")
-
-    __float__ = __int__ = __index__ = _refuse("it converts a traced value to a Python number")
-
-
-class _RowCount(StandIn, NDArrayOperatorsMixin):
-    """The number of rows in a traced shape."""
-
-    __index__ = __int__ = _refuse("it uses the number of rows")
-    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
-        if keywords.pop("out", (self,))[0] is not self:
-            raise UntraceableError("it uses the number of rows")
-        return getattr(ufunc, method)(*(lift(x) if x is self else x for x in args), **keywords)
-
-    def __repr__(self) -> str:
-        return "rows"
-
-
-ROWS = _RowCount()
+from downslope.graph.stand_ins import ROWS, RULES, StandIn, holds_traced, rule_for
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
@@ -107,7 +33,7 @@ def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
     return method
 
 
-class _Buffer:
+class _SharedMemory:
     """The memory that NumPy would share between an array and its views."""
 
     writes = 0
@@ -130,7 +56,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         self._node, self.row_axis = node, row_axis
         self.dtype: np.dtype = _BOOL if node.type == "bool" else _FLOAT
         self.may_be_array = False  # With no axes, NumPy might have an array here, not a number.
-        self._buffer: _Buffer | None = None
+        self._buffer: _SharedMemory | None = None
         self._writes_seen = 0
         self.origin: tuple[Traced, object] | None = None  # The array and key, if it is a slice.
 
@@ -141,9 +67,9 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         return self._node
 
     @property
-    def buffer(self) -> _Buffer:
+    def buffer(self) -> _SharedMemory:
         if self._buffer is None:
-            self._buffer = _Buffer()
+            self._buffer = _SharedMemory()
         return self._buffer
 
     def sharing_with(self, base: Traced) -> Traced:
@@ -216,7 +142,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         """The node's axis for one of NumPy's, which must not be the rows."""
         axis = normalize_axis_index(axis, self.ndim)
         if axis == self.row_axis:
-            raise MixesRowsError("it combines different rows")
+            raise MixesRowsError()
         return axis - (self.row_axis is not None and axis > self.row_axis)
 
     def apply(self, name: str) -> Traced:
@@ -231,20 +157,14 @@ class Traced(StandIn, NDArrayOperatorsMixin):
                     return RULES[complex](operand).__array_ufunc__(ufunc, method, *args, **keywords)
         name, (out, *_) = ufunc.__name__, keywords.pop("out", [None])
         if method != "__call__":
-            result = _rule(f"{name}.{method}")(*args, **keywords)
-        elif (
-            name == "matmul"
-            and not keywords
-            and all(getattr(x, "shape", ()) == (ROWS,) for x in args)
-        ):
+            result = rule_for(f"{name}.{method}")(*args, **keywords)
+        elif name == "matmul" and not keywords and all(map(_is_column, args)):
             result = np.dot(*args)
         elif keywords:
             raise UntraceableError(f"it gives {name} the keyword {', '.join(keywords)}")
         else:
-            caller = next(
-                (x for x in args if type(x) is not Traced and isinstance(x, Traced)), self
-            )
-            result = caller.call_ufunc(name, args)
+            specialised = (x for x in args if type(x) is not Traced and isinstance(x, Traced))
+            result = next(specialised, self).call_ufunc(name, args)
         if any(isinstance(x, Traced) and x.dtype is not _FLOAT for x in args):
             result = _typed_as_numpy(result, getattr(ufunc, method), args, keywords)
             if result.dtype == _INT and name in _INTEGER_DIVISIONS:
@@ -254,7 +174,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
     def call_ufunc(self, name: str, args: tuple[Any, ...]) -> Traced:
         if name in OPERATIONS:
             return elementwise(name, *args)
-        return _rule(name)(*args)
+        return rule_for(name)(*args)
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
         if self.yields_to(types):
@@ -264,7 +184,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         if function is np.max and self.dtype == _BOOL:
             function = np.any
         try:
-            result = _rule(function)(*args, **keywords)
+            result = rule_for(function)(*args, **keywords)
         except UntraceableError as error:
             result = RULES["defer"](function, args, keywords, error)
             return result if out is None else write(out, lift(result))
@@ -340,6 +260,10 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         return RULES["bool"](self)
 
 
+def _is_column(value: object) -> bool:
+    return getattr(value, "shape", ()) == (ROWS,)
+
+
 def _is_same_key(a: object, b: object) -> bool:
     if isinstance(a, slice) and isinstance(b, slice):
         a, b = ((x.start, x.stop, x.step) for x in (a, b))
@@ -349,44 +273,6 @@ def _is_same_key(a: object, b: object) -> bool:
 
 
 _ORDINARY_TYPES = frozenset({Traced, float, int, np.float64})
-
-
-class SparseRows:
-    """A traced sparse matrix. It can only be multiplied by a dense array on its right."""
-
-    ndim = 2
-
-    def __init__(self, name: str, width: int) -> None:
-        self.values = column(name, (ENTRIES,))
-        self.positions = column(name, (ENTRIES,), "index")
-        self.shape = (ROWS, width)
-
-    def __matmul__(self, dense: Any) -> Traced:
-        table = lift(dense)
-        if table.row_axis is not None or table.shape[:1] != self.shape[1:] or table.ndim > 2:
-            raise ValueError(f"cannot multiply shapes {self.shape} and {table.shape}")
-        rest = table.node.shape[1:]
-        spread = (ENTRIES,) + (1,) * len(rest)
-        mapping = (
-            build.along(build.reshape(self.positions, spread)),
-            *[build.along(1)] * len(rest),
-        )
-        taken = build.view(table.node, mapping, (ENTRIES, *rest))
-        products = build.apply("multiply", build.reshape(self.values, spread), taken)
-        return Traced(build.reduce(products, "sum", [0]), 0)
-
-    dot = __matmul__
-
-
-def numpy_functions(names: str) -> frozenset[Callable[..., Any]]:
-    """Return the functions with these names. mypy takes minutes over a long literal set of them."""
-    return frozenset(operator.attrgetter(name)(np) for name in names.split())
-
-
-def _rule(key: Any) -> Callable[..., Any]:
-    if key not in RULES:
-        raise UntraceableError(f"{getattr(key, '__name__', key)} is not supported")
-    return RULES[key]
 
 
 _MAY_GIVE_INTEGERS = {np.where, np.select, np.argmin, np.argmax, np.searchsorted}
@@ -432,9 +318,8 @@ def write(out: Any, result: Traced) -> Traced:
     if not isinstance(out, Traced):
         raise UntraceableError("it writes into an ordinary array")
     (node, old), row_axis = align([result, out])
-    keeps_shape = row_axis == out.row_axis and old.shape == build.broadcast_shape(
-        [node.shape, old.shape]
-    )
+    shape = build.broadcast_shape([node.shape, old.shape])
+    keeps_shape = row_axis == out.row_axis and shape == old.shape
     if not keeps_shape or not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise UntraceableError("it writes into an array of another shape or type")
     out._node = Traced(build.broadcast(node, old.shape)).typed(out.dtype).node
@@ -455,15 +340,6 @@ def lift(value: Any) -> Traced:
         raise UntraceableError(f"it computes with values of type {array.dtype}")
     lifted = Traced(constant(array, "bool" if array.dtype.kind == "b" else "float"))
     return lifted.typed(_INT) if array.dtype.kind in "iu" else lifted
-
-
-def holds_traced(values: Iterable[object]) -> bool:
-    """Whether any of the values is traced, or is a list or tuple that holds one at any depth."""
-    return any(
-        isinstance(value, StandIn | SparseRows)
-        or (isinstance(value, list | tuple) and holds_traced(value))
-        for value in values
-    )
 
 
 def as_number(value: Any) -> Traced:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from downslope.graph import build
-from downslope.graph.nodes import ENTRIES, Mapping, Node, ancestry
+from downslope.graph.nodes import ENTRIES, IndexMap, Node, ancestry
 from downslope.graph.tracer import Traced
 
 
 def as_increments(
     scattered: Node, updates: Sequence[tuple[Node, Node]], tables: set[Node]
-) -> tuple[Node, Mapping] | None:
+) -> tuple[Node, IndexMap] | None:
     """Return what to add where, if the one update is `variable - number * scattered`.
 
     `tables` are the variables that change while the increments are computed.

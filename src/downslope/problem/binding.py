@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from downslope.data.categories import listing
 from downslope.data.rows import Rows
+from downslope.graph.errors import NumberIndexedError
 from downslope.graph.nodes import Node
-from downslope.graph.tracer import NumberIndexedError
 from downslope.problem.constraints.quantities import Rule
 from downslope.problem.constraints.tying import check_tied_names, with_tied_as_fixed, with_ties
 from downslope.problem.formulas.definition import FormulaModel

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from downslope.graph import build
+from downslope.graph.errors import UntraceableError
 from downslope.graph.interpret import evaluate
 from downslope.graph.nodes import Node, column, variable
 from downslope.graph.opaque import Opaque
 from downslope.graph.paths import traced_call
 from downslope.graph.rewrite import substitute
 from downslope.graph.summaries import summaries_in
-from downslope.graph.tracer import Traced, UntraceableError, lift
+from downslope.graph.tracer import Traced, lift
 from downslope.problem.agreement import same_but_for_rounding
 
 LIBRARY = f"{Path(__file__).parents[1]}{os.sep}"  # The folder of our own code.

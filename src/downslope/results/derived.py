@@ -11,6 +11,7 @@ import numpy as np
 
 from downslope.data.rows import scattered_positions
 from downslope.graph import build
+from downslope.graph.differences import DEFAULT_STEP
 from downslope.graph.gradient import jacobian
 from downslope.graph.interpret import evaluate
 from downslope.graph.nodes import column, variable
@@ -26,7 +27,6 @@ from downslope.results.summary import rounded
 from downslope.results.uncertainty import critical_value
 
 _CHECKED_FITS = 8  # On which the graph is compared with the function.
-_RELATIVE_STEP = 6e-6  # The cube root of float64's precision suits central differences.
 
 
 class Derived(NamedTuple):
@@ -92,7 +92,7 @@ class DerivedQuantity(Quantity):
         return value, slopes
 
     def _differences(self, values: np.ndarray) -> np.ndarray:
-        steps = _RELATIVE_STEP * np.where(values == 0, 1, abs(values))
+        steps = DEFAULT_STEP * np.where(values == 0, 1, abs(values))
         changes = [self(values + each) - self(values - each) for each in np.diag(steps)]
         return np.stack(changes, -1) / (2 * steps)
 

@@ -13,7 +13,7 @@ import numpy as np
 from downslope.data.categories import Categories, from_codes, listing
 from downslope.data.columns import as_exact_column
 from downslope.data.splits.keys import GridKeys, LabelledCoordinate, is_labelled_array
-from downslope.data.splits.split import Part, Selection, is_constant
+from downslope.data.splits.split import Part, RowSelection, is_constant
 from downslope.data.units import unit_of
 
 
@@ -24,7 +24,7 @@ class Shared:
     values: Any
     _tiled: Any = field(default=(), init=False, repr=False)  # For the next block too.
 
-    def take(self, rows: Selection) -> Any:
+    def take(self, rows: RowSelection) -> Any:
         values, length = self.values, len(self.values)
         if isinstance(values, Categories):
             taken = from_codes(Shared(values.codes).take(rows), values.levels)
@@ -44,7 +44,7 @@ class Separate:
     values: Any
     depth: int
 
-    def take(self, rows: Selection) -> Any:
+    def take(self, rows: RowSelection) -> Any:
         values, depth = self.values, self.depth
         shape, (length, *further) = values.shape[:depth], values.shape[depth:]
         if not isinstance(rows, slice):
@@ -93,7 +93,7 @@ class AlongAxis:
     def edges(self) -> np.ndarray:
         return np.arange(math.prod(self.keys.shape) + 1) * self.length
 
-    def part(self, rows: Selection) -> Part:
+    def part(self, rows: RowSelection) -> Part:
         columns = {name: each.take(rows) for name, each in self.columns.items()}
         by_row = {
             name: each.take(rows) if isinstance(each, Shared | Separate) else each

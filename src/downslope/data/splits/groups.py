@@ -19,7 +19,7 @@ from downslope.data.dates_as_labels import dated, holds_dates
 from downslope.data.rows import as_csr, is_sparse
 from downslope.data.scratch import allocate, chunks
 from downslope.data.splits.keys import GroupKeys
-from downslope.data.splits.split import Part, Selection, is_constant
+from downslope.data.splits.split import Part, RowSelection, is_constant
 from downslope.data.tables import Table
 from downslope.data.text import Role
 from downslope.data.units import Unit, unit_of
@@ -84,7 +84,7 @@ class Groups:
     def edges(self) -> np.ndarray:
         return self._grouping.edges
 
-    def part(self, rows: Selection) -> Part:
+    def part(self, rows: RowSelection) -> Part:
         order = self._grouping.order
         return self._at(rows if order is None else order[rows])
 
@@ -101,7 +101,7 @@ class Groups:
         restored[order] = values
         return restored
 
-    def _at(self, rows: Selection) -> Part:
+    def _at(self, rows: RowSelection) -> Part:
         data = self._data
         by_row = {name: x if is_constant(x) else _take(x, rows) for name, x in self._by_row.items()}
         return Part(Subset(data, rows) if isinstance(data, Table) else _take(data, rows), by_row)
@@ -243,7 +243,7 @@ class _ReadOnce(Table):
 class Subset(Table):
     """Some rows of a table. Messages give their places in the whole."""
 
-    def __init__(self, table: Table, rows: Selection) -> None:
+    def __init__(self, table: Table, rows: RowSelection) -> None:
         self.names, self.notes, self.hint = table.names, table.notes, table.hint
         self._table, self._rows = table, rows
         self._taken: dict[str, Column] = {}
@@ -271,7 +271,7 @@ def _indexable(values: Any, name: str) -> Any:
     return values if is_ready else as_exact_column(values, name)
 
 
-def _take(column: Any, rows: Selection) -> Any:
+def _take(column: Any, rows: RowSelection) -> Any:
     if isinstance(column, Categories):
         return replace(from_codes(column.codes[rows], column.levels), order=column.order)
     if type(column) is np.ndarray and isinstance(rows, np.ndarray) and column.flags.c_contiguous:

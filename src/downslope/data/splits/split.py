@@ -7,7 +7,7 @@ import numpy as np
 
 from downslope.data.splits.keys import Keys
 
-type Selection = slice | np.ndarray
+type RowSelection = slice | np.ndarray
 """Rows, numbered through all the fits: those of the first fit, then those of the second..."""
 
 
@@ -26,7 +26,7 @@ class Split(Protocol):
     def edges(self) -> np.ndarray:
         """Fit `i` has the rows from `edges[i]` up to `edges[i + 1]`."""
 
-    def part(self, rows: Selection) -> Part:
+    def part(self, rows: RowSelection) -> Part:
         """Return these rows. A slice must cover whole fits."""
 
     def any_row(self) -> Part:

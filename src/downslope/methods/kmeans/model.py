@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from downslope.data.rows import is_sparse
-from downslope.graph.tracer import SparseRows, Traced
+from downslope.graph.sparse_rows import SparseRows
+from downslope.graph.tracer import Traced
 from downslope.problem.models.definitions import InputSource, Levels
 from downslope.problem.parameters.layout import Parameter
 

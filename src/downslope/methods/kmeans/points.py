@@ -9,7 +9,8 @@ import numpy as np
 from downslope.data.rows import Rows, is_sparse
 from downslope.graph import build
 from downslope.graph.nodes import ONE, Node, Shape, variable
-from downslope.graph.tracer import SparseRows, Traced, lift
+from downslope.graph.sparse_rows import SparseRows
+from downslope.graph.tracer import Traced, lift
 from downslope.methods.kmeans.model import coordinates
 from downslope.problem.tracing.untraced import input_node
 

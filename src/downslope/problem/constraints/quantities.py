@@ -12,12 +12,12 @@ from downslope.problem.model import Model
 from downslope.problem.names import unknown
 
 type Rule = str | Callable[..., Any]
-type Entry = tuple[str, tuple[int, ...]]  # A parameter, and an index into it.
+type EntryIndex = tuple[str, tuple[int, ...]]  # A parameter, and an index into it.
 
 _ENTRY = r"`[^`]*`|[^\W\d]\w*\[[^\[\]]*\]"
 
 
-def entries_of(model: Model) -> dict[str, Entry]:
+def entries_of(model: Model) -> dict[str, EntryIndex]:
     """Return, for a name such as `k` or `top[treated]`, its parameter and its index there."""
     entries = {}
     for name, (_, shape) in model.parameters.places.items():
@@ -65,6 +65,7 @@ class Quantity:
         return {name: value_of(of)[index] if index else value_of(of) for name, (of, index) in pairs}
 
 
+<<<<<<< Updated upstream
 def _with_names_quoted(rule: str, known: Mapping[str, Entry]) -> str:
     """Put backticks around each name that the report prints, such as `age^2` or `x*g[wet]`.
 
@@ -90,6 +91,9 @@ def _with_names_quoted(rule: str, known: Mapping[str, Entry]) -> str:
 
 
 def _quoted(text: str, known: Mapping[str, Entry]) -> str:
+=======
+def _quoted(text: str, known: Mapping[str, EntryIndex]) -> str:
+>>>>>>> Stashed changes
     """Make one name of an entry such as `top[treated]`."""
     name = re.sub(r"\s*,\s*", ", ", re.sub(r"""\s*["']\s*""", "", text))
     return next((f"`{x}`" for x in (text, name) if x in known), text)

@@ -70,7 +70,7 @@ def check_parameters(
         )
 
 
-class _Part(NamedTuple):
+class _Subexpression(NamedTuple):
     """What is known of a subexpression."""
 
     uses_column: bool
@@ -86,22 +86,26 @@ def _misplaced(expression: Expression, parameters: Collection[str]) -> set[str]:
     """
     counts = Counter(each.operand for each in expression.program if isinstance(each.operand, Name))
     misplaced: set[str] = set()
-    stack: list[_Part] = []
+    stack: list[_Subexpression] = []
     for function, arity, operand in expression.program:
         if function is None:
             is_name = isinstance(operand, Name)
             if is_name and operand.text in parameters:
                 stack.append(
-                    _Part(False, frozenset([operand.text] if counts[operand] == 1 else []))
+                    _Subexpression(False, frozenset([operand.text] if counts[operand] == 1 else []))
                 )
             else:
-                stack.append(_Part(is_name, adds_bare_column=is_name and operand != LINEAR))
+                stack.append(
+                    _Subexpression(is_name, adds_bare_column=is_name and operand != LINEAR)
+                )
             continue
         parts = stack[-arity:]
-        part = _Part(any(each.uses_column for each in parts))
+        part = _Subexpression(any(each.uses_column for each in parts))
         if function is operator.add or not part.uses_column:
             offsets = frozenset().union(*(each.offsets for each in parts))
-            part = _Part(part.uses_column, offsets, any(each.adds_bare_column for each in parts))
+            part = _Subexpression(
+                part.uses_column, offsets, any(each.adds_bare_column for each in parts)
+            )
         if len(part.offsets) > 1 or part.adds_bare_column:
             misplaced |= part.offsets
         stack[-arity:] = [part]

@@ -28,7 +28,7 @@ from downslope.problem.parameters.layout import Parameter
 
 MAX_CELLS = 1_000_000  # In a product of categories.
 
-type Inputs = Mapping[str, Array]
+type Arrays = Mapping[str, Array]
 
 
 class _Category(NamedTuple):
@@ -38,7 +38,7 @@ class _Category(NamedTuple):
     order: list[int]  # The codes in the order of the coefficients, the reference first.
 
 
-class _Numbers(NamedTuple):
+class _NumericProduct(NamedTuple):
     """A product of numeric factors, which has several columns if some are splines."""
 
     factors: list[Factor]
@@ -52,11 +52,11 @@ class _Numbers(NamedTuple):
         )
         return list(itertools.product(*by_factor))
 
-    def columns(self, inputs: Inputs) -> list[Array]:
+    def columns(self, inputs: Arrays) -> list[Array]:
         by_factor = [self._columns_of(factor, inputs) for factor in self.factors]
         return [functools.reduce(operator.mul, each) for each in itertools.product(*by_factor)]
 
-    def _columns_of(self, factor: Factor, inputs: Inputs) -> list[Array]:
+    def _columns_of(self, factor: Factor, inputs: Arrays) -> list[Array]:
         value = factor.expression(inputs)
         if factor.kind != "spline":
             return [value]
@@ -69,9 +69,9 @@ class _Slopes:
     """Neighbouring numeric terms, which share one array of coefficients and so one product."""
 
     parameter: Parameter
-    terms: list[_Numbers]
+    terms: list[_NumericProduct]
 
-    def __call__(self, inputs: Inputs, coefficients: Array) -> Array:
+    def __call__(self, inputs: Arrays, coefficients: Array) -> Array:
         return np.stack([x for term in self.terms for x in term.columns(inputs)], 1) @ coefficients
 
 
@@ -82,10 +82,10 @@ class _Cells:
     parameter: Parameter
     categories: list[_Category]
     positions: np.ndarray  # By the cell's codes: its coefficient counted from 1, or 0 for none.
-    numbers: _Numbers
+    numbers: _NumericProduct
     column: int
 
-    def __call__(self, inputs: Inputs, coefficients: Array) -> Array:
+    def __call__(self, inputs: Arrays, coefficients: Array) -> Array:
         per_class = self.parameter.shape[1:]
         effects = self._effects(inputs, np.concatenate([np.zeros((1, *per_class)), coefficients]))
         if not self.numbers.factors:
@@ -93,7 +93,7 @@ class _Cells:
         value = self.numbers.columns(inputs)[self.column]
         return effects * (value[:, None] if per_class and np.ndim(value) else value)
 
-    def _effects(self, inputs: Inputs, values: Array) -> Array:
+    def _effects(self, inputs: Arrays, values: Array) -> Array:
         columns = [cast("TracedText | TextArray", inputs[x.input]) for x in self.categories]
         counts, positions = tuple(len(each.levels) for each in columns), self.positions
         if counts != positions.shape:  # The rows hold levels that the fit has not seen.
@@ -145,18 +145,18 @@ class LinearPredictor:
         intercept = Parameter("intercept", self._per_class, role="intercept")
         return [intercept, *(part.parameter for part in self._parts)]
 
-    def __call__(self, inputs: Inputs, params: Inputs) -> Array:
+    def __call__(self, inputs: Arrays, params: Arrays) -> Array:
         total = params["intercept"]
         for part in self._parts:
             total = total + part(inputs, params[part.parameter.name])
         return total
 
-    def _split(self, term: Term) -> tuple[list[_Category], _Numbers]:
+    def _split(self, term: Term) -> tuple[list[_Category], _NumericProduct]:
         categories = [
             self._categories[x.input] for x in term.factors if x.input in self._categories
         ]
         numbers = [x for x in term.factors if x.input not in self._categories]
-        return categories, _Numbers(numbers, self._knots)
+        return categories, _NumericProduct(numbers, self._knots)
 
     def _coefficients(self, name: str, labels: Sequence[str]) -> Parameter:
         return Parameter(name, (len(labels), *self._per_class), tuple(labels), "coefficient")

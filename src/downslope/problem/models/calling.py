@@ -5,9 +5,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from downslope.graph.errors import NeedsNumberError
 from downslope.graph.paths import traced_call
 from downslope.graph.python_functions import row_by_row
-from downslope.graph.tracer import NeedsNumberError, holds_traced
+from downslope.graph.stand_ins import holds_traced
 from downslope.problem.models.text import CodeArray, keeping_text
 
 # How NumPy refuses an array where Python takes one number.

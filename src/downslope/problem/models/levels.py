@@ -12,7 +12,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from downslope.data.categories import listing
-from downslope.graph.tracer import Traced, UntraceableError, lift
+from downslope.graph.errors import UntraceableError
+from downslope.graph.tracer import Traced, lift
 
 type ByLevel = Mapping[str, tuple[str, ...]]
 """For each parameter with an entry for each level, the whole-number inputs that index it."""
@@ -27,7 +28,7 @@ def with_levels_looked_up(
     if not by_level:
         return inputs, params
     indexes = {
-        name: _Index.of(inputs[name].codes, inputs[name].levels)
+        name: _LevelIndex.of(inputs[name].codes, inputs[name].levels)
         for names in by_level.values()
         for name in names
     }
@@ -47,13 +48,13 @@ def with_average_entries(table: Array, length: int, axis: int = 0) -> Array:
 
 
 @dataclass(frozen=True)
-class _Index:
+class _LevelIndex:
     levels: np.ndarray
     codes: Array
     numbers: Array
 
     @classmethod
-    def of(cls, codes: Array, levels: tuple[int, ...]) -> _Index:
+    def of(cls, codes: Array, levels: tuple[int, ...]) -> _LevelIndex:
         table = np.array(levels)
         numbers = lift(table)[codes] if isinstance(codes, Traced) else table[codes]
         return cls(table, codes, numbers != 0 if table.dtype == bool else numbers)
@@ -67,7 +68,7 @@ class _Index:
 class _LevelTable(NDArrayOperatorsMixin):
     """A parameter whose first index is a level. In every other use it is its array."""
 
-    def __init__(self, entries: Array, indexes: Sequence[_Index]) -> None:
+    def __init__(self, entries: Array, indexes: Sequence[_LevelIndex]) -> None:
         self._entries, self._indexes = entries, indexes
 
     def __getitem__(self, key: Any) -> Any:

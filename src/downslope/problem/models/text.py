@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from downslope.graph.errors import UntraceableError
 from downslope.graph.nodes import Node
-from downslope.graph.rebinding import Scope, Table, replaces
-from downslope.graph.tracer import Traced, UntraceableError
+from downslope.graph.rebinding import Replacements, Scope, replaces
+from downslope.graph.tracer import Traced
 from downslope.problem.names import unknown
 
 
@@ -107,7 +108,7 @@ class CodeArray(TextArray):
     """A column of text for a function that has refused its labels."""
 
 
-_KEEPING_TEXT: Table = {}
+_KEEPING_TEXT: Replacements = {}
 
 
 def _unless_text(convert: Callable[..., Any], values: Any, *args: Any, **keywords: Any) -> Any:
@@ -147,7 +148,7 @@ class LabelArray(np.ndarray):
         return ~(self == other)
 
 
-class _ByLevel(np.ndarray):
+class _IndexableByLabel(np.ndarray):
     """A parameter array that text can index."""
 
     columns: list[LabelArray]
@@ -176,7 +177,7 @@ def indexable_by_labels(params: Mapping[str, Any], columns: Iterable[LabelArray]
     copies = dict(params)
     for name, value in params.items():
         if np.ndim(value):
-            copies[name] = np.array(value).view(_ByLevel)
+            copies[name] = np.array(value).view(_IndexableByLabel)
             copies[name].columns = list(columns)
     return copies
 

@@ -15,11 +15,16 @@ from downslope.problem.parameters.layout import Parameters, as_numbers
 from downslope.problem.parameters.settings import Settings
 from downslope.problem.partitions import is_dask
 
-type Role = Literal["init", "fixed", "low", "high"]
-_DEFAULTS: dict[Role, float] = {"init": np.nan, "fixed": np.nan, "low": -np.inf, "high": np.inf}
+type SettingKind = Literal["init", "fixed", "low", "high"]
+_DEFAULTS: dict[SettingKind, float] = {
+    "init": np.nan,
+    "fixed": np.nan,
+    "low": -np.inf,
+    "high": np.inf,
+}
 
 
-class Limits(NamedTuple):
+class StartsAndBounds(NamedTuple):
     """A row for each fit, in the layout of theta."""
 
     starts: np.ndarray
@@ -33,11 +38,11 @@ class SettingsByFit:
     """`varying` has the values that differ between fits, with the fits on the first axis."""
 
     common: Settings
-    varying: dict[tuple[Role, str], np.ndarray]
+    varying: dict[tuple[SettingKind, str], np.ndarray]
 
     @classmethod
     def of(cls, given: Settings, keys: Keys) -> Self:
-        found: dict[tuple[Role, str], np.ndarray | None] = {}
+        found: dict[tuple[SettingKind, str], np.ndarray | None] = {}
         for name, value in given.init.items():
             found["init", name] = _by_fit(value, keys, "init", name)
         for name, value in given.fixed.items():
@@ -57,7 +62,7 @@ class SettingsByFit:
 
     def at(self, fit: int) -> Settings:
         """Return one fit's settings. A start that is NaN is one that was not given."""
-        own: dict[tuple[Role, str], Any] = {}
+        own: dict[tuple[SettingKind, str], Any] = {}
         for (role, name), values in self.varying.items():
             value = values[fit]
             own[role, name] = np.ma.masked_invalid(value) if role == "init" else value
@@ -67,7 +72,7 @@ class SettingsByFit:
         init = {name: x for name, x in settings.init.items() if not _is_absent(x)}
         return Settings(init, settings.bounds, settings.fixed)
 
-    def _with(self, values: Mapping[tuple[Role, str], Any]) -> Settings:
+    def _with(self, values: Mapping[tuple[SettingKind, str], Any]) -> Settings:
         init, fixed = dict(self.common.init), dict(self.common.fixed)
         bounds = dict(self.common.bounds)
         for (role, name), value in values.items():
@@ -78,10 +83,10 @@ class SettingsByFit:
                 (init if role == "init" else fixed)[name] = value
         return Settings(init, bounds, fixed)
 
-    def names(self, role: Role) -> list[str]:
+    def names(self, role: SettingKind) -> list[str]:
         return [name for own, name in self.varying if own == role]
 
-    def limits(self, layout: Parameters, count: int) -> Limits:
+    def limits(self, layout: Parameters, count: int) -> StartsAndBounds:
         """Return each fit's start and bounds, given the layout of any one of them.
 
         A fit is not valid if its values are at odds, or if they are given for single entries.
@@ -89,7 +94,7 @@ class SettingsByFit:
         if not self.varying:
             shared = (layout.start, layout.low, layout.high)
             starts, low, high = (np.broadcast_to(each, (count, layout.size)) for each in shared)
-            return Limits(starts, low, high, np.ones(count, bool))
+            return StartsAndBounds(starts, low, high, np.ones(count, bool))
         starts = np.tile(_all_entries(layout, layout.start, None), (count, 1))
         low = np.tile(_all_entries(layout, layout.low, "low"), (count, 1))
         high = np.tile(_all_entries(layout, layout.high, "high"), (count, 1))
@@ -98,7 +103,7 @@ class SettingsByFit:
             is_given[layout.places[name][0]] = True
         for (role, name), values in self.varying.items():
             if name not in layout.places:
-                return Limits(starts, low, high, np.zeros(count, bool))
+                return StartsAndBounds(starts, low, high, np.zeros(count, bool))
             place = layout.places[name][0]
             target = {"init": starts, "fixed": starts, "low": low, "high": high}[role]
             if role != "init" or name not in self.common.fixed:
@@ -111,10 +116,10 @@ class SettingsByFit:
             low[:, place] = high[:, place] = starts[:, place]
         starts = np.where(low == high, low, np.clip(starts, low, high))
         moving = np.s_[:, : layout.size]
-        return Limits(starts[moving], low[moving], high[moving], is_valid)
+        return StartsAndBounds(starts[moving], low[moving], high[moving], is_valid)
 
 
-def _all_entries(layout: Parameters, moving: np.ndarray, side: Role | None) -> np.ndarray:
+def _all_entries(layout: Parameters, moving: np.ndarray, side: SettingKind | None) -> np.ndarray:
     """Extend values in the layout of theta to the fixed parameters, with their values or bounds."""
     entries = np.empty(max(place.stop for place, _ in layout.places.values()))
     for name, value in layout.named(moving).items():
@@ -153,7 +158,7 @@ def _by_key(value: Any, keys: Keys) -> dict[int, Any] | None:
     return {position: entry for position, entry in found if position is not None} or None
 
 
-def _by_fit(value: Any, keys: Keys, role: Role, name: str) -> np.ndarray | None:
+def _by_fit(value: Any, keys: Keys, role: SettingKind, name: str) -> np.ndarray | None:
     """Return a value as an array with the fits first, or None if it is one for all of them."""
     what = f"{'bounds' if role in ('low', 'high') else role}[{name!r}]"
     count = math.prod(keys.shape)

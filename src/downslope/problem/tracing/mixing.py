@@ -14,11 +14,13 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from downslope.graph import build
 from downslope.graph.caching import graph_cache
+from downslope.graph.errors import MixesRowsError
 from downslope.graph.nodes import Node, ancestry
 from downslope.graph.opaque import ColumnFunction
 from downslope.graph.rebinding import replaces
+from downslope.graph.stand_ins import RULES, StandIn
 from downslope.graph.summaries import is_data
-from downslope.graph.tracer import RULES, MixesRowsError, StandIn, Traced, lift
+from downslope.graph.tracer import Traced, lift
 
 HAS_ALL_ROWS = ContextVar("has all rows", default=False)
 """Whether the traced function can be given all the rows at once. A model can; a loss cannot."""
@@ -26,7 +28,7 @@ HAS_ALL_ROWS = ContextVar("has all rows", default=False)
 
 def require_all_rows() -> None:
     if not HAS_ALL_ROWS.get():
-        raise MixesRowsError("it combines different rows")
+        raise MixesRowsError()
 
 
 def has_parameters(root: Node) -> bool:

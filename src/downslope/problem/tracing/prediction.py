@@ -14,20 +14,15 @@ from downslope.data.rows import Rows, is_sparse, scattered_positions
 from downslope.data.scratch import allocate
 from downslope.graph import build
 from downslope.graph.complex_numbers import Complex
+from downslope.graph.errors import MixesRowsError, NumberIndexedError, UntraceableError
 from downslope.graph.jumps import with_exact_jumps
 from downslope.graph.nodes import Node, Shape, ancestry, column, dependents
 from downslope.graph.numpy_engine import NumPyFold
 from downslope.graph.programs import Fold
 from downslope.graph.rewrite import substitute
+from downslope.graph.sparse_rows import SparseRows
 from downslope.graph.summaries import summaries_in
-from downslope.graph.tracer import (
-    MixesRowsError,
-    NumberIndexedError,
-    SparseRows,
-    Traced,
-    UntraceableError,
-    lift,
-)
+from downslope.graph.tracer import Traced, lift
 from downslope.problem.agreement import same_but_for_rounding
 from downslope.problem.calls import why_untraced
 from downslope.problem.model import Model
@@ -136,7 +131,7 @@ def _trace(model: Model, kinds: Mapping[str, InputKind], fixed: Mapping[str, Any
     if isinstance(result, TracedText):
         raise TextError(f"The model returns the column {result.name!r}, which holds categories.")
     if result.row_axis is None and result.node.per_row:
-        raise MixesRowsError("it combines different rows")
+        raise MixesRowsError()
     if result.row_axis is None and result.ndim == 1 and solutions_in(result.node):
         result = as_column(result, next(iter(inputs.values())))  # Its times are its own.
     if result.row_axis is None:

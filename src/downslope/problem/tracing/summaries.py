@@ -11,7 +11,7 @@ from downslope.graph.nodes import Node, ancestry, column
 from downslope.graph.numpy_engine import NumPyFold
 from downslope.graph.programs import Fold
 from downslope.graph.rewrite import substitute
-from downslope.graph.summaries import Operand, summaries_in
+from downslope.graph.summaries import DataOperand, summaries_in
 from downslope.problem.model import Model
 
 type Variables = dict[str, np.ndarray]
@@ -62,7 +62,7 @@ def _by_row(node: Node, shared: Variables, rows: Rows) -> np.ndarray:
     return values
 
 
-def _array(rows: Rows, operand: Operand) -> np.ndarray:
+def _array(rows: Rows, operand: DataOperand) -> np.ndarray:
     """Return an operand as the model's function would have it."""
     values = np.asarray(values_of(operand.node, rows), operand.dtype)
     if operand.row_axis is None:

@@ -170,7 +170,7 @@ def opaque_node(model: Model, rows: Rows, gradient: Any, shape: Shape | None = N
     return calling_node(model, rows, gradient, _FAILED)
 
 
-class _Call:
+class _ModelCall:
     """A model as a function of its columns and of theta. Equal ones give the same values.
 
     `as_nan` are the errors that only rule out the point at which they were raised.
@@ -203,7 +203,7 @@ class _Call:
         return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Call) and self.key == other.key
+        return isinstance(other, _ModelCall) and self.key == other.key
 
     def split(self, args: tuple[Any, ...]) -> tuple[dict[str, Any], dict[str, Any], int]:
         columns = dict(zip(self.dtypes, args, strict=False))
@@ -244,7 +244,7 @@ def _identity(definition: Definition) -> Hashable:
 
 
 @lru_cache(12)  # So that another fit of the function finds all that was derived from its graph.
-def _node_of(call: _Call) -> Node:
+def _node_of(call: _ModelCall) -> Node:
     model, position = call.model, len(call.inputs)
     layout = model.parameters
     opaque = Opaque(
@@ -260,7 +260,7 @@ def _node_of(call: _Call) -> Node:
 
 
 def calling_node(model: Model, rows: Rows, gradient: Any, as_nan: tuple = ()) -> Node:
-    return _node_of(_Call(model, rows, gradient, as_nan))
+    return _node_of(_ModelCall(model, rows, gradient, as_nan))
 
 
 def is_call_of(node: Node, model: Model, rows: Rows) -> bool:

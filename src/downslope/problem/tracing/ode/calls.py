@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from downslope.graph import build
+from downslope.graph.errors import UntraceableError
 from downslope.graph.nodes import ZERO, Node
 from downslope.graph.paths import traced_call
 from downslope.graph.rebinding import holds_traced, replaces
-from downslope.graph.tracer import Traced, UntraceableError, lift
+from downslope.graph.tracer import Traced, lift
 from downslope.problem.tracing.mixing import has_parameters, require_all_rows
 from downslope.problem.tracing.ode.integration import Accuracy
 from downslope.problem.tracing.ode.prepending import Prepended

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from downslope.graph.tracer import RULES, MixesRowsError, StandIn, Traced, lift
+from downslope.graph.errors import MixesRowsError
+from downslope.graph.stand_ins import RULES, StandIn
+from downslope.graph.tracer import Traced, lift
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,11 +6,12 @@ import numpy as np
 
 from downslope.graph import build
 from downslope.graph.caching import graph_cache
+from downslope.graph.errors import UntraceableError
 from downslope.graph.gradient import jacobian
 from downslope.graph.nodes import ZERO, Node, ancestry, dependents, variable
 from downslope.graph.operations import OPERATIONS
 from downslope.graph.rewrite import substitute
-from downslope.graph.tracer import Traced, UntraceableError, lift
+from downslope.graph.tracer import Traced, lift
 
 TIME = variable("time")
 
