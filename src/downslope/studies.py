@@ -83,7 +83,7 @@ def study(
         method: A hand-set method, or several. Each gives the budget, the stop rule, and any
             setting that is not varied.
         learning_rates: Numbers or schedules. A number replaces the rate of a ready schedule.
-        repeats: StudyRunner for each setting, with the seeds `seed`, `seed + 1` and so on.
+        repeats: The runs for each setting, with the seeds `seed`, `seed + 1` and so on.
         scale_rate: "linear" multiplies each rate by the batch size, as summing the loss over the
             batch does; "sqrt" multiplies it by the square root.
         threads: How many runs go side by side at most. Only `seconds` depends on it.
