@@ -17,7 +17,7 @@ from downslope.graph.nodes import (
     ENTRIES,
     ZERO,
     Coordinate,
-    Mapping,
+    IndexMap,
     Node,
     Shape,
     ancestry,
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
     """A node's value at a place given by a nest's loop axes, and by other entries."""
 
     node: Any
-    mapping: Mapping
+    mapping: IndexMap
 
     @property
     def indices(self) -> list[Entry]:
@@ -59,13 +59,13 @@ class Entry(NamedTuple):
         return own.union(*(index.axes() for index in self.indices), [ROW] * self.node.per_row)
 
 
-def entry(node: Node, mapping: Mapping) -> Entry:
+def entry(node: Node, mapping: IndexMap) -> Entry:
     if node.kind == "view":
         return Entry(node.inputs[0], _composed(node.detail, mapping))
     return Entry(node, mapping)
 
 
-def _composed(inner: Mapping, outer: Mapping) -> Mapping:
+def _composed(inner: IndexMap, outer: IndexMap) -> IndexMap:
     def replace(key: int | Node) -> Coordinate:
         if isinstance(key, Node):
             return build.along(entry(key, build.restrict(outer, key.shape)))
@@ -74,7 +74,7 @@ def _composed(inner: Mapping, outer: Mapping) -> Mapping:
     return build.rekey(inner, replace)
 
 
-def whole(shape: Shape) -> Mapping:
+def whole(shape: Shape) -> IndexMap:
     """An array's place in a nest over its own axes, less those of extent 1."""
     axes = iter(range(len(shape)))
     return tuple(Coordinate() if n == 1 else build.along(next(axes)) for n in shape)
@@ -148,7 +148,7 @@ class Schedule:
                 statement = Statement(Entry(target, place), entry(value, place))
                 self.add(statement, values.shape, Stage.TOUCH, depth, group=scattered)
 
-    def add_into(self, variable: Node, values: Node, mapping: Mapping) -> None:
+    def add_into(self, variable: Node, values: Node, mapping: IndexMap) -> None:
         """Add values straight to the entries of a variable that `mapping` picks."""
         place = whole(values.shape)
         target = Entry(variable, _composed(mapping, place))

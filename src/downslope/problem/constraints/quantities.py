@@ -65,8 +65,7 @@ class Quantity:
         return {name: value_of(of)[index] if index else value_of(of) for name, (of, index) in pairs}
 
 
-<<<<<<< Updated upstream
-def _with_names_quoted(rule: str, known: Mapping[str, Entry]) -> str:
+def _with_names_quoted(rule: str, known: Mapping[str, EntryIndex]) -> str:
     """Put backticks around each name that the report prints, such as `age^2` or `x*g[wet]`.
 
     These would otherwise be read as arithmetic on other coefficients. The longest name wins.
@@ -90,10 +89,7 @@ def _with_names_quoted(rule: str, known: Mapping[str, Entry]) -> str:
     return re.sub(spelled + _ENTRY, quoted, rule)
 
 
-def _quoted(text: str, known: Mapping[str, Entry]) -> str:
-=======
 def _quoted(text: str, known: Mapping[str, EntryIndex]) -> str:
->>>>>>> Stashed changes
     """Make one name of an entry such as `top[treated]`."""
     name = re.sub(r"\s*,\s*", ", ", re.sub(r"""\s*["']\s*""", "", text))
     return next((f"`{x}`" for x in (text, name) if x in known), text)
