@@ -82,19 +82,23 @@ class NativeFold(_Instance):
     ) -> list[np.ndarray]:
         for name, array in self.values.items():
             array[...] = values[name]
-        if spans is not self.spans:
-            self.spans = spans = np.ascontiguousarray(spans, np.int64)
-            self.arguments[Slot.LOG], self.arguments[Slot.END] = spans.ctypes.data, len(spans)
-            if self.count is not None:
-                self.count[...] = (spans[:, 1] - spans[:, 0]).sum()
+        self.use_spans(spans)
         if order is not None:
             self.arguments[Slot.ORDER] = order.ctypes.data
         self.compiled.code.run(*self.pointers)
         return [result.copy() for result in self.results]
 
+    def use_spans(self, spans: np.ndarray) -> None:
+        """Point the code at the rows in these (start, stop) pairs."""
+        if spans is not self.spans:
+            self.spans = spans = np.ascontiguousarray(spans, np.int64)
+            self.arguments[Slot.LOG], self.arguments[Slot.END] = spans.ctypes.data, len(spans)
+            if self.count is not None:
+                self.count[...] = (spans[:, 1] - spans[:, 0]).sum()
+
     def entry_point(self, span: np.ndarray) -> int:
         """Return the address by which a routine runs the fold, on the rows in `span`."""
-        self.arguments[Slot.LOG], self.arguments[Slot.END] = span.ctypes.data, 1
+        self.use_spans(span[None])
         return self.compiled.code.address
 
     def positions(self, array: np.ndarray) -> np.ndarray:

@@ -40,7 +40,7 @@ def outcome_type(size: int, is_dense: bool = True) -> np.dtype:
         [
             *((name, int) for name in ("ending", "steps", "evaluations", "count")),
             *((name, float) for name in ("total", "dispersion", "magnitude", "noise")),
-            *((name, float) for name in ("inflation", "decrement", "reduction")),
+            *((name, float) for name in ("curvature", "inflation", "decrement", "reduction")),
             *((name, float, size) for name in ("theta", "target", "sensitivity")),
             *(
                 (name, float, (size if is_dense else 0, size))
@@ -173,6 +173,7 @@ class Batch:
         outcome["steps"], outcome["evaluations"] = solver.steps, solver.evaluations
         outcome["theta"][:], outcome["total"] = model.theta, model.total
         outcome["dispersion"], outcome["noise"] = model.dispersion, model.noise
+        outcome["curvature"] = model.curvature
         outcome["is_exact"], outcome["is_regular"] = solver.evaluator.is_exact, False
 
     def _store_outcome(self, number: int) -> None:

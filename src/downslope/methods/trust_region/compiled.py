@@ -59,7 +59,7 @@ class CompiledEvaluator:
         self.count_at = self.spare if kernel.count is None else int(kernel.positions(kernel.count))
 
         self.span, self.spans = np.zeros(2, int), np.zeros(2 * capacity, int)
-        self.code = kernel.entry_point(self.span)
+        self.code, self.only_span = kernel.entry_point(self.span), self.span[None]
         most = sum(value.size for value in kernel.values.values()) + 1
         self.job_inputs = np.zeros(1, int)
         self.inputs_at, self.inputs = np.zeros(most, int), np.zeros(most * capacity)
@@ -186,6 +186,18 @@ class CompiledSolver:
             self.run, names = self.kernel.guarded(self.run), names - self.kernel.plan.results
         self.inputs = {name: self.kernel.values[name] for name in names}
 
+    def set_rows(self, count: int, spans: np.ndarray | None = None) -> None:
+        """Give the first job `count` rows: those in some spans, or else the first."""
+        self.evaluator.spans[1] = count
+        if spans is not None:
+            self.kernel.use_spans(spans)
+
+    @property
+    def rows_by_entry(self) -> np.ndarray:
+        """`Sums.by_entry` of the last evaluation."""
+        _, _, _, *counted = self.kernel.results
+        return counted[0] if counted else ZERO.value
+
     def set_jobs(self, spans: np.ndarray, inputs: Mapping[str, np.ndarray]) -> None:
         """Give each job its (start, stop) of rows, and its own row of each of these inputs."""
         evaluator, count = self.evaluator, len(spans)
@@ -201,4 +213,5 @@ class CompiledSolver:
     def release(self) -> None:
         """Let go of the rows, and wait for the next fit."""
         self.kernel.unbind()
+        self.kernel.use_spans(self.evaluator.only_span)
         self.idle.append(self)

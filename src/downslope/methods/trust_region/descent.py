@@ -16,6 +16,7 @@ from downslope.methods.trust_region.compiled import MAX_SIZE, Program, program_f
 from downslope.methods.trust_region.evaluators import (
     BlockEvaluator,
     ExactEvaluator,
+    Freeze,
     SubsampledEvaluator,
     evaluator_for,
     is_extreme,
@@ -27,7 +28,9 @@ from downslope.problem.engines import can_compile
 from downslope.problem.objective import Objective
 from downslope.problem.structure import structure_of
 
-_MAX_NATIVE_WORK = 1 << 23  # Operations in one evaluation. More would repay threads.
+_MAX_NATIVE_WORK = (
+    1 << 25
+)  # Operations in one evaluation: about a millisecond. More would repay threads.
 _WORK_PER_CALL = 1 << 26  # Some hundredths of a second, after which Python sees Ctrl-C.
 _MAX_WHITENED = 200  # Evaluations. They take Python a hundred times as long.
 _ENDINGS = tuple(Ending)
@@ -43,6 +46,7 @@ class DescentOptions(NamedTuple):
     first_radius: float = 0.1  # Of the start's own length. A longer step often leaves its valley.
     exact: bool = False  # The exact Hessian, in place of the Gauss-Newton matrix.
     native: bool = True  # Whether machine code may steer the steps too.
+    freeze: Freeze | None = None  # Finds entries to leave alone for a step.
 
     @property
     def limits(self) -> tuple[float, float, int, int]:
@@ -99,14 +103,15 @@ class Outcome:
 def minimise(
     objective: Objective, theta: np.ndarray, options: DescentOptions, monitor: Monitor | None = None
 ) -> Outcome:
-    """Descend from `theta`. Machine code hands over to Python where its sums have lost digits."""
+    """Descend from `theta`. Machine code hands over to Python to whiten, or to freeze entries."""
     program = program_of(objective, options)
     if program is not None:
-        solver = program.solver_for(objective, is_single=True)
-        solver.evaluator.spans[1] = objective.count
-        iterations = min(_WORK_PER_CALL // program.work(objective.count), LOG_ROWS)
-        outcome = _run(solver.batch, solver.run, objective, theta, options, monitor, iterations)
-        solver.release()
+        outcome, would_freeze = _minimise_natively(program, objective, theta, options, monitor)
+        if would_freeze:
+            theta, steps = outcome.theta, options.max_steps - int(outcome.record["steps"])
+            return minimise(
+                objective, theta, options._replace(max_steps=steps, native=False), monitor
+            )
         if outcome.is_regular or program.is_exact or not needs_whitening(outcome):
             return outcome
         left = options.max_evaluations - int(outcome.record["evaluations"]) + 20
@@ -115,6 +120,34 @@ def minimise(
         # A linear model starts afresh, since rounding has moved it along the flat directions.
         theta = theta if structure_of(objective.graph).is_linear else outcome.theta
     return minimise_with(evaluator_for(objective, options.exact), theta, options, monitor)
+
+
+def _minimise_natively(
+    program: Program,
+    objective: Objective,
+    theta: np.ndarray,
+    options: DescentOptions,
+    monitor: Monitor | None,
+) -> tuple[Outcome, bool]:
+    """Return the outcome, and whether it was cut short where entries are to be frozen."""
+    solver = program.solver_for(objective, is_single=True)
+    solver.set_rows(objective.count, objective.spans)
+    batch, freeze, would_freeze = solver.batch, options.freeze, False
+
+    def run_until_frozen(first: int, stop: int, iterations: int, resume: int) -> int:
+        nonlocal would_freeze
+        finished, model = solver.run(first, stop, iterations, resume), solver.evaluator.model
+        if freeze and batch.logged[0]:
+            errors = np.sqrt(batch.first_outcome["dispersion"]) / model.scale
+            would_freeze = bool(freeze(model.theta, errors, solver.rows_by_entry).any())
+        return stop if would_freeze else finished
+
+    run, iterations = solver.run, min(_WORK_PER_CALL // program.work(objective.count), LOG_ROWS)
+    if freeze and not program.is_exact:
+        run, iterations = run_until_frozen, 1
+    outcome = _run(batch, run, objective, theta, options, monitor, iterations)
+    solver.release()
+    return outcome, would_freeze and outcome.ending not in (Ending.CALLBACK, Ending.PLATEAU)
 
 
 def minimise_at_once(
@@ -132,7 +165,7 @@ def minimise_at_once(
     batch = solver.batch
     for name, place in solver.inputs.items():
         place[...] = inputs[name]
-    solver.evaluator.spans[1] = rows.count
+    solver.set_rows(rows.count)
     has_ended = batch.set_unbounded_job(options.limits, start) and solver.run(0, 1, LOG_ROWS, 0)
     is_regular = has_ended and batch.first_outcome["is_regular"]
     found = (batch.copy_first_outcome(), batch.copy_log()) if is_regular else None
@@ -148,7 +181,7 @@ def minimise_with(
     is_too_slow: Callable[[float, float], bool] | None = None,
 ) -> Outcome:
     """Descend in Python. It stalls if two decrements in a row show that it `is_too_slow`."""
-    objective = evaluator.objective
+    objective, evaluator.freeze = evaluator.objective, options.freeze
     traits = _traits(objective, evaluator.is_exact)
     if isinstance(evaluator, SubsampledEvaluator):  # Its model is never exact.
         traits = traits._replace(is_quadratic=False)
@@ -181,7 +214,7 @@ def _run(
 ) -> Outcome:
     """Run one job, and pause every so many iterations to tell the monitor of its steps."""
     layout, count, visits = objective.parameters, objective.count, objective.visits
-    tolerance, evaluations, steps, max_visits, radius, _, _ = options
+    tolerance, evaluations, steps, max_visits, radius, *_ = options
     first_visit, first_step = visits[0], 0
     if max_visits < first_visit + evaluations * count:
         evaluations = int(max_visits - first_visit) // count
@@ -238,7 +271,7 @@ def minimise_many(
     )
     outcomes = np.zeros(count, outcome_type(size, not has_blocks))
     longest = int((spans[:, 1] - spans[:, 0]).max(initial=1))
-    program = program_of(objective, options, longest)
+    program = program_of(objective, options, longest) if objective.spans is None else None
     solver = program and program.solver_for(objective, is_single=False)
     first = 0
     run: Callable[[int, int, int, int], int]
@@ -287,7 +320,7 @@ def _set_penalty(batch: Batch, objective: Objective) -> None:
 def program_of(objective: Objective, options: DescentOptions, rows: int = 0) -> Program | None:
     """Return the program that solves for so many of the objective's rows, if machine code can."""
     size, engine = objective.parameters.size, objective.engine
-    is_at_hand = objective.spans is None and objective.rows.is_local
+    is_at_hand = objective.rows.is_local and (objective.spans is None or not objective.calls_python)
     if not (options.native and engine.native and size <= MAX_SIZE and is_at_hand and can_compile()):
         return None
     program = program_for(objective, options.exact or objective.graph.loss.target == "none")

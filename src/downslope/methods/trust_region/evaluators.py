@@ -31,6 +31,9 @@ from downslope.problem.objective import Objective
 _MAX_WHITENED_WORK = 1e6  # Whitening costs outputs × parameters² for each row.
 _EXTREME = 1e100  # Of a parameter. The squares of its derivatives would soon leave the range.
 
+# From theta, its errors with the other entries fixed, and `Sums.by_entry`, to a mask of entries.
+type Freeze = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
 
 class ExactEvaluator:
     """Newton's method proper, with second derivatives of the model."""
@@ -44,7 +47,7 @@ class ExactEvaluator:
         self.sums: Sums[np.ndarray]
         self.fixed = np.zeros(0, int)
         # Finds further entries to leave alone, once the model has moved.
-        self.freeze: Callable[[ExactEvaluator], np.ndarray] | None = None
+        self.freeze: Freeze | None = None
 
     def select(self, job: int, is_fixed: np.ndarray) -> int:
         self.fixed = np.flatnonzero(is_fixed)
@@ -68,8 +71,9 @@ class ExactEvaluator:
     def update_model(self) -> None:
         self.fill_model()
         self.model.measure(self.sums.totals, self.sums.by_entry, self.is_exact)
-        if self.freeze:
-            self.model.is_frozen |= self.freeze(self)
+        if self.freeze and not self.is_exact:
+            errors = math.sqrt(self.model.dispersion) / self.model.scale
+            self.model.is_frozen |= self.freeze(self.model.theta, errors, self.sums.by_entry)
 
     def fill_model(self) -> None:
         model = self.model

@@ -29,6 +29,7 @@ class QuadraticModel:
         self.is_unused = np.zeros(size, bool)  # No row depends on these entries.
         self.is_frozen = np.zeros(size, bool)  # Steps leave these alone.
         self.dispersion = 0.0  # Twice the rise in `total` at one standard error from the optimum.
+        self.curvature = 0.0  # The sum of the loss's second derivatives in the predictions.
         self.magnitude = 0.0  # What rounding is relative to: the predictions' terms, squared.
         self.noise = 0.0  # How far rounding can move `total`.
         # The last factorisation.
@@ -54,6 +55,7 @@ class QuadraticModel:
             self.dispersion = (squared_gradients / self.scale / self.scale).sum() / len(self.theta)
             size = totals[1]
         else:
+            self.curvature = totals[2]
             self.dispersion = totals[1] / totals[2] if totals[2] > 0 else 0.0
             self.magnitude += abs(totals[3])
             size = abs(self.total)

@@ -7,7 +7,6 @@ import numpy as np
 
 from downslope.methods.trust_region.descent import Outcome
 from downslope.methods.trust_region.evaluators import (
-    ExactEvaluator,
     GaussNewtonEvaluator,
     SubsampledEvaluator,
 )
@@ -28,16 +27,11 @@ class Freezer:
         self.objective, self.structure = objective, structure_of(objective.graph)
         self.is_nonlinear = np.repeat(self.structure.dependence.diagonal(), self.structure.sizes)
 
-    def __call__(self, evaluator: ExactEvaluator) -> np.ndarray:
-        model, rows = evaluator.model, evaluator.sums.by_entry
-        frozen = np.zeros(len(model.theta), bool)
-        if evaluator.is_exact:
-            return frozen
-        if rows.ndim:
-            frozen |= rows < _MIN_ROWS_TO_MOVE
-        errors = math.sqrt(model.dispersion) / model.scale
-        if self.is_nonlinear.any() and (abs(model.theta) < _CLEAR_SIGNAL * errors).any():
-            frozen |= self.beyond_linear_range(model.theta, errors)
+    def __call__(self, theta: np.ndarray, errors: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """`rows` is `Sums.by_entry`: how many rows depend on each entry, if they were counted."""
+        frozen = rows < _MIN_ROWS_TO_MOVE if rows.ndim else np.zeros(len(theta), bool)
+        if self.is_nonlinear.any() and (abs(theta) < _CLEAR_SIGNAL * errors).any():
+            frozen |= self.beyond_linear_range(theta, errors)
         return frozen & ~frozen.all()
 
     @cached_property
@@ -61,10 +55,10 @@ class Freezer:
 
 def is_informative(outcome: Outcome) -> bool:
     """Return False for a sample with so few rare events that it is nearly separable."""
-    graph, evaluator = outcome.objective.graph, outcome.evaluator
-    if evaluator is None or evaluator.is_exact or not graph.loss.is_likelihood:
+    graph, record = outcome.objective.graph, outcome.record
+    if record["is_exact"] or not graph.loss.is_likelihood:
         return True
-    return evaluator.sums.totals[2] >= 2 * len(outcome.theta) / graph.prediction.size
+    return record["curvature"] >= 2 * len(outcome.theta) / graph.prediction.size
 
 
 def subsampled_evaluator(objective: Objective, sample: Outcome) -> SubsampledEvaluator | None:

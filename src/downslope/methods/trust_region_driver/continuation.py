@@ -12,7 +12,6 @@ from downslope.methods.monitor import Monitor
 from downslope.methods.plan import Plan
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.descent import DescentOptions, Outcome, minimise, minimise_with
-from downslope.methods.trust_region.evaluators import evaluator_for
 from downslope.methods.trust_region.iteration import MANY_ROWS
 from downslope.methods.trust_region.relaxations import SHRINKING, Relaxation
 from downslope.methods.trust_region.sampling import (
@@ -36,8 +35,7 @@ class Continuation:
         self, objective: Objective, monitor: Monitor, relaxations: Sequence[Relaxation] = ()
     ) -> None:
         self.objective, self.monitor, self.relaxations = objective, monitor, relaxations
-        self.freezer: Freezer | None = None  # Only on samples.
-        self.uses_working_sets = False
+        self.is_on_sample = self.uses_working_sets = False
 
     def over_samples(
         self, theta: np.ndarray, options: DescentOptions, sizes: Sequence[int], plan: Plan
@@ -45,7 +43,8 @@ class Continuation:
         """Solve on random samples of these sizes, and then on all the rows."""
         objective, monitor = self.objective, self.monitor
         rng, settled = np.random.default_rng([monitor.run.seed, monitor.steps]), None
-        self.freezer, self.uses_working_sets = Freezer(objective), plan.working_sets
+        self.is_on_sample, self.uses_working_sets = True, plan.working_sets
+        freezer = Freezer(objective)
         for stage, part in enumerate(objective.parts(sizes, rng)):
             count = part.count
             # A sample's optimum lies about √size of its errors from the next one's: near enough.
@@ -54,6 +53,7 @@ class Continuation:
                 tolerance=4 * math.sqrt(len(theta)) if stage else 0.3,
                 max_steps=min(steps, monitor.steps_left // 4),
                 max_evaluations=_MAX_STAGE_EVALUATIONS,
+                freeze=freezer,
             )
             solve = self._over_working_sets if settled else self.over_widths
             outcome, settled = solve(part, theta, own), None
@@ -65,7 +65,7 @@ class Continuation:
             is_short = outcome.record["reduction"] <= 0.1 * outcome.dispersion * count
             if outcome.ending is Ending.CONVERGED and is_short:  # So it can be taken unchecked.
                 theta, settled = outcome.record["target"], outcome
-        self.freezer = None
+        self.is_on_sample = False
         if (
             plan.subsample_hessian
             and settled
@@ -89,7 +89,7 @@ class Continuation:
         while 4 * len(working.rows) < objective.count:
             reduced, before = working.reduced(), working.loss
             outcome = self.over_widths(
-                reduced, theta, options._replace(native=True), objective.count
+                reduced, theta, options._replace(freeze=None), objective.count
             )
             if outcome.ending is Ending.CALLBACK:
                 return outcome
@@ -115,7 +115,7 @@ class Continuation:
         """
         rows = rows or objective.count
         if not self.relaxations:
-            return self._descend(objective, theta, options)
+            return minimise(objective, theta, options, self.monitor)
         rough = options._replace(
             tolerance=max(options.tolerance / 30, 1e-3),
             max_evaluations=min(options.max_evaluations, _MAX_STAGE_EVALUATIONS * 4),
@@ -127,7 +127,9 @@ class Continuation:
             for each in self.relaxations:
                 relaxed = each.relaxed(relaxed)
             is_last = all(each.is_at_floor for each in self.relaxations)
-            outcome = self._descend(relaxed, theta, options if is_last and can_be_exact else rough)
+            outcome = minimise(
+                relaxed, theta, options if is_last and can_be_exact else rough, self.monitor
+            )
             if outcome.ending is Ending.NOT_FINITE and previous is not None:
                 theta, previous = previous, None  # The extrapolation landed on a barrier.
                 continue
@@ -141,7 +143,7 @@ class Continuation:
             if outcome.ending is Ending.CONVERGED and cost <= _NEGLIGIBLE * abs(loss):
                 sound = outcome
             is_near = cost <= self._allowed_cost(rows) * abs(loss)
-            if is_last or (is_near and (self.freezer or not can_be_exact)):
+            if is_last or (is_near and (self.is_on_sample or not can_be_exact)):
                 return outcome
             if not self.monitor.steps_left or objective.visits[0] >= options.max_visits:
                 outcome.ending, outcome.is_regular = Ending.STEP_LIMIT, False
@@ -150,16 +152,9 @@ class Continuation:
                 each.shrink(theta, rows)
             theta, previous = _extrapolated(objective, theta, previous, loss), theta
 
-    def _descend(self, objective: Objective, theta: np.ndarray, options: DescentOptions) -> Outcome:
-        if self.freezer is None or options.native:
-            return minimise(objective, theta, options, self.monitor)
-        evaluator = evaluator_for(objective)
-        evaluator.freeze = self.freezer
-        return minimise_with(evaluator, theta, options, self.monitor)
-
     def _allowed_cost(self, rows: int) -> float:
         """Return a share of the loss: a sample's own noise, or far less than a standard error."""
-        if self.freezer:
+        if self.is_on_sample:
             return self.objective.parameters.size / rows
         return min(1e-8, 1e-3 / rows) if rows > MANY_ROWS else 1e-11
 

@@ -68,7 +68,6 @@ class Attempts:
             plan.tolerance,
             plan.max_evaluations,
             max_visits=objective.visits[0] + plan.max_passes * objective.count,
-            native=not plan.samples,
         )
         self.restarts = 0  # That led to a better outcome.
         self.has_searched = start.was_searched
