@@ -15,7 +15,7 @@ from downslope.graph import build
 from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import DTYPES, ROW_COUNT, Node, ancestry, column, variable
 from downslope.graph.numpy_engine import span_rows
-from downslope.graph.opaque import FORWARD_WILL_DO, Function, with_values_from_jets
+from downslope.graph.opaque import FORWARD_WILL_DO, RowFunction, with_values_from_jets
 from downslope.graph.programs import Columns, Fold
 from downslope.graph.rewrite import substitute
 from downslope.native.drivers import output_name
@@ -225,7 +225,7 @@ class StagedFold(NativeFold):
                     result[...] = np.nan
 
 
-def _fill(function: Function, out: np.ndarray, *args: np.ndarray) -> None:
+def _fill(function: RowFunction, out: np.ndarray, *args: np.ndarray) -> None:
     out[...] = function(*args)
 
 
