@@ -1,5 +1,7 @@
 """Routines give in machine code what they give in Python."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from hypothesis import given, settings, strategies as st
@@ -72,19 +74,27 @@ def test_optimising_and_the_cache_change_no_bit(monkeypatch, tmp_path):
         Routine(sample.run, 7)(5)
         return sample.records["values"]
 
+    def forget():
+        monkeypatch.setattr(binding, "_compiled_method", cache(binding._CompiledMethod))
+
     monkeypatch.setattr("sys.pycache_prefix", str(tmp_path))
-    monkeypatch.setattr(binding, "_compiled", {})
+    forget()
     first = result()
-    (compiled,) = binding._compiled.values()
+    compiled = Routine(Sample(0, 2).run, 2).compiled
     compiled.compile(Sample(0, 2), Effort.FULL)
     assert_array_equal(result(), first)
 
+    forget()
     with monkeypatch.context() as patch:
-        patch.setattr(binding, "_compiled", {})
         patch.setattr(binding, "object_code", lambda *_: pytest.fail("It compiled again."))
         assert_array_equal(result(), first)
     compiled.path.write_bytes(compiled.path.read_bytes()[:-9])
-    binding._compiled.clear()
+    forget()
+    assert_array_equal(result(), first)
+
+    Routine(Sample(0, 7).run, 7).specialise()
+    forget()
+    assert [Routine(Sample(0, size).run, size).compiled.size for size in (6, 7)] == [None, 7]
     assert_array_equal(result(), first)
 
 

@@ -161,8 +161,8 @@ def _distinct(column: np.ndarray) -> np.ndarray:
         pending.append(_unique(column[part]))
         # Merging only once the backlog is as long as the result keeps the total work n log n.
         if sum(map(len, pending)) >= len(distinct):
-            distinct, pending = np.unique(np.concatenate([distinct, *pending])), []
-    distinct = np.unique(np.concatenate([distinct, *pending]))
+            distinct, pending = _unique(np.concatenate([distinct, *pending])), []
+    distinct = _unique(np.concatenate([distinct, *pending]))
     return distinct[~np.isnan(distinct)]
 
 
@@ -170,6 +170,7 @@ def _unique(values: np.ndarray) -> np.ndarray:
     """Labels are mostly small whole numbers, which are far quicker counted than hashed."""
     if (
         values.dtype.kind in "iub"
+        and values.size
         and values.min() >= -1
         and values.max() < max(1 << 12, values.size)
     ):

@@ -31,6 +31,8 @@ lazy from downslope.native.staging import StagedFold
 
 MAX_SIZE = 64  # Parameters. Beyond this, LAPACK's factorisations outweigh Python's overhead.
 _MAX_BATCH_VALUES = 1 << 14  # Of all the Hessians in a batch, so that it stays in cache.
+# Code for one number of parameters takes a second to compile, and saves a quarter of each job.
+_JOBS_BEFORE_SPECIALISING, _MAX_SPECIALISED = 50_000, 6
 
 
 class CompiledEvaluator:
@@ -117,6 +119,7 @@ class Program:
         self.traits = traits_of(graph, is_exact, own_penalty not in (None, ZERO))
         self.row_work = int(self.outline.work(self.size))
         self.idle: dict[tuple, list[CompiledSolver]] = {}
+        self.jobs_given = 0
 
     def work(self, rows: int) -> int:
         """Return roughly the operations in one iteration."""
@@ -178,7 +181,8 @@ class CompiledSolver:
             self.kernel, program.variables, program.is_exact, capacity
         )
         self.batch = Batch(self.evaluator, program.traits, size, capacity)
-        self.run: Callable[..., int] = Routine(self.batch.run, size)
+        self.program, self.routine = program, Routine(self.batch.run, size)
+        self.run: Callable[..., int] = self.routine
         names = self.kernel.values.keys() - {node.detail for node in program.variables}
         if program.outline.calls_python:
             assert isinstance(self.kernel, StagedFold)
@@ -200,7 +204,10 @@ class CompiledSolver:
 
     def set_jobs(self, spans: np.ndarray, inputs: Mapping[str, np.ndarray]) -> None:
         """Give each job its (start, stop) of rows, and its own row of each of these inputs."""
-        evaluator, count = self.evaluator, len(spans)
+        evaluator, count, program = self.evaluator, len(spans), self.program
+        program.jobs_given += count
+        if program.jobs_given > _JOBS_BEFORE_SPECIALISING and program.size <= _MAX_SPECIALISED:
+            self.routine.specialise()
         evaluator.spans[: 2 * count] = spans.ravel()
         names = [name for name in inputs if name in self.inputs]
         places = [self.kernel.positions(self.inputs[name]).ravel() for name in names]

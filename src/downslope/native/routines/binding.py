@@ -1,7 +1,8 @@
 """Compiles a routine once for each method, and runs it on any object of that class.
 
 It is first compiled in a hurry, and again with full effort once it has run for long enough to repay
-that. Both give the same bits. The object code is kept in `__pycache__`, as bytecode is.
+that. It can also be specialised for one size. All versions give the same bits. The object code is
+kept in `__pycache__`, as bytecode is.
 """
 
 import importlib.util
@@ -11,6 +12,7 @@ import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import FunctionType, MethodType
 
@@ -24,28 +26,31 @@ _SECONDS_BEFORE_OPTIMISING = 0.1
 _PACKAGE = Path(__file__).parents[2]
 
 
-class _CompiledMethod:
-    """The machine code of one method."""
+@cache
+def _source_version(source: Path) -> list:
+    """Return what a saved method's object code depends on."""
+    files = (path.stat() for path in [source, *sorted(_PACKAGE.rglob("*.py"))])
+    return [target(), *((each.st_mtime_ns, each.st_size) for each in files)]
 
-    def __init__(self, function: FunctionType, example: object) -> None:
+
+class _CompiledMethod:
+    """The machine code of one method, for one size or for any. It has none until it is compiled."""
+
+    def __init__(self, function: FunctionType, size: int | None) -> None:
         source = Path(function.__code__.co_filename)
-        self.function = function
+        self.function, self.size, self.version = function, size, _source_version(source)
         self.path = Path(importlib.util.cache_from_source(source)).with_suffix(
-            f".{function.__qualname__}.code"
+            f".{function.__qualname__}.{size or 'any'}.code"
         )
-        files = (path.stat() for path in [source, *sorted(_PACKAGE.rglob("*.py"))])
-        self.version = [target(), *((each.st_mtime_ns, each.st_size) for each in files)]
         self.codes: list[MachineCode] = []  # Another thread may still be running the earlier one.
         self.seconds_left = _SECONDS_BEFORE_OPTIMISING
         with suppress(OSError, zlib.error):
             version, *saved = marshal.loads(zlib.decompress(self.path.read_bytes()))
             if version == self.version:
                 self._load(*saved)
-        if not self.codes:
-            self.compile(example, Effort.LEAST)
 
     def compile(self, example: object, effort: Effort) -> None:
-        text, words = translate(self.function, example)
+        text, words = translate(self.function, example, self.size)
         saved = object_code(text, effort), words, effort is Effort.FULL
         self._load(*saved)
         with suppress(OSError):  # The checksum tells a file that was written only in part.
@@ -58,7 +63,7 @@ class _CompiledMethod:
         self.seconds_left = np.inf if is_optimised else _SECONDS_BEFORE_OPTIMISING
 
 
-_compiled: dict[FunctionType, _CompiledMethod] = {}
+_compiled_method = cache(_CompiledMethod)
 
 
 class Routine:
@@ -72,13 +77,22 @@ class Routine:
         assert isinstance(method, MethodType)
         function, self.owner = method.__func__, method.__self__
         assert isinstance(function, FunctionType)
-        if function not in _compiled:
-            _compiled[function] = _CompiledMethod(function, self.owner)
-        self.compiled, count = _compiled[function], function.__code__.co_argcount - 1
+        self.specialised = self.compiled = _compiled_method(function, size)
+        if not self.compiled.codes:
+            self.compiled = _compiled_method(function, None)
+        if not self.compiled.codes:
+            self.compiled.compile(self.owner, Effort.LEAST)
+        count = function.__code__.co_argcount - 1
         words = (read_word(self.owner, word) for word in self.compiled.words)
         self.table = np.array([*[0] * count, size, *words])
         self.pack, self.address = struct.Struct(f"{count}q").pack_into, self.table.ctypes.data
         self.memory = memoryview(self.table)
+
+    def specialise(self) -> None:
+        """Switch to code for this size alone. Unrolled, its short loops are twice as fast."""
+        if not self.specialised.codes:
+            self.specialised.compile(self.owner, Effort.FULL)
+        self.compiled = self.specialised
 
     def __call__(self, *arguments: int) -> int:
         compiled, began = self.compiled, time.perf_counter()

@@ -327,16 +327,21 @@ class _Picked(Lazy):
         self.write = lambda index, value: array.write((positions.read(index),), value)
 
 
-def translate(function: FunctionType, example: object) -> tuple[str, list[Word]]:
+def translate(
+    function: FunctionType, example: object, size: int | None = None
+) -> tuple[str, list[Word]]:
     """Return the text of `run(table)` for a method, and the words that follow the reserved ones.
 
-    The table begins with the arguments and the size. The result replaces its first word.
+    The table begins with the arguments and the size. The result replaces its first word. A given
+    `size` is a constant of the code.
     """
     table = WordTable(reserved=function.__code__.co_argcount)
     module, code = Module(table), Function(table)
     *arguments, code.size = (
         code.load(code.offset(code.arguments, "i64", slot), "i64") for slot in range(table.reserved)
     )
+    if size is not None:
+        code.size = code.typed(size, "i64")
     code.store(code.arguments, module.call(code, function, [Attribute((), example), *arguments]))
     module.define(code, "void @run(ptr %arguments, ptr %unused)", "ret void")
     return "\n".join([*module.declarations.values(), *module.definitions]), list(table.slots)
