@@ -73,7 +73,9 @@ class Routine:
     only indexed. One thread may use a routine at a time.
     """
 
-    def __init__(self, method: Callable[..., int], size: int) -> None:
+    def __init__(self, method: Callable[..., int], size: int, specialises: bool = False) -> None:
+        """With `specialises`, the code that is compiled with full effort is for this size alone."""
+        self.specialises = specialises
         assert isinstance(method, MethodType)
         function, self.owner = method.__func__, method.__self__
         assert isinstance(function, FunctionType)
@@ -94,12 +96,19 @@ class Routine:
             self.specialised.compile(self.owner, Effort.FULL)
         self.compiled = self.specialised
 
+    def _optimise(self) -> None:
+        if self.specialises:
+            self.compiled.seconds_left = _SECONDS_BEFORE_OPTIMISING
+            self.specialise()
+        else:
+            self.compiled.seconds_left = np.inf
+            self.compiled.compile(self.owner, Effort.FULL)
+
     def __call__(self, *arguments: int) -> int:
         compiled, began = self.compiled, time.perf_counter()
         self.pack(self.memory, 0, *arguments)
         compiled.run(self.address, None)
         compiled.seconds_left -= time.perf_counter() - began
         if compiled.seconds_left < 0:
-            compiled.seconds_left = np.inf
-            compiled.compile(self.owner, Effort.FULL)
+            self._optimise()
         return self.memory[0]

@@ -76,7 +76,8 @@ class Integrator:
         self.depends_on_time = TIME in ancestry([system.slope])
 
     def _compiled(self, method: Callable[[int], int]) -> Callable[[int], int]:
-        return Routine(method, self.system.slope.size) if can_compile() else method
+        size = self.system.slope.size
+        return Routine(method, size, specialises=True) if can_compile() else method
 
     @cached_property
     def implicit(self) -> tuple[Radau, Callable[[int], int]]:
