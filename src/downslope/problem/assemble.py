@@ -22,6 +22,7 @@ from downslope.problem.losses import Loss, OwnLoss, Softmax, as_loss
 from downslope.problem.model import Model
 from downslope.problem.models.complex_values import complex_target
 from downslope.problem.models.definitions import Definition, FunctionModel, is_definition
+from downslope.problem.models.solver_limit import solvers_limited
 from downslope.problem.models.text import not_numbers
 from downslope.problem.objective import Objective
 from downslope.problem.options import Options
@@ -35,7 +36,7 @@ from downslope.problem.rows.intake import Intake, Request, take_in
 from downslope.problem.rows.reading import CLUSTERS, SIGMA, TARGET, TRIALS, WEIGHTS
 from downslope.problem.tracing.prediction import output_node, shaped
 from downslope.problem.tracing.summaries import with_summaries
-from downslope.problem.tracing.untraced import first_call, same_values
+from downslope.problem.tracing.untraced import first_call, has_guesses, same_values
 
 _CHECKED_ROWS = 200
 
@@ -110,7 +111,8 @@ def _assemble_in_full(
         _output_shape(fitted, prediction, rows),
     )
     if fitted.untraced is not None:
-        _check_called_model(fitted, rows)
+        with solvers_limited(has_guesses(fitted)):
+            _check_called_model(fitted, rows)
 
     rows, summaries = with_summaries(fitted.summaries, rows)
     traced = None

@@ -14,6 +14,7 @@ from downslope.methods.starts.samples import closer_look
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.descent import DescentOptions, minimise_many
 from downslope.methods.trust_region.sampling import Freezer
+from downslope.problem.models.solver_limit import solvers_limited
 from downslope.problem.objective import Objective
 from downslope.problem.rows.reading import TARGET
 from downslope.problem.structure import structure_of
@@ -51,7 +52,9 @@ def find_start(objective: Objective, seed: int) -> Start:
     if found is None:
         if objective.calls_python:  # An error of the model's own says more than its NaN does.
             ones = np.where(unknown, 1.0, theta).clip(layout.low, layout.high)
-            objective.model.checked_call(objective.sample(SAMPLE_ROWS).rows, layout.arguments(ones))
+            rows = objective.sample(SAMPLE_ROWS).rows
+            with solvers_limited():
+                objective.model.checked_call(rows, layout.arguments(ones))
         names = dict.fromkeys(np.array(layout.entry_names())[unknown].tolist())
         raise ValueError(
             f"No starting values were found at which the model and its {objective.model.loss} loss "
@@ -84,6 +87,7 @@ def _is_valid(objective: Objective, theta: np.ndarray) -> bool:
     )
 
 
+@solvers_limited()
 def search(
     objective: Objective,
     theta: np.ndarray,

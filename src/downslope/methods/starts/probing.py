@@ -14,6 +14,7 @@ from downslope.methods.starts.datasets import Datasets, main_input, plain_inputs
 from downslope.methods.starts.guesses import Guesser
 from downslope.methods.starts.residuals import strongest_frequencies
 from downslope.methods.starts.roles import Roles
+from downslope.problem.models.solver_limit import solvers_limited
 
 _MAX_PROBED = 32  # Entries.
 _STEPS = (1e-5, 1e-2)  # Relative. The second is for a noisy function, such as an ODE solver.
@@ -23,6 +24,7 @@ _BLIND_POINTS = 10  # At most of them a narrow or steep model is flat, and shows
 type _Columns = dict[Node, np.ndarray]
 
 
+@solvers_limited()
 def probed_roles(data: Datasets, rng: np.random.Generator) -> Roles:
     """Return the roles for one fit. Where no symmetry holds, an entry is left without units."""
     objective, size = data.objective, data.objective.parameters.size

@@ -9,6 +9,7 @@ from downslope.graph.errors import NeedsNumberError
 from downslope.graph.paths import traced_call
 from downslope.graph.python_functions import row_by_row
 from downslope.graph.stand_ins import holds_traced
+from downslope.problem.models.solver_limit import SOLVER_LIMIT
 from downslope.problem.models.text import CodeArray, keeping_text
 
 # How NumPy refuses an array where Python takes one number.
@@ -42,6 +43,8 @@ def call_model(
             return _traced(function, args, keywords)
         if any(type(column) is CodeArray for column in columns):
             function = keeping_text(function)
+    if limit := SOLVER_LIMIT.get():
+        function = limit.applied_to(function)
     try:
         return function(*args, **keywords)
     except (TypeError, ValueError) as error:

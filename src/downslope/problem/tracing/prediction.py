@@ -27,6 +27,7 @@ from downslope.problem.agreement import same_but_for_rounding
 from downslope.problem.calls import why_untraced
 from downslope.problem.model import Model
 from downslope.problem.models.snapshots import InputKind, RecordedCall, Trace
+from downslope.problem.models.solver_limit import SolverLimitError, solvers_limited
 from downslope.problem.models.text import TextError, TracedText
 from downslope.problem.models.whole_numbers import (
     FLOAT32_LIMIT,
@@ -41,6 +42,7 @@ from downslope.problem.tracing.ode.checking import agrees_with_scipy, solutions_
 from downslope.problem.tracing.summaries import with_summaries
 from downslope.problem.tracing.untraced import (
     calling_node,
+    has_guesses,
     opaque_node,
     repeats,
     trial_points,
@@ -171,7 +173,9 @@ def prediction_node(model: Model, rows: Rows, gradient: Any) -> Node:
             model.unconverted = _index_columns(node)
             sample = checked or rows.scattered(_MIN_CHECKED_ROWS)
             trials = itertools.islice(trial_points(model), 2)
-            if all(agrees(model, node, sample, theta) for theta in trials):
+            with solvers_limited(has_guesses(model) and bool(solutions_in(node))):
+                is_faithful = all(agrees(model, node, sample, theta) for theta in trials)
+            if is_faithful:
                 _verified[node] = code, model.unconverted
             else:
                 model.untraced = DISAGREES
@@ -180,7 +184,8 @@ def prediction_node(model: Model, rows: Rows, gradient: Any) -> Node:
             model.mixes_rows |= any(each.per_row for each in model.summaries)
             if gradient == "auto":
                 return node
-    return opaque_node(model, rows, gradient)
+    with solvers_limited(has_guesses(model)):
+        return opaque_node(model, rows, gradient)
 
 
 def _check_summaries(root: Node, kinds: Mapping[str, InputKind], rows: Rows) -> None:
@@ -349,6 +354,8 @@ def agrees(model: Model, node: Node, sample: Rows, theta: np.ndarray) -> bool:
         if has_ode:
             values = partial(values_by_row, model, rows=sample, theta=theta)
             return agrees_with_scipy(node, values, traced, direct)
+    except SolverLimitError:  # The check at the solution will tell.
+        return True
     except Exception:
         return False
     if same_but_for_rounding(traced, direct):

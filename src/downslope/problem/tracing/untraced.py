@@ -39,20 +39,25 @@ def input_node(name: str, values: Any) -> Node:
     return column(name, values.shape[1:], "index" if values.dtype.kind in "iu" else "float")
 
 
-def trial_points(model: Model) -> Iterator[np.ndarray]:
+def has_guesses(model: Model) -> bool:
+    """Return whether some parameter has no starting value, so that trial points guess one."""
+    return bool(np.isnan(model.parameters.start).any())
+
+
+def trial_points(model: Model, sizes: tuple[float, ...] = (0.7, 1e-3)) -> Iterator[np.ndarray]:
     """The start, and points around it: a start of zero hides most of what a model does."""
     layout = model.parameters
     start = np.nan_to_num(layout.start, nan=1.0)
     wobble = 1 + 0.1 * np.cos(np.arange(1, layout.size + 1) ** 2)
     guessed = (start == 0) | np.isnan(layout.start)
-    for theta in (start, *(np.where(guessed, size, start) * wobble for size in (0.7, 1e-3))):
+    for theta in (start, *(np.where(guessed, size, start) * wobble for size in sizes)):
         yield np.clip(theta, layout.low, layout.high)
 
 
 def first_call(model: Model, rows: Rows) -> tuple[dict[str, Any], np.ndarray]:
     """Parameters that the function accepts, and what it returns for them."""
     errors = []
-    for theta in trial_points(model):
+    for theta in trial_points(model, (0.7, 1e-3, 1e-9, 1e6)):
         params = model.parameters.arguments(theta)
         try:
             return params, _call_with_any_types(model, rows, params)
