@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import downslope as ds
 from downslope.graph.gradient import gradient
 from downslope.graph.nodes import ancestry
-from downslope.native.fusion import unfused_nodes
+from downslope.native.rewrites.fusion import unfused_nodes
 
 
 def test_a_threshold_on_a_product():

@@ -4,23 +4,24 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
-from downslope.graph import build
-from downslope.graph.nodes import ROW_COUNT, STEP, Node, Shape, ancestry, constant, make
+from downslope.graph.nodes import ROW_COUNT, STEP, Node, Shape, make
 from downslope.graph.programs import Fold, Loop
-from downslope.graph.rewrite import rebuild
 from downslope.native.elementary import where
-from downslope.native.increments import as_increments
 from downslope.native.ir import Cell, Code, Value
 from downslope.native.memory import Buffer, ColumnLayout, Memory, element_of
 from downslope.native.nests import NestWriter, Tile
 from downslope.native.plan import KernelPlan, Planner
-from downslope.native.powers import with_shared_logarithms
 from downslope.native.prefetch import Prefetcher
+from downslope.native.rewrites.increments import as_increments
+from downslope.native.rewrites.powers import with_shared_logarithms
+from downslope.native.rewrites.reciprocals import with_reciprocals
+from downslope.native.rewrites.sums import for_one_row, with_packed_sums
 from downslope.native.schedule import Schedule, Stage, overwritten_too_soon
 
 Slot = IntEnum(
@@ -100,7 +101,8 @@ class FoldDriver(_Driver):
         super().__init__(fold.dtype, layouts, fold.ordered, one_row=False)
         schedule = Schedule()
         self.results = []
-        outputs = with_shared_logarithms(fold.outputs) if self.real == "double" else fold.outputs
+        outputs = with_reciprocals(fold.outputs)
+        outputs = with_shared_logarithms(outputs) if self.real == "double" else outputs
         for position, node in enumerate(outputs):
             output = Output(output_name(position), node.shape, node.per_row)
             schedule.write(output, node, Stage.ROWS if node.per_row else Stage.AFTER)
@@ -129,7 +131,7 @@ class LoopDriver(_Driver):
         self, loop: Loop, layouts: dict[str, ColumnLayout], indirect: bool, one_row: bool
     ) -> None:
         super().__init__(loop.dtype, layouts, indirect, one_row)
-        self.loop = _for_one_row(loop) if one_row else loop
+        self.loop = _rewritten(loop, one_row)
         self.records = [Output(output_name(i), x.shape, False) for i, x in enumerate(loop.records)]
         for variable, _ in loop.updates:
             self.memory.source(variable)
@@ -234,20 +236,14 @@ class LoopDriver(_Driver):
             )
 
 
-def _for_one_row(loop: Loop) -> Loop:
-    """Drop the sums over rows, so that a step's whole work can fuse and stay in registers."""
-    new = {ROW_COUNT: constant(1, "index")}
-    for node in ancestry([*(value for _, value in loop.updates), *loop.records]):
-        rebuilt = rebuild(node, new)
-        if rebuilt.over_rows and rebuilt.kind == "reduce":
-            rebuilt = build.reduce(rebuilt.inputs[0], "sum", rebuilt.detail.axes)
-        elif rebuilt.over_rows:
-            rebuilt = build.scatter(build.parts(rebuilt), rebuilt.shape)
-        new.setdefault(node, rebuilt)
-    return Loop(
-        tuple((variable, new[value]) for variable, value in loop.updates),
-        tuple(new[record] for record in loop.records),
-        loop.stop,
-        tuple((new[scattered], variables) for scattered, variables in loop.sparse),
-        loop.dtype,
+def _rewritten(loop: Loop, one_row: bool) -> Loop:
+    state = [value for _, value in loop.updates]
+    scattered = [node for node, _ in loop.sparse]
+    roots = with_reciprocals([*state, *loop.records, *scattered])
+    new = iter((for_one_row if one_row else with_packed_sums)(roots, len(state)))
+    return replace(
+        loop,
+        updates=tuple((variable, next(new)) for variable, _ in loop.updates),
+        records=tuple(next(new) for _ in loop.records),
+        sparse=tuple((next(new), variables) for _, variables in loop.sparse),
     )

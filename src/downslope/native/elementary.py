@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from numpy.polynomial import chebyshev
 
-from downslope.native.ir import Cell, Value
+from downslope.native import avx512
+from downslope.native.ir import BITS, Cell, Value
 
 
 class _Format(NamedTuple):
@@ -19,6 +20,7 @@ class _Format(NamedTuple):
     mantissa: int
     bias: int
     exp_terms: int
+    exp_terms_after_table: int
     log_terms: int
     ln2: tuple[float, float]  # The first part is short, so its product with an exponent is exact.
 
@@ -30,9 +32,9 @@ class _Format(NamedTuple):
 
 _FORMATS = {
     "double": _Format(
-        "i64", 52, 1023, 10, 7, (6.93147180369123816490e-01, 1.90821492927058770002e-10)
+        "i64", 52, 1023, 10, 5, 7, (6.93147180369123816490e-01, 1.90821492927058770002e-10)
     ),
-    "float": _Format("i32", 23, 127, 5, 3, (0.693359375, -2.12194440e-4)),
+    "float": _Format("i32", 23, 127, 5, 3, 3, (0.693359375, -2.12194440e-4)),
 }
 # Constants as sums of doubles, to more digits than one holds.
 _HALF_PI = (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33)
@@ -112,7 +114,7 @@ def by_numpy(name: str, *args: Value) -> Value:
     return cells[-1].get().to(args[0].element)
 
 
-def _if_any(rare: Value, usual: Value, mended: Callable[[], Value]) -> Value:
+def if_any(rare: Value, usual: Value, mended: Callable[[], Value]) -> Value:
     """Keeps the instructions for unusual arguments out of the usual path."""
     result = Cell(usual)
     with usual.code.when(rare.any(), rare=True):
@@ -122,7 +124,7 @@ def _if_any(rare: Value, usual: Value, mended: Callable[[], Value]) -> Value:
 
 def _unless(rare: Value, usual: Value, symbol: str, *args: Value) -> Value:
     """Leave arguments that hardly occur to the C library."""
-    return _if_any(rare, usual, lambda: where(rare, by_lanes(symbol, args, only=rare), usual))
+    return if_any(rare, usual, lambda: where(rare, by_lanes(symbol, args, only=rare), usual))
 
 
 def in_double(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -142,9 +144,9 @@ def shortened_even(taylor: Callable[[int], float], reach: float, terms: int) -> 
 
 
 @cache
-def _exp_series(terms: int) -> list[float]:
+def _exp_series(terms: int, table_size: int = 1) -> list[float]:
     """For (exp(r) - 1 - r) / r²."""
-    return _shortened(lambda k: 1 / math.factorial(k + 2), _LN2[0] / 2, terms)
+    return _shortened(lambda k: 1 / math.factorial(k + 2), _LN2[0] / 2 / table_size, terms)
 
 
 @cache
@@ -190,7 +192,24 @@ def _from_exponent(biased: Value, element: str) -> Value:
     return (biased << _FORMATS[element].mantissa).cast("bitcast", element)
 
 
+def _exp_by_table(x: Value, tail: Value | None) -> Value:
+    """Compute 2**n * exp(r), where n is a multiple of 1/size. It takes half the instructions."""
+    form, size = _FORMATS[x.element], 2 * avx512.lanes(x.element)
+    shifted = x * LOG2_E[0] + form.rounder / size
+    n = shifted - form.rounder / size
+    r = (x - n * form.ln2[0]) - n * form.ln2[1]
+    r = r if tail is None else r + tail
+    # For a huge x, n alone decides. Without its exponent's top bit, r is then under 2 in size.
+    r = (r.cast("bitcast", form.bits) & ~(1 << BITS[x.element] - 2)).cast("bitcast", x.element)
+    q = r * r * polynomial(r, _exp_series(form.exp_terms_after_table, size)) + r
+    powers = [2 ** (k / size) for k in range(size)]
+    power = avx512.look_up(powers, shifted.cast("bitcast", form.bits), x.element)
+    return avx512.scale(power * q + power, n)
+
+
 def exp(x: Value, tail: Value | None = None) -> Value:
+    if avx512.is_available():
+        return _exp_by_table(x, tail)
     limit = 1.5 * _FORMATS[x.element].bias * _LN2[0]
     shifted, q = _split_exp(clamp(x, -limit, limit), tail)
     first, second = _halves(shifted)
@@ -255,7 +274,7 @@ def log_edges(x: Value, usual: Value, symbol: str) -> Value:
         is_subnormal = (x > 0) & (x < 1) & ~_is_ordinary(x)
         return _unless(is_subnormal, where(_is_ordinary(x), usual, edge), symbol, x)
 
-    return _if_any(~_is_ordinary(x), usual, mended)
+    return if_any(~_is_ordinary(x), usual, mended)
 
 
 def _ordinary_log(x: Value) -> Value:
@@ -319,7 +338,7 @@ def power_from_log(x: Value, y: Value, high: Value, low: Value) -> Value:
         is_right = (_is_ordinary(abs(x)) & is_moderate) | vanishes
         return _unless(~is_right, where(vanishes, 0, where(x < 0, signed, size)), "pow", x, y)
 
-    return _if_any(~(_is_ordinary(x) & is_moderate), size, mended)
+    return if_any(~(_is_ordinary(x) & is_moderate), size, mended)
 
 
 def _quadrant(x: Value) -> tuple[Value, Value, Value]:

@@ -1,5 +1,6 @@
 """Writes one LLVM function as text, through values with Python's operators."""
 
+import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -113,12 +114,14 @@ class Value:
             how = "trunc" if not grows else "sext" if signed else "zext"
         return self.cast(how, element)
 
-    def lanes(self, which: Sequence[int]) -> Value:
-        if len(which) == 1:
+    def lanes(self, which: Sequence[int], then: Value | None = None) -> Value:
+        """Pick lanes of this vector, which a second one may continue."""
+        if len(which) == 1 and then is None:
             return self.lane(which[0])
+        second = f"{self.type} poison" if then is None else then
         pattern = self.code.vector(which, "i32")
         return self.code.pure(
-            f"shufflevector {self}, {self.type} poison, {pattern}", self.element, len(which)
+            f"shufflevector {self}, {second}, {pattern}", self.element, len(which)
         )
 
     def lane(self, which: int | Value) -> Value:
@@ -132,12 +135,43 @@ class Value:
         text = f"insertelement {self}, {value}, {self.code.typed(which, 'i64')}"
         return self.code.pure(text, self.element, self.width)
 
+    def padded(self, width: int) -> Value:
+        """Return a wider vector, whose further lanes hold nothing in particular."""
+        if self.width == 1:
+            return Value(self.code, "poison", self.element, width).with_lane(0, self)
+        return self.lanes([min(lane, self.width) for lane in range(width)])
+
     def widened(self, width: int) -> Value:
         if self.width == width:
             return self
         if not self.text.startswith("%"):
             return Value(self.code, f"splat ({self})", self.element, width)
-        return Value(self.code, "poison", self.element, width).with_lane(0, self).lanes([0] * width)
+        return self.padded(width).lanes([0] * width)
+
+
+def joined(parts: Sequence[Value]) -> Value:
+    """Concatenate vectors of one width, whose number is a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return low.lanes(range(2 * low.width), high)
+
+
+def lane_sums(vectors: Sequence[Value]) -> Value:
+    """Return the sum of each vector's lanes, by transposing them as they are added.
+
+    Their number is a power of two, from 2 up to their width.
+    """
+    width, block = vectors[0].width, 1
+    while len(vectors) > 1:
+        kept = [i + width if i & block else i for i in range(width)]
+        swapped = [i ^ block for i in kept]
+        pairs = itertools.batched(vectors, 2, strict=True)
+        vectors, block = [a.lanes(kept, b) + a.lanes(swapped, b) for a, b in pairs], 2 * block
+    (sums,) = vectors
+    while (half := sums.width // 2) >= block:
+        sums = sums.lanes(range(half)) + sums.lanes(range(half, 2 * half))
+    return sums
 
 
 class Cell:
@@ -205,8 +239,8 @@ class Code:
             return Value(self, str(int(value)), element)
         return Value(self, f"0x{struct.pack('>d', _rounded(value, element)).hex()}", element)
 
-    def vector(self, numbers: Sequence[int], element: str) -> Value:
-        text = ", ".join(f"{element} {int(number)}" for number in numbers)
+    def vector(self, numbers: Sequence[float], element: str) -> Value:
+        text = ", ".join(str(self.typed(number, element)) for number in numbers)
         return Value(self, f"<{text}>", element, len(numbers))
 
     def matched(self, *operands: Any) -> list[Value]:
@@ -298,9 +332,8 @@ class Code:
         if unless is None:
             self.lines += [f"br label %{label}", f"{onward}:"]
             return
-        if rare:
-            unless = self.call("llvm.expect.i1", [unless, self.typed(0, "i1")], "i1")
-        self.lines += [f"br {unless}, label %{onward}, label %{label}", f"{onward}:"]
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rare else ""
+        self.lines += [f"br {unless}, label %{onward}, label %{label}{weights}", f"{onward}:"]
 
     @contextmanager
     def _block(self, end: str) -> Iterator[None]:

@@ -42,12 +42,15 @@ def can_execute() -> bool:
 
 
 @cache
+def has_feature(name: str) -> bool:
+    return f"+{name}" in _host()[1].split(",")
+
+
 def vector_registers() -> tuple[int, int]:
     """The width in bytes of this processor's vector registers, and how many it has."""
-    features = _host()[1].split(",")
-    if "+avx512dq" in features:
+    if has_feature("avx512dq"):
         return 64, 32
-    return (32, 16) if "+avx2" in features else (16, 16)
+    return (32, 16) if has_feature("avx2") else (16, 16)
 
 
 class _Ufunc(ctypes.Structure):

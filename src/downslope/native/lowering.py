@@ -6,7 +6,7 @@ from functools import partial
 
 from downslope.graph.operations import AS_NUMPY, OPERATIONS
 from downslope.native import bessel, elementary, normal
-from downslope.native.elementary import by_lanes, in_double, signed_like, where
+from downslope.native.elementary import by_lanes, if_any, in_double, signed_like, where
 from downslope.native.ir import FLOATS, Value
 
 
@@ -101,6 +101,11 @@ def lower(name: str, args: list[Value], may_fuse: bool = True) -> Value:
     if OPERATIONS[name].special:
         return by_lanes(f"special.{name}.{len(args)}", args, [args[0].code.typed(0, "i32")])
     return by_lanes(name.replace("arc", "a"), args)  # The C library's name.
+
+
+def scalar_guard(is_not_zero: Value, product: Value, zero: Value) -> Value:
+    """A guard matters only to a NaN, and a branch that is hardly ever taken delays nothing."""
+    return if_any(product.is_nan(), product, lambda: where(is_not_zero, product, zero))
 
 
 def is_long(name: str) -> bool:

@@ -2,15 +2,17 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from downslope.graph.nodes import ENTRIES
+from downslope.graph.nodes import ENTRIES, Node
 from downslope.native import lowering
 from downslope.native.elementary import where
-from downslope.native.ir import BITS, Cell, Code, Value
+from downslope.native.ir import BITS, Cell, Code, Value, lane_sums
 from downslope.native.memory import LINE, Buffer, Memory
 from downslope.native.plan import KernelPlan, is_literal, lane_stride
+from downslope.native.rewrites.products import is_guard
 from downslope.native.schedule import ROW, Entry, Statement
 
 _BYTES_AHEAD = 4096  # A long body leaves the processor no room to ask for the next rows itself.
@@ -122,8 +124,17 @@ class NestWriter:
                 for point, own in zip(points, sums, strict=True):
                     self.iteration(point | extra, own[copy], known)
         for point, own in zip(points, sums, strict=True):
-            for number, statement in enumerate(self.reducing):
-                self.finish(statement, point, [copy[number] for copy in own])
+            neighbours: dict[Node, dict[int, Value]] = defaultdict(dict)
+            for statement, *cells in zip(self.reducing, *own, strict=True):
+                result = _merged(statement.how, cells)
+                if self.adds_at_fixed_place(statement):
+                    vector, ((at, _),) = statement.target
+                    parts = neighbours[vector]
+                    parts[at] = parts[at] + result[0] if at in parts else result[0]
+                else:
+                    self.finish(statement, point, result)
+            for vector, parts in neighbours.items():
+                self.finish_together(vector, parts)
 
     # Loops
 
@@ -212,7 +223,10 @@ class NestWriter:
             args = [values[operand] for operand in self.operands[item]]
             if node.detail in ("index", "clamp"):  # float32 could not hold the extent.
                 args[1] = self.code.typed(node.inputs[1].value, "i64")
-            return lowering.lower(node.detail, args, node not in self.nest.unfused)
+            may_fuse = node not in self.nest.unfused
+            if may_fuse and all(arg.width == 1 for arg in args) and is_guard(node):
+                return lowering.scalar_guard(*args)
+            return lowering.lower(node.detail, args, may_fuse)
         if is_literal(node):
             return self.code.typed(node.value.item(), self.elements[node.type])
         source = self.plan.reads[item]
@@ -302,10 +316,24 @@ class NestWriter:
         for cell, before, after in zip(cells, old, _combined(statement.how, old, new), strict=True):
             cell.set(after if mask is None else where(mask, after, before))
 
-    def finish(self, statement: Statement, point: Point, copies: list[list[Cell]]) -> None:
-        result, *others = ([cell.get() for cell in cells] for cells in copies)
-        for other in others:
-            result = _combined(statement.how, result, other)
+    def adds_at_fixed_place(self, statement: Statement) -> bool:
+        """Return whether it adds up the lanes, into one entry of a vector."""
+        node, mapping = statement.target
+        is_fixed = statement.adds and len(mapping) == 1 and not mapping[0].terms
+        is_across_lanes = self.plan.lane == ROW and self.plan.width >= self.memory.lanes
+        return is_fixed and is_across_lanes and node.over_rows and node.size > 1
+
+    def finish_together(self, vector: Node, parts: dict[int, Value]) -> None:
+        """Add the sum of each part's lanes to its entry of a vector, a register at a time."""
+        buffer, width = self.memory.source(vector), self.memory.width(vector.size)
+        zero = self.code.typed(0, self.elements["float"]).widened(self.plan.width)
+        for first in sorted({at - at % width for at in parts}):
+            sums = lane_sums([parts.get(at, zero) for at in range(first, first + width)])
+            place = self.code.offset(buffer.pointer, buffer.element, first)
+            before = self.code.load(place, buffer.element, width)
+            self.code.store(place, sums.to(buffer.element) + before)
+
+    def finish(self, statement: Statement, point: Point, result: list[Value]) -> None:
         while self.plan.lane in self.nest.reduced and result[0].width > 1:
             half = result[0].width // 2
             low, high = ([x.lanes(range(at, at + half)) for x in result] for at in (0, half))
@@ -321,6 +349,14 @@ class NestWriter:
 
 def _points(block: Block) -> list[Point]:
     return [dict(zip(block, places, strict=True)) for places in itertools.product(*block.values())]
+
+
+def _merged(how: str, copies: Sequence[list[Cell]]) -> list[Value]:
+    """Combine the accumulators that unrolling has made of one."""
+    result, *others = ([cell.get() for cell in cells] for cells in copies)
+    for other in others:
+        result = _combined(how, result, other)
+    return result
 
 
 def _combined(

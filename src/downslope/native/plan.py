@@ -19,6 +19,7 @@ _TYPICAL_EXTENT = 64  # Of rows in a tile, and of entries in a sparse row.
 _LARGEST_UNROLLED_BODY = 12
 _LARGEST_DOUBLED_BODY = 120  # In a longer one, masks are a small part and compiling is not.
 _CHAINS, _MAX_LANES = 4, 32  # More chains gain nothing, and more lanes exceed a usual batch.
+_MIN_CHAINS = 2  # Of each function, where several share a nest.
 _FIRST_CACHE, _SECOND_CACHE = 40_000, 600_000  # Bytes of them that a tile can count on.
 
 
@@ -120,13 +121,16 @@ class Planner:
         for statement in nest.statements:
             self.allocate(statement.target, plan.lane)
         if nest.is_long and plan.lane is not None:
-            plan.width = self.interleaved(plan.width, nest.extents[plan.lane])
+            plan.width = self.interleaved(plan, nest.extents[plan.lane])
         plan.unroll = self.block(plan)
         self.plans.append(plan)
 
-    def interleaved(self, width: int, extent: int) -> int:
-        """A vector of several registers, whose chains of dependencies fill each other's gaps."""
-        return max(width, math.gcd(extent or self.memory.tile, min(_CHAINS * width, _MAX_LANES)))
+    def interleaved(self, plan: KernelPlan, extent: int) -> int:
+        """Return a width of several registers, so that chains of dependencies overlap."""
+        longs = (x.node for x in plan.nest.computes if lowering.is_long(x.node.detail))
+        registers = max(_CHAINS // len({node.inputs for node in longs}), _MIN_CHAINS)
+        widest = min(registers * plan.width, _MAX_LANES)
+        return max(plan.width, math.gcd(extent or self.memory.tile, widest))
 
     def allocate(self, target: Entry, lane: int | None) -> None:
         node = target.node

@@ -2,8 +2,8 @@
 
 It works from the outputs back. A map is computed inside the nest that uses it, unless that would
 compute it more than once; then it is stored, as are all sums and scatters. Views are never stored:
-they only change the addresses that are read. A long function such as `exp` is stored too, from a
-nest of its own, where no sums compete with it for registers.
+they only change the addresses that are read. Long functions such as `exp` are stored too, from a
+nest of their own, where no sums compete with them for registers.
 """
 
 from collections import defaultdict
@@ -23,8 +23,8 @@ from downslope.graph.nodes import (
     ancestry,
     dependents,
 )
-from downslope.native.fusion import unfused_nodes
 from downslope.native.lowering import is_long
+from downslope.native.rewrites.fusion import unfused_nodes
 
 ROW = -1
 """The loop axis over a tile's rows. The others count from 0."""
@@ -177,7 +177,7 @@ class Schedule:
         optional: bool = False,
         upper: bool = False,
         group: Node | None = None,
-        long: tuple[Node, ...] = (),
+        long: bool = False,
     ) -> Nest:
         """Put a statement in the nest with the same loops at the same depth."""
         has_rows = stage in (Stage.ROWS, Stage.TOUCH) and not self.one_row
@@ -188,7 +188,7 @@ class Schedule:
         key = (stage, depth, tuple(extents.items()), optional, upper, irregular, group, long)
         key += (None if extents.keys() <= {ROW} else reduced,)  # type: ignore[assignment]
         nest = self.nests.setdefault(
-            key, Nest(stage, depth, extents, reduced, optional, upper, irregular, bool(long))
+            key, Nest(stage, depth, extents, reduced, optional, upper, irregular, long)
         )
         nest.reduced |= reduced
         nest.statements.append(statement)
@@ -236,9 +236,7 @@ class Schedule:
         if host and host.optional == optional and self.runs_once(host, item) and not host.upper:
             host.statements.append(Statement(item, item))
         else:
-            host = self.add(
-                Statement(item, item), node.shape, stage, depth, optional, long=node.inputs * long
-            )
+            host = self.add(Statement(item, item), node.shape, stage, depth, optional, long=long)
         self.compute(host, item)
 
     def must_recompute(self, node: Node, nest: Nest) -> bool:

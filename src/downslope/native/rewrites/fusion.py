@@ -7,7 +7,8 @@ operation is computed as NumPy computes it.
 
 from collections.abc import Sequence
 
-from downslope.graph.nodes import ZERO, Node
+from downslope.graph.nodes import Node
+from downslope.native.rewrites.products import is_guard, is_map, zero_tested
 
 _CONTINUOUS_EVERYWHERE = frozenset(
     {
@@ -19,41 +20,31 @@ _CONTINUOUS_EVERYWHERE = frozenset(
 
 
 def unfused_nodes(order: Sequence[Node]) -> frozenset[Node]:
-    """The nodes of an ancestry whose last bit a later operation could turn into a jump."""
+    """Return the nodes of an ancestry whose last bit a later operation could turn into a jump."""
     unfused: set[Node] = set()
-    guards = {x.inputs[0] for x in order if _guards_a_product(x)}
     for node in reversed(order):
         if node.over_rows:  # The order of its terms changes its last bits anyway.
             continue
         if node in unfused or node.type == "index":
             unfused.update(node.inputs)
-        elif node.kind == "map" and node not in guards:
+        elif node.kind == "map" and not zero_tested(node):  # Whatever uses such a test decides.
             unfused.update(_sensitive_inputs(node))
     return frozenset(unfused)
 
 
 def _sensitive_inputs(node: Node) -> tuple[Node, ...]:
     if node.detail == "where":
-        return () if _guards_a_product(node) else node.inputs[:1]
+        return () if is_guard(node) else node.inputs[:1]
     if node.detail == "divide":
-        return node.inputs[1:]
+        return () if is_away_from_zero(node.inputs[1]) else node.inputs[1:]
     if node.detail in _CONTINUOUS_EVERYWHERE:
         return tuple(source for source in node.inputs if source.type == "bool")
     return node.inputs
 
 
-def _is_zero_test(node: Node) -> bool:
-    return node.kind == "map" and node.detail == "not_equal" and node.inputs[1] is ZERO
-
-
-def _guards_a_product(node: Node) -> bool:
-    """Whether this is a derivative's `where(a != 0, a*b, 0)`, which is continuous in `a`."""
-    if node.kind != "map" or node.detail != "where":
-        return False
-    condition, product, otherwise = node.inputs
-    if otherwise is not ZERO or not _is_zero_test(condition):
-        return False
-    if _guards_a_product(product):
-        product = product.inputs[1]
-    is_product = product.kind == "map" and product.detail == "multiply"
-    return is_product and condition.inputs[0] in product.inputs
+def is_away_from_zero(node: Node) -> bool:
+    """Return whether this is a positive constant plus what cannot be negative, like `1 + x**2`."""
+    return is_map(node, "add") and any(
+        a.kind == "constant" and (a.value > 0).all() and is_map(b, "square", "exp", "absolute")
+        for a, b in (node.inputs, node.inputs[::-1])
+    )
