@@ -138,8 +138,8 @@ def _minimise_natively(
         nonlocal would_freeze
         finished, model = solver.run(first, stop, iterations, resume), solver.evaluator.model
         if freeze and batch.logged[0]:
-            errors = np.sqrt(batch.first_outcome["dispersion"]) / model.scale
-            would_freeze = bool(freeze(model.theta, errors, solver.rows_by_entry).any())
+            dispersion = batch.first_outcome["dispersion"]
+            would_freeze = bool(freeze(model, dispersion, solver.rows_by_entry).any())
         return stop if would_freeze else finished
 
     run, iterations = solver.run, min(_WORK_PER_CALL // program.work(objective.count), LOG_ROWS)

@@ -31,8 +31,8 @@ from downslope.problem.objective import Objective
 _MAX_WHITENED_WORK = 1e6  # Whitening costs outputs × parameters² for each row.
 _EXTREME = 1e100  # Of a parameter. The squares of its derivatives would soon leave the range.
 
-# From theta, its errors with the other entries fixed, and `Sums.by_entry`, to a mask of entries.
-type Freeze = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+# From a model's arrays, the dispersion and `Sums.by_entry`, to a mask of entries.
+type Freeze = Callable[[QuadraticModel, float, np.ndarray], np.ndarray]
 
 
 class ExactEvaluator:
@@ -72,8 +72,8 @@ class ExactEvaluator:
         self.fill_model()
         self.model.measure(self.sums.totals, self.sums.by_entry, self.is_exact)
         if self.freeze and not self.is_exact:
-            errors = math.sqrt(self.model.dispersion) / self.model.scale
-            self.model.is_frozen |= self.freeze(self.model.theta, errors, self.sums.by_entry)
+            model = self.model
+            model.is_frozen |= self.freeze(model, model.dispersion, self.sums.by_entry)
 
     def fill_model(self) -> None:
         model = self.model

@@ -10,12 +10,14 @@ from downslope.methods.trust_region.evaluators import (
     GaussNewtonEvaluator,
     SubsampledEvaluator,
 )
+from downslope.methods.trust_region.quadratic import QuadraticModel
 from downslope.problem.objective import Objective
 from downslope.problem.structure import structure_of
 
 _MIN_ROWS_TO_MOVE = 32  # An entry that fewer rows depend on would follow their noise.
 _LINEAR_RANGE = 0.1  # How much its derivatives may change over one standard error.
 _CLEAR_SIGNAL = 20  # Standard errors from zero. If every entry has that, none needs testing.
+_CHANCE_STEP = 4  # Standard errors.
 _MIN_CURVATURE_KEPT = 0.6  # Over a step. Where the loss falls without end, it is 1/e.
 _MAX_SUBSAMPLED_RATE = 0.3  # The share of the decrement that a subsampled step may leave.
 
@@ -27,12 +29,22 @@ class Freezer:
         self.objective, self.structure = objective, structure_of(objective.graph)
         self.is_nonlinear = np.repeat(self.structure.dependence.diagonal(), self.structure.sizes)
 
-    def __call__(self, theta: np.ndarray, errors: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def __call__(self, model: QuadraticModel, dispersion: float, rows: np.ndarray) -> np.ndarray:
         """`rows` is `Sums.by_entry`: how many rows depend on each entry, if they were counted."""
+        theta, errors = model.theta, math.sqrt(dispersion) / model.scale
         frozen = rows < _MIN_ROWS_TO_MOVE if rows.ndim else np.zeros(len(theta), bool)
         if self.is_nonlinear.any() and (abs(theta) < _CLEAR_SIGNAL * errors).any():
-            frozen |= self.beyond_linear_range(theta, errors)
+            vague = self.beyond_linear_range(theta, errors)
+            # The height of a peak that the sample hardly touches would grow to fit one row's noise.
+            is_noise = abs(model.gradient) * errors < _CHANCE_STEP * dispersion
+            frozen |= vague | (self._coupled_to(vague) & is_noise)
         return frozen & ~frozen.all()
+
+    def _coupled_to(self, entries: np.ndarray) -> np.ndarray:
+        """Return the entries whose derivatives depend on any of these."""
+        sizes = self.structure.sizes
+        variables = np.repeat(np.arange(len(sizes)), sizes)
+        return self.structure.dependence[:, variables[entries]].any(1)[variables]
 
     @cached_property
     def _sample(self) -> Objective:
