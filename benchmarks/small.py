@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 
 import numpy as np
 import scipy.optimize
@@ -94,26 +95,34 @@ def rows():
             worst.job, worst.target = f"{job}: the worst ({worst.job})", 1
             yield worst
 
+    yield from with_options()
+
+
+def with_options():
     formula, truth, _ = CURVES["decay"]
-    model, x, values = as_function(formula, truth), np.linspace(0, 10, 100), itertools.count()
-    y = model(x, **truth) + np.random.default_rng(0).normal(0, 0.05, len(x))
-    ours = timed(
-        lambda: (
-            ds.fit(
-                model, x, y, init={"a": 2, "k": 1}, fixed={"c": 0.5 + 1e-9 * next(values)}
-            ).stderr
-        ),
-        0.1,
+    model, x, rng = as_function(formula, truth), np.linspace(0, 10, 100), np.random.default_rng(0)
+    sigma, p0, values = rng.uniform(0.03, 0.07, len(x)), [2, 1, 0.3], itertools.count()
+    y, start = model(x, **truth) + rng.normal(0, sigma), {"a": 2, "k": 1}
+
+    def with_new_fixed_value():
+        fit = ds.fit(model, x, y, init=start, fixed={"c": 0.5 + 1e-14 * next(values)})
+        return [*fit.params.values()][:2], fit.stderr
+
+    jobs = {
+        "with error bars": lambda fit: fit(model, x, y, p0, sigma),
+        "with bounds": lambda fit: fit(model, x, y, p0, bounds=(0, 10)),
+        "with no start": lambda fit: fit(model, x, y),
+    }
+    pairs = {
+        job: (partial(call, ds.curve_fit), partial(call, scipy.optimize.curve_fit))
+        for job, call in jobs.items()
+    }
+    pairs["with a new fixed value each time"] = (
+        with_new_fixed_value,
+        lambda: scipy.optimize.curve_fit(lambda x, a, k: model(x, a, k, 0.5), x, y, [2, 1]),
     )
-    theirs = timed(
-        lambda: scipy.optimize.curve_fit(lambda x, a, k: model(x, a, k, 0.5), x, y, [2, 1]), 0.1
-    )
-    yield Row(
-        "100 rows, a new fixed value each time",
-        ours.best,
-        "curve_fit",
-        theirs.best,
-        True,
-        ours.first,
-        1,
-    )
+    for job, calls in pairs.items():
+        ours, theirs = (timed(call, 0.1) for call in calls)
+        is_same = np.allclose(ours.result[0], theirs.result[0], rtol=1e-4)
+        aim = None if "start" in job else 1
+        yield Row(f"100 rows, {job}", ours.best, "curve_fit", theirs.best, is_same, ours.first, aim)

@@ -79,6 +79,39 @@ def test_a_shortcut_serves_other_rows_for_summaries_and_untraced_models(model, m
     assert_allclose(fit.predict(t), model(t, *theta), rtol=1e-6)
 
 
+@pytest.mark.parametrize("absolute_sigma", [False, True])
+def test_a_shortcut_takes_error_bars_as_scipy_does(absolute_sigma, monkeypatch):
+    t, y = noisy_decay(80, seed=1)
+    ds.curve_fit(decay, t[3:], y[3:], [2, 1, 0], 1 + t[3:])
+    forbid(monkeypatch, problem.Problem, "fit")
+    arguments = decay, t, y, [2, 1, 0], 0.02 + t / 50, absolute_sigma
+    theta, covariance = scipy.optimize.curve_fit(*arguments, ftol=1e-14, xtol=1e-14)
+    found = ds.curve_fit(*arguments)
+    assert_allclose(found[0], theta, rtol=1e-6)
+    assert_allclose(found[1], covariance, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "names", [["sigma"], ["weights"], ["fixed"], ["sigma", "weights", "fixed"]]
+)
+@pytest.mark.parametrize("model", [decay, "y ~ a*exp(-k*t) + c"])
+def test_a_shortcut_with_options_gives_the_usual_fit(model, names, monkeypatch):
+    def fit(rows, **more):
+        t, y = noisy_decay(rows, seed=rows)
+        given = {"sigma": 0.02 + t / rows, "weights": 1 + t, "fixed": {"k": 1 + 10 / rows}}
+        init = {"a": 2, "c": 0} if "fixed" in names else START
+        data = (t, y) if callable(model) else ({"t": t, "y": y},)
+        return ds.fit(model, *data, init=init, **{x: given[x] for x in names}, **more)
+
+    def summary(x):
+        return repr((x.params, x.stderr, x.loss, x.chi_square, x.covariance, x.interval({"t": X})))
+
+    usual = fit(40, progress=False)
+    fit(30)
+    forbid(monkeypatch, problem.Problem, "fit")
+    assert summary(fit(40)) == summary(usual)
+
+
 def test_a_shortcut_for_an_untraced_function_does_not_serve_its_twin():
     t, y = noisy_decay(80, seed=1)
     for scale in (np.array([1.0]), np.array([2.0])):

@@ -1,7 +1,7 @@
 """`Problem`, and its shorthand `fit`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -20,7 +20,7 @@ from downslope.problem.names import unknown
 from downslope.problem.options import KEYWORDS, Options
 from downslope.problem.rows.clustered import Clustered, Errors
 from downslope.problem.rows.error_bars import as_keywords
-from downslope.problem.templates import ProblemArguments, model_key, table_key
+from downslope.problem.templates import ProblemArguments, key_of, model_key, table_key
 from downslope.results.recipes import Absent
 
 _AUTO = Auto()
@@ -173,14 +173,18 @@ def fit(
     **options: Any,
 ) -> Fit:
     """Short for `Problem(model, data, y, ...).fit(...)`, with the keywords of both."""
-    key = None
+    key: Hashable = None
     is_default = (
         method is threads is progress is callback is checkpoint is None and errors == "auto"
     )
-    if is_default and seed == 0 and len(options) == 1 and type(init := options.get("init")) is dict:
-        key = model_key(model), table_key(data), y if type(y) is str else y is None, *init
+    if is_default and seed == 0 and type(init := options.get("init")) is dict:
+        given = None
+        if len(options) == 1:
+            key = model_key(model), table_key(data), y if type(y) is str else y is None, *init
+        elif options.keys() <= repeated.KEYWORDS:
+            key = key_of(ProblemArguments(model, data, y, given := Options(**options)))
         shortcut = repeated.shortcuts.get(key)
-        if shortcut and (found := shortcut.fit(model, data, y, init)):
+        if shortcut and (found := shortcut.fit(model, data, y, init, given)):
             return found
     for name in options.keys() - KEYWORDS:
         known = sorted([*KEYWORDS, *(fit.__kwdefaults__ or ())])

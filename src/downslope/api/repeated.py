@@ -1,5 +1,6 @@
-"""Repeats the commonest small fit with as little Python as it can: least squares from a start.
+"""Repeats the commonest small fit with as little Python as it can.
 
+That is least squares from a start, perhaps with weights, error bars or fixed values.
 Such a descent takes a few microseconds, and the layers around it twenty times that. So a call that
 is like an earlier one goes straight to the machine code. If that ends at a regular minimum which
 the function confirms, the parameters and their errors are known, and the rest of the fit is built
@@ -9,6 +10,7 @@ only when it is asked for. In every other case the call is made in the usual way
 import math
 import time
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import NamedTuple, override
 
 import numpy as np
@@ -19,7 +21,7 @@ from downslope.data.rows import Rows
 from downslope.methods.auto import Auto
 from downslope.methods.monitor import Monitor
 from downslope.methods.plan import Solver
-from downslope.methods.solution import Run
+from downslope.methods.solution import Kind, Run
 from downslope.methods.starts.review import is_like_a_constant
 from downslope.methods.trust_region.compiled import Program
 from downslope.methods.trust_region.descent import (
@@ -31,24 +33,35 @@ from downslope.methods.trust_region.descent import (
 from downslope.methods.trust_region.iteration import MANY_ROWS
 from downslope.methods.trust_region.noise import first_leg, is_final
 from downslope.methods.trust_region_driver.solve import NAME, after_last_step, conclude
+from downslope.problem.model import Model
 from downslope.problem.models.definitions import FunctionModel
-from downslope.problem.objective import updated
+from downslope.problem.objective import Objective, updated
+from downslope.problem.options import Options
 from downslope.problem.templates import ProblemArguments, Template, bounded_insert, template_for
 from downslope.problem.tracing.summaries import with_summaries
 from downslope.problem.tracing.untraced import with_recorded_call
 from downslope.problem.verification import MAX_CALLED_ROWS, has_mean_loss
-from downslope.results.uncertainty import scaled_by_residuals
+from downslope.results.uncertainty import classical_scale
 
+KEYWORDS = frozenset(("init", "weights", "sigma", "fixed"))  # Those that a shortcut can take.
 _COST_OF_A_MISS = 4  # A wasted descent on an untraced function undoes the savings of so many hits.
 
 
 class RepeatedMinimum(NamedTuple):
+    objective: Objective  # For a call with no `Options`, it lacks the rows and the function.
     rows: Rows
     record: np.void  # Of `batch.outcome_type`.
     log: np.ndarray
     theta: np.ndarray
     loss: float
-    factor: np.ndarray  # The covariance is factor @ factor.T.
+
+    @property
+    def factor(self) -> np.ndarray:
+        """The covariance is factor @ factor.T."""
+        count, precision = self.rows.count, self.objective.precision
+        kind: Kind = "residuals" if precision is None else "error bars"
+        scale = classical_scale(kind, self.loss, count - len(self.theta), count, precision, 1.0)
+        return self.record["inverse_root"].T * scale
 
 
 class Shortcut:
@@ -61,68 +74,87 @@ class Shortcut:
     ) -> None:
         self.template, self.program, self.options, self.setup = template, program, options, setup
         self.model = template.objective.model
-        self.names = list(self.model.parameters.places)
+        layout = self.model.parameters
+        self.names = [name for name in layout.places if name not in layout.fixed]
 
     def minimise(
-        self, function: object, data: object, y: object, start: Sequence[float]
+        self,
+        function: object,
+        data: object,
+        y: object,
+        start: Sequence[float],
+        given: Options | None = None,
     ) -> RepeatedMinimum | None:
-        """Return the minimum, or None if anything about the call or its descent is irregular."""
-        rows = self.template.rows(data, y)
-        if rows is None or not len(start) < rows.count <= self.max_rows:
+        """Return the minimum, or None if anything about the call or its descent is irregular.
+
+        `given` holds any weights, error bars and fixed values.
+        """
+        if given:
+            objective = self.template.filled(ProblemArguments(function, data, y, given))
+            if objective is None:
+                return None
+            rows, inputs = objective.rows, objective.shared_inputs()
+        else:
+            if (rows := self.template.rows(data, y)) is None:
+                return None
+            objective = self.template.objective
+            if summaries := self.model.summaries:
+                objective = updated(objective, variables=with_summaries(summaries, rows)[1])
+            inputs = objective.variables
+        if not len(start) < rows.count <= self.max_rows:
             return None
-        objective = self.template.objective
-        if summaries := self.model.summaries:
-            objective = updated(objective, variables=with_summaries(summaries, rows)[1])
-        found = minimise_at_once(self.program, rows, start, self.options, objective.variables)
-        if found is None:
+        if (found := minimise_at_once(self.program, rows, start, self.options, inputs)) is None:
             return None
         record, log = found
         if is_like_a_constant(objective, rows, record):
             return None
-        if (point := self._checked_point(function, rows, record)) is None:
-            return None
-        theta, loss = point
-        factor = scaled_by_residuals(record["inverse_root"].T, loss, rows.count - len(start))
-        return RepeatedMinimum(rows, record, log, theta, loss, factor)
+        point = self._checked_point(function, objective.model, rows, record)
+        return point and RepeatedMinimum(objective, rows, record, log, *point)
 
+    @np.errstate(all="ignore")
     def _checked_point(
-        self, function: object, rows: Rows, record: np.void
+        self, function: object, model: Model, rows: Rows, record: np.void
     ) -> tuple[np.ndarray, float] | None:
         """Return the solution and its loss, if the descent's end can be trusted."""
         theta, loss = record["theta"], float(record["total"]) / rows.count
-        is_right = not self.model.snapshot or self._confirms(function, rows, theta, loss)
-        return (theta, loss) if is_right else None
-
-    @np.errstate(all="ignore")
-    def _confirms(self, function: object, rows: Rows, theta: np.ndarray, loss: float) -> bool:
-        definition, inputs = self.model.definition, self.model.inputs(rows.columns)
-        assert isinstance(definition, FunctionModel)
+        if not model.snapshot:
+            return theta, loss
+        assert isinstance(model.definition, FunctionModel)
         assert callable(function)
-        params = self.model.parameters.arguments(theta)
-        return has_mean_loss(
-            lambda: definition.call(function, inputs, params), self.model, rows, loss
-        )
+        inputs, params = model.inputs(rows.columns), model.parameters.arguments(theta)
+        call = partial(model.definition.call, function, inputs, params)
+        return (theta, loss) if has_mean_loss(call, model, rows, loss) else None
 
-    def fit(self, function: object, data: object, y: object, init: dict[str, float]) -> Fit | None:
+    def fit(
+        self,
+        function: object,
+        data: object,
+        y: object,
+        init: dict[str, float],
+        given: Options | None = None,
+    ) -> Fit | None:
         began = time.perf_counter()
-        found = self.minimise(function, data, y, [*map(init.get, self.names)])  # type: ignore[list-item]
+        found = self.minimise(function, data, y, [*map(init.get, self.names)], given)  # type: ignore[list-item]
         if found is None:
             return None
         fit, init, seconds = object.__new__(_DeferredFit), init.copy(), time.perf_counter() - began
-        errors = np.hypot.reduce(found.factor, axis=1, initial=0.0)
+        layout = found.objective.model.parameters
         vars(fit).update(
-            params=dict(zip(self.names, found.theta.tolist())),  # noqa: B905
-            stderr=dict(zip(self.names, errors.tolist())),  # noqa: B905
+            params=layout.named(found.theta),
+            stderr=layout.named(np.hypot.reduce(found.factor, axis=1, initial=0.0), fixed=0.0),
             loss=found.loss,
             status="converged",
-            complete=lambda: self._whole_fit(function, init, found, seconds),
+            complete=lambda: self._whole_fit(function, None if given else init, found, seconds),
         )
         return fit
 
     def _whole_fit(
-        self, function: object, init: dict, found: RepeatedMinimum, seconds: float
+        self, function: object, init: dict | None, found: RepeatedMinimum, seconds: float
     ) -> Fit:
-        objective = self.template.objective_on(found.rows, function, init)
+        """`init` is None if the objective of `found` is whole already."""
+        objective = found.objective
+        if init is not None:
+            objective = self.template.objective_on(found.rows, function, init)
         running = Running(objective, dict(self.setup), progress=False)
         own = running.objective
         own.visits[0] = own.count * int(found.record["evaluations"])
@@ -155,9 +187,14 @@ class UntracedShortcut(Shortcut):
 
     @override
     def minimise(
-        self, function: object, data: object, y: object, start: Sequence[float]
+        self,
+        function: object,
+        data: object,
+        y: object,
+        start: Sequence[float],
+        given: Options | None = None,
     ) -> RepeatedMinimum | None:
-        if function is not self.function or self.credit < 0:
+        if function is not self.function or self.credit < 0 or given:
             return None
         found = super().minimise(function, data, y, start)
         self.credit += 1 if found else -_COST_OF_A_MISS
@@ -166,7 +203,7 @@ class UntracedShortcut(Shortcut):
     @override
     @np.errstate(all="ignore")
     def _checked_point(
-        self, function: object, rows: Rows, record: np.void
+        self, function: object, model: Model, rows: Rows, record: np.void
     ) -> tuple[np.ndarray, float] | None:
         outcome = Outcome(record, updated(self.template.objective, rows=rows, count=rows.count))
         if not is_final(outcome, self.options):
@@ -174,9 +211,16 @@ class UntracedShortcut(Shortcut):
         return after_last_step(outcome) or (outcome.theta, outcome.loss)
 
     @override
-    def fit(self, function: object, data: object, y: object, init: dict[str, float]) -> Fit | None:
+    def fit(
+        self,
+        function: object,
+        data: object,
+        y: object,
+        init: dict[str, float],
+        given: Options | None = None,
+    ) -> Fit | None:
         """Return a whole fit, which records what the function returns before that can change."""
-        fit = super().fit(function, data, y, init)
+        fit = super().fit(function, data, y, init, given)
         return fit.complete() if isinstance(fit, _DeferredFit) else None
 
 
@@ -208,7 +252,8 @@ def remember(key: Hashable, call: ProblemArguments, fit: Fit) -> None:
     layout, plan, snapshot = objective.parameters, Auto().plan(objective), objective.model.snapshot
     options = DescentOptions(plan.tolerance, plan.max_evaluations)
     program = program_of(objective, options)
-    has_one_start = layout.size == len(layout.places) and not math.isnan(layout.start.sum())
+    are_numbers = not (layout.is_bounded or any(shape for _, shape in layout.places.values()))
+    has_one_start = are_numbers and layout.size and not math.isnan(layout.start.sum())
     has_only_summaries = len(objective.variables) == len(objective.model.summaries)
     is_plain = has_one_start and has_only_summaries and not objective.model.output_shape
     if not (program and is_plain and plan.solvers[0] is Solver.TRUST_REGION):

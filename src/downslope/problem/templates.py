@@ -27,7 +27,7 @@ from downslope.problem.options import Options
 from downslope.problem.parameters.layout import Values
 from downslope.problem.penalties import Penalty
 from downslope.problem.rows.reading import SIGMA, TARGET, WEIGHTS, row_weight
-from downslope.problem.rows.weighting import has_fractions, weighting_of
+from downslope.problem.rows.weighting import has_fractions, weighting_of_rows
 from downslope.problem.tracing.fingerprints import fingerprint
 from downslope.problem.tracing.prediction import has_changed, has_indices
 from downslope.problem.tracing.summaries import with_summaries
@@ -308,8 +308,8 @@ def _weigh(objective: Objective) -> bool:
     given = {key: 1.0 * columns[key] for key in (WEIGHTS, SIGMA) if key in columns}
     if objective.graph.loss.is_likelihood or not all(x.min() > 1e-100 for x in given.values()):
         return False
-    total = float(row_weight(given).sum())
-    objective.weighting = weighting_of(given, has_shares=False, has_counts=False)
+    weights = row_weight(given)
+    total, objective.weighting = float(weights.sum()), weighting_of_rows(weights)
     objective.mean_weight = total / count
     if SIGMA in given:
         objective.precision = (

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from downslope.data.rows import Rows, is_sparse
-from downslope.graph.nodes import ONE
 from downslope.problem.agreement import require_repeatable
 from downslope.problem.calls import SmallFunction
 from downslope.problem.losses import is_own_loss, row_loss
@@ -17,7 +16,7 @@ from downslope.problem.models.snapshots import Trace
 from downslope.problem.objective import Objective
 from downslope.problem.partitions import Partitions
 from downslope.problem.row_loss import row_graph
-from downslope.problem.rows.reading import TARGET
+from downslope.problem.rows.reading import TARGET, row_weight
 from downslope.problem.tracing.ode.checking import checked_near, solutions_in
 from downslope.problem.tracing.prediction import (
     DISAGREES,
@@ -57,7 +56,9 @@ def has_mean_loss(call: Callable[[], np.ndarray], model: Model, rows: Rows, loss
     """Return whether a call of the function gives the solver's loss: the quickest of checks."""
     y = rows.columns[TARGET]
     try:
-        losses = model.loss(call(), y)
+        losses, weights = model.loss(call(), y), row_weight(rows.columns)
+        if isinstance(weights, np.ndarray):
+            losses = (losses.T * (weights * (rows.count / weights.sum()))).T
         return (
             losses.shape == y.shape
             and abs(np.add.reduce(losses, None) / rows.count - loss) <= 1e-11 * loss
@@ -68,7 +69,7 @@ def has_mean_loss(call: Callable[[], np.ndarray], model: Model, rows: Rows, loss
 
 def _has_the_same_loss(objective: Objective, theta: np.ndarray, loss: float) -> bool:
     model, graph, rows = objective.model, objective.graph, objective.rows
-    is_plain = graph.loss.of_residual and graph.weight is ONE and not objective.penalty.given
+    is_plain = graph.loss.of_residual and not objective.penalty.given
     if not (is_plain and rows.count <= MAX_CALLED_ROWS and rows.is_local):
         return False
     if any(map(is_sparse, rows.columns.values())):  # SciPy trusts indices that may have changed.

@@ -1,7 +1,7 @@
 """`curve_fit` itself: it makes a `Problem` of the call, and returns what SciPy would."""
 
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from downslope.api.fit import Fit, FitError
 from downslope.api.problem import Problem
 from downslope.methods.auto import Auto
 from downslope.problem.models.definitions import arguments_of
+from downslope.problem.options import Options
 from downslope.problem.rows.reading import MissingValueError
 from downslope.problem.templates import ProblemArguments, model_key
 from downslope.scipy_fit.arguments import (
@@ -58,18 +59,14 @@ def curve_fit(
     have no effect. With `full_output`, `infodict`, `mesg` and `ier` follow.
     """
     key = None
-    is_default = (
-        sigma is check_finite is method is jac is nan_policy is None and bounds is NO_BOUNDS
+    is_default = check_finite is method is jac is nan_policy is None and bounds is NO_BOUNDS
+    is_usual = (
+        not absolute_sigma if sigma is None else type(sigma) is np.ndarray and sigma.ndim == 1
     )
-    if is_default and not (absolute_sigma or full_output or kwargs) and _is_plain_start(p0):
-        key = "curve_fit", model_key(f), len(p0)
-        shortcut = repeated.shortcuts.get(key)
-        if shortcut and (
-            found := shortcut.minimise(
-                f, _integers_as_floats(xdata), _integers_as_floats(ydata), p0
-            )
-        ):
-            return found.theta.copy(), found.factor.dot(found.factor.T)
+    if is_default and is_usual and not (full_output or kwargs) and _is_plain_start(p0):
+        key = "curve_fit", model_key(f), len(p0), sigma is None
+        if found := _by_shortcut(key, f, xdata, ydata, p0, sigma, absolute_sigma):
+            return found
     refuse_units(p0)
     start = None if p0 is None else np.array(p0, ndmin=1).ravel().tolist()
     count = parameter_count(f) if start is None else len(start)
@@ -142,6 +139,29 @@ def curve_fit(
         return popt, pcov
     details = {"nfev": round(fit.passes), "fvec": residuals(popt)}
     return popt, pcov, details, fit.result.solution.verdict, 1
+
+
+def _by_shortcut(
+    key: Hashable,
+    f: Callable[..., Any],
+    xdata: object,
+    ydata: object,
+    p0: Sequence[float],
+    sigma: np.ndarray | None,
+    absolute_sigma: bool,
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return `popt` and `pcov`, if the call is like an earlier one and all goes well."""
+    shortcut, given = repeated.shortcuts.get(key), None if sigma is None else Options(sigma=sigma)
+    found = shortcut and shortcut.minimise(
+        f, _integers_as_floats(xdata), _integers_as_floats(ydata), p0, given
+    )
+    if not found:
+        return None
+    factor, precision = found.factor, found.objective.precision
+    covariance = factor.dot(factor.T)
+    if precision is not None and not absolute_sigma:
+        covariance *= found.loss * precision / (found.rows.count - len(p0))
+    return found.theta.copy(), covariance
 
 
 def _weighing(error_bars: np.ndarray | float) -> dict[str, Any]:

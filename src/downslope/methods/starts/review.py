@@ -18,6 +18,7 @@ from downslope.methods.starts.samples import MAX_SORTED_ROWS
 from downslope.methods.starts.thresholds import Threshold, place_thresholds
 from downslope.methods.trust_region.descent import DescentOptions
 from downslope.problem.objective import Objective
+from downslope.problem.rows.reading import row_weight
 from downslope.problem.structure import structure_of
 
 _FAINT = 5  # Standard errors from zero, with the other entries held.
@@ -40,10 +41,11 @@ def is_like_a_constant(objective: Objective, rows: Rows, record: np.void) -> boo
     if not structure.has_target or structure.is_linear or structure.has_layers:
         return False
     margin = _CHANCE_GAIN * len(record["theta"]) * record["dispersion"]
-    if graph.loss.is_quadratic and not graph.weight.per_row and rows.is_local:
+    if graph.loss.is_quadratic and graph.target.kind == "input" and rows.is_local:
         y = rows.columns[graph.target.detail]
         if y.ndim == 1 and y.dtype == float and y.size <= SAMPLE_ROWS:
-            return bool(y @ y - y.sum() ** 2 / len(y) < record["total"] + margin)
+            weighted = y * (row_weight(rows.columns) / objective.mean_weight)
+            return bool(weighted @ y - weighted.sum() ** 2 / len(y) < record["total"] + margin)
     data, theta = Datasets.of(objective.on(rows).sample(SAMPLE_ROWS)), record["theta"][None]
     fitted = data.evaluate(graph.prediction, theta).reshape(*graph.prediction.shape, -1)
     level = np.broadcast_to(fitted.mean(-1, keepdims=True), fitted.shape)

@@ -66,8 +66,8 @@ def weighting_of(
         return Weighting(has_fractions=are_rates, makes_counts=not are_rates)
     first = columns[keys[0]]
     return Weighting.merged(
-        _of_part(
-            {key: columns[key][part].astype(float) for key in keys},
+        weighting_of_rows(
+            row_weight({key: columns[key][part].astype(float) for key in keys}),
             None if y is None else y[part],
             has_shares,
         )
@@ -75,10 +75,13 @@ def weighting_of(
     )
 
 
-def _of_part(given: Mapping[str, np.ndarray], y: np.ndarray | None, has_shares: bool) -> Weighting:
-    weights = row_weight(given)
-    extremes = float(weights.min(where=weights > 0, initial=np.inf)), float(weights.max())
-    are_whole = not has_fractions(weights)
+def weighting_of_rows(
+    weights: np.ndarray, y: np.ndarray | None = None, has_shares: bool = False
+) -> Weighting:
+    """As `weighting_of`, for so few rows that their weights are at hand."""
+    lightest = weights.min() or weights.min(where=weights > 0, initial=np.inf)
+    extremes = float(lightest), float(weights.max())
+    are_whole = bool((np.rint(weights) == weights).all())
     if y is None:
         return Weighting(*extremes, makes_counts=are_whole)
     counts = y.T * weights
