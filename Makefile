@@ -4,7 +4,7 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 PIP := $(RUN) -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint benchmarks environment
+.PHONY: demo test lint check benchmarks environment
 
 # A trend and a yearly cycle in the Mauna Loa record, with no method and no starting values.
 demo: environment
@@ -23,6 +23,11 @@ lint: environment
 	$(RUN) -m mypy
 	$(VENV)/bin/lint-imports
 
+# Both at once, since mypy alone would leave a core idle.
+check: environment
+	$(call install,[lint])
+	$(MAKE) --jobs=2 --output-sync --keep-going lint test
+
 # A quarter of an hour, 25 GB of disk, and a machine with nothing else to do.
 benchmarks: environment
 	$(call install,[bench])
@@ -40,8 +45,11 @@ environment:
 
 # $(call install,[EXTRAS]) installs this checkout, unless it is there with all that it now requires.
 RECEIPT := { pwd; cat pyproject.toml; }
+# pip would compile on one core, and the libraries' own tests too.
+BYTECODE := $(RUN) -m compileall -qq -j 0 -x /tests/ $(VENV)/lib
 define install
 	@{ $(RECEIPT) | cmp -s - $(VENV)/receipt && $(PIP) install --dry-run --no-index 'downslope$(1)' >/dev/null 2>&1; } \
 		|| { echo "Installing into $(VENV)" && $(RUN) -m ensurepip >/dev/null \
-		&& $(PIP) install --editable '.$(1)' && $(RECEIPT) > $(VENV)/receipt; }
+		&& $(PIP) install --no-compile --editable '.$(1)' && { $(BYTECODE) || true; } \
+		&& $(RECEIPT) > $(VENV)/receipt; }
 endef

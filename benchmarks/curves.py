@@ -31,7 +31,7 @@ def with_errors(fit):
     return fit.params.values()
 
 
-DOORS = {
+INTERFACES = {
     "function": lambda model, x, y: lambda: with_errors(ds.fit(model, x, y, init=DECAY.start)),
     "function, no start": lambda model, x, y: lambda: with_errors(ds.fit(model, x, y)),
     "formula on pandas": lambda _, x, y: (
@@ -96,10 +96,11 @@ def predictions():
 def rows():
     ds.curve_fit(lambda x, a: a * x, [1, 2], [2, 5])  # So that no first call pays for imports.
     for name, curve in (CURVES | OTHERS).items():
-        yield contest(name, curve, LARGE // 4 if len(curve.truth) > 12 else LARGE, 50)
+        count = LARGE // 4 if len(curve.truth) > 12 else LARGE
+        yield contest(name, curve, count, 20 if name == "Bessel" else 50)
     yield contest("decay", DECAY, 20_000_000, 50)
-    for door, ours in DOORS.items():
-        yield contest(f"decay by {door}", DECAY, LARGE, 30, ours)
+    for interface, ours in INTERFACES.items():
+        yield contest(f"decay by {interface}", DECAY, LARGE, 30, ours)
     yield groups()
     for count in (100, 1000, 10_000):
         for name, curve in CURVES.items():

@@ -1,7 +1,5 @@
 """Differential equations, convolutions and opaque models, beside SciPy's `curve_fit`."""
 
-import importlib.util
-
 import numpy as np
 import scipy.optimize
 from scipy import stats
@@ -103,8 +101,7 @@ def rows():
     model = lambda t, a, b, c, d: by_odeint(t, a, b, c, d)  # noqa: E731
     yield contest("predator and prey, odeint", model, TIMES, y, START, 20, exact)
     yield contest("predator and prey, solve_ivp", by_solve_ivp, TIMES, y, START, 100, exact)
-    if all(map(importlib.util.find_spec, ("diffrax", "optimistix"))):
-        yield beside_diffrax(y)
+    yield beside_diffrax(y)
 
     t, exact = np.append(0, np.geomspace(0.01, 1e5, 60)), tightly(robertson)
     y, model = noisy(exact(t, 0.04, 1e4), 0.005), lambda t, a, b: robertson(t, a, b)
