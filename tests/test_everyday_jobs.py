@@ -2,6 +2,7 @@
 
 import datetime
 
+import dask.dataframe
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -38,6 +39,26 @@ def test_a_formula_takes_quoted_dates(visits):
     assert list(fit.params.values()) == pytest.approx(theirs.params.tolist())
     with pytest.raises(ValueError, match="or be a date"):
         ds.fit("n ~ linear(date > '2024-13-01')", visits)
+
+
+def test_text_is_compared_with_the_date_or_number_that_it_spells(visits, tmp_path):
+    visits.to_csv(tmp_path / "visits.csv")
+    theirs = smf.ols("n ~ day + I(1*(day == 1)) + I(1*(day == 5))", visits).fit()
+    for data in (visits, visits.astype({"date": "M8[s]"}), tmp_path / "visits.csv"):
+        fit = ds.fit("n ~ linear(date - '2024-01-01', date == '2024-01-02', '5' == day)", data)
+        assert list(fit.params.values()) == pytest.approx(theirs.params.tolist())
+    with pytest.raises(ValueError, match="a column of text"):
+        ds.fit("n ~ linear(day == 'first')", visits)
+
+
+def test_arrays_with_shuffles_of_their_own_are_refused(visits):
+    frame = dask.dataframe.from_pandas(visits[["day", "age", "n"]], npartitions=2).shuffle("day")
+    x, y = frame.age.values, frame.n.values
+    with pytest.raises(ValueError, match="different orders"):
+        ds.fit(lambda x, a: a * x, x, y)
+    with pytest.raises(ValueError, match="different orders"):
+        ds.LinearRegressor().fit(frame[["age"]], y)
+    assert ds.fit(lambda x, a: a * x, x, 2 * x).params["a"] == pytest.approx(2)
 
 
 def test_a_derived_quantity_reads_the_names_that_the_report_prints(visits):

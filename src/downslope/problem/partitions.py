@@ -99,6 +99,7 @@ def aligned(*values: Any) -> list[Any]:
 
     Whatever is then derived from them, and computed together, has its rows in one order.
     """
+    _check_shuffles(values)
     frames = {at: value for at, value in enumerate(values) if _is_dask_frame(value)}
     if len(frames) > 1 and len({frame.npartitions for frame in frames.values()}) == 1:
         tuples = _side_by_side(list(frames.values()))
@@ -149,12 +150,35 @@ def _joint_parts(collections: Sequence[Any]) -> list[list[Any]]:
     """
     if len(collections) == 1:
         return [_delayed_parts(collections[0])]
+    _check_shuffles(collections)
     if not any(map(_is_dask_frame, collections)):
         return _joint_blocks([whole_rows(each) for each in collections])
     if not all(map(_is_dask_frame, collections)) or len({x.npartitions for x in collections}) > 1:
         return [_delayed_parts(each, fused=False) for each in collections]
     tuples = _side_by_side(collections).to_delayed()
     return [[each[at] for each in tuples] for at in range(len(collections))]
+
+
+def _check_shuffles(values: Sequence[Any]) -> None:
+    """Refuse arrays that have shuffles of their own, since each gives its rows another order."""
+    arrays = [x for x in values if is_dask(x) and hasattr(x, "chunks")]
+    shuffles = set(filter(None, map(_shuffles_in, arrays)))
+    if shuffles:
+        shuffles.update(filter(None, map(_shuffles_in, filter(_is_dask_frame, values))))
+    if len(shuffles) > 1:
+        raise ValueError(
+            "Arrays that are made one by one from a shuffled, sorted or merged Dask frame have "
+            "their rows in different orders. Give the frame and its columns, or persist() it first."
+        )
+
+
+def _shuffles_in(collection: Any) -> frozenset[str]:
+    if _is_dask_frame(collection):
+        layers = [collection.optimize().__dask_graph__()]
+    else:
+        layers = [x for x in collection.__dask_graph__().layers.values() if x.is_materialized()]
+    names = {key[0] for layer in layers for key in layer if isinstance(key, tuple)}
+    return frozenset(name for name in names if name.startswith(("diskshuffle", "p2pshuffle")))
 
 
 def _joint_blocks(arrays: Sequence[Any]) -> list[list[Any]]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ _WORD = re.compile(
     r"""(?P<text>"[^"]*"|'[^']*')|(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"""
     r"|`(?P<quoted>[^`]+)`|(?:np\.|numpy\.)?(?P<name>[^\W\d]\w*)"
 )
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _R_NO_INTERCEPT = re.compile(r"(0|-1)\+linear\(.*\)|linear\(.*\)(-1|\+0)")
 
 
@@ -253,8 +254,11 @@ class _Parser:
                         and self.name(name)
                         and self.word(text, "text")
                     ):
-                        within.compared_with_text.append(self.name(name) or "")
+                        if not _DATE.match(self.spelled(text)[1:]):
+                            within.compared_with_text.append(self.name(name) or "")
                         self.levels.add(text)
+                        compare = partial(_compare_with_text, _OPERATORS[type(op)])
+                        return Instruction(compare, 2), [name, text]
                 if isinstance(op, ast.Pow) and not self.word(right, "number"):
                     within.bases += filter(None, [self.word(left, "name")])
                 return Instruction(_OPERATORS[type(op)], 2), [left, right]
@@ -293,7 +297,7 @@ class _Parser:
             is_exact = number.isdecimal() and len(number) < 20 and 2**53 < int(number) < 2**63
             return int(number) if is_exact else np.float64(number)  # As a time in nanoseconds.
         if text := self.word(node, "text"):
-            return text[1:-1] if node in self.levels else _days_since_1970(text)
+            return text[1:-1] if node in self.levels else _days_since_1970(text[1:-1])
         return np.float64(np.pi) if self.word(node, "name") == "pi" else Name(self.name(node) or "")
 
     def read_linear(self, args: list[ast.expr]) -> None:
@@ -358,14 +362,25 @@ def _factors_of(node: ast.expr) -> list[ast.expr]:
     return factors
 
 
-def _days_since_1970(quoted: str) -> np.float64:
-    """Return a quoted date as the number that a column of dates holds for it."""
-    if re.match(r"\d{4}-", quoted[1:]):
+def _compare_with_text(compare: Callable[..., Any], column: Any, text: str) -> Any:
+    """A column of numbers or dates never equals text, so it is compared with what that spells."""
+    if hasattr(column, "levels"):
+        return compare(column, text)
+    try:
+        value = np.float64(text)
+    except ValueError:
+        value = _days_since_1970(text)
+    return compare(column, value)
+
+
+def _days_since_1970(text: str) -> np.float64:
+    """Return a date as the number that a column of dates holds for it."""
+    if _DATE.match(text):
         with suppress(ValueError):
-            return np.float64(plain_label(datetime.fromisoformat(quoted[1:-1])))
+            return np.float64(plain_label(datetime.fromisoformat(text)))
     raise ValueError(
-        f"Text can only be compared with a column, as in group == {quoted}, or be a date such as "
-        "'2024-01-31'."
+        f"Text can only be compared with a column of text, as in group == {text!r}, or be a date "
+        "such as '2024-01-31'."
     )
 
 
