@@ -45,11 +45,12 @@ environment:
 
 # $(call install,[EXTRAS]) installs this checkout, unless it is there with all that it now requires.
 RECEIPT := { pwd; cat pyproject.toml; }
-# pip would compile on one core, and the libraries' own tests too.
-BYTECODE := $(RUN) -m compileall -qq -j 0 -x /tests/ $(VENV)/lib
+# pip would make bytecode on one core, for the libraries' own tests too, and none for a checkout.
+BYTECODE := $(RUN) -m compileall -qq -j 0 -x /tests/
 define install
 	@{ $(RECEIPT) | cmp -s - $(VENV)/receipt && $(PIP) install --dry-run --no-index 'downslope$(1)' >/dev/null 2>&1; } \
 		|| { echo "Installing into $(VENV)" && $(RUN) -m ensurepip >/dev/null \
-		&& $(PIP) install --no-compile --editable '.$(1)' && { $(BYTECODE) || true; } \
-		&& $(RECEIPT) > $(VENV)/receipt; }
+		&& $(PIP) install --no-compile --editable '.$(1)' && $(RECEIPT) > $(VENV)/receipt \
+		&& { $(BYTECODE) $(VENV)/lib || true; }; }
+	@$(BYTECODE) src || true
 endef
