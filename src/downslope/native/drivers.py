@@ -15,14 +15,15 @@ from downslope.graph.programs import Fold, Loop
 from downslope.native.elementary import where
 from downslope.native.ir import Cell, Code, Value
 from downslope.native.memory import Buffer, ColumnLayout, Memory, element_of
-from downslope.native.nests import NestWriter, Tile
+from downslope.native.nests import NestWriter
 from downslope.native.plan import KernelPlan, Planner
-from downslope.native.prefetch import Prefetcher
+from downslope.native.prefetch import RowPrefetcher
 from downslope.native.rewrites.increments import as_increments
 from downslope.native.rewrites.powers import with_shared_logarithms
 from downslope.native.rewrites.reciprocals import with_reciprocals
 from downslope.native.rewrites.sums import for_one_row, with_packed_sums
 from downslope.native.schedule import Schedule, Stage, overwritten_too_soon
+from downslope.native.tiles import Tile, listed_row
 
 Slot = IntEnum(
     "Slot",
@@ -68,9 +69,11 @@ class _Driver:
             self.code.store(self.memory.buffers[variable].pointer, value)
 
     def tile(self, at: Value, count: Value | int, epoch_start: Value | int) -> Tile:
-        if self.planner.indirect:
-            return Tile(count, order=self.code.offset(self.order, "i32", at))
-        return Tile(count, at - epoch_start)
+        if not self.planner.indirect:
+            return Tile(count, at - epoch_start)
+        if self.planner.one_row:
+            return Tile(count, listed_row(self.code, self.order, at), is_shuffled=True)
+        return Tile(count, order=self.code.offset(self.order, "i32", at), is_shuffled=True)
 
     def run_rows(
         self,
@@ -81,7 +84,7 @@ class _Driver:
         end: Value,
     ) -> None:
         if self.planner.indirect:
-            Prefetcher(self.memory, plans, self.order, end).ahead_of(at, count)
+            RowPrefetcher(self.memory, plans, self.order, end).ahead_of(at, count)
         self.run(plans, Stage.ROWS, self.tile(at, count, epoch_start))
 
     def tiles(self, start: Value, stop: Value) -> Iterator[tuple[Value, Value | int]]:

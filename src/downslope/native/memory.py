@@ -64,6 +64,15 @@ class Buffer:
     row_starts: Buffer | None = None  # Of a sparse matrix,
     entries: Value | int = 0  # and how many it stores.
 
+    def address(self, offset: Value | int) -> Value:
+        return self.pointer.code.offset(self.pointer, self.element, offset)
+
+    def load(self, offset: Value | int) -> Value:
+        return self.pointer.code.load(self.address(offset), self.element)
+
+    def prefetch(self, offset: Value | int) -> None:
+        self.pointer.code.prefetch(self.address(offset))
+
 
 class Region(NamedTuple):
     """A buffer's place in the arena, for Python to read and write."""

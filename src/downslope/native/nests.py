@@ -9,22 +9,16 @@ from typing import NamedTuple
 from downslope.graph.nodes import ENTRIES, Node
 from downslope.native import lowering
 from downslope.native.elementary import where
-from downslope.native.ir import BITS, Cell, Code, Value, lane_sums
+from downslope.native.ir import BITS, Cell, Value, lane_sums
 from downslope.native.memory import LINE, Buffer, Memory
 from downslope.native.plan import KernelPlan, is_literal, lane_stride
+from downslope.native.prefetch import picked_tables, prefetch_later_picks
 from downslope.native.rewrites.products import is_guard
 from downslope.native.schedule import ROW, Entry, Statement
+from downslope.native.tiles import Tile, sparse_span
 
 _BYTES_AHEAD = 4096  # A long body leaves the processor no room to ask for the next rows itself.
 _MAX_WRITTEN_OUT = 4  # Shorter loops are written out in full.
-
-
-class Tile(NamedTuple):
-    """The rows in hand: so many, from row `first` on or as listed at `order`."""
-
-    rows: Value | int = 1
-    first: Value | int = 0
-    order: Value | None = None
 
 
 class Place(NamedTuple):
@@ -63,24 +57,6 @@ class Access(NamedTuple):
             value.code.store(self.pointers[0], value, self.mask)
 
 
-def data_row(code: Code, tile: Tile, row: Value | int) -> Value | int:
-    if tile.order is None:
-        return tile.first + row
-    return code.load(code.offset(tile.order, "i32", row), "i32").to("i64", signed=False)
-
-
-def sparse_span(code: Code, buffer: Buffer, row: Value | int) -> tuple[Value, Value]:
-    """Clamped, since the user can still change a matrix after it was checked."""
-    starts = buffer.row_starts
-    assert starts is not None
-    first, last = (
-        code.load(code.offset(starts.pointer, starts.element, row + i), starts.element)
-        for i in (0, 1)
-    )
-    last = code.intrinsic("umin", last.to("i64"), buffer.entries)
-    return code.intrinsic("umin", first.to("i64"), last), last
-
-
 class NestWriter:
     def __init__(self, plan: KernelPlan, memory: Memory, tile: Tile, real: str) -> None:
         self.plan, self.nest, self.memory, self.tile = plan, plan.nest, memory, tile
@@ -90,6 +66,7 @@ class NestWriter:
             x for x in self.nest.statements if self.nest.extents.keys() - x.target.axes()
         ]
         self.entries_start: Value | int = 0
+        self.tables = {} if tile.is_shuffled else picked_tables([plan])
         self.axes = {item: sorted(item.axes() & self.nest.extents.keys()) for item in plan.body}
         self.operands = {item: item.operands for item in plan.body if item in self.nest.computes}
 
@@ -197,13 +174,15 @@ class NestWriter:
         matrix = next(
             self.memory.source(x.node) for x in self.plan.reads if ENTRIES in x.node.shape
         )
-        row = data_row(self.code, self.tile, around[ROW][0].at if ROW in around else 0)
+        row = self.tile.data_row(self.code, around[ROW][0].at if ROW in around else 0)
         self.entries_start, end = sparse_span(self.code, matrix, row)
         return end - self.entries_start
 
     # One iteration
 
     def iteration(self, point: Point, sums: list[list[Cell]], known: dict[tuple, Value]) -> None:
+        if self.tables:
+            self.prefetch_picks(point)
         values: dict[Entry, Value] = {}
         for item in self.plan.body:
             key = (item, *(id(point[axis]) for axis in self.axes[item]))
@@ -216,6 +195,13 @@ class NestWriter:
                 self.accumulate(statement, next(accumulators), values[statement.value], point)
             else:
                 self.store(statement, values[statement.value], point, values)
+
+    def prefetch_picks(self, point: Point) -> None:
+        (axis,) = (axis for axis, n in self.nest.extents.items() if n == ENTRIES)
+        for lane in range(self.plan.width if axis == self.plan.lane else 1):
+            prefetch_later_picks(
+                self.memory, self.tables, self.entries_start + point[axis].at + lane
+            )
 
     def evaluate(self, item: Entry, point: Point, values: dict[Entry, Value]) -> Value:
         node = item.node
@@ -231,14 +217,14 @@ class NestWriter:
             return self.code.typed(node.value.item(), self.elements[node.type])
         source = self.plan.reads[item]
         buffer, access = self.memory.source(source.node), self.access(source, point, values)
-        if buffer.is_data and self.tile.order is None and access.is_contiguous:
+        if buffer.is_data and not self.tile.is_shuffled and access.is_contiguous:
             for line in range(0, access.width * BITS[access.element] // 8, LINE):
                 self.code.prefetch(self.code.offset(access.pointers[0], "i8", _BYTES_AHEAD + line))
         return access.load().to(self.elements[node.type], buffer.signed)
 
     def access(self, item: Entry, point: Point, values: dict[Entry, Value]) -> Access:
         buffer, lane = self.memory.source(item.node), self.plan.lane
-        stride = lane_stride(item, buffer, lane, self.tile.order is not None)
+        stride = lane_stride(item, buffer, lane, self.tile.is_shuffled)
         if stride == 0 or lane is None or self.plan.width == 1:
             return Access([self.pointer(item, buffer, point, values)], buffer.element, 1, None)
         width, mask = self.plan.width, point[lane].mask
@@ -272,9 +258,9 @@ class NestWriter:
                 offset += at * (by * stride)
         if item.node.per_row and not buffer.row_starts:
             row = point[ROW].at if ROW in point else 0
-            row = data_row(self.code, self.tile, row) if buffer.is_data else row
+            row = self.tile.data_row(self.code, row) if buffer.is_data else row
             offset += row * buffer.row_stride
-        return self.code.offset(buffer.pointer, buffer.element, offset)
+        return buffer.address(offset)
 
     def has_room(self, item: Entry, buffer: Buffer) -> bool:
         """Whether lanes past the end of the loop fall in the buffer's padding."""
@@ -329,7 +315,7 @@ class NestWriter:
         zero = self.code.typed(0, self.elements["float"]).widened(self.plan.width)
         for first in sorted({at - at % width for at in parts}):
             sums = lane_sums([parts.get(at, zero) for at in range(first, first + width)])
-            place = self.code.offset(buffer.pointer, buffer.element, first)
+            place = buffer.address(first)
             before = self.code.load(place, buffer.element, width)
             self.code.store(place, sums.to(buffer.element) + before)
 
