@@ -12,6 +12,7 @@ import numpy as np
 from downslope.api.fit import Fit
 from downslope.api.problem import Problem
 from downslope.api.study_runs import StepGraphs, StudyRun, StudyRunner
+from downslope.data.messages import require_whole_number
 from downslope.methods.sgd.rules import Descent
 from downslope.methods.sgd.schedules import LearningRate, RateSchedule
 from downslope.methods.sgd.stops import Plateau
@@ -91,9 +92,8 @@ def study(
     """
     if not isinstance(problem, Problem):
         raise TypeError(f"study takes a ds.Problem first, not {type(problem).__name__}.")
-    for name, value, least in (("repeats", repeats, 1), ("seed", seed, 0)):
-        if not isinstance(value, int | np.integer) or value < least:
-            raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}.")
+    require_whole_number("repeats", repeats, 1)
+    require_whole_number("seed", seed, 0)
     if scale_rate not in _POWERS:
         raise unknown(scale_rate, "scale_rate", "a way to scale", filter(None, _POWERS))
     methods = _listed(method, "method")

@@ -4,6 +4,7 @@ import pickle
 import numpy as np
 import pytest
 import statsmodels.api as sm
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
 import downslope as ds
@@ -141,3 +142,12 @@ def test_an_untraced_function_takes_the_ties_of_each_fit():
         fit = ds.fit(line, t, y, tied={"b": f"{ratio}*a"}, init={"a": 1.0})
         assert not fit.compiled
         assert fit.params["a"] == pytest.approx((t + ratio) @ y / np.sum((t + ratio) ** 2))
+
+
+def test_a_picture_of_other_rows_keeps_the_ties():
+    t = np.linspace(0, 4, 20)
+    table = {"t": t, "y": curve(t, 10, 1, 5) + 0.1 * np.cos(7 * t)}
+    fit = ds.fit(FORMULA, table, sigma=0.1, tied={"c": "a/2"})
+    ax = ds.plot.residuals(fit, data=table, ax=Figure().subplots())
+    drawn = ax.collections[0].get_offsets()[:, 1]
+    assert_allclose(drawn, (table["y"] - fit.predict(table)) / 0.1, atol=1e-9)

@@ -6,7 +6,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from downslope.data.columns import Categories
+from downslope.data.categories import Categories
 from downslope.data.files import Files
 from downslope.data.inputs import as_table
 

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
-from downslope.data.columns import Categories, as_categories, as_column, recode
+from downslope.data.categories import Categories, as_categories, recode
+from downslope.data.columns import as_column
 
 NAN = np.nan
 NOON = dt.datetime(1970, 1, 2, 12)

@@ -14,7 +14,7 @@ from data.saved_files import parquet, plain, read, workbook
 from hypothesis import given, settings, strategies as st
 
 import downslope as ds
-from downslope.data.columns import as_categories
+from downslope.data.categories import as_categories
 from downslope.data.file_table import FileTable
 from downslope.data.text import Role
 

@@ -16,7 +16,7 @@ import pytest
 from data.saved_files import parquet, plain, read, workbook
 
 from downslope.data import records
-from downslope.data.columns import Categories, recode
+from downslope.data.categories import Categories, recode
 from downslope.data.files import Files
 from downslope.data.inputs import as_table
 

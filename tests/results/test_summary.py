@@ -57,3 +57,9 @@ def test_names_stay_text_in_html():
     assert "g[&lt;script&gt;]" in page
     assert "<b>" not in page
     assert "<script>" not in page
+
+
+def test_notes_name_entries_by_level_as_the_table_does():
+    dose = np.repeat([1, 2, 5], 4)
+    table = {"dose": dose, "x": np.where(dose == 2, 0, np.arange(12.0)), "y": np.cos(range(12))}
+    assert "cannot determine 'slope[2]'." in repr(ds.fit("y ~ slope[dose]*x", table))

@@ -1,7 +1,6 @@
 """The bootstrap: fits of rows, or of whole clusters, drawn with replacement."""
 
 import warnings
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from downslope.api.many.fits import FitMaker, Fits
 from downslope.api.many.problems import BLOCK_ROWS
 from downslope.api.many.spans import fit_spans
+from downslope.data.messages import require_whole_number
 from downslope.data.splits.keys import GroupKeys
 from downslope.methods.auto import Auto
 from downslope.methods.many import Jobs
@@ -69,9 +69,8 @@ def bootstrap[F](
     make_fit: FitMaker[F],
 ) -> Fits[F]:
     """Each resample starts from the fit's parameters, and is solved by the default method."""
-    for name, value, least in (("n", count, 1), ("seed", seed, 0)):
-        if not isinstance(value, Integral) or value < least:
-            raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}.")
+    require_whole_number("n", count, 1)
+    require_whole_number("seed", seed, 0)
     if objective.model.mixes_rows:
         raise ValueError(
             "The rows depend on one another, through the model or a covariance, so they cannot be "

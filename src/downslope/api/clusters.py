@@ -8,8 +8,9 @@ import numpy as np
 
 from downslope.api.fit import Fit
 from downslope.api.problem import Problem
-from downslope.data.categories import Categories, listing
+from downslope.data.categories import Categories
 from downslope.data.inputs import as_table
+from downslope.data.messages import listing
 from downslope.data.tables import MemoryTable, Table
 from downslope.data.threads import reading_with
 from downslope.data.units import Unit

@@ -1,6 +1,6 @@
 """`fit_each`: one call for many independent fits."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,9 +19,8 @@ from downslope.methods.auto import Auto
 from downslope.methods.solution import Method
 from downslope.problem import partitions
 from downslope.problem.constraints.priors import by_entry
-from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
-from downslope.problem.options import KEYWORDS, Options
+from downslope.problem.options import Options, check_keywords
 from downslope.problem.parameters.layout import by_name
 from downslope.problem.parameters.settings import Settings
 from downslope.problem.parameters.settings_by_fit import SettingsByFit
@@ -60,7 +59,9 @@ def fit_each(
         options: `init`, `fixed` and `bounds` take one value, or one for each fit: an array in the
             shape of the results, or a dict or series by key.
     """
-    _check_keywords(options)
+    if options.get("checkpoint") is not None:
+        raise TypeError("fit_each takes no checkpoint. Save its result with fits.save(path).")
+    check_keywords(options, fit_each)
     by_row = {name: options.pop(name, None) for name in BY_ROW} | {"y": y}
     by_row |= as_keywords(options.pop("sigma_x", None))
     given = Settings(*(by_name(options.pop(x, None), x) for x in ("init", "bounds", "fixed")))
@@ -97,14 +98,6 @@ def fit_each(
         runner = Runner(results, objective_of, setup, threads, progress, watcher)
         runner.run(problems.blocks(results, runner.can_batch))
     return Fits(Fit, results, split.keys, setup, objective_of, measure)
-
-
-def _check_keywords(options: Mapping[str, Any]) -> None:
-    if options.get("checkpoint") is not None:
-        raise TypeError("fit_each takes no checkpoint. Save its result with fits.save(path).")
-    for name in options.keys() - KEYWORDS:
-        known = sorted([*KEYWORDS, *(fit_each.__kwdefaults__ or ())])
-        raise TypeError(*unknown(name, "The call", "a keyword", known).args)
 
 
 def _set_up(

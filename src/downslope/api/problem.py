@@ -16,8 +16,7 @@ from downslope.methods.auto import Auto
 from downslope.methods.solution import Method
 from downslope.problem.assemble import assemble
 from downslope.problem.constraints.priors import by_entry
-from downslope.problem.names import unknown
-from downslope.problem.options import KEYWORDS, Options
+from downslope.problem.options import Options, check_keywords
 from downslope.problem.rows.clustered import Clustered, Errors
 from downslope.problem.rows.error_bars import as_keywords
 from downslope.problem.templates import ProblemArguments, key_of, model_key, table_key
@@ -99,8 +98,9 @@ class Problem:
             tied=tied,
             priors=priors,
             sigma_x=sigma_x,
+            trials=trials,
+            clusters=clusters,
         )
-        self.options.trials, self.options.clusters = trials, clusters
         self._given = model, data, y
         self.objective = assemble(model, data, y, self.options)
         for name, value in (("y", y), ("weights", weights), ("sigma", sigma), ("trials", trials)):
@@ -186,9 +186,7 @@ def fit(
         shortcut = repeated.shortcuts.get(key)
         if shortcut and (found := shortcut.fit(model, data, y, init, given)):
             return found
-    for name in options.keys() - KEYWORDS:
-        known = sorted([*KEYWORDS, *(fit.__kwdefaults__ or ())])
-        raise TypeError(*unknown(name, "The call", "a keyword", known).args)
+    check_keywords(options, fit)
     if isinstance(errors, Clustered):
         options["clusters"] = errors.column
     if threads is None:

@@ -119,7 +119,7 @@ def _subjects(
     """
     layout, theta = result.model.parameters, result.solution.theta
     names, values, errors = table["name"].tolist(), table["value"], table["stderr"]
-    positions = np.concatenate([np.arange(x.start, x.stop) for x, _ in layout.places.values()])
+    positions = layout.positions()
     nodes, gradients = dict[int, Traced](), np.eye(len(values), layout.size)
     if ties := layout.ties:
         flat = Traced(build.flattened([layout.nodes()[name] for name in layout.slices]))

@@ -11,7 +11,7 @@ lazy from rich import progress as rich_progress
 lazy from rich.console import Console
 
 from downslope.methods.solution import FlatHistory, Method, Progress
-from downslope.problem.parameters.layout import Parameters
+from downslope.problem.model import Model
 from downslope.results.text_tables import aligned
 
 PATIENCE = 1.0  # Seconds before the bar appears.
@@ -20,7 +20,7 @@ _COLUMN_WIDTH = 12  # Six digits with a sign and an exponent.
 _FEW_PARAMETERS = 4  # With their gradients, more would not fit on a line.
 
 
-def display_for(progress: bool | int | None, parameters: Parameters) -> Bar | StepTable | None:
+def display_for(progress: bool | int | None, model: Model) -> Bar | StepTable | None:
     if progress is None:
         progress = _in_notebook() or bool(getattr(sys.stderr, "isatty", bool)())
     if isinstance(progress, (bool, np.bool_)):
@@ -29,7 +29,7 @@ def display_for(progress: bool | int | None, parameters: Parameters) -> Bar | St
         raise ValueError(
             f"progress must be True, False, or a number of steps from 1 up, not {progress!r}."
         )
-    return StepTable(int(progress), parameters)
+    return StepTable(int(progress), model)
 
 
 def _in_notebook() -> bool:
@@ -87,8 +87,8 @@ def _new_bar(has_end: bool) -> rich_progress.Progress:
 class StepTable:
     """The start, every nth step and the last, on standard error."""
 
-    def __init__(self, every: int, parameters: Parameters) -> None:
-        self._every, self._parameters = every, parameters
+    def __init__(self, every: int, model: Model) -> None:
+        self._every, self._model = every, model
         self._shown_step, self._due = -1, 0.0
 
     def recording(self, method: Any) -> Method:
@@ -116,8 +116,8 @@ class StepTable:
             ("gradient norm", history.gradient_norm),
             ("step length", history.step_norm),
         ]
-        if self._parameters.size <= _FEW_PARAMETERS:
-            names = self._parameters.entry_names()
+        if self._model.parameters.size <= _FEW_PARAMETERS:
+            names = self._model.entry_names()
             columns += zip(names, history.theta.T, strict=True)
             if history.gradient is not None:
                 columns += zip([f"d/d {name}" for name in names], history.gradient.T, strict=True)

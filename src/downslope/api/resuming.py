@@ -14,11 +14,10 @@ from downslope.methods.kmeans.model import NearestCentre
 from downslope.methods.sgd.rules import Descent
 from downslope.methods.solution import FlatHistory, Run, Solution
 from downslope.methods.weighing_priors import with_priors_weighed
-from downslope.problem.assemble import assemble
-from downslope.problem.formulas.definition import FormulaModel
 from downslope.problem.objective import Objective
 from downslope.problem.options import Options
 from downslope.results.goodness import check_same_loss
+from downslope.results.objectives import objective_of
 from downslope.results.recipes import absent_from, described
 from downslope.results.result import Fitted, Result
 
@@ -125,20 +124,8 @@ def _with_budget(method: Any, epochs: int | None, steps: int | None) -> Any:
 
 
 def _objective(fit: Fitted, data: Any, setup: dict[str, Any]) -> Objective:
-    model = fit.result.model
-    layout, definition = model.parameters, model.definition
-    tied = layout.ties.rules if layout.ties else {}
-    params = layout.named(fit.result.solution.theta)
-    options = Options(
-        init={name: value for name, value in params.items() if name not in layout.fixed},
-        bounds=layout.bounds,
-        fixed={name: value for name, value in layout.fixed.items() if name not in tied},
-        tied=tied,
-        dtype=model.dtype,
-        **{each.name: setup[each.name] for each in fields(Options) if each.name in setup},
-    )
-    given = definition.description if isinstance(definition, FormulaModel) else definition
-    return assemble(given, data, setup["y"], options, earlier=model)
+    options = {each.name: setup[each.name] for each in fields(Options) if each.name in setup}
+    return objective_of(fit.result, data, setup["y"], dtype=fit.result.model.dtype, **options)
 
 
 class _Resumed(Running):

@@ -10,6 +10,7 @@ import numpy as np
 
 from downslope.api.checkpoints import Checkpoints
 from downslope.api.progress import StepTable, display_for
+from downslope.data.messages import require_whole_number
 from downslope.data.threads import checked_threads
 from downslope.methods.finish import finish
 from downslope.methods.monitor import Monitor
@@ -48,7 +49,7 @@ class Running:
         self.given, self.setup, self.callback = objective, setup, callback
         self.objective = objective.for_one_run(checked_threads(threads))
         self.method, self.progress = setup["method"], progress
-        self.display = display_for(progress, objective.parameters)
+        self.display = display_for(progress, objective.model)
         self.checkpoints = None if checkpoint is None else Checkpoints(checkpoint)
         self.began = time.perf_counter()
 
@@ -64,7 +65,7 @@ class Running:
             self.given = updated(self.given, model=model, variables=variables)
         solution = self._solve(resume_state)
         while self._corrects_a_trace(solution):
-            self.display = display_for(self.progress, self.objective.parameters)
+            self.display = display_for(self.progress, self.objective.model)
             solution = self._solve(resume_state)
         model, rows = self.objective.model, self.objective.rows
         if model.untraced is not None:
@@ -152,8 +153,7 @@ def _check(method: Any, seed: Any, errors: Any) -> None:
         raise TypeError(
             f"method must be ds.Auto(), ds.SGD(rate), ds.Adam() or their like, not {method!r}."
         )
-    if not isinstance(seed, (int, np.integer)) or seed < 0:
-        raise ValueError(f"seed must be a whole number from 0 up, not {seed!r}.")
+    require_whole_number("seed", seed, 0)
     error_kind(errors)
 
 

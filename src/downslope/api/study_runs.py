@@ -116,7 +116,7 @@ class StudyRunner:
     def _fit(self, places: Sequence[int]) -> None:
         if not places:
             return
-        bar = display_for(self.progress, self.problem.objective.parameters)
+        bar = display_for(self.progress, self.problem.objective.model)
         try:
             with closing(self._fits_in_turn([self.runs[place] for place in places])) as fits:
                 for done, (place, fit) in enumerate(zip(places, fits, strict=True), 1):

@@ -8,6 +8,7 @@ lazy import numpy as np
 
 import downslope as ds
 from downslope.cli import options
+lazy from downslope.problem.parameters.layout import entry_name
 lazy from downslope.results.summary import rounded
 lazy from downslope.results.text_tables import aligned
 
@@ -57,7 +58,7 @@ class InferenceOptions:
         if self.derive:
             found.keys["derived"] = derived = self._derived(fit)
             rows = [
-                [_entry(name, index), *_cells(each, index)]
+                [entry_name(name, index), *_cells(each, index)]
                 for name, each in derived.items()
                 for index in np.ndindex(np.shape(each["value"]))
             ]
@@ -70,7 +71,7 @@ class InferenceOptions:
         found = Additions({"derived": derived} if derived else {}, [], {})
         for name, each in derived.items():
             for index in np.ndindex(each["value"].shape[1:]):
-                label, shown = _entry(name, index), range(min(len(fits), _MAX_PRINTED_FITS))
+                label, shown = entry_name(name, index), range(min(len(fits), _MAX_PRINTED_FITS))
                 for title, part in ((label, "value"), (f"{label}_stderr", "stderr")):
                     if title in fits.table:
                         raise ValueError(f"--derive names {title!r}, as another column is named.")
@@ -80,10 +81,6 @@ class InferenceOptions:
                 rest = ["  For the other fits, use --output."] if len(shown) < len(fits) else []
                 found.paragraphs.append("\n".join(lines + rest))
         return found
-
-
-def _entry(name: str, index: tuple[int, ...]) -> str:
-    return f"{name}[{', '.join(map(str, index))}]" if index else name
 
 
 def _cells(derived: dict[str, Any], index: tuple[int, ...]) -> list[str]:

@@ -237,7 +237,7 @@ class MethodOptions:
             momentum=self.momentum,
             nesterov=self.nesterov or None,
             stop=[values.built(each, "--stop", stops) for each in self.stop] or None,
-            average=self.average or None if self.average_from is None else self.average_from,
+            average=(self.average or None) if self.average_from is None else self.average_from,
             lazy=self.lazy or None,
             record=number_or_text(self.record),
         )

@@ -42,29 +42,38 @@ def value(text: str) -> Any:
     return text
 
 
-def by_name(texts: Iterable[str], option: str, example: str) -> dict[str, Any]:
-    values = {}
+def _pairs(
+    texts: Iterable[str], option: str, example: str, split: Callable[[str, str], tuple[str, ...]]
+) -> dict[str, str]:
+    """Return the text after the equals sign of each item, by the name before it."""
+    found = {}
     for item in items(texts):
-        name, _, text = (part.strip() for part in item.rpartition("="))
-        if not name or not text or (":" in example) != isinstance(value(text), tuple):
-            raise ValueError(f"{option} takes values such as {example}, not {item!r}.")
-        if name in values:
+        name, _, text = (part.strip() for part in split(item, "="))
+        if not name or not text:
+            raise _bad_item(option, example, item)
+        if name in found:
             raise ValueError(f"{option} names {name!r} twice.")
+        found[name] = text
+    return found
+
+
+def _bad_item(option: str, example: str, item: str) -> ValueError:
+    return ValueError(f"{option} takes values such as {example}, not {item!r}.")
+
+
+def by_name(texts: Iterable[str], option: str, example: str) -> dict[str, Any]:
+    """Return the values by name. They must be ranges if, and only if, the example is one."""
+    values = {}
+    for name, text in _pairs(texts, option, example, str.rpartition).items():
         values[name] = value(text)
+        if (":" in example) != isinstance(values[name], tuple):
+            raise _bad_item(option, example, f"{name}={text}")
     return values
 
 
 def formulas(texts: Iterable[str], option: str, example: str) -> dict[str, str]:
     """Return the formulas by name. A formula may hold further equals signs."""
-    found = {}
-    for item in items(texts):
-        name, _, formula = (part.strip() for part in item.partition("="))
-        if not name or not formula:
-            raise ValueError(f"{option} takes values such as {example}, not {item!r}.")
-        if name in found:
-            raise ValueError(f"{option} names {name!r} twice.")
-        found[name] = formula
-    return found
+    return _pairs(texts, option, example, str.partition)
 
 
 def numbers(text: str | None, option: str) -> list[Any] | None:

@@ -9,13 +9,11 @@ import pyarrow as pa
 
 from downslope.data.arrow import arrow_numbers, dictionary_codes, is_text, text_array
 from downslope.data.categories import MISSING, Categories, as_categories, composed, from_codes
-from downslope.data.columns import Column, as_column, with_levels
+from downslope.data.columns import LARGEST_EXACT, Column, as_column, with_levels
 from downslope.data.notation import MISSING_LABELS, Notation
 from downslope.data.scratch import GrowingArray, chunks
 from downslope.data.text import Locate, Role, not_a_number, settle, spread
 lazy from downslope.data.cells import read_cells
-
-_LARGEST_EXACT_FLOAT = 2.0**53
 
 
 class ColumnBuilder:
@@ -129,7 +127,7 @@ class ColumnBuilder:
         return (
             values.dtype == np.float64
             and (self._entries is None or self._entries.dtype.kind == "i")
-            and bool((np.abs(values) < _LARGEST_EXACT_FLOAT).all())
+            and bool((np.abs(values) < LARGEST_EXACT).all())
             and np.array_equal(values, np.rint(values))
         )
 
@@ -195,7 +193,7 @@ def _numbers_if_all_are(column: Categories, notation: Notation) -> Column:
     values = reading.values
     if reading.form not in ("numbers", "booleans") or reading.unreadable.any():
         return column
-    if (np.abs(values) >= _LARGEST_EXACT_FLOAT).any():  # Long ids must never become floats.
+    if (np.abs(values) >= LARGEST_EXACT).any():  # Long ids must never become floats.
         return column if values.dtype.kind == "f" else from_codes(column.codes, values.tolist())
     is_exact = values.dtype.kind != "f" or np.array_equal(values, np.rint(values))
     if is_exact or len(np.unique(values)) == len(values):

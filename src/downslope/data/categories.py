@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from downslope.data.messages import listing
 from downslope.data.scratch import allocate, chunks
 
 MISSING = -1
@@ -24,12 +25,15 @@ class Categories:
 
     codes: np.ndarray
     levels: tuple
-    order: tuple = field(
-        default=(), compare=False
-    )  # The levels as ranked by the user, if they are.
+    order: tuple = field(default=(), compare=False)  # The levels as the user ranked them, if so.
 
     def __len__(self) -> int:
         return len(self.codes)
+
+
+def values_or_codes(column: Any) -> Any:
+    """Return the array that stores a column, whether that holds numbers or categories."""
+    return column.codes if isinstance(column, Categories) else column
 
 
 class UnseenLevelError(ValueError):
@@ -138,12 +142,6 @@ def look_up(codes: np.ndarray, table: np.ndarray) -> np.ndarray:
     for part in chunks(len(codes)):
         result[part] = table.take(codes[part])
     return result
-
-
-def listing(values: Sequence, limit: int = 12) -> str:
-    """Spell out names or labels for a message, cutting a long list short."""
-    shown = ", ".join(repr(value) for value in values[:limit]) or "none"
-    return shown if len(values) <= limit else f"{shown} and {len(values) - limit} more"
 
 
 def _code_type(level_count: int) -> np.dtype:

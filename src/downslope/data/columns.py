@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 lazy import pyarrow as pa
 
-from downslope.data.categories import MISSING, Categories, as_categories, from_codes, recode
+from downslope.data.categories import MISSING, Categories, from_codes
 from downslope.data.scratch import allocate, chunks
 from downslope.data.units import without_unit
 lazy from downslope.data.arrow import arrow_numbers, contiguous, dictionary_codes, is_text
-
-__all__ = ["Categories", "Column", "as_categories", "as_column", "is_categorical", "recode"]
 
 Column = np.ndarray | Categories
 
@@ -63,8 +61,7 @@ def as_exact_column(values: Any, name: str) -> Column:
     column = as_column(values, name)
     if column is values or not isinstance(column, np.ndarray) or column.dtype != np.float64:
         return column
-    declared = str(getattr(values, "dtype", getattr(values, "type", "object"))).lower()
-    if not declared.startswith(("int", "uint", "object")):
+    if not declared_type(values).startswith(("int", "uint", "object")):
         return column
     missing = np.isnan(column)
     if not missing.any() or np.nanmax(np.abs(column), initial=0) < LARGEST_EXACT:
@@ -79,12 +76,15 @@ def as_exact_column(values: Any, name: str) -> Column:
     return exact
 
 
+def declared_type(values: object) -> str:
+    """Return the name that any library gives the type of an array or a series, in lower case."""
+    return str(getattr(values, "dtype", getattr(values, "type", "object"))).lower()
+
+
 def is_categorical(values: Any) -> bool:
     """Whether the user declared these values to be categories, whatever they look like."""
-    declared = getattr(values, "dtype", getattr(values, "type", ""))
-    return isinstance(values, Categories) or str(declared).lower().startswith(
-        ("categor", "enum", "dictionary")
-    )
+    kinds = ("categor", "enum", "dictionary")
+    return isinstance(values, Categories) or declared_type(values).startswith(kinds)
 
 
 def with_missing(column: Column, missing: np.ndarray) -> Column:

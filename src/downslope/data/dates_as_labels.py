@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from downslope.data.columns import declared_type
+
 
 def holds_dates(values: Any) -> bool:
     """Return whether an array, a series or a list of any library holds dates."""
-    declared = str(getattr(values, "dtype", getattr(values, "type", "object"))).lower()
+    declared = declared_type(values)
     if declared == "object":
         return isinstance(next(iter(values), None), datetime.date | np.datetime64)
     return declared.startswith(("date", "timestamp", "period"))

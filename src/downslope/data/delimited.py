@@ -16,6 +16,7 @@ from downslope.data import layout
 from downslope.data.arrow import contiguous, keep, null_mask
 from downslope.data.blocks import Block
 from downslope.data.files import Files
+from downslope.data.messages import counted
 from downslope.data.notation import MISSING_LABELS, find_decimal
 from downslope.data.records import LineError, Records, single_spaced
 from downslope.data.sources import Source
@@ -189,7 +190,7 @@ class DelimitedReader:
         separator = {" ": "spaces", "\t": "tabs"}.get(self._layout.separator)
         raise LineError(
             lines[record - 1],
-            f"has {found} field{'s' * (found != 1)} where the header has {expected}, when split "
+            f"has {counted(found, 'field')} where the header has {expected}, when split "
             f"at {separator or repr(self._layout.separator)}. Mend the line, or describe the file "
             "with the `separator`, `header` or `footer` option.",
         )

@@ -12,10 +12,11 @@ import pyarrow as pa
 from downslope.data.arrow import is_text
 from downslope.data.blocks import Block, FileReader
 from downslope.data.builder import ColumnBuilder
-from downslope.data.categories import Categories, listing
+from downslope.data.categories import Categories
 from downslope.data.columns import Column
 from downslope.data.dates_as_labels import holds_dates
 from downslope.data.files import Files
+from downslope.data.messages import listing
 from downslope.data.scratch import GrowingArray, allocate
 from downslope.data.sources import Source
 from downslope.data.tables import MemoryTable, Table, match_name
@@ -68,9 +69,7 @@ class FileTable(Table):
         with closing(self._blocks(roles)) as blocks:
             for reader, block in blocks:
                 origins.add(reader, block.lines)
-                locate = partial(_locate_in_block, reader, block)
-                for name, builder in builders.items():
-                    builder.append(block.columns[name], reader.notation, locate)
+                _append(builders, reader, block)
         origins.finish()
         self._origins = origins
         return {name: builder.finish(self.locate) for name, builder in builders.items()}
@@ -80,9 +79,7 @@ class FileTable(Table):
         builders = self._builders(roles)
         with closing(self._blocks(roles | dict.fromkeys(copied, Role.TEXT))) as blocks:
             for reader, block in blocks:
-                locate = partial(_locate_in_block, reader, block)
-                for name, builder in builders.items():
-                    builder.append(block.columns[name], reader.notation, locate)
+                locate = _append(builders, reader, block)
                 columns = {name: builder.finish(locate) for name, builder in builders.items()}
                 yield Piece(columns, block, locate)
 
@@ -222,5 +219,12 @@ def _all_names(readers: list[FileReader]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _locate_in_block(reader: FileReader, block: Block, row: int) -> str:
-    return reader.locate(int(block.lines[row]))
+def _append(builders: dict[str, ColumnBuilder], reader: FileReader, block: Block) -> Locate:
+    """Add a block to the columns, and return the function that locates its rows."""
+
+    def locate(row: int) -> str:
+        return reader.locate(int(block.lines[row]))
+
+    for name, builder in builders.items():
+        builder.append(block.columns[name], reader.notation, locate)
+    return locate

@@ -68,9 +68,8 @@ class Files:
 
 
 def _checked_notation(decimal: str | None, date_format: str | Mapping[str, str] | None) -> Notation:
-    by_column, general = (
-        (date_format, None) if isinstance(date_format, Mapping) else ({}, date_format)
-    )
+    by_column = date_format if isinstance(date_format, Mapping) else {}
+    general = None if isinstance(date_format, Mapping) else date_format
     for each in by_column.values() if general is None else [general]:
         if not date_formats.is_valid(each):
             raise ValueError(

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from downslope.data import date_formats
-from downslope.data.categories import listing
 from downslope.data.files import Files
+from downslope.data.messages import listing
 from downslope.data.notation import MISSING_LABELS, MISSING_NUMBERS, QUANTITY, Notation
 
 SAMPLE_LINES = 300
@@ -228,7 +228,7 @@ def _find_header(rows: list[Row], wanted: Collection[str]) -> Row:
 
     def fills_table(row: Row) -> bool:
         has_unnamed_index = not row.cells[0] and row.filled > 1
-        return row.filled + has_unnamed_index >= fullness
+        return row.filled >= (fullness - 1 if has_unnamed_index else fullness)
 
     first_full = next(filter(fills_table, body))
     words = [_uncommented(row) for row in rows if not row.has_values]

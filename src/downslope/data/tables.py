@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from downslope.data.categories import Categories, listing
+from downslope.data.categories import Categories, values_or_codes
 from downslope.data.columns import Column, as_exact_column, is_categorical
 from downslope.data.dates_as_labels import holds_dates
+from downslope.data.messages import listing
 from downslope.data.rows import is_sparse
 from downslope.data.text import Role, settle
 from downslope.data.units import Unit, unit_of
@@ -97,7 +98,7 @@ class MemoryTable(Table):
         if is_sparse(values):
             return values
         column = None if isinstance(values, str) else as_exact_column(values, name)
-        if column is None or not (column.codes if isinstance(column, Categories) else column).shape:
+        if column is None or not values_or_codes(column).shape:
             raise ValueError(f"Column {name!r} is a single value; it needs one for each row.")
         if isinstance(column, Categories) and (role is Role.NUMBERS or not is_categorical(values)):
             return settle(column, name, role, self.locate)
@@ -113,10 +114,7 @@ def match_name(name: str, names: Sequence[str]) -> str | None:
 
 
 def _check_lengths(columns: dict[str, Column]) -> None:
-    lengths = {
-        name: len(column) if isinstance(column, Categories) else column.shape[0]
-        for name, column in columns.items()
-    }
+    lengths = {name: values_or_codes(column).shape[0] for name, column in columns.items()}
     (first, expected), *others = lengths.items()
     for name, length in others:
         if length != expected:

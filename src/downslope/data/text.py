@@ -51,11 +51,8 @@ def settle(
     quantities, words = counts[is_quantity].sum(), counts[is_word].sum()
     # Measurements may be outnumbered by a remark, such as "not detected".
     is_varied = is_quantity.sum() > max(is_word.sum(), _FEW_LEVELS)
-    if (
-        role is Role.EITHER
-        and not is_varied
-        and (words > quantities or (len(cells) and not quantities))
-    ):
+    is_mostly_words = words > quantities or (len(cells) and not quantities)
+    if role is Role.EITHER and is_mostly_words and not is_varied:
         return column
     if reading.unreadable.any():
         row, code = _first_row(column.codes, reading.unreadable)

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from contextvars import ContextVar
-from numbers import Integral
+from contextvars import ContextVar, Token
 from operator import length_hint
+
+from downslope.data.messages import require_whole_number
 
 # Set by callers that know the user's `threads` before a table is read.
 reading_threads: ContextVar[int | None] = ContextVar("reading_threads", default=None)
@@ -23,19 +23,14 @@ def threads_for_reading() -> int:
 
 
 def checked_threads(threads: int | None) -> int | None:
-    if threads is not None and (not isinstance(threads, Integral) or threads < 1):
-        raise ValueError(f"threads must be a whole number from 1 up, not {threads!r}.")
+    if threads is not None:
+        require_whole_number("threads", threads, 1)
     return threads
 
 
-@contextmanager
-def reading_with(threads: int | None) -> Iterator[None]:
-    """Limit the threads that read files inside the block."""
-    token = reading_threads.set(checked_threads(threads))
-    try:
-        yield
-    finally:
-        reading_threads.reset(token)
+def reading_with(threads: int | None) -> Token[int | None]:
+    """Return a context manager that limits the threads which read files inside its block."""
+    return reading_threads.set(checked_threads(threads))
 
 
 def in_order[T, R](function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:

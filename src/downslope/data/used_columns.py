@@ -6,16 +6,16 @@ import numpy as np
 
 from downslope.data.rows import is_sparse
 
-_FEWEST = 1024  # So few columns cost little, used or not.
+_MIN_WIDTH = 1024  # So few columns cost little, used or not.
 
 
 class UsedColumns:
-    """Those in which the rows, or some dense points such as their centres, are not all zero.
+    """The columns in which the rows, or some dense points such as centres, are not all zero.
 
     A step's cost is in proportion to the parameters, and no step moves those of the others.
     """
 
-    def __init__(self, X: Any, points: np.ndarray | None = None, fewest: int = _FEWEST) -> None:
+    def __init__(self, X: Any, points: np.ndarray | None = None, fewest: int = _MIN_WIDTH) -> None:
         self.width = X.shape[1]
         self.kept: np.ndarray | None = None
         if not is_sparse(X) or self.width <= fewest:
@@ -23,7 +23,7 @@ class UsedColumns:
         used: Any = np.zeros(self.width, bool) if points is None else points.any(0)
         used[X.indices] = True
         count = int(np.count_nonzero(used))
-        padded = max(1 << count.bit_length(), _FEWEST)  # Each width is compiled for.
+        padded = max(1 << count.bit_length(), _MIN_WIDTH)  # Each width is compiled for.
         if padded < self.width:
             used[np.flatnonzero(~used[:padded])[: padded - count]] = True
             self.kept = np.flatnonzero(used)

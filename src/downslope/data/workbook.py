@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from downslope.data import layout
 from downslope.data.arrow import arrow_numbers, keep, matches, null_mask
 from downslope.data.blocks import Block
-from downslope.data.categories import listing
 from downslope.data.files import Files
+from downslope.data.messages import listing
 from downslope.data.notation import MISSING_NUMBERS
 from downslope.data.sources import Source
 from downslope.data.text import Role

@@ -16,8 +16,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from downslope.api.fit import Fit, concluded
 from downslope.api.running import Running
-from downslope.data.categories import listing
-from downslope.data.columns import as_categories, as_column
+from downslope.data.categories import as_categories
+from downslope.data.columns import as_column
+from downslope.data.messages import listing
 from downslope.data.rows import as_csr, is_sparse, looks_finite
 from downslope.data.units import in_unit, unit_of, without_unit
 from downslope.estimators.arguments import Allowed

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from downslope.data.categories import listing
 from downslope.data.inputs import as_table
+from downslope.data.messages import listing
 from downslope.problem.formulas.syntax import Expression, Name, negative, parse
 from downslope.problem.partitions import is_dask
 

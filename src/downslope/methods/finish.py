@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from downslope.data.categories import listing
+from downslope.data.messages import listing
 from downslope.methods.information import (
     TOO_MANY,
     attach_information_if_at_optimum,
@@ -89,7 +89,7 @@ def finish(
         attach_information_if_at_optimum(solution, objective, run)
     else:
         if ending is Ending.UNBOUNDED:
-            diverging = np.isin(objective.parameters.entry_names(), names)
+            diverging = np.isin(objective.model.entry_names(), names)
             solution.information = information_at_limit(
                 _in_float64(objective), theta, loss, run.error_kind, diverging
             )

@@ -106,7 +106,7 @@ class Solved(NamedTuple):
     loss: np.ndarray
     data_loss: np.ndarray
     inverse_root: np.ndarray  # As in `Information`.
-    held: np.ndarray
+    is_active: np.ndarray
     steps: np.ndarray
     passes: np.ndarray
     kind: Kind
@@ -149,14 +149,14 @@ def solve_together(jobs: Jobs, method: Auto, run: Run) -> Solved:
     outcomes = jobs.descend(_starts(jobs, run.seed), options)
 
     theta, penalty = np.ascontiguousarray(outcomes["theta"]), objective.penalty
-    held = active_entries(theta, jobs.low, jobs.high, penalty)
-    is_settled = outcomes["is_regular"] & (held != outcomes["is_free"]).all(1)
+    is_active = active_entries(theta, jobs.low, jobs.high, penalty)
+    is_settled = outcomes["is_regular"] & (is_active != outcomes["is_free"]).all(1)
     if run.errors and objective.graph.loss.domain != (-np.inf, np.inf):
         is_settled &= _is_clear_of_boundary(jobs, outcomes)
     dispersion = np.full(len(theta), np.nan)
     if run.errors and not objective.graph.loss.is_quadratic and is_settled.any():
         dispersion[is_settled] = _dispersion(
-            jobs.only(is_settled), theta[is_settled], held[is_settled], run
+            jobs.only(is_settled), theta[is_settled], is_active[is_settled], run
         )
         is_settled &= ~np.isnan(dispersion)
     kept = slice(None) if is_settled.all() else is_settled
@@ -169,7 +169,7 @@ def solve_together(jobs: Jobs, method: Auto, run: Run) -> Solved:
         loss,
         loss - np.array([penalty.value(each) for each in theta]) if penalty.given else loss,
         outcomes["inverse_root"][kept].mT,
-        held[kept],
+        is_active[kept],
         outcomes["steps"][kept],
         outcomes["evaluations"][kept],
         kind_of_errors(objective, run.error_kind),

@@ -45,7 +45,7 @@ def clusters(
             'Clusters need a fit with loss="model" and a parameter of shape (clusters, columns).'
         )
     titles, columns = zip(*seen.features(), strict=True)
-    points = np.column_stack(columns)[:: 1 + seen.rows.count // style.MAX_DOTS]
+    points = np.column_stack(columns)[:: style.stride_for(seen.rows.count)]
     project, titles = _projection(points, titles)
     centres = seen.model.parameters.named(fit.result.solution.theta)[name]
     nearest = cdist(points, centres).argmin(1)

@@ -75,7 +75,7 @@ def _scores(result: Result, data: Any) -> np.ndarray:
 def _dots_by_class(
     seen: Observations, actual: np.ndarray, ax: Axes, x: np.ndarray, y: np.ndarray
 ) -> None:
-    stride = 1 + len(actual) // style.MAX_DOTS
+    stride = style.stride_for(len(actual))
     for code, label in enumerate(_classes(seen)):
         members = np.flatnonzero(actual == code)[::stride]
         look = {"color": style.colour(code), "marker": style.marker(code)}
@@ -99,7 +99,7 @@ def _curves(seen: Observations, shown: Shown, actual: np.ndarray, ax: Axes) -> t
             if not is_softmax:
                 look["color"] = style.colour(position + 2) if position else "black"
             is_named = code == 0 and (len(shown) > 1 or not is_softmax)
-            ax.plot(places, line, label=style.entry(name) * is_named, **look)
+            ax.plot(places, line, label=style.entry(name) if is_named else "", **look)
     if not is_softmax:
         ax.axhline(0.5 if has_chances else 0, color=style.GREY, lw=0.6)
     which = "each class" if is_softmax else f"{seen.model.target} = {classes[1]}"

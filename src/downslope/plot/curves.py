@@ -90,9 +90,9 @@ class CurvePlot:
         self.seen, self.x = roles.seen, roles.values[roles.x]
         self.observed = observed_in(self.seen)
         self.expected = expected_at(self.result, self.seen.data())
-        if roles.held:  # Partial residuals: each row keeps its distance from the curve.
-            held = expected_at(self.result, roles.data_at(self.x, np.arange(len(self.x))))
-            self.observed, self.expected = self.observed - self.expected + held, held
+        if roles.medians:  # Partial residuals: each row keeps its distance from the curve.
+            adjusted = expected_at(self.result, roles.data_at(self.x, np.arange(len(self.x))))
+            self.observed, self.expected = self.observed - self.expected + adjusted, adjusted
         if self.logx is None:
             self.logx = scales.suits_log_x(self.x)
         if self.logy is None:
@@ -149,13 +149,11 @@ class CurvePlot:
             scales.set_log_scale(each, "x", self.x)
         if self.logy:
             scales.set_log_scale(ax, "y", self.observed)
-        stride, density = 1 if count == 1 else 1 + len(rows) // style.MAX_DOTS, ""
+        stride, density = 1 if count == 1 else style.stride_for(len(rows)), ""
         for name, members in series:
             number = numbers[name]
-            few, tints = (
-                members[::stride],
-                [_tint(number * outputs + i, count) for i in range(outputs)],
-            )
+            few = members[::stride]
+            tints = [_tint(number * outputs + i, count) for i in range(outputs)]
             for output, tint in enumerate(tints):
                 look: dict[str, Any] = {}
                 if count > 1:

@@ -111,7 +111,7 @@ def predicted(
     for name, choice, values in (("x", logx, observed), ("y", logy, expected[0])):
         if is_log if choice is None else choice:
             scales.set_log_scale(ax, name, values)
-    stride = 1 if len(shown) == 1 else 1 + len(observed) // style.MAX_DOTS
+    stride = 1 if len(shown) == 1 else style.stride_for(len(observed))
     for position, ((name, _), values) in enumerate(zip(shown, expected, strict=True)):
         look = {"color": style.colour(position), "marker": style.marker(position)}
         look["label"] = style.entry(name) if len(shown) > 1 else ""

@@ -56,16 +56,17 @@ def history(
         record = history_of(each.result)
         if show == "full_loss":
             kept, values, note = _full_losses(each, record)
-            lines.append((_clock(record, against)[kept], values))
+            lines.append((_times(record, against)[kept], values))
         else:
-            first = int(show == "step_norm")  # The start took no step.
-            lines.append((_clock(record, against)[first:], getattr(record, show)[first:]))
+            first = 1 if show == "step_norm" else 0  # The start took no step.
+            lines.append((_times(record, against)[first:], getattr(record, show)[first:]))
 
     ax = style.axes_or_new(ax)
     for position, ((name, _), (times, values)) in enumerate(zip(shown, lines, strict=True)):
-        values = np.where(abs(values) < _LARGEST, values, np.nan)
-        look = style.line_style(position) | {"label": style.entry(name) * bool(others or labels)}
-        if not look["label"] and show == "loss" and record.validation is not None:
+        values = _drawable(values)
+        held_out = history_of(fits[position].result).validation
+        look = style.line_style(position) | {"label": style.entry(name) if others or labels else ""}
+        if not look["label"] and show == "loss" and held_out is not None:
             look["label"] = "training rows"
         rises = np.mean(np.diff(values) > 0) if len(values) > _NOISY_FROM else 0
         if 0.2 < rises < 0.8:  # It jumps up and down, and its trend would be hidden.
@@ -74,7 +75,6 @@ def history(
             note = "Faint: as recorded. Bold: local means"
         else:
             ax.plot(times, values, marker="." if len(times) < 40 else "", **look)
-        held_out = history_of(fits[position].result).validation
         if held_out is not None and show.endswith("loss"):
             _draw_validation(ax, held_out, against, position, name if others or labels else "")
             measure = "loss"
@@ -89,15 +89,20 @@ def _draw_validation(
     ax: Axes, held_out: np.ndarray, against: str, position: int, name: str
 ) -> None:
     """Draw the loss on held-out rows, and ring its least."""
-    times, losses = held_out[:, int(against == "epoch")], held_out[:, 2]
-    losses = np.where(abs(losses) < _LARGEST, losses, np.nan)
+    steps, epochs, losses = held_out.T
+    times = epochs if against == "epoch" else steps
+    losses = _drawable(losses)
     colour, best = style.colour(position if name else 1), np.nan_to_num(losses, nan=np.inf).argmin()
     label = style.entry(f"{name}: held-out rows" if name else "held-out rows")
     ax.plot(times, losses, color=colour, marker=".", lw=0.8, label=label)
     ax.plot(times[best], losses[best], "o", color=colour, fillstyle="none", markersize=10)
 
 
-def _clock(record: FlatHistory, against: str) -> np.ndarray:
+def _drawable(values: np.ndarray) -> np.ndarray:
+    return np.where(abs(values) < _LARGEST, values, np.nan)
+
+
+def _times(record: FlatHistory, against: str) -> np.ndarray:
     if against not in ("step", "epoch"):
         raise unknown(against, "against", "a measure of time", ["step", "epoch"])
     return getattr(record, against)
@@ -155,9 +160,7 @@ def parameters(
             look = style.line_style(position) | {"color": style.colour(number)}
             look["label"] = style.entry(f"{name}: {label}" if others else name)
             values = record.theta[:, entry]
-            ax.plot(
-                _clock(record, against), np.where(abs(values) < _LARGEST, values, np.nan), **look
-            )
+            ax.plot(_times(record, against), _drawable(values), **look)
     if truth is not None:
         point = point_near(fit.result, truth)
         for number, entry in enumerate(entries_named(model, chosen).values()):
@@ -175,7 +178,7 @@ def row_counts(fit: FitLike, *others: FitLike, ax: Axes = None, labels: Labels =
     ax, note = style.axes_or_new(ax), ""
     for position, ((name, _), counts) in enumerate(zip(shown, tallies, strict=True)):
         assert counts is not None
-        rows = np.arange(0, len(counts), 1 + len(counts) // style.MAX_DOTS)
+        rows = np.arange(0, len(counts), style.stride_for(len(counts)))
         look = {"color": style.colour(position), "marker": style.marker(position)}
         label = f"{style.entry(name)}: {counts.mean():.4g} ± {counts.std():.3g}"
         # The evenest lies on top, since it covers least.

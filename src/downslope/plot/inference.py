@@ -126,7 +126,7 @@ def bootstrap(fits: FitsLike, *names: str, level: float = 0.95, ax: Axes = None)
         if row == column:
             heading = _draw_histogram(each, entries[across], windows[across], level)
         else:
-            stride, heading = 1 + len(entries[up]) // style.MAX_DOTS, ""
+            stride, heading = style.stride_for(len(entries[up])), ""
             style.dots(
                 each, entries[across][::stride], entries[up][::stride], color=style.colour(0)
             )

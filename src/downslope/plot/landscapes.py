@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.animation import FuncAnimation
 
+from downslope.data.messages import require_whole_number
 from downslope.plot import style
 from downslope.plot.contours import Contours, add_scale, draw_path, levels_for, shading
 from downslope.plot.loss_grid import LossGrid
@@ -36,8 +37,8 @@ class Scene:
         **ranges: Any,
     ) -> None:
         for name, value, least in (("resolution", resolution, 2), ("rows", rows, 1)):
-            if value is not None and (not isinstance(value, int | np.integer) or value < least):
-                raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}.")
+            if value is not None:
+                require_whole_number(name, value, least)
         self.shown = shown
         results = [result for _, result in shown]
         self.window = window = Window.of(objective, results, count, over, ranges, at, truth)
@@ -114,23 +115,23 @@ def volume(
     scene = Scene.of(problem, fits, labels, 3, keywords)
     window, slices = scene.window, []
     middle = window.centre[window.entries]
-    for held in range(3):
+    for normal in range(3):
 
-        def height(u: np.ndarray, v: np.ndarray, held: int = held) -> np.ndarray:
-            return scene.loss_grid(*_inserted([u, v], held, middle[held]))
+        def height(u: np.ndarray, v: np.ndarray, normal: int = normal) -> np.ndarray:
+            return scene.loss_grid(*_inserted([u, v], normal, middle[normal]))
 
-        slices.append(Contours.of(height, np.delete(window.limits, held, 0), scene.resolution))
+        slices.append(Contours.of(height, np.delete(window.limits, normal, 0), scene.resolution))
     levels = levels_for(np.array([each.loss for each in slices]))
 
     if ax is None:
         ax = style.new_axes(figsize=(6.8, 5.4), subplot_kw={"projection": "3d"})
     ax.computed_zorder = False  # The walls are behind the paths.
     walls = window.limits[[0, 1, 2], [0, 1, 0]]  # Those that face the default viewpoint.
-    for held, (each, wall) in enumerate(zip(slices, walls, strict=True)):
-        arrays = _inserted([each.x, each.y], held, each.loss)
-        filled = ax.contourf(*arrays, zdir="xyz"[held], offset=wall, zorder=0, **shading(levels))
+    for normal, (each, wall) in enumerate(zip(slices, walls, strict=True)):
+        arrays = _inserted([each.x, each.y], normal, each.loss)
+        filled = ax.contourf(*arrays, zdir="xyz"[normal], offset=wall, zorder=0, **shading(levels))
         for position, (_, result) in enumerate(scene.shown):
-            shadow = np.where(np.arange(3) == held, wall, window.path(result))
+            shadow = np.where(np.arange(3) == normal, wall, window.path(result))
             ax.plot(*shadow.T, color=style.colour(position), lw=0.8, alpha=0.45)
     add_scale(ax, filled, shrink=0.7, pad=0.1)
     scene.draw_paths(ax)
@@ -159,8 +160,7 @@ def animation(
     scene = Scene.of(problem, fits, labels, 2, keywords)
     if not scene.shown:
         raise TypeError("An animation needs at least one fit.")
-    if not isinstance(frames, int | np.integer) or frames < 2:
-        raise ValueError(f"frames must be a whole number from 2 up, not {frames!r}.")
+    require_whole_number("frames", frames, 2)
     steps = [history_of(result).step for _, result in scene.shown]
     routes = [scene.window.path(result) for _, result in scene.shown]
     ax, drawn = scene.draw_plane(ax)

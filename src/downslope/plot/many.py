@@ -1,6 +1,7 @@
 """Pictures of many fits: small panels of curves, and each parameter as a map or over the keys."""
 
 import os
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -78,8 +79,7 @@ def _draw_panel(fit: FitLike, ax: Axes) -> None:
     elif seen is not None and suitable(seen) is curve and (roles := ColumnRoles.of(seen)):
         style.scatter(ax, roles.values[roles.x], seen.y.reshape(len(seen.y), -1)[:, 0])
     else:
-        words = fit.result.solution.verdict
-        lines = [words[at : at + 32] for at in range(0, min(len(words), 160), 32)]
+        lines = textwrap.wrap(fit.result.solution.verdict, 32, max_lines=5)
         ax.text(0.5, 0.5, "\n".join(lines), ha="center", va="center", size="x-small", **style.PLAIN)
         ax.set(xticks=[], yticks=[])
 
@@ -136,11 +136,11 @@ def _draw_map(ax: Axes, index: GridKeys, name: str, values: np.ndarray) -> None:
         is_thin = max(image.shape) > 4 * min(image.shape)
         drawn = ax.imshow(image, interpolation="nearest", aspect="auto" if is_thin else 1, **look)
     ax.figure.colorbar(drawn, ax=ax, extend="both", shrink=0.9)
-    held = [
+    slices = [
         f"{dim} = {index.labels(dim)[at]}" for dim, at in zip(index.names, middle, strict=False)
     ]
     axis_names = (across, down) if index.dims else ("", "")
-    style.finish(ax, *axis_names, ", ".join([style.printable(name), *held]))
+    style.finish(ax, *axis_names, ", ".join([style.printable(name), *slices]))
 
 
 def _is_monotonic(values: np.ndarray) -> bool:

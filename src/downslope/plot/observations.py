@@ -15,13 +15,12 @@ from downslope.data.tables import Table
 from downslope.plot.scales import evenly_along
 from downslope.plot.style import sample_note
 from downslope.plot.subjects import FitLike
-from downslope.problem.assemble import assemble
 from downslope.problem.formulas.definition import FormulaModel, names_in, table_for
 from downslope.problem.model import Model
 from downslope.problem.objective import Objective
-from downslope.problem.options import Options
 from downslope.problem.rows.error_bars import CORRELATION_FACTOR, error_bars, present_cells
 from downslope.problem.rows.reading import TARGET, WEIGHTS, sigma_x_of
+from downslope.results.objectives import objective_of
 
 _MAX_ROWS = 100_000  # Enough for a smooth density, and for an accuracy to a tenth of a percent.
 _MAX_CELLS = 1 << 23
@@ -168,13 +167,10 @@ class Observations:
 
 def _objective_on(fit: FitLike, data: Any, y: Any) -> Objective:
     """Return the objective on other rows, with the error bars and weights that they too have."""
-    result, model, layout = fit.result, fit.result.model, fit.result.model.parameters
+    model, definition = fit.result.model, fit.result.model.definition
     noise: dict[str, Any] = {name: x for name in _NOISE if np.isscalar(x := fit.setup.get(name))}
     columns = [each for each in noise.values() if isinstance(each, str)]
-    definition: Any = model.definition
-    if isinstance(definition, FormulaModel):
-        definition = definition.description
-    elif y is None and model.target is not None:
+    if y is None and model.target is not None and not isinstance(definition, FormulaModel):
         data = as_table(data, [*names_in(definition), model.target, *columns]) or data
         y = model.target if isinstance(data, Table) else None
     table = table_for(definition, data, columns) if columns else None
@@ -182,7 +178,4 @@ def _objective_on(fit: FitLike, data: Any, y: Any) -> Objective:
     noise = {name: x for name, x in noise.items() if x not in absent}
     if "sigma" not in noise:
         noise.pop("sigma_x", None)
-    values = layout.named(result.solution.theta)
-    init = {name: value for name, value in values.items() if name not in layout.fixed}
-    options = Options(init=init, fixed=layout.fixed, loss=model.loss, missing="drop", **noise)
-    return assemble(definition, data, y, options, model)
+    return objective_of(fit.result, data, y, loss=model.loss, missing="drop", **noise)

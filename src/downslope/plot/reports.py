@@ -5,13 +5,13 @@ import io
 import os
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from downslope.data.atomic import replacing
 from downslope.plot import style
 from downslope.plot.choice import suitable
 from downslope.plot.curves import CurvePlot, curve
@@ -24,6 +24,7 @@ from downslope.plot.series import ColumnRoles
 from downslope.plot.style import Axes
 from downslope.plot.subjects import FitLike, StudyLike, entry_names
 from downslope.plot.sweeps import draw_paths, sweep
+from downslope.problem.model import Model
 from downslope.results.coefficients import coefficient_table
 from downslope.results.pages import render
 from downslope.results.result import Result
@@ -56,7 +57,8 @@ def detached_axes(*grid: int, figsize: tuple[float, float] = style.SIZE, **keywo
 
 def write_page(path: str | os.PathLike[str], pictures: Iterator[Picture], **values: Any) -> None:
     page = render("report.html", pictures=list(pictures), **values)
-    Path(path).write_text(page, encoding="utf-8")
+    with replacing(path) as file:
+        file.write(page.encode())
 
 
 def write_report(fit: FitLike, path: str | os.PathLike[str]) -> None:
@@ -122,7 +124,7 @@ def _descent_pictures(fit: FitLike) -> Iterator[Picture]:
         yield Picture.of(row_counts(fit, ax=detached_axes()), "How often each row was drawn.")
 
 
-def _has_landscape(model: Any) -> bool:
+def _has_landscape(model: Model) -> bool:
     return len(entry_names(model, 2)) == 2 and model.parameters.size <= _MAX_FOR_LANDSCAPE
 
 

@@ -31,7 +31,7 @@ class ColumnRoles:
         values: Every feature and group, by title. Groups are codes.
         panels: The columns that the caller asked to have panels for.
         groups: The other columns that have a curve for each of their values.
-        held: The value at which each remaining column is held.
+        medians: The value at which each remaining column is held.
     """
 
     seen: Observations
@@ -39,7 +39,7 @@ class ColumnRoles:
     x: str
     panels: list[str]
     groups: list[str]
-    held: dict[str, float]
+    medians: dict[str, float]
 
     @classmethod
     def of(cls, seen: Observations, x: str | None = None, by: Names = None) -> ColumnRoles | None:
@@ -69,7 +69,7 @@ class ColumnRoles:
             roles.groups, others = [*groups, *others], []
         if others and (x is None or seen.needs_all_rows):
             return None
-        roles.held = {name: float(np.median(values[name])) for name in others}
+        roles.medians = {name: float(np.median(values[name])) for name in others}
         return roles
 
     def _are_conditions(self, names: list[str]) -> bool:
@@ -95,7 +95,7 @@ class ColumnRoles:
 
     def data_at(self, places: np.ndarray, like: np.ndarray) -> object:
         """Return rows for `predict` that are `like` these, but at `places` and the held values."""
-        seen, changed = self.seen, self.held | {self.x: places}
+        seen, changed = self.seen, self.medians | {self.x: places}
         features = [
             np.broadcast_to(changed.get(title, values[like]), len(places))
             for title, values in seen.features()
@@ -105,5 +105,5 @@ class ColumnRoles:
 
     @property
     def note(self) -> str:
-        held = ", ".join(f"{name} = {value:.4g}" for name, value in self.held.items())
-        return style.printable(f"Rows adjusted to {held}") if held else ""
+        values = ", ".join(f"{name} = {value:.4g}" for name, value in self.medians.items())
+        return style.printable(f"Rows adjusted to {values}") if values else ""

@@ -23,7 +23,7 @@ MAX_DOTS = 5000  # More would hide one another.
 
 # Names come from the user's data: "cost in $" is neither mathematics nor TeX.
 PLAIN = {"parse_math": False, "usetex": False}
-_VEIL = "\N{ZERO WIDTH SPACE}"  # Legends skip a label that starts with an underscore.
+_INVISIBLE = "\N{ZERO WIDTH SPACE}"  # Legends skip a label that starts with an underscore.
 _LONGEST = 60  # Characters that fit along an axis.
 
 
@@ -55,7 +55,7 @@ def printable(name: Any, longest: int = _LONGEST) -> str:
 
 def entry(name: Any) -> str:
     """Return a name as the label of an artist."""
-    return _VEIL * str(name).startswith("_") + printable(name)
+    return _INVISIBLE + printable(name) if str(name).startswith("_") else printable(name)
 
 
 def finish(ax: Axes, x: str, y: str, *notes: str, legend: str = "") -> Axes:
@@ -68,12 +68,17 @@ def finish(ax: Axes, x: str, y: str, *notes: str, legend: str = "") -> Axes:
         # Matplotlib measures the legend only later, to find the best place for it.
         box = ax.legend(fontsize="small", framealpha=0.9, title=printable(legend) or None)
         for text in (*box.get_texts(), box.get_title()):
-            text.set(text=text.get_text().removeprefix(_VEIL), **PLAIN)
+            text.set(text=text.get_text().removeprefix(_INVISIBLE), **PLAIN)
     return ax
 
 
 def name_ticks(axis: Any, places: Any, names: Sequence[Any], **keywords: Any) -> None:
     axis.set_ticks(places, [printable(name, 20) for name in names], **PLAIN, **keywords)
+
+
+def stride_for(count: int) -> int:
+    """Return n such that every nth of so many rows can be drawn as a dot."""
+    return 1 + count // MAX_DOTS
 
 
 def dots(ax: Axes, x: np.ndarray, y: np.ndarray, **style: Any) -> None:

@@ -90,12 +90,8 @@ def overlays(
 
 
 def _entries(model: Model, parameter: str) -> Iterator[tuple[str, int]]:
-    """Return each entry's name and place in theta, with levels and classes for positions."""
-    place, shape = model.parameters.places[parameter]
-    labels = model.entry_labels(parameter, shape)
-    for entry, index in enumerate(np.ndindex(shape), place.start):
-        inside = ", ".join(str(axis[i]) for axis, i in zip(labels, index, strict=True))
-        yield f"{parameter}[{inside}]" if shape else parameter, entry
+    """Yield each entry's name and its place in theta."""
+    return ((each.name, each.position) for each in model.entries(parameter))
 
 
 def entry_names(model: Model, most: int) -> list[str]:

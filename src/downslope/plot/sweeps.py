@@ -1,13 +1,13 @@
 """Pictures of a study: a measure against the rate or the batch size, and the grid of paths."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.ticker import NullLocator
 
-from downslope.plot import style
+from downslope.plot import panels, style
 from downslope.plot.contours import add_scale, draw_path, levels_for
 from downslope.plot.landscapes import Scene
 from downslope.plot.style import Axes
@@ -79,8 +79,8 @@ def sweep(
         ax.plot([], [], "x", color="black", label="diverged")
     if comparison.has_goal and (status == "budget").any():
         ax.plot([], [], "o", color="black", mfc="white", label="budget ran out")
-    sound = values[status != "diverged"]
-    if len(sound) and sound.max() > 20 * sound.min() > 0:
+    finite = values[status != "diverged"]
+    if len(finite) and finite.max() > 20 * finite.min() > 0:
         ax.set_yscale("log")
     if is_numeric and x.max() > 20 * x.min():
         ax.set_xscale("log")
@@ -114,9 +114,9 @@ def _draw_series(
     places = np.unique(x)
     spans = np.full((3, len(places)), np.nan)
     for column, place in enumerate(places):
-        sound = values[x == place][status[x == place] != "diverged"]
-        if len(sound):
-            spans[:, column] = np.quantile(sound, [0.25, 0.5, 0.75])
+        finite = values[x == place][status[x == place] != "diverged"]
+        if len(finite):
+            spans[:, column] = np.quantile(finite, [0.25, 0.5, 0.75])
     low, median, high = spans
     tint, shape = style.colour(position), style.marker(position)
     ax.plot(places, median, marker=shape, label=style.entry(name), **style.line_style(position))
@@ -124,9 +124,9 @@ def _draw_series(
     if comparison.has_goal:
         short = np.isin(places, x[(status == "budget").any(1)])
         ax.plot(places[short], median[short], shape, color=tint, mfc="white")
-    lost = np.unique(x[(status == "diverged").any(1)])
-    top = np.full(len(lost), 0.97 - 0.035 * (position % 8))
-    ax.plot(lost, top, "x", color=tint, mew=2, transform=ax.get_xaxis_transform())
+    diverged = np.unique(x[(status == "diverged").any(1)])
+    top = np.full(len(diverged), 0.97 - 0.035 * (position % 8))
+    ax.plot(diverged, top, "x", color=tint, mew=2, transform=ax.get_xaxis_transform())
 
 
 def paths(study: StudyLike, /, *, ax: Axes = None, **keywords: Any) -> Axes:
@@ -135,10 +135,10 @@ def paths(study: StudyLike, /, *, ax: Axes = None, **keywords: Any) -> Axes:
     It takes the keywords of `landscape`; `ax` and the result are 2-D arrays of axes. Of more than
     ten rates, or eight batch sizes, an even selection is shown.
     """
-    return draw_paths(study, style.new_axes if ax is None else lambda *_, **__: ax, keywords)
+    return draw_paths(study, panels.given_or_new(ax), keywords)
 
 
-def draw_paths(study: StudyLike, make_axes: Callable[..., Axes], keywords: Any) -> Axes:
+def draw_paths(study: StudyLike, make_axes: panels.NewAxes, keywords: dict[str, Any]) -> Axes:
     comparison, results = study.comparison, [fit.result for fit in study.fits]
     down = _series(comparison, [key for key in comparison.described if key != "learning_rate"])
     lines = _selection(list(down.items()), _MAX_PANELS[0])
@@ -161,8 +161,8 @@ def draw_paths(study: StudyLike, make_axes: Callable[..., Axes], keywords: Any) 
             filled.set_rasterized(True)
             first = place * comparison.repeats
             for result in results[first : first + min(comparison.repeats, 3)]:
-                is_lost = result.solution.status == "diverged"
-                draw_path(ax, window.path(result), int(is_lost), "", size=0.65)
+                has_diverged = result.solution.status == "diverged"
+                draw_path(ax, window.path(result), 1 if has_diverged else 0, "", size=0.65)
             if window.truth is not None:
                 ax.plot(*window.truth, **style.TRUTH)
             ax.set(xlim=window.limits[0], ylim=window.limits[1])

@@ -44,8 +44,7 @@ def _parameters_in(term: Node, result: Result) -> Iterator[str]:
     if term.kind == "map" and term.detail == "divide" and result.model.loss.target == "none":
         term = term.inputs[0]  # A component's share is named for the component.
     layout, used = result.model.parameters, set(ancestry([term]))
-    nodes = dict(zip((x.name for x in layout.moving), layout.variables, strict=True))
-    nodes |= layout.fixed_variables
+    nodes = layout.input_nodes()
     return (name for name in layout.places if nodes.get(name) in used)
 
 

@@ -81,7 +81,7 @@ def _assemble_in_full(
     tied = by_name(options.tied, "tied")
     # A Dask collection's `_meta` is an empty one of its kind, which names its columns.
     table = table_for(model, data._meta if is_dask(data) else data, names_in(model) + taken)
-    definition = earlier.definition if earlier else _define(model, table, settings, taken)
+    definition = earlier.definition if earlier else define(model, table, settings, taken)
     extras |= by_input(options.sigma_x, definition)
     _check_roles(definition, loss, y, [*settings.init, *settings.fixed, *settings.bounds])
 
@@ -106,10 +106,8 @@ def _assemble_in_full(
             f"The model needs all its rows at once ({fitted.untraced or 'it combines them'}), so "
             "it cannot be fitted on Dask partitions."
         )
-    fitted.dtype, fitted.output_shape = (
-        np.dtype(options.dtype).type,
-        _output_shape(fitted, prediction, rows),
-    )
+    fitted.dtype = np.dtype(options.dtype).type
+    fitted.output_shape = _output_shape(fitted, prediction, rows)
     if fitted.untraced is not None:
         with solvers_limited(has_guesses(fitted)):
             _check_called_model(fitted, rows)
@@ -200,7 +198,7 @@ def _on_other_data(
     return assemble(model.definition, data, column if y is None else y, options, model)
 
 
-def _define(model: Any, table: Any, settings: Settings, taken: list[str]) -> Definition:
+def define(model: Any, table: Any, settings: Settings, taken: list[str]) -> Definition:
     if is_definition(model):
         return model
     named = settings.names()

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from downslope.data.categories import listing
+from downslope.data.messages import listing
 from downslope.data.rows import Rows
 from downslope.graph.errors import NumberIndexedError
 from downslope.graph.nodes import Node

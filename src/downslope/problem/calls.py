@@ -4,7 +4,7 @@ import annotationlib
 import inspect
 import os
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,15 @@ _TRIAL_ROWS = 7
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     """The signature, even if an annotation names something imported only for type checking."""
     return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+
+
+def names_taken(function: Callable[..., Any], known: Collection[str]) -> list[str]:
+    """Return the arguments that a function needs, and those among the `known` that it takes."""
+    arguments = signature_of(function).parameters.values()
+    named = [x for x in arguments if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
+    names = [x.name for x in named if x.name in known or x.default is x.empty]
+    takes_all = any(x.kind == x.VAR_KEYWORD for x in arguments)
+    return list(dict.fromkeys([*names, *known])) if takes_all else names
 
 
 class SmallFunction:

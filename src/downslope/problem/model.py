@@ -1,13 +1,14 @@
 """A model as a fit remembers it: its definition, and what its inputs and output look like."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from downslope.data.categories import values_or_codes
 from downslope.data.inputs import with_single_values_repeated
 from downslope.data.rows import Rows, is_sparse
 from downslope.graph.nodes import Node, Shape
@@ -15,15 +16,29 @@ from downslope.problem.calls import users_line
 from downslope.problem.formulas.definition import table_for
 from downslope.problem.losses import Loss
 from downslope.problem.models.complex_values import as_pairs
-from downslope.problem.models.definitions import Definition, FunctionModel, column_named
+from downslope.problem.models.definitions import (
+    Definition,
+    FunctionModel,
+    InputSource,
+    column_named,
+)
 from downslope.problem.models.snapshots import RecordedCall, Trace
 from downslope.problem.models.text import CodeArray, LabelArray, TextArray, indexable_by_labels
 from downslope.problem.models.whole_numbers import as_argument
-from downslope.problem.parameters.layout import Parameters
+from downslope.problem.parameters.layout import Parameters, entry_name
 from downslope.problem.rows.reading import Reading
 
 _SIGNS_OF_A_WRONG_SHAPE = ("matmul", "scalar", "index", "unsized", "iterable")
 _MAX_DESCRIBED_INPUTS = 12
+
+
+class ParameterEntry(NamedTuple):
+    """One number among the parameters."""
+
+    name: str  # As the report prints it, such as `top[treated]`.
+    parameter: str
+    at: tuple[int, ...]  # Its index in the parameter.
+    position: int  # Among theta, and then the fixed values.
 
 
 @dataclass
@@ -155,6 +170,20 @@ class Model:
             labels[-1] = self.classes or ()
         return labels
 
+    def entries(self, *parameters: str) -> Iterator[ParameterEntry]:
+        """Yield the entries of these parameters, or of all, in the order that users see."""
+        places = self.parameters.places
+        for name in parameters or places:
+            place, shape = places[name]
+            axes = self.entry_labels(name, shape)
+            for position, at in enumerate(np.ndindex(shape), place.start):
+                labels = [axis[i] for axis, i in zip(axes, at, strict=True)]
+                yield ParameterEntry(entry_name(name, labels), name, at, position)
+
+    def entry_names(self) -> list[str]:
+        """Return a name for each entry of theta."""
+        return [x.name for x in self.entries() if x.position < self.parameters.size]
+
     def read(self, data: Any) -> tuple[Rows, np.ndarray | None]:
         """New rows for the inputs, and which of them have missing values."""
         return self.rows_of(self.reading(data), self.levels)
@@ -163,26 +192,14 @@ class Model:
         """Read the inputs from new data, each category with its own levels."""
         sources = self.definition.sources
         wanted = [source.column for source in sources.values()]
-        reading = Reading(table_for(self.definition, with_single_values_repeated(data), wanted))
-        if reading.table is not None:
-            if not sources:  # Only the number of rows matters.
-                reading.add(
-                    "",
-                    reading.table.read(
-                        reading.table.names[:1], labels=reading.table.names
-                    ).popitem()[1],
-                    "",
-                )
-            reading.read(
-                {
-                    name: replace(
-                        source,
-                        column=column_named(source.column, reading.table, "The fit"),
-                        holds=self._holds(name),
-                    )
-                    for name, source in sources.items()
-                }
-            )
+        table = table_for(self.definition, with_single_values_repeated(data), wanted)
+        reading = Reading(table)
+        if table is not None and not sources:  # Only the number of rows matters.
+            (any_column,) = table.read(table.names[:1], labels=table.names).values()
+            reading.add("", any_column, "")
+        elif table is not None:
+            found = {name: column_named(x.column, table, "The fit") for name, x in sources.items()}
+            reading.read({name: InputSource(x, self._holds(name)) for name, x in found.items()})
         elif len(needed := dict.fromkeys(source.column for source in sources.values())) > 1:
             raise TypeError(f"The model needs a table with the columns {', '.join(needed)}.")
         else:
@@ -210,7 +227,7 @@ class Model:
     @staticmethod
     def _match_shape(reading: Reading, name: str, shape: Shape) -> None:
         column = reading.columns[name]
-        found = getattr(column, "codes", column).shape[1:]
+        found = values_or_codes(column).shape[1:]
         if found != shape:
             if not isinstance(column, np.ndarray) or np.prod(found) != 1 or np.prod(shape) != 1:
                 raise ValueError(

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Collection, Iterable
 
-from downslope.data.categories import listing
+from downslope.data.messages import listing
 from downslope.data.tables import Table
 
 _MAX_CHOICES = 24  # Enough for all the keywords of a call.

@@ -1,6 +1,6 @@
 """The keywords of `ds.Problem`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,3 +56,11 @@ class Options:
 
 # Those of `ds.fit`, where `errors` names the clusters.
 KEYWORDS = frozenset(Options.__dataclass_fields__) - {"clusters"}
+
+
+def check_keywords(given: Iterable[str], function: Callable[..., object]) -> None:
+    """Refuse a keyword that is neither among `KEYWORDS` nor one of the function's own."""
+    for name in given:
+        if name not in KEYWORDS:
+            known = sorted([*KEYWORDS, *(function.__kwdefaults__ or ())])
+            raise TypeError(*unknown(name, "The call", "a keyword", known).args)

@@ -13,7 +13,7 @@ from downslope.graph.gradient import gradient
 from downslope.graph.interpret import evaluate_variables
 from downslope.graph.nodes import ZERO, Node, constant
 from downslope.graph.rebinding import rebound
-from downslope.problem.calls import SmallFunction, signature_of
+from downslope.problem.calls import SmallFunction, names_taken
 from downslope.problem.parameters.layout import Parameters, as_numbers, uniform
 
 Names = str | Sequence[str] | None
@@ -66,9 +66,8 @@ class Penalty:
         self.terms: list[tuple[SmallFunction, Node]] = []  # The user's own, which add up to `own`.
         self.inputs: dict[Node, np.ndarray] = {}  # Of `own`, other than the parameters.
         self.constant = 0.0
-        self.given = (
-            [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-        )
+        given = [] if given is None else given
+        self.given = list(given) if isinstance(given, list | tuple) else [given]
         for each in self.given:
             if isinstance(each, ElasticNet):
                 self._add_norms(each)
@@ -134,10 +133,8 @@ class Penalty:
                 if place.start < layout.size:
                     alpha[place] = weights
                 else:
-                    held = np.ravel(values[label])
-                    self.constant += weights @ (
-                        norms.l1_ratio * abs(held) + (1 - norms.l1_ratio) / 2 * held**2
-                    )
+                    fixed, ratio = np.ravel(values[label]), norms.l1_ratio
+                    self.constant += weights @ (ratio * abs(fixed) + (1 - ratio) / 2 * fixed**2)
         self.l1, self.l2 = self.l1 + alpha * norms.l1_ratio, self.l2 + alpha * (1 - norms.l1_ratio)
 
     def _of_parameters(self, function: Callable[..., Any]) -> SmallFunction:
@@ -147,14 +144,7 @@ class Penalty:
         nodes |= {
             x: node for x, node in layout.by_place(layout.nodes()).items() if node not in fixed
         }
-        signature = signature_of(function).parameters.values()
-        names = [
-            x.name
-            for x in signature
-            if x.name in nodes or (x.default is x.empty and x.kind != x.VAR_KEYWORD)
-        ]
-        if any(x.kind == x.VAR_KEYWORD for x in signature):
-            names = list(dict.fromkeys([*names, *nodes]))
+        names = names_taken(function, nodes)
         for name in names:
             layout.place(name, "The penalty function")
         return SmallFunction(

@@ -165,3 +165,12 @@ class Archive:
 def require(is_right: Any, what: str) -> None:
     if not is_right:
         raise ValueError(f"{what} is not as it should be.")
+
+
+def copied[T](source: object, kind: type[T], **given: object) -> T:
+    """Convert between a record of the schema and the dataclass that it describes.
+
+    Each field that is not `given` is copied from the attribute of the same name.
+    """
+    names = (each.name for each in dataclasses.fields(kind))  # type: ignore[arg-type]
+    return kind(**{name: getattr(source, name) for name in names if name not in given}, **given)

@@ -3,7 +3,6 @@
 import numpy as np
 lazy import scipy.special
 
-from downslope.problem.constraints.quantities import entries_of
 from downslope.results.propagation import all_errors
 from downslope.results.result import Result
 from downslope.results.uncertainty import critical_value
@@ -23,9 +22,8 @@ def correlation(result: Result) -> np.ndarray | None:
 def coefficient_table(result: Result, level: float = 0.95) -> dict[str, np.ndarray]:
     """Return the columns name, value, stderr, low, high and p. The limits keep within bounds."""
     layout, uncertainty = result.model.parameters, result.uncertainty
-    entries, params = entries_of(result.model), layout.named(result.solution.theta)
-    values = np.array([np.asarray(params[name])[at] for name, at in entries.values()], float)
-    positions = [i for place, _ in layout.places.values() for i in range(place.start, place.stop)]
+    positions = layout.positions()
+    values = layout.all_values(result.solution.theta)[positions]
 
     def by_entry(of_theta: np.ndarray, if_tied: float) -> np.ndarray:
         found = np.append(of_theta, np.full(len(values) - layout.size, if_tied))
@@ -39,7 +37,7 @@ def coefficient_table(result: Result, level: float = 0.95) -> dict[str, np.ndarr
         p = 2 * scipy.special.stdtr(dof, -abs(values) / errors)
     is_fixed = by_entry(layout.low == layout.high, True) & (errors == 0)
     return {
-        "name": np.array(list(entries)),
+        "name": np.array([each.name for each in result.model.entries()]),
         "value": values,
         "stderr": errors,
         "low": np.maximum(values - reach, by_entry(layout.low, -np.inf)),

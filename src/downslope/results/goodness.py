@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from downslope.data.messages import counted
 from downslope.graph import build
 from downslope.graph.caching import graph_cache
 from downslope.graph.nodes import Node, column, variable
@@ -251,7 +252,7 @@ class Criteria:
     def text(self) -> str:
         """Return the report's line, or nothing if there is nothing to say."""
         parts = [] if self.aic is None or math.isinf(self.aic) else [f"AIC {self.aic:,.1f}"]
-        freedom = f"on {self.dof:,} degree{'' if self.dof == 1 else 's'} of freedom"
+        freedom = f"on {counted(self.dof, 'degree')} of freedom"
         freedom = freedom if self.dof >= 0 else "on the training rows"
         if self.r_squared is not None:
             nines = -math.log10(min(max(1 - self.r_squared, 1e-7), 0.01))
@@ -281,10 +282,8 @@ def residuals(result: Result, objective: Objective, kind: ResidualKind) -> np.nd
         return None
     else:
         mean = loss.mean(prediction)
-        value, weight = (
-            y - mean,
-            Traced(graph.weight) * Traced(graph.cell_weights) * Traced(MEAN_WEIGHT),
-        )
+        value = y - mean
+        weight = Traced(graph.weight) * Traced(graph.cell_weights) * Traced(MEAN_WEIGHT)
         if kind != "response" and loss.variance(mean) is None:
             return None
         if kind == "pearson":

@@ -80,9 +80,8 @@ def _evaluate(
 ) -> np.ndarray:
     rows, summaries = with_summaries(summaries_in((node,)), rows)
     result = allocate((rows.count, *node.shape), model.dtype)
-    for shared in Pass(engine, [node], rows, [result] * node.per_row)(
-        model.parameters.inputs(theta) | summaries
-    ):
+    over_rows = Pass(engine, [node], rows, [result] if node.per_row else [])
+    for shared in over_rows(model.parameters.inputs(theta) | summaries):
         result[...] = shared
     return result
 
@@ -98,13 +97,8 @@ def by_partition(
 
 def predict(result: Result, data: Any, threads: int | None = None) -> np.ndarray:
     if is_dask(data):
-        return by_partition(
-            result.model,
-            partial(predict, result, threads=1),
-            data,
-            result.model.output_shape,
-            result.model.dtype,
-        )
+        model, of_part = result.model, partial(predict, result, threads=1)
+        return by_partition(model, of_part, data, model.output_shape, model.dtype)
     return by_row(result.model, result.solution.theta, data, threads=threads)
 
 
@@ -129,13 +123,8 @@ def _classes(model: Model) -> tuple:
 def probability(result: Result, data: Any) -> np.ndarray:
     _classes(result.model)
     if is_dask(data):
-        return by_partition(
-            result.model,
-            partial(probability, result),
-            data,
-            result.model.output_shape,
-            result.model.dtype,
-        )
+        model, of_part = result.model, partial(probability, result)
+        return by_partition(model, of_part, data, model.output_shape, model.dtype)
     return result.model.loss.probability(predict(result, data))
 
 
@@ -144,13 +133,8 @@ def classify(result: Result, data: Any) -> np.ndarray:
         return nearest_centres(result, data)
     model, labels = result.model, np.array(_classes(result.model))
     if is_dask(data):
-        return by_partition(
-            result.model,
-            partial(classify, result),
-            data,
-            () if model.loss.target == "classes" else model.output_shape,
-            labels.dtype,
-        )
+        shape = () if model.loss.target == "classes" else model.output_shape
+        return by_partition(model, partial(classify, result), data, shape, labels.dtype)
     scores = predict(result, data)
     if model.loss.target == "classes":
         chosen, unknown = labels[scores.argmax(-1)], np.isnan(scores).any(-1)

@@ -13,7 +13,7 @@ from downslope.results.uncertainty import lengths
 def flat_values(model: Model, params: Mapping[str, Any], count: int) -> np.ndarray:
     """Return a row for each fit, with theta and then the fixed parameters."""
     places = model.parameters.places
-    values = np.empty((count, max(place.stop for place, _ in places.values())))
+    values = np.empty((count, model.parameters.total_size))
     for name, (place, _) in places.items():
         values[:, place] = np.reshape(params[name], (count, -1))
     return values

@@ -58,13 +58,8 @@ class Result:
         layout = self.model.parameters
         if layout.size > MAX_PARAMETERS:
             return None
-        order = np.concatenate(
-            [np.arange(place.start, place.stop) for place, _ in layout.places.values()]
-        )
-        matrix, varies = (
-            np.zeros((len(order), len(order))),
-            np.flatnonzero(layout.low < layout.high),
-        )
+        order, varies = layout.positions(), np.flatnonzero(layout.low < layout.high)
+        matrix = np.zeros((len(order), len(order)))
         matrix[np.ix_(varies, varies)] = self.uncertainty.covariance[np.ix_(varies, varies)]
         if layout.ties:
             slopes = layout.ties.gradients(layout.all_values(self.solution.theta))
@@ -111,7 +106,10 @@ class History:
         history, layout = result.solution.history, result.model.parameters
         assert history is not None
         gradient = None if history.gradient is None else layout.named(history.gradient, fixed=0.0)
-        held = history.validation
+        validation: tuple[np.ndarray, ...] = ()
+        if history.validation is not None:
+            step, epoch, loss = history.validation.T
+            validation = step.astype(np.int64), epoch, loss
         return cls(
             history.step,
             history.epoch,
@@ -121,5 +119,5 @@ class History:
             history.step_norm,
             gradient,
             history.row_counts,
-            *(() if held is None else (held[:, 0].astype(np.int64), held[:, 1], held[:, 2])),
+            *validation,
         )

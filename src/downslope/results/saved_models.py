@@ -18,7 +18,7 @@ from downslope.problem.parameters.layout import Parameter, Parameters
 from downslope.problem.tracing.prediction import (
     take_snapshot,
 )
-from downslope.results.archive import ArchiveError, require
+from downslope.results.archive import ArchiveError, copied, require
 from downslope.results.function_checks import gives_outputs, trial_inputs, trial_outputs
 from downslope.results.recipes import described, rebuilt
 from downslope.results.schema import (
@@ -31,23 +31,15 @@ from downslope.results.schema import (
 
 
 def saved_model(model: Model, theta: np.ndarray) -> SavedModel:
-    return SavedModel(
+    return copied(
+        model,
+        SavedModel,
         definition=_saved_definition(model, theta),
         parameters=_saved_parameters(model.parameters),
         loss=described(model.loss),
-        shapes=model.shapes,
-        levels=model.levels,
-        classes=model.classes,
-        target=model.target,
-        output_shape=model.output_shape,
         dtype="float32" if np.dtype(model.dtype) == np.float32 else "float64",
         unconverted=sorted(model.unconverted),
-        untraced=model.untraced,
         mixes_rows=model.needs_all_rows,
-        is_complex=model.is_complex,
-        indexed_by=model.indexed_by,
-        units=model.units,
-        notes=model.notes,
     )
 
 
@@ -59,10 +51,7 @@ def _saved_parameters(layout: Parameters) -> SavedParameters:
         name: np.broadcast_to(np.asarray(value, float), layout.places[name][1])
         for name, value in layout.fixed.items()
     }
-    declared = [
-        SavedParameter(name=x.name, shape=x.shape, labels=x.labels, role=x.role)
-        for x in layout.declared
-    ]
+    declared = [copied(x, SavedParameter) for x in layout.declared]
     tied = {}
     for name, rule in layout.ties.rules.items() if layout.ties else ():
         if not isinstance(rule, str):
@@ -104,7 +93,7 @@ def _saved_definition(model: Model, theta: np.ndarray) -> SavedDefinition:
 
 
 def _saved_sources(sources: dict[str, InputSource]) -> dict[str, SavedSource]:
-    return {name: SavedSource(column=x.column, holds=x.holds) for name, x in sources.items()}
+    return {name: copied(x, SavedSource) for name, x in sources.items()}
 
 
 def _numbers_among(constants: dict[str, Any]) -> dict[str, float]:

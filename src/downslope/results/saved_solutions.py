@@ -10,7 +10,7 @@ from downslope.methods.solution import (
     ResumeState,
     Solution,
 )
-from downslope.results.archive import require
+from downslope.results.archive import copied, require
 from downslope.results.schema import (
     SavedGroupedInverse,
     SavedHistory,
@@ -24,42 +24,24 @@ def saved_solution(solution: Solution, *, whole_history: bool) -> SavedSolution:
     """Convert a solution for saving. Without `whole_history`, only the last entry is kept."""
     entries = slice(None) if whole_history else slice(-1, None)
     history, information, state = solution.history, solution.information, solution.resume_state
-    return SavedSolution(
-        theta=solution.theta,
-        loss=solution.loss,
-        status=solution.status,
-        verdict=solution.verdict,
-        method=solution.method,
-        steps=solution.steps,
-        trail=None if history is None else _saved_history(history, entries),
-        information=None if information is None else _saved_information(information),
-        no_errors=solution.no_errors,
-        bookmark=None if state is None else _saved_resume_state(state),
-        notes=solution.notes,
-        extra_observations=solution.extra_observations,
-        prior_chi_square=solution.prior_chi_square,
-        prior_redundancy=solution.prior_redundancy,
+    return copied(
+        solution,
+        SavedSolution,
+        trail=history and _saved_history(history, entries),
+        information=information and _saved_information(information),
+        bookmark=state and copied(state, SavedResumeState),
     )
 
 
 def read_solution(saved: SavedSolution) -> Solution:
     size = saved.theta.size
     history, information, state = saved.trail, saved.information, saved.bookmark
-    return Solution(
-        theta=saved.theta,
-        loss=saved.loss,
-        status=saved.status,
-        verdict=saved.verdict,
-        method=saved.method,
-        steps=saved.steps,
-        history=None if history is None else _read_history(history, size),
-        information=None if information is None else _read_information(information, size),
-        no_errors=saved.no_errors,
-        resume_state=None if state is None else _read_resume_state(state),
-        notes=saved.notes,
-        extra_observations=saved.extra_observations,
-        prior_chi_square=saved.prior_chi_square,
-        prior_redundancy=saved.prior_redundancy,
+    return copied(
+        saved,
+        Solution,
+        history=history and _read_history(history, size),
+        information=information and _read_information(information, size),
+        resume_state=state and _read_resume_state(state),
     )
 
 
@@ -84,50 +66,17 @@ def _read_history(saved: SavedHistory, size: int) -> FlatHistory:
     points = (each for each in (saved.theta, saved.gradient) if each is not None)
     require(all(each.shape == (count, size) for each in points), "the history")
     require(saved.validation is None or saved.validation.shape[1:] == (3,), "the history")
-    return FlatHistory(
-        step=saved.step,
-        epoch=saved.epoch,
-        loss=saved.loss,
-        gradient_norm=saved.gradient_norm,
-        step_norm=saved.step_norm,
-        theta=saved.theta,
-        gradient=saved.gradient,
-        row_counts=saved.row_counts,
-        validation=saved.validation,
-    )
+    return copied(saved, FlatHistory)
 
 
 def _saved_information(information: Information) -> SavedInformation:
-    grouped = information.grouped
-    return SavedInformation(
-        root=information.root,
-        resolution=information.resolution,
+    return copied(
+        information,
+        SavedInformation,
         held=information.is_active,
         idle=information.is_unused,
-        kind=information.kind,
-        data_loss=information.data_loss,
-        classes=information.classes,
-        bread=information.bread,
-        meat=information.meat,
         at_limit=information.is_at_limit,
-        dof=information.dof,
-        dispersion=information.dispersion,
-        overdispersion=information.overdispersion,
-        mean_weight=information.mean_weight,
-        has_equal_weights=information.has_equal_weights,
-        has_precisions=information.has_precisions,
-        inverse_root=information.inverse_root,
-        grouped=_saved_grouped(grouped) if grouped else None,
-    )
-
-
-def _saved_grouped(grouped: GroupedInverse) -> SavedGroupedInverse:
-    return SavedGroupedInverse(
-        factor=grouped.factor,
-        entries=grouped.entries,
-        roots=grouped.roots,
-        undetermined=grouped.undetermined,
-        rank=grouped.rank,
+        grouped=information.grouped and copied(information.grouped, SavedGroupedInverse),
     )
 
 
@@ -141,7 +90,7 @@ def _read_grouped(saved: SavedGroupedInverse, size: int) -> GroupedInverse:
         and (undetermined.shape, undetermined.dtype) == ((size,), bool),
         "the curvature",
     )
-    return GroupedInverse(saved.factor, entries, saved.roots, undetermined, saved.rank)
+    return copied(saved, GroupedInverse)
 
 
 def _read_information(saved: SavedInformation, size: int) -> Information:
@@ -166,49 +115,17 @@ def _read_information(saved: SavedInformation, size: int) -> Information:
         and (saved.classes == 0 or size % saved.classes == 0 < saved.classes),
         "the curvature",
     )
-    return Information(
-        root=saved.root,
-        resolution=saved.resolution,
+    return copied(
+        saved,
+        Information,
         is_active=saved.held,
         is_unused=saved.idle,
-        kind=saved.kind,
-        data_loss=saved.data_loss,
-        classes=saved.classes,
-        bread=saved.bread,
-        meat=saved.meat,
         is_at_limit=saved.at_limit,
-        dof=saved.dof,
-        dispersion=saved.dispersion,
-        overdispersion=saved.overdispersion,
-        mean_weight=saved.mean_weight,
-        has_equal_weights=saved.has_equal_weights,
-        has_precisions=saved.has_precisions,
-        inverse_root=saved.inverse_root,
-        grouped=_read_grouped(saved.grouped, size) if saved.grouped else None,
-    )
-
-
-def _saved_resume_state(state: ResumeState) -> SavedResumeState:
-    return SavedResumeState(
-        seed=state.seed,
-        position=state.position,
-        step=state.step,
-        values=state.values,
-        rows=state.rows,
-        average_from=state.average_from,
-        last_step=state.last_step,
+        grouped=saved.grouped and _read_grouped(saved.grouped, size),
     )
 
 
 def _read_resume_state(saved: SavedResumeState) -> ResumeState:
     counts = (saved.position, saved.step, saved.rows - 1, saved.average_from, saved.last_step)
     require(saved.seed >= 0 and all(0 <= x <= 1 << 62 for x in counts), "the place to resume at")
-    return ResumeState(
-        seed=saved.seed,
-        position=saved.position,
-        step=saved.step,
-        values=saved.values,
-        rows=saved.rows,
-        average_from=saved.average_from,
-        last_step=saved.last_step,
-    )
+    return copied(saved, ResumeState)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from downslope.methods.kmeans.model import NearestCentre
-from downslope.results.archive import require, write_archive
+from downslope.results.archive import copied, require, write_archive
 from downslope.results.goodness import keep_goodness
 from downslope.results.recipes import Absent, described, rebuilt
 from downslope.results.result import Fitted, Goodness, Result, Setup
@@ -23,15 +23,8 @@ def save(path: str | os.PathLike[str], fitted: Fitted) -> None:
         model=saved_model(result.model, result.solution.theta),
         solution=saved_solution(result.solution, whole_history=not history_holds_rows),
         penalties=described(result.penalties),
-        totals=SavedTotals(
-            rows=result.rows,
-            counted=result.counted,
-            dropped=result.dropped,
-            precision=result.precision,
-            passes=result.passes,
-            seconds=result.seconds,
-        ),
-        goodness=SavedGoodness(**vars(result.goodness)) if result.goodness else None,
+        totals=copied(result, SavedTotals),
+        goodness=result.goodness and copied(result.goodness, SavedGoodness),
         setup={name: described(value) for name, value in setup.items()},
     )
     write_archive(path, saved)
@@ -39,18 +32,13 @@ def save(path: str | os.PathLike[str], fitted: Fitted) -> None:
 
 def read_fit(saved: SavedFit, function: Callable[..., Any] | None) -> tuple[Result, Setup]:
     _check_totals(saved)
-    totals = saved.totals
-    result = Result(
+    result = copied(
+        saved.totals,
+        Result,
         model=read_model(saved.model, saved.solution.theta, function),
         solution=read_solution(saved.solution),
-        rows=totals.rows,
-        counted=totals.counted,
-        dropped=totals.dropped,
-        precision=totals.precision,
-        passes=totals.passes,
-        seconds=totals.seconds,
         penalties=rebuilt(saved.penalties),
-        goodness=Goodness(**vars(saved.goodness)) if saved.goodness else None,
+        goodness=saved.goodness and copied(saved.goodness, Goodness),
     )
     return result, read_setup(saved.setup)
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from downslope.data.categories import listing
+from downslope.data.messages import counted, listing
 from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.solution import FlatHistory
+from downslope.problem.model import Model
 from downslope.results.goodness import Criteria
 from downslope.results.propagation import all_errors
 from downslope.results.result import Result
@@ -48,8 +49,10 @@ def rounded(value: float, error: float) -> tuple[str, str]:
     place = math.floor(math.log10(float(f"{error:.1e}"))) - 1
     size = math.floor(math.log10(max(abs(value), error)))
     if -5 < size < 7 or (size >= 7 and place < 3):
-        return tuple(f"{round(x, -place) + 0:.{max(-place, 0)}f}" for x in (value, error))  # type: ignore[return-value]
-    return tuple(f"{x / 10.0**size:.{size - place}f}e{size:+03d}" for x in (value, error))  # type: ignore[return-value]
+        texts = [f"{round(x, -place) + 0:.{max(-place, 0)}f}" for x in (value, error)]
+    else:
+        texts = [f"{x / 10.0**size:.{size - place}f}e{size:+03d}" for x in (value, error)]
+    return texts[0], texts[1]
 
 
 @dataclass
@@ -70,7 +73,7 @@ class Summary:
             for row in self.rows
         ]
         lines += aligned(cells, "  <  > <  <")
-        return "\n".join([*lines, *[""] * bool(self.notes), *self.notes])
+        return "\n".join([*lines, "", *self.notes] if self.notes else lines)
 
 
 def _facts(result: Result) -> list[tuple[str, str]]:
@@ -81,16 +84,16 @@ def _facts(result: Result) -> list[tuple[str, str]]:
         x if hasattr(x, "alpha") else getattr(x, "__name__", "own") for x in result.penalties
     ]
     chi_square, added = uncertainty.chi_square, "".join(f" + {each}" for each in penalties)
-    steps = f"{solution.steps:,} step{'s' * (solution.steps != 1)}"
+    steps = counted(solution.steps, "step")
+    target = f"; target {model.target}" if model.target else ""
+    dropped = f" ({result.dropped:,} dropped for missing values)" if result.dropped else ""
     facts = {
         "Model": definition.description,
-        "Columns": (_some(list(columns)) or "none")
-        + f"; target {model.target}" * bool(model.target),
+        "Columns": (_some(list(columns)) or "none") + target,
         "Parameters": _some(list(model.parameters.places)),
         "Constants": _some([f"{name} = {value!r}" for name, value in definition.constants.items()]),
         "Classes": _some([str(each) for each in model.classes or ()]),
-        "Rows": f"{result.rows:,}"
-        + f" ({result.dropped:,} dropped for missing values)" * bool(result.dropped),
+        "Rows": f"{result.rows:,}{dropped}",
         "Loss": f"{solution.loss:.6g} (mean {model.loss} loss{added})",
         "Validation": _validation(solution.history),
         "Chi-square": ""
@@ -126,8 +129,9 @@ def _validation(history: FlatHistory | None) -> str:
     return f"{loss:.6g} on held-out rows, at best (epoch {epoch:g})"
 
 
-def _some(items: list[str], most: int = 12) -> str:
-    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
+def _some(items: list[str], limit: int = 12) -> str:
+    shown = ", ".join(items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
 
 
 def _rows(result: Result) -> list[SummaryRow]:
@@ -142,33 +146,21 @@ def _rows(result: Result) -> list[SummaryRow]:
                 SummaryRow(name, "", "", f"{' × '.join(map(str, shape))} values {extremes}")
             )
             continue
-        levels = result.model.entry_labels(name, shape)
-        for entry, index in enumerate(np.ndindex(shape), place.start):
-            label = (
-                f"{name}[{', '.join(str(x[i]) for x, i in zip(levels, index, strict=True))}]"
-                if shape
-                else name
-            )
-            value = float(np.asarray(values[name])[index])
+        for label, _, at, entry in result.model.entries(name):
+            value = float(np.asarray(values[name])[at])
             if layout.is_tied(entry):
                 rows.append(SummaryRow(label, *rounded(value, all_errors(result)[entry]), "tied"))
             elif name in layout.fixed:
                 rows.append(SummaryRow(label, f"{value:.6g}", "", "fixed"))
             else:
-                rows.append(
-                    SummaryRow(
-                        label, *rounded(value, uncertainty.errors[entry]), _remark(result, entry)
-                    )
-                )
+                figures = rounded(value, uncertainty.errors[entry])
+                rows.append(SummaryRow(label, *figures, _remark(result, entry)))
     return rows
 
 
 def _remark(result: Result, entry: int) -> str:
-    layout, value, uncertainty = (
-        result.model.parameters,
-        result.solution.theta[entry],
-        result.uncertainty,
-    )
+    layout, uncertainty = result.model.parameters, result.uncertainty
+    value = result.solution.theta[entry]
     if value <= layout.low[entry] or value >= layout.high[entry]:
         return f"on its {'lower' if value <= layout.low[entry] else 'upper'} bound"
     if uncertainty.is_at_limit[entry]:
@@ -193,7 +185,7 @@ def _notes(result: Result) -> list[str]:
     model, uncertainty = result.model, result.uncertainty
     notes = [*model.notes, *result.solution.notes]
     if uncertainty.kind:
-        names = np.array(model.parameters.entry_names())
+        names = np.array(model.entry_names())
         if uncertainty.undetermined.any():
             cause = (
                 "There are no more rows than parameters"
@@ -219,8 +211,13 @@ def _notes(result: Result) -> list[str]:
             )
         if result.penalties:
             notes.append("The errors leave out the bias that the penalty brings.")
-    if model.untraced:
-        notes.append(f"The model could not be traced, so it ran in NumPy: {model.untraced}.")
+    notes += untraced_notes(model)
     if model.mixes_rows:
         notes.append("Its rows depend on one another, so it was always given all of them.")
     return notes
+
+
+def untraced_notes(model: Model) -> list[str]:
+    if not model.untraced:
+        return []
+    return [f"The model could not be traced, so it ran in NumPy: {model.untraced}."]

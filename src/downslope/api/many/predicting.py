@@ -7,7 +7,8 @@ import numpy as np
 
 from downslope.api.many.problems import BLOCK_ROWS
 from downslope.api.many.splitting import inputs_in
-from downslope.data.categories import Categories, listing
+from downslope.data.categories import values_or_codes
+from downslope.data.messages import listing
 from downslope.data.rows import Rows
 from downslope.data.scratch import allocate
 from downslope.data.splits.axes import AlongAxis
@@ -84,7 +85,7 @@ def _on_grid(results: Results, keys: GridKeys, data: Any, scale: Scale) -> Any:
     """The result is shaped like the y that was fitted, but for the length of its axis."""
     columns = inputs_in(results.model.definition, data, names_in(results.model.definition))
     columns = dict(zip(columns, partitions.in_memory(*columns.values()), strict=True))
-    widest = max(columns.values(), key=lambda x: len(_shape_of(x)))
+    widest = max(columns.values(), key=lambda x: np.ndim(values_or_codes(x)))
     dims = keys.dims or ()
     if is_labelled_array(widest) and dims:
         along = next((dim for dim in widest.dims if dim not in keys.names), None)
@@ -92,7 +93,7 @@ def _on_grid(results: Results, keys: GridKeys, data: Any, scale: Scale) -> Any:
             raise ValueError(f"The data needs a dimension besides {listing(keys.names)}.")
         dims, length = (*dims[: keys.axis], along, *dims[keys.axis + 1 :]), widest.sizes[along]
     else:
-        shape = _shape_of(widest)
+        shape = np.shape(values_or_codes(widest))
         others = (shape[: keys.axis] + shape[keys.axis + 1 :])[: len(keys.shape)]
         length = shape[keys.axis if len(shape) > len(keys.shape) and others == keys.shape else 0]
     blank = np.broadcast_to(0.0, (*keys.shape[: keys.axis], length, *keys.shape[keys.axis :]))
@@ -105,10 +106,6 @@ def _on_grid(results: Results, keys: GridKeys, data: Any, scale: Scale) -> Any:
     if dims and is_labelled_array(widest) and dims[keys.axis] in widest.coords:
         return found.assign_coords({dims[keys.axis]: widest[dims[keys.axis]].variable})
     return found
-
-
-def _shape_of(values: Any) -> tuple[int, ...]:
-    return np.shape(values.codes if isinstance(values, Categories) else values)
 
 
 def _outputs(results: Results, split: Split, fits: np.ndarray, scale: Scale) -> np.ndarray:
@@ -139,8 +136,7 @@ def _together(
         return False
     model, rows, missing = read_new_rows(model, data)
     node = output_node(model, rows)
-    variables = {x.name: each for x, each in zip(layout.moving, layout.variables, strict=True)}
-    variables |= layout.fixed_variables
+    variables = layout.input_nodes()
     if not set(ancestry([node])) >= {variables[x] for x in results.fixed if x in variables}:
         return False  # The function needs a fixed value as a number.
     columns, by_row = dict(rows.columns), dict[Node, Node]()

@@ -12,7 +12,7 @@ from downslope.data.categories import Categories, as_categories
 from downslope.data.splits.split import Part, Split, blocks
 from downslope.graph.nodes import ancestry
 from downslope.methods.many import Jobs
-from downslope.problem.assemble import _define as define, assemble
+from downslope.problem.assemble import assemble, define
 from downslope.problem.formulas.definition import names_in, table_for
 from downslope.problem.losses import as_loss
 from downslope.problem.model import Model

@@ -50,7 +50,7 @@ class Runner:
     def __post_init__(self) -> None:
         errors, layout = self.setup["errors"], self.results.model.parameters
         self._run = Run(int(self.setup["seed"]), error_kind(errors), errors=errors is not None)
-        display = display_for(self.progress, layout)
+        display = display_for(self.progress, self.results.model)
         self._bar = display if isinstance(display, Bar) else None
         self._shows_steps = display is not None and self._bar is None
         self._done = 0

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from downslope.api.many.problems import CommonArguments
+from downslope.data.categories import values_or_codes
 from downslope.data.splits.axes import AlongAxis
 from downslope.data.splits.groups import Groups, UnlabelledRowError, names_among
 from downslope.data.splits.keys import is_labelled_array
@@ -46,8 +47,7 @@ def into_groups(
     try:
         groups.edges  # noqa: B018
     except UnlabelledRowError as error:
-        advice = 'To leave such rows out, use missing="drop"'
-        raise MissingValueError(str(error), advice) from None
+        raise MissingValueError(str(error)) from None
     return groups
 
 
@@ -69,7 +69,7 @@ def along_axis(model: Any, data: Any, by_row: dict[str, Any], axis: int | str) -
         target = max(found or columns.values(), key=np.ndim)
     elif y is None:
         target = max(columns.values(), key=np.ndim)
-    if isinstance(target, str) or np.ndim(getattr(target, "codes", target)) < 2:
+    if isinstance(target, str) or np.ndim(values_or_codes(target)) < 2:
         raise TypeError(
             "Say which rows belong to which fit: give by= for the groups of a table, or a y with "
             "an axis for the fits besides the one that is fitted."

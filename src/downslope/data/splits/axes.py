@@ -10,8 +10,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from downslope.data.categories import Categories, from_codes, listing
+from downslope.data.categories import Categories, from_codes, values_or_codes
 from downslope.data.columns import as_exact_column
+from downslope.data.messages import listing
 from downslope.data.splits.keys import GridKeys, LabelledCoordinate, is_labelled_array
 from downslope.data.splits.split import Part, RowSelection, is_constant
 from downslope.data.units import unit_of
@@ -86,8 +87,8 @@ class AlongAxis:
     def shared(cls, columns: Mapping[str | None, Any], count: int, length: int) -> Self:
         """Return the split that gives the same rows to each of `count` fits."""
         arrays = {name: x.data if is_labelled_array(x) else x for name, x in columns.items()}
-        held = {name: Shared(_as_array(x, name or "The data")) for name, x in arrays.items()}
-        return cls(GridKeys((count,), 1), length, {**held}, {})
+        shared = {name: Shared(_as_array(x, name or "The data")) for name, x in arrays.items()}
+        return cls(GridKeys((count,), 1), length, {**shared}, {})
 
     @cached_property
     def edges(self) -> np.ndarray:
@@ -177,7 +178,7 @@ def _arranged(values: Any, name: str, target: Any, axis: int) -> Shared | Separa
                 return Shared(_as_array(values.data, name))
         values = values.data
     values = _as_array(values, name)
-    own = (values.codes if isinstance(values, Categories) else values).shape
+    own = values_or_codes(values).shape
     fits_axis = own[:1] == (length,)
     can_stretch = len(own) == len(shape) and all(
         x in (1, n) for x, n in zip(own, shape, strict=True)

@@ -12,10 +12,11 @@ from downslope.data.categories import (
     as_categories,
     count_codes,
     from_codes,
-    listing,
+    values_or_codes,
 )
 from downslope.data.columns import Column, as_exact_column
 from downslope.data.dates_as_labels import dated, holds_dates
+from downslope.data.messages import listing
 from downslope.data.rows import as_csr, is_sparse
 from downslope.data.scratch import allocate, chunks
 from downslope.data.splits.keys import GroupKeys
@@ -117,8 +118,8 @@ class Groups:
         for name, length in (lengths | {"The data": _length(self._data)}).items():
             if length not in (count, None):
                 raise ValueError(f"{name} has {length:,} rows, but by has {count:,}.")
-        for name, categories, _ in labels if count and not self._drop else ():
-            if categories.codes.min() < 0:
+        for name, categories, _ in labels:
+            if not self._drop and categories.codes.min(initial=0) < 0:
                 locate = self._data.locate if self._names else "row {}".format
                 raise UnlabelledRowError(
                     f"{name} is missing at {locate(int(categories.codes.argmin()))}"
@@ -164,7 +165,7 @@ def labels_in(table: Any, names: Sequence[str], columns: Mapping[str, Column]) -
 
 
 def _as_labels(name: str, column: Column, are_dates: bool) -> Labels:
-    if is_sparse(column) or (column.codes if isinstance(column, Categories) else column).ndim != 1:
+    if is_sparse(column) or values_or_codes(column).ndim != 1:
         raise ValueError(f"To group by {name!r}, it must hold one label for each row.")
     return Labels(name, as_categories(column), are_dates)
 
@@ -177,9 +178,8 @@ def grouped(labels: Sequence[Labels]) -> tuple[np.ndarray, GroupKeys]:
         width, pairs = len(categories.levels), allocate(len(codes), np.float64)
         for part in chunks(len(codes)):
             first, second = codes[part], categories.codes[part]
-            pairs[part] = np.where(
-                (first < 0) | (second < 0), np.nan, first * float(width) + second
-            )
+            is_missing = (first < 0) | (second < 0)
+            pairs[part] = np.where(is_missing, np.nan, first * float(width) + second)
         present = as_categories(pairs)
         earlier, own = np.divmod(np.array(present.levels, np.int64), max(width, 1))
         codes, members = present.codes, [*(each[earlier] for each in members), own]

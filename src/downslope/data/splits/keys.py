@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 lazy import xarray
 
-from downslope.data.categories import composed, listing
+from downslope.data.categories import composed
 from downslope.data.columns import plain_label
+from downslope.data.messages import listing
 
 
 def is_labelled_array(value: Any) -> bool:

@@ -55,7 +55,7 @@ def find_start(objective: Objective, seed: int) -> Start:
             rows = objective.sample(SAMPLE_ROWS).rows
             with solvers_limited():
                 objective.model.checked_call(rows, layout.arguments(ones))
-        names = dict.fromkeys(np.array(layout.entry_names())[unknown].tolist())
+        names = dict.fromkeys(np.array(objective.model.entry_names())[unknown].tolist())
         raise ValueError(
             f"No starting values were found at which the model and its {objective.model.loss} loss "
             f"are finite. Give {', '.join(names)} in init."

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from downslope.data.categories import listing
+from downslope.data.messages import listing
 from downslope.data.rows import Rows
 from downslope.graph.nodes import ancestry
 from downslope.methods.starts.datasets import Datasets
@@ -92,7 +92,7 @@ def settled_thresholds(objective: Objective, theta: np.ndarray, seed: int) -> He
         if ends is None or point["total"] == np.inf:
             return None
         notes.append(
-            f"{layout.entry_names()[entry]} lies between the rows at {ends[0]:.12g} and "
+            f"{objective.model.entry_names()[entry]} lies between the rows at {ends[0]:.12g} and "
             f"{ends[1]:.12g}. The model jumps there, so it has no standard error."
         )
     return Held(theta, _holding(objective, theta, held), notes)
@@ -106,7 +106,7 @@ def held_at_jumps(objective: Objective, theta: np.ndarray) -> Held | None:
     held &= layout.low < layout.high
     if not held.any():
         return None
-    names = listing(np.array(layout.entry_names())[held].tolist())
+    names = listing(np.array(objective.model.entry_names())[held].tolist())
     note = f"The minimum lies at a jump of the model, so there is no standard error for {names}."
     return Held(theta, _holding(objective, theta, held), [note])
 

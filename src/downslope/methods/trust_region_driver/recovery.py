@@ -285,7 +285,7 @@ class Attempts:
 
 
 def _rival_note(objective: Objective, rival: np.ndarray) -> str:
-    pairs = zip(objective.parameters.entry_names(), rival.tolist(), strict=True)
+    pairs = zip(objective.model.entry_names(), rival.tolist(), strict=True)
     values = ", ".join(f"{name} = {value:.6g}" for name, value in pairs)
     return f"A different minimum fits about as well: {values}. Use init or bounds to choose."
 

@@ -54,7 +54,7 @@ def _diagnose(attempts: Attempts, outcome: Outcome) -> dict:
     if ending is Ending.NOT_FINITE:
         raise objective.not_finite_error(attempts.start)
     if ending is Ending.UNBOUNDED:
-        names = np.array(objective.parameters.entry_names())
+        names = np.array(objective.model.entry_names())
         return {"names": names[outcome.record["is_diverging"]].tolist()}
     is_stuck = ending in (Ending.CONVERGED, Ending.STALLED, Ending.STEP_LIMIT)
     if not (is_stuck and attempts.monitor.steps_left) or outcome.is_regular:

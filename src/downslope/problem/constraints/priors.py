@@ -1,6 +1,6 @@
 """Outside measurements of parameters. Each is one more observation, with a Gaussian error."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from downslope.graph.tracer import Traced
 from downslope.problem.constraints.quantities import Quantity
 from downslope.problem.constraints.tying import traced
 from downslope.problem.model import Model
-from downslope.problem.parameters.layout import as_numbers, by_name
+from downslope.problem.parameters.layout import as_numbers, by_name, is_pair
 
 # What a unit of the priors' chi-square adds to the mean loss.
 STRENGTH = variable("strength of the priors")
@@ -70,7 +70,7 @@ def by_entry(given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _mean_and_spread(pair: Any, value: Node, where: str) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(pair, str) or not isinstance(pair, Sequence | np.ndarray) or len(pair) != 2:
+    if isinstance(pair, str) or not is_pair(pair):
         raise TypeError(f"{where} must be a pair (mean, standard deviation), not {pair!r}.")
     mean, spread = (as_numbers(each, where) for each in pair)
     for shape in {mean.shape, spread.shape} - {value.shape, ()}:

@@ -4,9 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
-from downslope.problem.calls import signature_of
+from downslope.problem.calls import names_taken
 from downslope.problem.formulas.syntax import parse
 from downslope.problem.model import Model
 from downslope.problem.names import unknown
@@ -15,17 +13,6 @@ type Rule = str | Callable[..., Any]
 type EntryIndex = tuple[str, tuple[int, ...]]  # A parameter, and an index into it.
 
 _ENTRY = r"`[^`]*`|[^\W\d]\w*\[[^\[\]]*\]"
-
-
-def entries_of(model: Model) -> dict[str, EntryIndex]:
-    """Return, for a name such as `k` or `top[treated]`, its parameter and its index there."""
-    entries = {}
-    for name, (_, shape) in model.parameters.places.items():
-        labels = model.entry_labels(name, shape)
-        for index in np.ndindex(shape):
-            inside = ", ".join(str(axis[i]) for axis, i in zip(labels, index, strict=True))
-            entries[f"{name}[{inside}]" if shape else name] = name, index
-    return entries
 
 
 class Quantity:
@@ -38,7 +25,8 @@ class Quantity:
 
     def __init__(self, rule: Rule, model: Model, where: str = "The quantity") -> None:
         places = model.parameters.places
-        known = entries_of(model) | {name: (name, ()) for name in places}
+        known = {x.name: (x.parameter, x.at) for x in model.entries()}
+        known |= {name: (name, ()) for name in places}
         self.function: Callable[..., Any]
         if isinstance(rule, str):
             formula = parse("~" + _with_names_quoted(rule, known))
@@ -47,7 +35,7 @@ class Quantity:
             names = formula.expression.names
             self.function = lambda **values: formula.expression(values)
         elif callable(rule):
-            names, self.function = _arguments_of(rule, places), rule
+            names, self.function = names_taken(rule, places), rule
         else:
             raise TypeError(
                 f"{where} must be a formula or a function of the parameters, not {rule!r}."
@@ -93,11 +81,3 @@ def _quoted(text: str, known: Mapping[str, EntryIndex]) -> str:
     """Make one name of an entry such as `top[treated]`."""
     name = re.sub(r"\s*,\s*", ", ", re.sub(r"""\s*["']\s*""", "", text))
     return next((f"`{x}`" for x in (text, name) if x in known), text)
-
-
-def _arguments_of(function: Callable[..., Any], parameters: Mapping[str, Any]) -> list[str]:
-    arguments = signature_of(function).parameters.values()
-    named = [x for x in arguments if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
-    names = [x.name for x in named if x.name in parameters or x.default is x.empty]
-    takes_all = any(x.kind == x.VAR_KEYWORD for x in arguments)
-    return list(dict.fromkeys([*names, *parameters])) if takes_all else names

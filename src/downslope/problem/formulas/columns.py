@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from downslope.data.categories import listing
+from downslope.data.messages import listing
 from downslope.data.tables import Table, match_name
 from downslope.problem.formulas.syntax import LINEAR, Expression, Formula, Name
 from downslope.problem.names import abbreviated, lookalike, no_column

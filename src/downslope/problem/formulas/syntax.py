@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from downslope.data.columns import plain_label
+from downslope.data.messages import counted
 from downslope.graph.operations import OPERATIONS
 from downslope.problem.formulas.foreign_syntax import check_call, check_operators
 from downslope.problem.names import unknown
@@ -274,9 +275,8 @@ class _Parser:
                 self.read_linear(args)
                 return Instruction(None, operand=LINEAR), []
             case ast.Call(ast.Name() as function, args, []):
-                return Instruction(
-                    _function(self.spelled(function).rpartition(".")[2], len(args)), len(args)
-                ), args
+                name = self.spelled(function).rpartition(".")[2]
+                return Instruction(_function(name, len(args)), len(args)), args
         raise ValueError(
             f"A formula cannot hold {self.spelled(node)!r}: it has only columns, parameters, "
             "numbers, arithmetic and NumPy's functions. Odd column names need `backticks`."
@@ -399,5 +399,5 @@ def _function(name: str, arity: int) -> Callable[..., Any]:
     operation = OPERATIONS.get(_ALIASES.get(name, name))
     needed = len(operation.takes) if operation else _COMPOSITES[name]
     if arity != needed:
-        raise ValueError(f"{name}() takes {needed} argument{'s' * (needed > 1)}, not {arity}.")
+        raise ValueError(f"{name}() takes {counted(needed, 'argument')}, not {arity}.")
     return operation.function if operation else getattr(np, name)

@@ -8,7 +8,7 @@ from numbers import Real
 from types import MappingProxyType
 from typing import Any, Protocol
 
-from downslope.data.categories import listing
+from downslope.data.messages import listing
 from downslope.data.tables import Table
 from downslope.problem.calls import signature_of
 from downslope.problem.models.calling import call_model

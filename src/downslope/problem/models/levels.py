@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from downslope.data.categories import listing
+from downslope.data.messages import listing
 from downslope.graph.errors import UntraceableError
 from downslope.graph.tracer import Traced, lift
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from downslope.data.columns import LARGEST_EXACT
 from downslope.graph import build
 from downslope.graph.nodes import constant
 from downslope.graph.operations import EXACT
 from downslope.graph.tracer import Traced, align
 
-FLOAT32_LIMIT, FLOAT64_LIMIT = 1 << 24, 1 << 53
+FLOAT32_LIMIT = 1 << 24  # Past it, float32 cannot tell whole numbers apart.
 _COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 _REARRANGEMENTS = (np.min, np.max, np.ptp, np.diff, np.sort, np.concatenate, np.reshape, np.copy)
 
@@ -112,6 +113,6 @@ def _rounded(value: Any) -> Any:
 
 def as_argument(column: np.ndarray) -> np.ndarray:
     """A copy of a column of numbers for a model: floats, unless they would round it."""
-    if exceeds(column, FLOAT64_LIMIT):
+    if exceeds(column, LARGEST_EXACT):
         return np.array(column, np.int64).view(WholeArray)
     return np.array(column, np.float64)

@@ -30,6 +30,11 @@ class Parameter:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def named_shape(self) -> Shape:
+        """The shape of what each of its names stands for: one row, if it has `labels`."""
+        return self.shape[1:] if self.labels else self.shape
+
 
 @lru_cache(maxsize=64)
 def uniform(value: float, size: int) -> np.ndarray:
@@ -53,6 +58,20 @@ def by_name(values: Any, what: str) -> Mapping[str, Any]:
     return values or {}
 
 
+def is_pair(value: object) -> bool:
+    return isinstance(value, Sequence | np.ndarray) and len(value) == 2
+
+
+def require_pair(name: str, bounds: object) -> None:
+    if not is_pair(bounds):
+        raise TypeError(f"bounds[{name!r}] must be a pair (low, high); None is no limit.")
+
+
+def entry_name(parameter: str, labels: Sequence[object]) -> str:
+    """Return a name such as `k`, `w[2, 0]` or `top[treated]`."""
+    return f"{parameter}[{', '.join(map(str, labels))}]" if labels else parameter
+
+
 class Parameters:
     """The layout of all parameters, with their start and bounds.
 
@@ -71,21 +90,22 @@ class Parameters:
     ) -> None:
         self.declared = tuple(declared)
         self.moving = [each for each in declared if each.labels or each.name not in fixed]
-        held = [each for each in declared if each not in self.moving]
+        wholly_fixed = [each for each in declared if each not in self.moving]
         self.slices: dict[str, slice] = {}
         end = 0
-        for each in (*self.moving, *held):
+        for each in (*self.moving, *wholly_fixed):
             self.slices[each.name] = slice(end, end := end + each.size)
         self.size = sum(each.size for each in self.moving)
         self.places: dict[str, tuple[slice, Shape]] = {}
         for each in declared:
-            first, shape = self.slices[each.name].start, each.shape[bool(each.labels) :]
+            first, shape = self.slices[each.name].start, each.named_shape
             for label in each.labels or [each.name]:
                 self.places[label] = slice(first, first := first + math.prod(shape)), shape
-        self._are_numbers = all(not each.shape for each in declared) and not held
+        self.total_size = end  # With the wholly fixed parameters.
+        self._are_numbers = all(not each.shape for each in declared) and not wholly_fixed
         # The graph's inputs: one for each moving parameter, and by name for each wholly fixed one.
         self.variables = tuple(variable(f"parameter {x.name}", x.shape) for x in self.moving)
-        self.fixed_variables = {x.name: variable(f"fixed {x.name}", x.shape) for x in held}
+        self.fixed_variables = {x.name: variable(f"fixed {x.name}", x.shape) for x in wholly_fixed}
         self._unset = np.zeros(end)
         for each in declared:
             if each.role == "own":
@@ -131,10 +151,9 @@ class Parameters:
 
     def _limits(self, init: Mapping[str, Any]) -> list[np.ndarray]:
         for name, pair in self.bounds.items():
-            if not isinstance(pair, Sequence | np.ndarray) or len(pair) != 2:
-                raise TypeError(f"bounds[{name!r}] must be a pair (low, high); None is no limit.")
+            require_pair(name, pair)
             self.place(name, "bounds")
-        low, high = limits = [np.full(len(self._values), edge) for edge in (-np.inf, np.inf)]
+        low, high = limits = [np.full(self.total_size, edge) for edge in (-np.inf, np.inf)]
         for side, limit in enumerate(limits):
             given = {
                 name: pair[side] for name, pair in self.bounds.items() if pair[side] is not None
@@ -159,10 +178,18 @@ class Parameters:
             raise unknown(name, what, "a parameter of the model", self.places)
         return self.places[name]
 
+    def input_nodes(self) -> dict[str, Node]:
+        """Return each declared parameter's input of the graph."""
+        moving = {each.name: node for each, node in zip(self.moving, self.variables, strict=True)}
+        return moving | self.fixed_variables
+
     def nodes(self) -> dict[str, Node]:
         """Return each declared parameter's node: an input, or the graph of its tie."""
-        moving = {each.name: node for each, node in zip(self.moving, self.variables, strict=True)}
-        return moving | self.fixed_variables | dict(self.ties.nodes if self.ties else {})
+        return self.input_nodes() | dict(self.ties.nodes if self.ties else {})
+
+    def positions(self) -> np.ndarray:
+        """Return where each entry stands among `all_values`, in the order that users see."""
+        return np.concatenate([np.arange(x.start, x.stop) for x, _ in self.places.values()])
 
     def by_place(self, nodes: Mapping[str, Node]) -> dict[str, Node]:
         """Return the nodes of declared parameters by the names that users know."""
@@ -178,7 +205,7 @@ class Parameters:
 
     def all_values(self, theta: np.ndarray) -> np.ndarray:
         """Return theta and then the fixed values, along the last axis, with the ties applied."""
-        values = np.empty((*theta.shape[:-1], len(self._values)))
+        values = np.empty((*theta.shape[:-1], self.total_size))
         values[..., : self.size], values[..., self.size :] = theta, self._values[self.size :]
         return self.ties.fill_in(values) if self.ties else values
 
@@ -212,7 +239,7 @@ class Parameters:
             return dict(zip(self.places, theta.tolist(), strict=True))
         if fixed is None:
             return self.unflattened(self.all_values(theta))
-        rest = np.full((*theta.shape[:-1], len(self._values) - self.size), fixed)
+        rest = np.full((*theta.shape[:-1], self.total_size - self.size), fixed)
         return self.unflattened(np.concatenate([theta, rest], -1))
 
     def unflattened(self, values: np.ndarray) -> dict[str, Any]:
@@ -237,15 +264,6 @@ class Parameters:
             if name in self.fixed and (values[place] != self._values[place]).any():
                 raise ValueError(f"params changes {name!r}, which is fixed.")
         return values[: self.size]
-
-    def entry_names(self) -> list[str]:
-        """A name for each entry of `theta`, such as `k` or `w[2, 0]`."""
-        return [
-            f"{name}[{', '.join(map(str, index))}]" if shape else name
-            for name, (place, shape) in self.places.items()
-            if place.start < self.size
-            for index in np.ndindex(shape)
-        ]
 
 
 def projected_gradient(

@@ -8,14 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from downslope.data.categories import composed, listing
+from downslope.data.categories import composed
 from downslope.data.columns import plain_label
+from downslope.data.messages import listing
 from downslope.data.units import unit_of, without_unit
 from downslope.graph.nodes import Shape
 from downslope.problem.names import unknown
-from downslope.problem.parameters.layout import Parameter, as_numbers
+from downslope.problem.parameters.layout import (
+    Parameter,
+    Values,
+    as_numbers,
+    entry_name,
+    require_pair,
+)
 
-type Values = Mapping[str, Any]
 type AxisLabels = Callable[[str, Shape], Sequence[Sequence[Any]]]
 
 
@@ -150,8 +156,7 @@ def _side(bounds: Values, side: int) -> Values:
     """The lower or the upper bounds, from pairs of values by level or from pairs by level."""
 
     def of_pair(name: str, pair: Any) -> Any:
-        if not isinstance(pair, Sequence | np.ndarray) or len(pair) != 2:
-            raise TypeError(f"bounds[{name!r}] must be a pair (low, high); None is no limit.")
+        require_pair(name, pair)
         return (-np.inf, np.inf)[side] if pair[side] is None else pair[side]
 
     return {
@@ -172,9 +177,7 @@ class _Reader:
     def __init__(self, declared: Sequence[Parameter], axis_labels: AxisLabels) -> None:
         self.axis_labels = axis_labels
         self.shapes = {
-            label: each.shape[bool(each.labels) :]
-            for each in declared
-            for label in each.labels or [each.name]
+            label: each.named_shape for each in declared for label in each.labels or [each.name]
         }
 
     def arrays(self, values: Values, what: str) -> dict[str, Any]:
@@ -211,15 +214,17 @@ class _Reader:
         if isinstance(levels, range) and not isinstance(value, Mapping):
             return np.asarray(value)  # Its axis has no labels to match.
         position = {_spelled(level): at for at, level in enumerate(levels)}
-        array, strangers = np.ma.masked_all(shape), []
+        array, unknown_labels = np.ma.masked_all(shape), []
         for label, entry in labelled.items():
             if _spelled(label) in position:
                 array[position[_spelled(label)]] = as_numbers(entry, f"{what}[{name!r}][{label!r}]")
             else:
-                strangers.append(label)
-        if strangers and np.ma.is_masked(array):  # A table of more groups than these is no slip.
+                unknown_labels.append(label)
+        if unknown_labels and np.ma.is_masked(
+            array
+        ):  # A table of more groups than these is no slip.
             known = map(str, levels)
-            raise unknown(strangers[0], f"{what}[{name!r}]", f"a level of {name}", known)
+            raise unknown(unknown_labels[0], f"{what}[{name!r}]", f"a level of {name}", known)
         return array
 
     def _entry(self, name: str, what: str) -> tuple[str, tuple[int, ...]]:
@@ -231,7 +236,7 @@ class _Reader:
                     axes[0] = [*((at, at) for at in range(shape[0])), *axes[0]]
                 for entry in itertools.product(*axes):
                     index, labels = zip(*entry, strict=True)
-                    known[f"{parameter}[{', '.join(map(str, labels))}]"] = parameter, index
+                    known[entry_name(parameter, labels)] = parameter, index
         if name not in known:
             raise unknown(name, what, "a parameter of the model", known or self.shapes)
         return known[name]

@@ -1,7 +1,7 @@
 """Reads `init`, `fixed` and `bounds` for many fits: one value for all, or one for each."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
@@ -11,7 +11,7 @@ import numpy as np
 from downslope.data.splits.axes import aligned_with
 from downslope.data.splits.keys import GridKeys, GroupKeys, Keys, is_labelled_array
 from downslope.data.units import unit_of
-from downslope.problem.parameters.layout import Parameters, as_numbers
+from downslope.problem.parameters.layout import Parameters, as_numbers, is_pair
 from downslope.problem.parameters.settings import Settings
 from downslope.problem.partitions import is_dask
 
@@ -49,7 +49,7 @@ class SettingsByFit:
             found["fixed", name] = _by_fit(value, keys, "fixed", name)
         bounds = {name: _as_pair(pair, keys) for name, pair in given.bounds.items()}
         for name, pair in bounds.items():
-            if _is_pair(pair):
+            if is_pair(pair):
                 found["low", name] = _by_fit(pair[0], keys, "low", name)
                 found["high", name] = _by_fit(pair[1], keys, "high", name)
         varying = {place: values for place, values in found.items() if values is not None}
@@ -121,7 +121,7 @@ class SettingsByFit:
 
 def _all_entries(layout: Parameters, moving: np.ndarray, side: SettingKind | None) -> np.ndarray:
     """Extend values in the layout of theta to the fixed parameters, with their values or bounds."""
-    entries = np.empty(max(place.stop for place, _ in layout.places.values()))
+    entries = np.empty(layout.total_size)
     for name, value in layout.named(moving).items():
         if side is not None and name in layout.fixed:
             value = layout.bounds.get(name, (None, None))[side == "high"]
@@ -134,14 +134,10 @@ def _is_absent(start: Any) -> bool:
     return np.ma.is_masked(start) and not start.shape
 
 
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, Sequence | np.ndarray) and len(value) == 2
-
-
 def _as_pair(bounds: Any, keys: Keys) -> Any:
     """Turn pairs by key into a pair of limits by key."""
     pairs = _by_key(bounds, keys)
-    if not pairs or not all(map(_is_pair, pairs.values())):
+    if not pairs or not all(map(is_pair, pairs.values())):
         return bounds
     return tuple(
         {keys.values[at]: pair[side] for at, pair in pairs.items() if pair[side] is not None}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from downslope.data.categories import listing
+from downslope.data.messages import listing
 from downslope.data.rows import Rows, looks_finite
 from downslope.problem.losses import Loss, OwnLoss
 from downslope.problem.models.definitions import Definition

@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from downslope.data.categories import listing
-from downslope.data.columns import Categories, as_categories
+from downslope.data.categories import Categories, as_categories
+from downslope.data.messages import listing
 from downslope.data.rows import Rows, is_sparse, row_slices
 from downslope.data.tables import MemoryTable, Table
 from downslope.problem import partitions
@@ -157,7 +157,7 @@ def _cleaned(
         use_trials(reading)
     has_shares = TRIALS in extras or (loss.target != "none" and _check_target(reading, loss))
     settle_error_bars(reading, definition, loss, covariance)
-    weights = _weigh(reading, count)
+    weight, plain_weight, counted = _weigh(reading, count)
     weighting = weighting_of(reading.columns, has_shares, has_counts=loss.target == "counts")
     if TRIALS in extras:  # With weights besides, the trials stand for others that were not seen.
         weighting = weighting._replace(makes_counts=WEIGHTS not in extras, is_aggregated=True)
@@ -171,7 +171,9 @@ def _cleaned(
         reading.titles,
         has_shares,
         weighting,
-        *weights,
+        weight,
+        plain_weight,
+        counted,
         units,
         reading.orders,
     )
@@ -188,15 +190,10 @@ def _check_target(reading: Reading, loss: Loss) -> bool:
         reading.require(TARGET, lambda x: x >= 0, f"must not be negative for the {loss} loss")
     if "classes" not in loss.target:
         return False
-    if (
-        loss.target == "two classes"
-        and loss.is_likelihood
-        and not isinstance(y, Categories)
-        and y.dtype.kind == "f"
-    ):
-        within = y.min() >= 0 and y.max() <= 1
-        if within and has_fractions(y):
-            return True
+    may_be_shares = loss.target == "two classes" and loss.is_likelihood
+    are_floats = not isinstance(y, Categories) and y.dtype.kind == "f"
+    if may_be_shares and are_floats and y.min() >= 0 and y.max() <= 1 and has_fractions(y):
+        return True
     labels = as_categories(y)
     if loss.target == "classes":
         if labels.codes.size != len(labels):
@@ -209,6 +206,7 @@ def _check_target(reading: Reading, loss: Loss) -> bool:
 
 
 def _weigh(reading: Reading, count: int) -> tuple[float, float, int]:
+    """Check the weights. Return their sums with and without error bars, and how many count."""
     given = [key for key in (WEIGHTS, SIGMA) if key in reading.columns]
     if not given:
         return count, count, count
@@ -228,11 +226,8 @@ def _weigh(reading: Reading, count: int) -> tuple[float, float, int]:
     for part in row_slices(reading.columns[given[0]], count):
         weights = row_weight({key: reading.columns[key][part].astype(float) for key in given})
         total, counted = total + float(weights.sum()), counted + int(np.count_nonzero(weights))
-    return (
-        total,
-        float(reading.columns[WEIGHTS].sum(dtype=float)) if WEIGHTS in given else count,
-        counted,
-    )
+    plain = float(reading.columns[WEIGHTS].sum(dtype=float)) if WEIGHTS in given else count
+    return total, plain, counted
 
 
 def _merged(surveys: list[Survey]) -> Survey:
@@ -288,9 +283,10 @@ def _decided(request: Request, survey: Survey) -> tuple[dict[str, tuple], tuple 
             f"{len(classes):,} different values in {survey.count:,} rows."
         )
     if len(classes) < 2 or (len(classes) > 2 and loss.target == "two classes"):
+        advice = ' For more, use loss="softmax".' if len(classes) > 2 else ""
         raise ValueError(
             f"The {loss} loss needs two classes, but {survey.titles[TARGET]} has {len(classes):,}: "
-            f"{listing(classes)}." + ' For more, use loss="softmax".' * (len(classes) > 2)
+            f"{listing(classes)}.{advice}"
         )
     return levels, classes
 
@@ -298,11 +294,12 @@ def _decided(request: Request, survey: Survey) -> tuple[dict[str, tuple], tuple 
 def _settled(
     reading: Reading, survey: Survey, levels: dict[str, tuple], classes: tuple | None
 ) -> Rows:
-    reading.levels(
-        levels
-        | ({CLUSTERS: survey.levels[CLUSTERS]} if CLUSTERS in survey.levels else {})
-        | ({TARGET: classes} if classes and isinstance(reading.columns[TARGET], Categories) else {})
-    )
+    known = dict(levels)
+    if CLUSTERS in survey.levels:
+        known[CLUSTERS] = survey.levels[CLUSTERS]
+    if classes and isinstance(reading.columns[TARGET], Categories):
+        known[TARGET] = classes
+    reading.levels(known)
     rows = reading.rows()
     # One graph serves every piece, so a column cannot hold whole numbers in only some.
     unlike = {

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from downslope.data.categories import from_codes
-from downslope.data.columns import Categories, as_categories, as_exact_column, recode
+from downslope.data.categories import Categories, as_categories, from_codes, recode, values_or_codes
+from downslope.data.columns import as_exact_column
 from downslope.data.rows import Rows, as_csr, is_sparse, looks_finite, row_slices, rows_where
 from downslope.data.scratch import allocate
 from downslope.data.tables import Table
@@ -22,6 +22,7 @@ from downslope.problem.models.text import TextArray
 TARGET, WEIGHTS, SIGMA = "`y`", "`weights`", "`sigma`"
 TRIALS, CLUSTERS = "`trials`", "`clusters`"
 _NOT_INPUTS = frozenset({TARGET, WEIGHTS, SIGMA, TRIALS, CLUSTERS})
+_DROP_ADVICE = 'To leave such rows out, use missing="drop"'
 
 
 def sigma_x_of(name: str) -> str:
@@ -32,7 +33,7 @@ def sigma_x_of(name: str) -> str:
 class MissingValueError(ValueError):
     """A value is missing. Each interface has its own advice on leaving such rows out."""
 
-    def __init__(self, place: str, advice: str) -> None:
+    def __init__(self, place: str, advice: str = _DROP_ADVICE) -> None:
         super().__init__(place, advice)
         self.place, self.advice = place, advice
 
@@ -109,8 +110,10 @@ class Reading:
 
     def convert_to_fitted(self, units: Mapping[str, str] | None) -> None:
         """Express the inputs and the target in the `units` of a fit, if it recorded them."""
-        for name in self.units.keys() - {WEIGHTS, SIGMA} if units is not None else ():
-            self.convert(name, (units or {}).get(name), f"the fit's {self.titles[name]}")
+        if units is None:
+            return
+        for name in self.units.keys() - {WEIGHTS, SIGMA}:
+            self.convert(name, units.get(name), f"the fit's {self.titles[name]}")
 
     def check_units_agree(self, inputs: Collection[str]) -> None:
         """The model computes with plain numbers, so it would take 1 ms from 1 s and get nothing."""
@@ -125,7 +128,7 @@ class Reading:
 
     def count(self) -> int:
         """The number of rows, on which all columns must agree."""
-        shapes = {name: _values(column).shape for name, column in self.columns.items()}
+        shapes = {name: values_or_codes(column).shape for name, column in self.columns.items()}
         (first, shape), *_ = shapes.items()
         for name, other in shapes.items():
             if not other:
@@ -133,9 +136,10 @@ class Reading:
                     f"{self.titles[name]} is a single value; it needs one for each row."
                 )
             if other[0] != shape[0]:
+                hint = " Rows go along the first axis." if other[0] in shape[1:] else ""
                 raise ValueError(
                     f"{self.titles[first]} has {shape[0]:,} rows, but {self.titles[name]} has "
-                    f"{other[0]:,}." + " Rows go along the first axis." * (other[0] in shape[1:])
+                    f"{other[0]:,}.{hint}"
                 )
             if 0 in other[1:]:
                 raise ValueError(f"{self.titles[name]} has no columns: its shape is {other}.")
@@ -148,7 +152,7 @@ class Reading:
             if (found := self._missing_in(name, finite)) is None:
                 continue
             if not allowed:
-                raise self._missing_error(name, found, 'To leave such rows out, use missing="drop"')
+                raise MissingValueError(self._place_of_missing(name, found))
             missing = np.zeros(self.count(), bool) if missing is None else missing
             missing[found] = True
         return missing
@@ -167,10 +171,9 @@ class Reading:
             found = rows_where(np.isnan, column)
         return found if len(found) else None
 
-    def _missing_error(self, name: str, rows: np.ndarray, advice: str) -> MissingValueError:
+    def _place_of_missing(self, name: str, rows: np.ndarray) -> str:
         others = f" and {len(rows) - 1:,} more" if len(rows) > 1 else ""
-        place = f"{self.titles[name]} is missing (NaN) at {self.locate(rows[0])}{others}"
-        return MissingValueError(place, advice)
+        return f"{self.titles[name]} is missing (NaN) at {self.locate(rows[0])}{others}"
 
     def leave_out_of_loss(self, missing: np.ndarray) -> None:
         """Give rows a weight of zero, for a model that needs their inputs all the same."""
@@ -178,16 +181,15 @@ class Reading:
             is_input = name not in _NOT_INPUTS
             if is_input and (found := self._missing_in(name, finite=True)) is not None:
                 advice = "In this model one row affects another, so no row's input can be left out"
-                raise self._missing_error(name, found, advice)
+                raise MissingValueError(self._place_of_missing(name, found), advice)
         # Any valid value will do for such a row. A neighbour's also suits the search for a start.
         present = np.flatnonzero(~missing)
-        donors = present[
-            np.searchsorted(present, np.arange(len(missing))).clip(0, len(present) - 1)
-        ]
+        following = np.searchsorted(present, np.arange(len(missing)))
+        donors = present[following.clip(0, len(present) - 1)]
         for name in self.columns.keys() & _NOT_INPUTS:
             column = self.columns[name]
             is_text = isinstance(column, Categories)
-            filled = _values(column)[donors]
+            filled = values_or_codes(column)[donors]
             self.columns[name] = from_codes(filled, column.levels) if is_text else filled
         weights = self.columns.get(WEIGHTS, np.ones(len(missing)))
         self.columns[WEIGHTS] = (weights.T * ~missing).T
@@ -207,7 +209,7 @@ class Reading:
 
     def rows(self) -> Rows:
         return Rows(
-            {name: _values(column) for name, column in self.columns.items()},
+            {name: values_or_codes(column) for name, column in self.columns.items()},
             self.count(),
             self.locate,
         )
@@ -239,10 +241,6 @@ def require(
             place = np.argwhere(~valid)[0]
             value, where = column[part][*place], locate(part.start + place[0])
             raise ValueError(f"{rule}, but is {value:g} at {where}.")
-
-
-def _values(column: Any) -> Any:
-    return column.codes if isinstance(column, Categories) else column
 
 
 def read_for_fit(

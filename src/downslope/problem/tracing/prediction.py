@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from downslope.data.columns import LARGEST_EXACT
 from downslope.data.rows import Rows, is_sparse, scattered_positions
 from downslope.data.scratch import allocate
 from downslope.graph import build
@@ -29,12 +30,7 @@ from downslope.problem.model import Model
 from downslope.problem.models.snapshots import InputKind, RecordedCall, Trace
 from downslope.problem.models.solver_limit import SolverLimitError, solvers_limited
 from downslope.problem.models.text import TextError, TracedText
-from downslope.problem.models.whole_numbers import (
-    FLOAT32_LIMIT,
-    FLOAT64_LIMIT,
-    TracedWhole,
-    exceeds,
-)
+from downslope.problem.models.whole_numbers import FLOAT32_LIMIT, TracedWhole, exceeds
 from downslope.problem.rows.reading import require
 from downslope.problem.tracing.fingerprints import fingerprint
 from downslope.problem.tracing.mixing import HAS_ALL_ROWS, as_column, mixes_rows
@@ -197,7 +193,7 @@ def _check_summaries(root: Node, kinds: Mapping[str, InputKind], rows: Rows) -> 
         raise MixesRowsError("it computes an index from all the rows")
     large = [name for name, kind in kinds.items() if kind == "large"]
     sample = rows.scattered(_MIN_CHECKED_ROWS)
-    if any(exceeds(sample.columns[name], FLOAT64_LIMIT) for name in large):
+    if any(exceeds(sample.columns[name], LARGEST_EXACT) for name in large):
         raise MixesRowsError("it combines whole numbers that are too large for a float")
 
 
@@ -335,7 +331,7 @@ def values_by_row(model: Model, node: Node, rows: Rows, theta: np.ndarray) -> np
     """A node's value for each of a few rows, by the NumPy engine."""
     rows, summaries = with_summaries(summaries_in((node,)), rows)
     values = np.empty((rows.count, *node.shape))
-    fold = NumPyFold(Fold((node,)), rows.columns, [values] * node.per_row, whole=True)
+    fold = NumPyFold(Fold((node,)), rows.columns, [values] if node.per_row else [], whole=True)
     for shared in fold(model.parameters.inputs(theta) | summaries, np.array([[0, rows.count]])):
         values[...] = shared
     return values

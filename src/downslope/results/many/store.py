@@ -22,6 +22,16 @@ STATUSES: tuple[Status, ...] = ("converged", "stopped", "budget", "unbounded", "
 CONVERGED, FAILED = STATUSES.index("converged"), STATUSES.index("failed")
 GOODNESS = ("r_squared", "deviance", "log_likelihood", "total_weight")
 CHECKSUMS = "checksums of "  # A column's name follows.
+_SOLVED_COLUMNS = (
+    "theta",
+    "loss",
+    "data_loss",
+    "dispersion",
+    "inverse_root",
+    "is_active",
+    "steps",
+    "passes",
+)
 
 
 def blank_columns(count: int, size: int) -> dict[str, np.ndarray]:
@@ -38,7 +48,7 @@ def blank_columns(count: int, size: int) -> dict[str, np.ndarray]:
         **{name: np.zeros(count, np.int64) for name in ("rows", "counted", "dropped", "steps")},
         **{name: np.zeros(count) for name in ("passes", "seconds")},
         "inverse_root": np.zeros((count, size, size)),
-        "held": np.zeros((count, size), bool),
+        "is_active": np.zeros((count, size), bool),
     }
 
 
@@ -82,16 +92,7 @@ class Results:
         if len(positions) and positions[-1] - positions[0] + 1 == len(positions):
             at = slice(positions[0], positions[-1] + 1)
         columns, totals = self.columns, solved.totals
-        for name in (
-            "theta",
-            "loss",
-            "data_loss",
-            "inverse_root",
-            "held",
-            "steps",
-            "passes",
-            "dispersion",
-        ):
+        for name in _SOLVED_COLUMNS:
             columns[name][at] = getattr(solved, name)
         columns["status"][at] = CONVERGED
         columns["rows"][at], columns["counted"][at] = totals.rows, totals.counted
@@ -102,7 +103,7 @@ class Results:
         if has_errors:
             self.kind = solved.kind
             errors = lengths(columns["inverse_root"][at]) * self._scales(at)[:, None]
-            columns["errors"][at] = np.where(solved.held, np.nan, errors)
+            columns["errors"][at] = np.where(solved.is_active, np.nan, errors)
 
     def add_result(self, position: int, result: Result) -> None:
         solution, uncertainty = result.solution, result.uncertainty
@@ -191,7 +192,7 @@ class Results:
 
     def _degrees_of_freedom(self, at: slice | np.ndarray) -> np.ndarray:
         values = self.columns["counted"][at] * int(np.prod(self.model.output_shape))
-        return values - (~self.columns["held"][at]).sum(1)
+        return values - (~self.columns["is_active"][at]).sum(1)
 
     def t_degrees(self) -> np.ndarray:
         """Return the t's degrees of freedom for each fit that was solved with others."""
@@ -201,7 +202,7 @@ class Results:
 
     def on_bound(self, at: np.ndarray) -> np.ndarray:
         low, high = self._limits()
-        return (self.columns["held"] & (low < high))[at]
+        return (self.columns["is_active"] & (low < high))[at]
 
     def _limits(self) -> tuple[np.ndarray, np.ndarray]:
         layout = self.model.parameters
@@ -244,11 +245,10 @@ class Results:
     def _theta(self) -> np.ndarray:
         """Return theta, with NaN for the levels that a fit's own rows do not have."""
         theta = self.columns["theta"].copy()
-        for position, solution in self.solutions.items() if self.model.levels else ():
-            if solution.information is not None:
-                theta[
-                    position, solution.information.is_unused & ~solution.information.is_active
-                ] = np.nan
+        if self.model.levels:
+            for position, solution in self.solutions.items():
+                if information := solution.information:
+                    theta[position, information.is_unused & ~information.is_active] = np.nan
         return theta
 
     def _blanked(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -281,16 +281,20 @@ class Results:
         if self.kind is None:
             solution.no_errors = "none were asked for"
             return solution
-        held, idle = row["held"], np.zeros(len(theta), bool)
-        information = Information(None, 0.0, held, idle, self.kind, float(row["data_loss"]))
+        is_active, is_unused = row["is_active"], np.zeros(len(theta), bool)
+        information = Information(
+            None, 0.0, is_active, is_unused, self.kind, float(row["data_loss"])
+        )
         information.mean_weight = float(row["mean_weight"])
         information.has_equal_weights = bool(row["has_equal_weights"])
         if not np.isnan(row["dispersion"]):
             information.dispersion = float(row["dispersion"])
             information.has_precisions = self.kind == "dispersion" or information.dispersion != 1
-        if held.any():
-            information.root = np.zeros((int((~held).sum()), len(theta)))
-            information.root[:, ~held] = np.linalg.inv(row["inverse_root"][np.ix_(~held, ~held)])
+        if is_active.any():
+            information.root = np.zeros((int((~is_active).sum()), len(theta)))
+            information.root[:, ~is_active] = np.linalg.inv(
+                row["inverse_root"][np.ix_(~is_active, ~is_active)]
+            )
         else:
             information.inverse_root = row["inverse_root"]
         return replace(solution, information=information)

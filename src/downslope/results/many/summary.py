@@ -6,10 +6,10 @@ from typing import Self
 
 import numpy as np
 
+from downslope.data.messages import counted
 from downslope.data.splits.keys import GroupKeys, Keys
-from downslope.problem.constraints.quantities import entries_of
 from downslope.results.many.store import STATUSES, Results
-from downslope.results.summary import rounded
+from downslope.results.summary import rounded, untraced_notes
 from downslope.results.text_tables import aligned
 
 _MAX_PRINTED, _MAX_REPORTED = 20, 200  # Fits that get a line of their own.
@@ -21,8 +21,8 @@ def by_entry(results: Results) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Return the values and errors of each single number among the parameters."""
     params, stderr = results.params(), results.stderr()
     return {
-        label: (np.moveaxis(params[name], 0, -1)[index], np.moveaxis(stderr[name], 0, -1)[index])
-        for label, (name, index) in entries_of(results.model).items()
+        label: (params[name][:, *at], stderr[name][:, *at])
+        for label, name, at, _ in results.model.entries()
     }
 
 
@@ -93,7 +93,7 @@ def _reported(results: Results) -> np.ndarray:
 def _headline(results: Results) -> str:
     counts = np.bincount(results.columns["status"], minlength=len(STATUSES))
     told = [f"{count:,} {status}" for count, status in zip(counts, STATUSES, strict=True) if count]
-    return f"{', '.join(told)}, of {len(results):,} {'fit' if len(results) == 1 else 'fits'}."
+    return f"{', '.join(told)}, of {counted(len(results), 'fit')}."
 
 
 def _facts(results: Results, keys: Keys) -> list[tuple[str, str]]:
@@ -169,6 +169,4 @@ def _remarks(results: Results) -> list[str]:
     model, notes = results.model, list(results.model.notes)
     if count := np.isinf(results.columns["errors"]).any(1).sum():
         notes.append(f"In {count:,} of the fits, the data cannot determine every parameter.")
-    if model.untraced:
-        notes.append(f"The model could not be traced, so it ran in NumPy: {model.untraced}.")
-    return notes
+    return notes + untraced_notes(model)
