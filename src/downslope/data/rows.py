@@ -98,7 +98,9 @@ def _well_formed(matrix: Any) -> Any:
         if (matrix.indptr[1:] < matrix.indptr[:-1]).any():
             raise ValueError("indptr must never decrease")
         matrix = type(matrix)((matrix.data, matrix.indices, matrix.indptr), matrix.shape)
-        matrix.check_format(full_check=True)
+        # As unsigned numbers, negative positions are huge, so one pass does for SciPy's two.
+        highest = matrix.indices.view(f"u{matrix.indices.itemsize}").max(initial=0)
+        matrix.check_format(full_check=matrix.format != "csr" or highest >= matrix.shape[1])
     return matrix
 
 

@@ -198,10 +198,9 @@ class NestWriter:
 
     def prefetch_picks(self, point: Point) -> None:
         (axis,) = (axis for axis, n in self.nest.extents.items() if n == ENTRIES)
+        entry = self.entries_start + point[axis].at
         for lane in range(self.plan.width if axis == self.plan.lane else 1):
-            prefetch_later_picks(
-                self.memory, self.tables, self.entries_start + point[axis].at + lane
-            )
+            prefetch_later_picks(self.memory, self.tables, entry + lane)
 
     def evaluate(self, item: Entry, point: Point, values: dict[Entry, Value]) -> Value:
         node = item.node

@@ -74,9 +74,8 @@ class RowPrefetcher:
                     _prefetch_picks(self.memory, tables, positions.load(entry))
 
     def row(self, position: Value) -> Value:
-        return listed_row(
-            self.code, self.order, self.code.intrinsic("smin", position, self.end - 1)
-        )
+        within = self.code.intrinsic("smin", position, self.end - 1)
+        return listed_row(self.code, self.order, within)
 
     def dense(self, node: Node, buffer: Buffer, position: Value) -> None:
         is_one_piece = all(isinstance(x, int) for x in buffer.strides) and buffer.row_stride != 1

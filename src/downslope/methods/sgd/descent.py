@@ -23,7 +23,6 @@ _DEFAULT_EPOCHS = 10
 # Parameters are tested for overflow at places that do not depend on the clock, so that a run that
 # diverges is reproducible: after so many steps at most, then each time it has grown so much.
 _FIRST_TEST, _TEST_GROWTH = 1024, 1.5
-_TESTS_PER_ROW = 8  # Of single parameters, at most.
 
 
 class HandSetMethod(Rule, Protocol):
@@ -81,7 +80,8 @@ class DescentLoop(Looping):
 
     def solve(self) -> Solution:
         """Run to the end. A run that diverges returns the best point that it can find again."""
-        ending, theta = self.advance(), self.theta
+        ending = self.advance()
+        theta = self.theta if ending is Ending.OVERFLOWED else self.last_finite
         loss = self.objective.value(theta)
         history = self._history(loss)
         if ending is Ending.OVERFLOWED:
@@ -100,9 +100,7 @@ class DescentLoop(Looping):
         each_epoch = bool(self.plateau or self.norms or run.on_epoch)
         first_test = min(self.stretch / cursor.batch_size, _FIRST_TEST)
         if self.graph.sparse:  # A test reads every parameter, and a step only a few.
-            first_test = max(
-                first_test, self.graph.layout.size / _TESTS_PER_ROW / cursor.batch_size
-            )
+            first_test = max(first_test, self.graph.layout.size / cursor.batch_size)
         while cursor.position < self.end:
             taken = cursor.step - self.log.start_step
             steps = math.ceil(max(first_test, (_TEST_GROWTH - 1) * taken))
