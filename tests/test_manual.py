@@ -17,7 +17,7 @@ def code_of(page):
 
 
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch):
+def test_the_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")
     names = {}
@@ -25,6 +25,11 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         exec(compile(block, f"{page.name}, block {number}", "exec"), names)
     plt.close("all")
     assert "ds" in names or "curve_fit" in names
+    printed = {"...", *capsys.readouterr().out.splitlines()}
+    for report in re.findall(
+        r"^```text\n(.*[Cc]onverged(?s:.*?))^```", page.read_text("utf-8"), re.M
+    ):
+        assert set(report.splitlines()) <= printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
