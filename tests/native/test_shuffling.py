@@ -24,7 +24,7 @@ def each_vector_width(request, monkeypatch):
 
 @pytest.mark.usefixtures("each_vector_width")
 @pytest.mark.parametrize(
-    ("rows", "batch"), [(32_769, 32_768), (65_536, 16_384), (150_001, 50_000), (40_000, 16_000)]
+    ("rows", "batch"), [(32_769, 32_768), (65_536, 16_384), (150_001, 50_000), (40_000, 13_333)]
 )
 def test_large_batches_hold_the_same_rows_in_stored_order(rows, batch):
     for seed in range(3):
@@ -39,5 +39,6 @@ def test_hashes_of_all_32_bits():
     first, limit, factor = 2**32 - 64, 3 * 2**30, 2654435761
     products = [(number + 5) * factor % 2**32 for number in range(first, 2**32)]
     expected = [x ^ x >> 16 for x in products if x ^ x >> 16 < limit]
-    found = shuffling.hashes_under(limit, np.array([[5, factor]], np.uint32), 32, first, 64)
-    assert found.tolist() == expected
+    found = np.zeros(64, np.uint32)
+    shuffling._run(shuffling._scrambler(1), found, 0, first, 2**32, limit, 32, 5, factor)
+    assert found.tolist() == expected + [0] * (64 - len(expected))

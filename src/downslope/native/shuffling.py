@@ -1,8 +1,8 @@
 """Compiled shuffles. They give exactly the batches that the NumPy code of `sampling.py` does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import pairwise
+from itertools import batched, pairwise
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from downslope.native.ir import Cell, Code, Value
 from downslope.native.jit import MachineCode, object_code, vector_registers
 
 _DRAWS_PER_ENTRY = 1.5  # About as many as rejection sampling uses.
-_MAX_LANES = 16
+_MAX_PIECE = 1 << 26  # Numbers hashed in one call, after which Python sees Ctrl-C.
 
 
 def permute_rows(order: np.ndarray, rng: np.random.Generator) -> None:
@@ -25,37 +25,35 @@ def permute_rows(order: np.ndarray, rng: np.random.Generator) -> None:
         )[:2]
 
 
-def hashes_under(limit: int, keys: np.ndarray, bits: int, first: int, count: int) -> np.ndarray:
-    """Hash `count` numbers (a multiple of 16) from `first`, and return the hashes under `limit`."""
-    out, writer = np.empty(count, np.uint32), _hash_writer(len(keys))
-    return out[: _run(writer, out, first, count, limit, bits, *keys.ravel().tolist())[0]]
+def scramble(order: np.ndarray, keys: np.ndarray) -> None:
+    """Fill an order with those hashes of 0, 1, 2, ... that are under its length."""
+    filled, write, mixing = 0, _scrambler(len(keys)), (_bits(order), *keys.ravel().tolist())
+    for piece in _pieces(1 << _bits(order)):
+        filled = _run(write, order, filled, *piece, len(order), *mixing)[0]
 
 
-def split_by_place(
-    keys: np.ndarray, bits: int, edges: list[int], first: int, stop: int
-) -> list[np.ndarray]:
-    """Group the numbers from `first` to `stop` by the two `edges` between which they unhash.
+def scramble_into_sorted_batches(order: np.ndarray, keys: np.ndarray, batch_size: int) -> None:
+    """Fill an order as `scramble` does, but with each batch in ascending order.
 
-    The edges ascend from 0 to 2**bits. Each group is in ascending order.
+    A row belongs to the batch in whose range of numbers the inverse of the hash puts it.
     """
-    groups, room = len(edges) - 1, stop - first + _MAX_LANES
-    out, writer = np.empty(groups * room, np.uint32), _split_writer(len(keys), groups)
-    starts = range(0, len(out), room)
-    inverses = [x for add, by in keys.tolist()[::-1] for x in (pow(by | 1, -1, 1 << 32), add)]
-    ends = _run(writer, out, *starts, first, stop, bits, *edges, *inverses)
-    return [out[start:end] for start, end in zip(starts, ends, strict=False)]
+    bits, filled, edges = _bits(order), list(range(0, len(order), batch_size)), [0]
+    find_end, mixing = _batch_end_finder(len(keys)), (bits, *keys.ravel().tolist())
+    while len(edges) < len(filled):
+        edges.append(_run(find_end, order, edges[-1], batch_size, len(order), *mixing)[0])
+    edges.append(1 << bits)
+    inverses = [x for add, by in keys.tolist()[::-1] for x in (add, pow(by | 1, -1, 1 << 32))]
+    split = _splitter(len(keys), len(filled))
+    for piece in _pieces(len(order)):
+        filled = _run(split, order, *filled, *piece, *edges, bits, *inverses)[: len(filled)]
 
 
-def unhashed(keys: np.ndarray, bits: int, hashed: int) -> int:
-    """Return the number that has this hash."""
-    for offset, factor in keys.tolist()[::-1]:
-        hashed = _undo_round(hashed, pow(factor | 1, -1, 1 << 32), offset, bits, (1 << bits) - 1)
-    return hashed
+def _bits(order: np.ndarray) -> int:
+    return (len(order) - 1).bit_length()
 
 
-def _undo_round[T: (int, Value)](number: T, inverse: T, offset: T, bits: T, mask: T) -> T:
-    shifted = number >> (bits >> 1)
-    return (number ^ shifted ^ shifted >> (bits >> 1)) * inverse - offset & mask
+def _pieces(count: int) -> Iterator[tuple[int, int]]:
+    return pairwise([*range(0, count, _MAX_PIECE), count])
 
 
 def _run(write: Callable[[Code], None], array: np.ndarray, *numbers: int) -> list[int]:
@@ -76,6 +74,12 @@ def _argument(code: Code, position: int, element: str = "i64") -> Value:
     return code.load(code.offset(code.arguments, "i64", position), element)
 
 
+def _return(*cells: Cell) -> None:
+    """Leave results in place of the first arguments."""
+    for position, cell in enumerate(cells):
+        cell.code.store(cell.code.offset(cell.code.arguments, "i64", position), cell.get())
+
+
 def _fisher_yates(code: Code) -> None:
     """A rejected draw swaps an entry with itself, since a branch would often be mispredicted."""
     start, last = (Cell(_argument(code, i)) for i in (0, 1))
@@ -93,46 +97,89 @@ def _fisher_yates(code: Code) -> None:
             start.set(start.get() + length)
             last.set(length - 1)
         code.jump(done, unless=(start.get() < size) & (at + 1 < _argument(code, 5)))
-    for position, cell in enumerate((start, last)):
-        code.store(code.offset(code.arguments, "i64", position), cell.get())
+    _return(start, last)
+
+
+class _Hash:
+    """The hash of `sampling.py`, whose bits and keys are the arguments from `first` on."""
+
+    def __init__(self, code: Code, first: int, rounds: int) -> None:
+        bits, *keys = (_argument(code, first + i).to("i32") for i in range(1 + 2 * rounds))
+        self.mask, self.half = code.typed(-1, "i32") >> (32 - bits), bits >> 1
+        self.keys = list(batched(keys, 2, strict=True))
+
+    def forward(self, numbers: Value) -> Value:
+        for offset, factor in self.keys:
+            numbers = (numbers + offset) * (factor | 1) & self.mask
+            numbers ^= numbers >> self.half
+        return numbers
+
+    def inverse(self, hashes: Value) -> Value:
+        """The keys must be those of the last round first, with their factors inverted."""
+        for offset, factor in self.keys:
+            shifted = hashes >> self.half
+            hashes = (hashes ^ shifted ^ shifted >> self.half) * factor - offset & self.mask
+        return hashes
+
+
+def _counting(code: Code, first: Value) -> Value:
+    """Return a register of consecutive numbers."""
+    return code.vector(range(_lanes()), "i32") + first.to("i32")
+
+
+def _lanes() -> int:
+    return vector_registers()[0] // 4
 
 
 @cache
-def _hash_writer(rounds: int) -> Callable[[Code], None]:
+def _scrambler(rounds: int) -> Callable[[Code], None]:
+    """Its arguments are the entries filled, the first number and the stop, the rows, the hash."""
+
     def write(code: Code) -> None:
-        first, count = _argument(code, 0), _argument(code, 1)
-        limit, bits, *keys = (_argument(code, i).to("i32") for i in range(2, 4 + 2 * rounds))
-        mask = code.typed(-1, "i32") >> (32 - bits)
-        width, filled = vector_registers()[0] // 4, Cell(code.typed(0, "i64"))
-        with code.loop(first, first + count, width) as at:
-            numbers = code.vector(range(width), "i32") + at.to("i32")
-            for offset, factor in zip(keys[::2], keys[1::2], strict=True):
-                numbers = (numbers + offset) * (factor | 1) & mask
-                numbers ^= numbers >> (bits >> 1)
-            _append(code, filled, numbers, _at_most(numbers, limit - 1))
-        code.store(code.arguments, filled.get())
+        filled, last_row = Cell(_argument(code, 0)), (_argument(code, 3) - 1).to("i32")
+        mixing = _Hash(code, 4, rounds)
+        with code.loop(_argument(code, 1), _argument(code, 2), _lanes()) as at:
+            hashes = mixing.forward(_counting(code, at))
+            _append(filled, hashes, _at_most(hashes, last_row))
+        _return(filled)
 
     return write
 
 
 @cache
-def _split_writer(rounds: int, groups: int) -> Callable[[Code], None]:
+def _batch_end_finder(rounds: int) -> Callable[[Code], None]:
+    """Its arguments are a batch's first number, its size, the rows, the hash."""
+
     def write(code: Code) -> None:
-        ends = [Cell(_argument(code, i)) for i in range(groups)]
-        first, stop, *wide = (_argument(code, groups + i) for i in range(4 + groups + 2 * rounds))
-        bits, *rest = (each.to("i32") for each in wide)
-        edges, keys = rest[: groups + 1], rest[groups + 1 :]
-        mask, width = code.typed(-1, "i32") >> (32 - bits), vector_registers()[0] // 4
-        with code.loop(first, stop, width) as at:
-            lanes = code.vector(range(width), "i32")
-            places = numbers = lanes + at.to("i32")
-            for inverse, offset in zip(keys[::2], keys[1::2], strict=True):
-                places = _undo_round(places, inverse, offset, bits, mask)
-            for end, (low, high) in zip(ends, pairwise(edges), strict=True):
-                is_kept = _at_most(places - low, high - low - 1) & (lanes < (stop - at).to("i32"))
-                _append(code, end, numbers, is_kept)
-        for position, end in enumerate(ends):
-            code.store(code.offset(code.arguments, "i64", position), end.get())
+        at, left = Cell(_argument(code, 0)), Cell(_argument(code, 1))
+        last_row, mixing = (_argument(code, 2) - 1).to("i32"), _Hash(code, 3, rounds)
+        for width in (_lanes(), 1):
+            with code.forever() as done:
+                code.jump(done, unless=left.get() >= width)
+                numbers = _counting(code, at.get()).lanes(range(width))
+                left.set(left.get() - _count(_at_most(mixing.forward(numbers), last_row)))
+                at.set(at.get() + width)
+        _return(at)
+
+    return write
+
+
+@cache
+def _splitter(rounds: int, batches: int) -> Callable[[Code], None]:
+    """Its arguments are where each batch is filled to, two rows, the edges, the inverse hash."""
+
+    def write(code: Code) -> None:
+        filled = [Cell(_argument(code, i)) for i in range(batches)]
+        first, stop, *edges = (_argument(code, batches + i) for i in range(3 + batches))
+        mixing = _Hash(code, 2 * batches + 3, rounds)
+        with code.loop(first, stop, _lanes()) as at:
+            rows = _counting(code, at)
+            exists = code.vector(range(_lanes()), "i32") < (stop - at).to("i32")
+            numbers = mixing.inverse(rows)
+            for end, (low, high) in zip(filled, pairwise(edges), strict=True):
+                is_within = _at_most(numbers - low.to("i32"), (high - low - 1).to("i32"))
+                _append(end, rows, is_within & exists)
+        _return(*filled)
 
     return write
 
@@ -141,15 +188,24 @@ def _at_most(unsigned: Value, limit: Value) -> Value:
     return unsigned.code.intrinsic("umin", unsigned, limit).equals(unsigned)
 
 
-def _append(code: Code, filled: Cell, numbers: Value, is_kept: Value) -> None:
-    """Store the kept lanes side by side. The others may be written after them."""
-    if vector_registers()[0] < 64:  # Only AVX-512 packs a vector in one instruction.
+def _count(flags: Value) -> Value:
+    bits = flags.code.pure(f"bitcast {flags} to i{flags.width}", f"i{flags.width}")
+    return flags.code.intrinsic("ctpop", bits.cast("zext", "i64"))
+
+
+def _append(filled: Cell, numbers: Value, is_kept: Value) -> None:
+    """Store the kept lanes side by side, after the entries that are filled."""
+    code = filled.code
+    if numbers.width < 16:  # Only AVX-512 packs a vector in one instruction.
+        discarded = code.local("i32")
         for lane in range(numbers.width):
-            code.store(code.offset(code.arena, "i32", filled.get()), numbers.lane(lane))
+            place = code.offset(code.arena, "i32", filled.get())
+            code.store(code.select(is_kept.lane(lane), place, discarded), numbers.lane(lane))
             filled.set(filled.get() + is_kept.lane(lane).to("i64"))
         return
     args = [numbers, is_kept, code.typed(0, "i32").widened(16)]
     packed = code.call("llvm.experimental.vector.compress.v16i32", args, "i32", 16)
-    code.store(code.offset(code.arena, "i32", filled.get()), packed)
-    flags = code.pure(f"bitcast {is_kept} to i16", "i16").to("i64", signed=False)
-    filled.set(filled.get() + code.intrinsic("ctpop", flags))
+    leading = ((code.typed(1, "i64") << _count(is_kept)) - 1).to("i16")
+    mask = code.pure(f"bitcast {leading} to <16 x i1>", "i1", 16)
+    code.store(code.offset(code.arena, "i32", filled.get()), packed, mask)
+    filled.set(filled.get() + _count(is_kept))

@@ -32,45 +32,23 @@ def _scramble(order: np.ndarray, rng: np.random.Generator, native: bool) -> None
 
     Swapping entries instead costs a random number and a cache miss for each row.
     """
-    (keys, bits), filled = _random_hash(len(order), rng), 0
-    hashes_under = shuffling.hashes_under if native else _hashes_under
+    keys, bits, filled = _random_keys(rng), (len(order) - 1).bit_length(), 0
+    if native:
+        shuffling.scramble(order, keys)
+        return
     for first in range(0, 1 << bits, _PIECE):
-        kept = hashes_under(len(order), keys, bits, first, _PIECE)
+        numbers = np.arange(first, first + _PIECE, dtype=np.uint32)
+        for offset, factor in keys:
+            numbers = (numbers + offset) * (factor | 1) & (1 << bits) - 1
+            numbers ^= numbers >> (bits // 2)
+        kept = numbers.compress(numbers < len(order))
         order[filled : filled + len(kept)] = kept
         filled += len(kept)
 
 
-def _random_hash(rows: int, rng: np.random.Generator) -> tuple[np.ndarray, int]:
-    return rng.integers(1 << 32, size=(_ROUNDS, 2), dtype=np.uint32), (rows - 1).bit_length()
-
-
-def _sorted_batches(rows: int, batch_size: int, rng: np.random.Generator) -> np.ndarray:
-    """Return the batches of `_scramble`, each with its rows in stored order, which reads faster."""
-    keys, bits = _random_hash(rows, rng)
-    ends = list(range(0, rows, batch_size))
-    edges, first, counted = [0], 0, 0
-    while len(edges) < len(ends):  # Find the number that hashes to the first row of each batch.
-        kept = shuffling.hashes_under(rows, keys, bits, first, _PIECE)
-        openers = kept[[at - counted for at in ends[len(edges) :] if at < counted + len(kept)]]
-        edges += [shuffling.unhashed(keys, bits, row) for row in openers.tolist()]
-        first, counted = first + _PIECE, counted + len(kept)
-    order, edges = allocate(rows, np.uint32), [*edges, 1 << bits]
-    for first in range(0, rows, _PIECE):
-        parts = shuffling.split_by_place(keys, bits, edges, first, min(first + _PIECE, rows))
-        for batch, part in enumerate(parts):
-            order[ends[batch] : ends[batch] + len(part)] = part
-            ends[batch] += len(part)
-    return order
-
-
-def _hashes_under(limit: int, keys: np.ndarray, bits: int, first: int, count: int) -> np.ndarray:
-    numbers = np.arange(first, first + count, dtype=np.uint32)
-    for offset, factor in keys:
-        numbers += offset
-        numbers *= factor | 1
-        numbers &= (1 << bits) - 1
-        numbers ^= numbers >> (bits // 2)
-    return numbers.compress(numbers < limit)
+def _random_keys(rng: np.random.Generator) -> np.ndarray:
+    """Return an offset and a factor for each round of the hash."""
+    return rng.integers(1 << 32, size=(_ROUNDS, 2), dtype=np.uint32)
 
 
 def _replace(order: np.ndarray, rng: np.random.Generator, native: bool) -> None:
@@ -129,8 +107,10 @@ class Orders:
 
     def _of_group(self, group: int) -> np.ndarray:
         if self.sorts:
-            rng = np.random.default_rng([self.seed, group])
-            return _sorted_batches(self.rows, self.batch_size, rng)
+            order = allocate(self.rows, np.uint32)
+            keys = _random_keys(np.random.default_rng([self.seed, group]))
+            shuffling.scramble_into_sorted_batches(order, keys, self.batch_size)
+            return order
         draw = _remembered if self.length <= _GROUP_ROWS else _draw
         epochs = self.length // self.rows
         return draw(self.sampling, self.rows, epochs, self.seed, group, self.native)
