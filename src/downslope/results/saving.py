@@ -1,4 +1,4 @@
-"""Saves and loads a fit: everything that it knows, but no code and no rows. See docs/saving.md."""
+"""Saves and loads a fit: everything that it knows, but no code and no rows. See docs/format.md."""
 
 import os
 from collections.abc import Callable

@@ -1,6 +1,6 @@
 """The document in a saved fit: its keys, their types, and the migrations from older versions.
 
-Each field's name here is a key in the file, as docs/saving.md gives it, so this module imports none
+Each field's name here is a key in the file, as docs/format.md gives it, so this module imports none
 of the classes that it describes. To change the format, change these records, add a migration, and
 write a file of the new version with tests/results/sample_fits.py.
 """

@@ -1,4 +1,4 @@
-"""Saves and loads many fits, in the container of a single one. See docs/saving.md."""
+"""Saves and loads many fits, in the container of a single one. See docs/format.md."""
 
 import math
 import os
