@@ -1,6 +1,7 @@
 """Steps from a scientist's and an analyst's work, in which several features meet."""
 
 import datetime
+import re
 
 import dask.dataframe
 import matplotlib.pyplot as plt
@@ -12,6 +13,7 @@ import statsmodels.formula.api as smf
 from scipy.integrate import odeint
 
 import downslope as ds
+from downslope.problem.formulas import syntax
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +51,17 @@ def test_text_is_compared_with_the_date_or_number_that_it_spells(visits, tmp_pat
         assert list(fit.params.values()) == pytest.approx(theirs.params.tolist())
     with pytest.raises(ValueError, match="a column of text"):
         ds.fit("n ~ linear(day == 'first')", visits)
+
+
+def test_a_saved_fit_that_compared_dates_as_labels_opens(visits, tmp_path, monkeypatch):
+    formula = "n ~ a + b*(date == '2024-01-03')"
+    with monkeypatch.context() as patch:  # As version 0.1.0 parsed it.
+        patch.setattr(syntax, "_DATE", re.compile("no date"))
+        fit = ds.fit(formula, visits)
+        fit.save(tmp_path / "labels.fit")
+    syntax.parse.cache_clear()
+    assert fit.levels
+    assert ds.load(tmp_path / "labels.fit").predict(visits) == pytest.approx(fit.predict(visits))
 
 
 def test_arrays_with_shuffles_of_their_own_are_refused(visits):

@@ -195,8 +195,9 @@ def _formula_model(saved: SavedDefinition, names: list[str]) -> FormulaModel:
         gaps = np.diff(saved.knots.get(spline.label, ()))
         require(len(gaps) == spline.size and bool(np.all((gaps > 0) & (gaps < np.inf))), "a spline")
     for name, source in saved.sources.items():
-        if source.holds == "numbers" and name in definition.sources:  # As format 1's factors do.
-            definition.sources[name] = InputSource(definition.sources[name].column, "numbers")
+        # Format 1 read factors as numbers, and columns that are compared with a date as labels.
+        if source.holds in ("numbers", "labels") and name in definition.sources:
+            definition.sources[name] = InputSource(definition.sources[name].column, source.holds)
     return definition
 
 
