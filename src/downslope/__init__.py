@@ -11,9 +11,9 @@ lazy from downslope.api.many.fits import Fits
 lazy from downslope.api.problem import Problem, fit
 lazy from downslope.api.saved import load
 lazy from downslope.data.files import Files
-lazy from downslope.estimators.cross_validated import LinearClassifierCV, LinearRegressorCV
 lazy from downslope.estimators.kmeans import KMeans
 lazy from downslope.estimators.linear import LinearClassifier, LinearRegressor
+lazy from downslope.estimators.linear.cross_validated import LinearClassifierCV, LinearRegressorCV
 lazy from downslope.estimators.model import ModelRegressor
 lazy from downslope.estimators.networks import MLPClassifier, MLPRegressor
 lazy from downslope.methods.auto import Auto

@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from sklearn import datasets
-from sklearn.linear_model import PoissonRegressor
+from sklearn.linear_model import LogisticRegression, PoissonRegressor
 
 import downslope as ds
 
@@ -78,3 +78,10 @@ def test_an_overflow_is_an_error():
     X = np.random.default_rng(0).normal(size=(20, 2))
     with pytest.raises(OverflowError, match="units"):
         ds.LinearRegressor().partial_fit(X * 1e200, X[:, 0])
+
+
+def test_a_stream_goes_on_from_a_classifiers_fit():
+    X, y = datasets.make_classification(3000, 8, n_informative=5, random_state=0)
+    ours = streamed(ds.LinearClassifier(alpha=1e-3).fit(X[:2000], y[:2000]), X[2000:], y[2000:], 50)
+    expected = LogisticRegression(alpha=3, tol=1e-8).fit(X, y).predict_proba(X)
+    assert ours.predict_proba(X) == pytest.approx(expected, abs=0.01)

@@ -11,9 +11,11 @@ from sklearn.linear_model import ElasticNet, LassoLars, LogisticRegression, Quan
 from sklearn.svm import SVC
 
 import downslope as ds
+from downslope.methods import auto
 from downslope.methods.lbfgs import solve as lbfgs
 from downslope.methods.lbfgs.sums import column_means, linear_core
 from downslope.methods.monitor import Monitor
+from downslope.methods.termination import Ending
 
 
 class OnlyLBFGS:
@@ -245,3 +247,31 @@ def test_spectra_with_more_columns_than_rows(l1_ratio):
     exact = (LassoLars(0.002) if l1_ratio else Ridge(0.002 * 60)).fit(X, y)
     ours = ds.LinearRegressor(alpha=0.002, l1_ratio=l1_ratio).fit(X, y)
     assert ours.coef_ == pytest.approx(exact.coef_, abs=1e-5)
+
+
+@pytest.mark.parametrize("has_intercept", [True, False])
+def test_a_linear_rate_of_many_columns_finds_a_start_above_zero(has_intercept):
+    rng = np.random.default_rng(0)
+    X = rng.random((2000, 100))
+    y = rng.poisson(X @ rng.random(100))
+    fixed = {} if has_intercept else {"b": 0.0}
+    result = fit(X, y, loss="poisson", method=ds.Auto(), errors=None, fixed=fixed)
+    assert result.status == "converged"
+    assert (y / result.predict(X) - 1) @ X / len(y) == pytest.approx(0, abs=1e-6)
+
+
+def test_it_goes_on_from_where_the_trust_region_stalled(monkeypatch):
+    def stalls_at_the_optimum(objective, monitor, plan):
+        solution = trust_region(objective, monitor, plan)
+        monitor.ending = Ending.STALLED
+        return solution
+
+    X = np.linspace(-1, 1, 50)[:, None]
+    y = np.random.default_rng(0).poisson(5 + X[:, 0])
+    problem = ds.Problem(lambda X, w, b: X @ w + b - 9, X, y, init={"w": [0.0]}, loss="poisson")
+    expected, trust_region = problem.fit(), auto.solve_by_trust_region
+    monkeypatch.setattr(auto, "solve_by_trust_region", stalls_at_the_optimum)
+    result = problem.fit()
+    assert "L-BFGS" in result.result.solution.method
+    assert result.loss == pytest.approx(expected.loss)
+    assert result.steps <= expected.steps + 1

@@ -309,7 +309,7 @@ def _distinct(labels: Any) -> tuple[np.ndarray, np.ndarray]:
     if is_dask(labels):
         present = np.unique(np.concatenate(each_block(lambda x, _: _distinct(x)[0], labels)))
         return present, labels.map_blocks(present.searchsorted, meta=np.empty(0, np.intp))
-    if labels.dtype.kind not in "fiubUO" or len(labels) < 1000:  # Sorting so few is quicker.
+    if labels.dtype.kind not in "fiubUO" or len(labels) < 4000:  # Sorting so few is quicker.
         try:
             return np.unique(labels, return_inverse=True)
         except TypeError:

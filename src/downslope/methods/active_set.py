@@ -77,6 +77,11 @@ class L1Quadratic:
             ridge = new_ridge
         return np.array(solutions)
 
+    def least_pivot(self) -> float:
+        """Return the least share of a free entry's curvature that earlier ones do not explain."""
+        curvatures = self.hessian.diagonal()[self.order[: self.count]]
+        return float((self.factor.diagonal()[: self.count] ** 2 / curvatures).min(initial=1.0))
+
     def _solve(self, has_new_hessian: int) -> int:
         x, sizes = self.x, np.sqrt(abs(self.hessian.diagonal()))
         can_move = self.hessian.diagonal() > 0

@@ -1,5 +1,6 @@
 """The default method: makes a plan for the problem, and runs its solvers."""
 
+import math
 from dataclasses import dataclass
 
 from downslope.graph.caching import graph_cache
@@ -93,6 +94,8 @@ class Auto:
                     solution = solve_k_means(objective, monitor, self.tolerance)
             if monitor.ending not in (Ending.STALLED, Ending.STEP_LIMIT) or not monitor.steps_left:
                 break
+            if math.isfinite(solution.loss):  # The next solver goes on from there.
+                objective = objective.starting_at(solution.theta)
         return solution
 
 

@@ -42,9 +42,8 @@ def estimate_alpha(objective: Objective, seed: int) -> float:
         if layout.size:
             theta = Auto().minimise(trial, Run(seed, errors=False)).theta
         alpha, distance = _best_alpha(trial, theta, alpha, tolerance)
-        restarted = updated(trial.model, parameters=updated(layout, start=theta))
         variables = {**trial.variables, **NegativeBinomial(alpha, True).run_time_inputs}
-        trial = updated(trial, model=restarted, variables=variables)
+        trial = updated(trial.starting_at(theta), variables=variables)
         if distance <= tolerance:
             break
     return 1.0 if alpha is None else alpha  # The fit itself will say why it fails.

@@ -16,6 +16,8 @@ _MAX_COLUMNS, _MAX_SUBSAMPLED_COLUMNS = 80, 400
 _GROWTH = 8  # Of samples. Faster growth often costs a third pass over all the rows.
 _MIN_SAMPLE, _SAMPLE_PER_PARAMETER, _HESSIAN_SAMPLE_PER_PARAMETER = 512, 16, 100
 _MAX_WORK, _MAX_OPAQUE_CALLS = 2e9, 20_000  # In a whole fit that keeps failing: some seconds.
+# From so many rows or operations in a pass, further digits cost more than they are worth.
+MANY_ROWS, _MUCH_WORK = 300_000, 1e8
 _ODE_TOLERANCE = 1e-4  # Further digits would be those of the integration's error.
 _MAX_UNSAMPLED_OPAQUE = 100_000  # Rows. Steps on samples are steered by Python.
 
@@ -137,6 +139,15 @@ def plan_for(problem: ProblemTraits, tolerance: float | None = None) -> Plan:
 def default_tolerance(rows: int) -> float:
     """Return a distance in standard errors. On many rows, each further digit costs a pass."""
     return 1e-7 if rows <= 10_000 else 1e-4 if rows <= 200_000 else 0.03
+
+
+def share_of_loss(rows: int, work: float, tolerance: float | None = None) -> float:
+    """Return the share of a linear model's loss that stands for a distance in standard errors.
+
+    By default that distance is looser where a pass takes much `work`.
+    """
+    usual = default_tolerance(MANY_ROWS if work > _MUCH_WORK else rows)
+    return (tolerance or usual) ** 2 / rows / 10
 
 
 def _solvers(problem: ProblemTraits, can_subsample_hessian: bool) -> tuple[Solver, ...]:

@@ -22,11 +22,14 @@ class SmoothFunction(Protocol):
     def value_and_gradient(self, x: np.ndarray) -> tuple[float, np.ndarray]: ...
 
     def hessian(self, x: np.ndarray, entries: np.ndarray) -> np.ndarray:
-        """Return the second derivatives among the entries with these indices."""
+        """Return the second derivatives among the entries with these indices.
+
+        `x` is the point that was evaluated last.
+        """
 
 
 class Curvature(NamedTuple):
-    """A Hessian among some entries, which may serve a nearby problem too."""
+    """A Hessian among some entries, for a nearby problem. `bfgs` keeps its inverse here."""
 
     entries: np.ndarray
     matrix: np.ndarray
@@ -36,6 +39,7 @@ class Minimum(NamedTuple):
     x: np.ndarray
     ending: Ending
     curvature: Curvature | None
+    steps: int
 
 
 def proximal_newton(
@@ -48,7 +52,7 @@ def proximal_newton(
     """Step from `x` until the predicted reduction is under `tolerance(value)`, and once more."""
     value, gradient = function.value_and_gradient(x)
     age = 0
-    for _ in range(_MAX_STEPS):
+    for steps in range(_MAX_STEPS):
         is_free = (x != 0) | (l1 == 0)
         excess = np.where(is_free, 0, abs(gradient) / np.where(is_free, 1, l1) - 1)
         is_needed = is_free | (excess > 0)
@@ -67,7 +71,7 @@ def proximal_newton(
         penalty = l1 @ abs(x)
         slope = gradient @ step + l1 @ abs(x + step) - penalty
         if abs(slope) <= 2 * tolerance(value + penalty) and (is_whole or not step.any()):
-            return Minimum(x + step, Ending.CONVERGED, curvature)
+            return Minimum(x + step, Ending.CONVERGED, curvature, steps)
         length = 1.0
         while length > _MIN_LENGTH:
             there = x + length * step
@@ -77,14 +81,15 @@ def proximal_newton(
             length /= 4
         else:  # With the true Hessian, only rounding can keep a step from gaining.
             if not age and np.isfinite(slope):
-                return Minimum(x, Ending.CONVERGED, curvature)
+                return Minimum(x, Ending.CONVERGED, curvature, steps)
             curvature = None
+            function.value_and_gradient(x)
             continue
         moved, change = length * step[entries], (new_gradient - gradient)[entries]
         curvature = Curvature(entries, _bfgs(matrix, moved, change))
         x, value, gradient = there, new_value, new_gradient
         age += 1 if length == 1 else _STEPS_PER_HESSIAN
-    return Minimum(x, Ending.STEP_LIMIT, curvature)
+    return Minimum(x, Ending.STEP_LIMIT, curvature, steps)
 
 
 def _working_set(is_free: np.ndarray, excess: np.ndarray) -> np.ndarray:

@@ -4,15 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from downslope.graph import build
+from downslope.graph.tracer import Traced
 from downslope.methods.finish import finish
 from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.lbfgs.centred import CentredObjective
 from downslope.methods.lbfgs.iteration import LBFGS, Evaluation
 from downslope.methods.lbfgs.multipliers import AugmentedLagrangian
-from downslope.methods.lbfgs.sums import linear_core
+from downslope.methods.lbfgs.sums import column_means, linear_core
 from downslope.methods.lbfgs.working_set import solve_on_working_sets, suits_working_sets
 from downslope.methods.monitor import Monitor
-from downslope.methods.plan import default_tolerance
+from downslope.methods.plan import MANY_ROWS, default_tolerance, share_of_loss
 from downslope.methods.solution import Solution
 from downslope.methods.termination import Ending
 from downslope.problem.objective import Objective
@@ -23,8 +25,6 @@ _NAME = "Auto: preconditioned L-BFGS steps"
 _DEFAULT_STEPS = 20_000
 _STEPS_BEFORE_WORKING_SETS = 300  # Each entry of a working set costs a pass, as a step does.
 _TIGHTEST, _TIGHTEST_IF_NONSMOOTH, _LOOSEST = 1e-14, 1e-7, 1e-4  # Shares of the loss.
-# From so many rows or operations in a pass, further digits cost more than they are worth.
-_MANY_ROWS, _MUCH_WORK = 300_000, 1e8
 # Where the loss falls without end, each Newton step adds one to some rows' scores however little
 # it gains. Near a true minimum, a step that gains nothing moves nothing.
 _DIVERGING_SCORE, _NO_GAIN = 0.1, 1e-9
@@ -46,6 +46,23 @@ def solve(
     return _LinearFit(objective, monitor, min(limit, monitor.steps_left)).solve(tolerance)
 
 
+def _inside_domain(objective: Objective, theta: np.ndarray) -> np.ndarray:
+    """Return a start at which the loss is finite, if `theta` is not one and a simple one is.
+
+    The intercept moves until the predictions have the mean of y. Without one, all columns do.
+    """
+    if np.isfinite(objective.value(theta)):
+        return theta
+    layout, graph = objective.parameters, objective.graph
+    _, means, squares = column_means(objective, theta, by_curvature=False)
+    is_constant = (means != 0) & (squares - means**2 <= 1e-9 * squares)
+    is_moved = is_constant if is_constant.any() else means != 0
+    residual = (Traced(graph.target) - Traced(graph.prediction)).mean()
+    (total,) = objective.sums([build.total(graph.weighted(residual.node))])(theta)
+    step = np.where(is_moved, total / objective.count / is_moved.sum() / means, 0)
+    return np.clip(theta + step, layout.low, layout.high)
+
+
 class _LinearFit:
     def __init__(self, objective: Objective, monitor: Monitor, max_steps: int) -> None:
         layout, graph = objective.parameters, linear_core(objective.graph)
@@ -54,6 +71,8 @@ class _LinearFit:
         self.objective = replace(objective, graph=graph, engine=engine, passes={})
         self.monitor = monitor
         theta = np.clip(np.nan_to_num(layout.start), layout.low, layout.high)
+        if structure_of(objective.graph).has_domain_boundary:
+            theta = _inside_domain(self.objective, theta)
         self.lagrangian = None
         if structure_of(objective.graph).is_piecewise_linear:
             self.lagrangian = AugmentedLagrangian(self.objective, theta)
@@ -93,11 +112,10 @@ class _LinearFit:
         # the whole distance, and otherwise only that of a typical entry.
         has_valleys = 2 * np.count_nonzero(self.is_free) > size or size <= MAX_PARAMETERS
         if has_valleys and not self.lagrangian:
-            usual = default_tolerance(_MANY_ROWS if self.work > _MUCH_WORK else rows)
-            return max((tolerance or usual) ** 2 / rows / 10, _TIGHTEST)
-        share = (tolerance or default_tolerance(_MANY_ROWS)) ** 2 * size / rows
+            return max(share_of_loss(rows, self.work, tolerance), _TIGHTEST)
+        share = (tolerance or default_tolerance(MANY_ROWS)) ** 2 * size / rows
         if tolerance is None:
-            share = min(share, _LOOSEST * min(rows / _MANY_ROWS, 1) ** 3)
+            share = min(share, _LOOSEST * min(rows / MANY_ROWS, 1) ** 3)
         return max(share, _TIGHTEST_IF_NONSMOOTH if self.lagrangian else _TIGHTEST)
 
     def _descend(self, relative: float) -> Ending:

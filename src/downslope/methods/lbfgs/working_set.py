@@ -56,7 +56,7 @@ def solve_on_working_sets(space: CentredObjective) -> np.ndarray | None:
     while np.isfinite(factor):
         factor = max(factor / _PENALTY_RATIO, 1.0)
         share = _STAGE_TOLERANCE if factor > 1 else _TOLERANCE
-        x, ending, _ = proximal_newton(function, x, factor * l1, partial(_share_of, share))
+        x, ending, *_ = proximal_newton(function, x, factor * l1, partial(_share_of, share))
         if ending is not Ending.CONVERGED:
             break
         if factor == 1:

@@ -35,6 +35,20 @@ class PenalisedLoss(NamedTuple):
     is_standardised: bool = False  # Whether the penalty is on standardised columns' coefficients.
 
 
+class Strengths(NamedTuple):
+    """Those of the penalties on each entry, beside the summed loss."""
+
+    l1: np.ndarray
+    l2: np.ndarray
+
+    def balanced(self, position: np.ndarray, gradient: np.ndarray | float = 0.0) -> np.ndarray:
+        """Return the loss's gradient that makes a position optimal; at zeros, the nearest one."""
+        if not self.l1.any():
+            return -self.l2 * position
+        at_zero = np.clip(gradient, -self.l1, self.l1)
+        return np.where(position == 0, at_zero, -self.l1 * np.sign(position) - self.l2 * position)
+
+
 @dataclass
 class StreamState:
     """A summary of the earlier rows. Arrays have a row for each column, then the intercept."""
@@ -55,6 +69,36 @@ class StreamState:
             np.add.at(self.filled, new.X.indices, repeats * (new.X.data != 0))
         self.rows += repeats * len(new.y)
         self.weight += new.weights.sum()
+
+    def penalty(
+        self,
+        criterion: PenalisedLoss,
+        hessian: Hessian,
+        touched: Selection,
+        row_length: float,
+        unit_curvature: float = 1.0,
+    ) -> Strengths:
+        """Return the criterion's penalty, with a floor that keeps early rows from being overfitted.
+
+        An expansion at an overfitted point would mislead for long. So a column is held back by the
+        weight of a row in which it occurs, or of several if the rows are long.
+        """
+        loss, l1, l2, is_standardised = criterion
+        variance = hessian.variances()[:, None]
+        unit = variance if is_standardised else np.ones(variance.shape)
+        found = Strengths(self.weight * l1 * np.sqrt(unit), self.weight * l2 * unit)
+        if not (loss.is_quadratic and isinstance(hessian, FullHessian)):
+            filled = np.maximum(self.filled[touched, None], 1)
+            one_row = self.weight * variance / filled
+            if not loss.is_likelihood:  # It grows slowly, lest large rows undo what was learnt.
+                earlier, least = self.least_size[touched], one_row / filled**2
+                least = np.where(earlier > 0, np.fmin(earlier, least), least)
+                self.least_size[touched] = np.where(filled >= _SIZED_ROWS, least, 0)
+                one_row = least * filled**2
+            floor = max(row_length / _SHORT_ROW, 1) * unit_curvature * one_row
+            np.maximum(found.l2, floor, out=found.l2)
+        found.l1[-1] = found.l2[-1] = 0
+        return found
 
 
 class ChunkProblem:
@@ -126,16 +170,17 @@ class ChunkProblem:
 
     def remember(self, is_left_out: np.ndarray | None = None) -> None:
         """Add the rows to the quadratic model, which is then about the position of `minimise`."""
-        position, _, gradient = self.point
+        position = self.point.position
+        gradient = self.point.gradient - self.l2 * position
         if isinstance(self.hessian, DiagonalHessian):  # It would overshoot on what is left over.
-            gradient = self._balanced(position, gradient)
+            gradient = self.strengths.balanced(position, gradient)
         if is_left_out is not None:
             self._evaluate(position)
             left_out = self.weights * is_left_out
             gradient = gradient - self.transposed @ (self.first_derivatives * left_out).T
             self.weights = self.weights - left_out
             self._add_curvature()
-        self._remember(gradient - self.l2 * position)
+        self._remember(gradient)
 
     def highest_leverage(self, count: int) -> np.ndarray:
         """Return a mask of the rows whose scores are least well determined."""
@@ -167,12 +212,7 @@ class ChunkProblem:
         """Only remember the rows, for which the origin is the optimum."""
         self._add_curvature()
         self._set_penalty()
-        self._remember(self._balanced(self.origin, 0.0) - self.l2 * self.origin)
-
-    def _balanced(self, position: np.ndarray, gradient: np.ndarray | float) -> np.ndarray:
-        """Return the nearest gradient with which a position would be the optimum."""
-        at_zero = np.clip(gradient, -self.l1, self.l1)
-        return np.where(position == 0, at_zero, -self.l1 * np.sign(position))
+        self._remember(self.strengths.balanced(self.origin))
 
     def _descend(self, position: np.ndarray, max_steps: int) -> Evaluation:
         self._add_curvature()
@@ -248,25 +288,10 @@ class ChunkProblem:
         self.hessian = self.earlier.plus(self.transposed, by_row)
 
     def _set_penalty(self) -> None:
-        past, (loss, l1, l2, is_standardised) = self.past, self.criterion
-        variance = self.hessian.variances()[:, None]
-        unit = variance if is_standardised else np.ones(variance.shape)
-        self.l1, self.l2 = past.weight * l1 * np.sqrt(unit), past.weight * l2 * unit
-        if not (loss.is_quadratic and isinstance(self.hessian, FullHessian)):
-            # An expansion at an overfitted point would mislead for long. So a column is held
-            # back by the weight of a row in which it occurs, or of several if the rows are long.
-            filled = np.maximum(past.filled[self.touched, None], 1)
-            one_row = past.weight * variance / filled
-            if not loss.is_likelihood:  # It grows slowly, lest large rows undo what was learnt.
-                earlier, least = past.least_size[self.touched], one_row / filled**2
-                least = np.where(earlier > 0, np.fmin(earlier, least), least)
-                past.least_size[self.touched] = np.where(filled >= _SIZED_ROWS, least, 0)
-                one_row = least * filled**2
-            length = getattr(self.X, "nnz", self.X.size) / len(self.weights)
-            self.l2 = np.maximum(
-                self.l2, max(length / _SHORT_ROW, 1) * self.unit_curvature * one_row
-            )
-        self.l1[-1] = self.l2[-1] = 0
+        length = self.X.size / len(self.weights)  # Of a sparse matrix, the stored entries.
+        self.l1, self.l2 = self.strengths = self.past.penalty(
+            self.criterion, self.hessian, self.touched, length, self.unit_curvature
+        )
 
     def at(self, position: np.ndarray) -> Evaluation:
         if position is not self.evaluated:

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from downslope.data.rows import Rows
-from downslope.graph.nodes import ONE, column
+from downslope.graph.nodes import ONE, Node, column
 from downslope.graph.tracer import Traced
 from downslope.methods.lbfgs.sums import loss_derivatives
 from downslope.methods.smoothing import WIDTHS, smoothed
@@ -18,15 +18,21 @@ from downslope.problem.structure import structure_of
 _BUFFER_VALUES = 1 << 12
 
 
+def graph_of_scores(loss: Loss, scores: Node, weight: Node = ONE) -> RowGraph:
+    """Return the graph of a row's loss, given its vector of scores and the column "y"."""
+    target = column("y", () if loss.target == "classes" else scores.shape)
+    losses = loss(Traced(scores, 0), Traced(target, 0))
+    total = losses.sum(1) if losses.ndim > 1 else losses
+    return RowGraph((), scores, target, weight, loss, total.node)
+
+
 class _Evaluator:
     """A pass that stays bound to its own buffers, since binding one outlasts a small chunk."""
 
     def __init__(self, loss: Loss, outputs: int) -> None:
         scores = column("scores", (outputs,))
-        target = column("y", () if loss.target == "classes" else (outputs,))
-        losses = loss(Traced(scores, 0), Traced(target, 0))
-        total = losses.sum(1) if losses.ndim > 1 else losses
-        graph = RowGraph((), scores, target, ONE, loss, total.node)
+        graph = graph_of_scores(loss, scores)
+        target = graph.target
         graph, gaps = smoothed(graph) if structure_of(graph).is_piecewise_linear else (graph, ())
         nodes = [graph.unweighted, *(each.node for each in loss_derivatives(graph))]
         self.length, self.widths = _BUFFER_VALUES // outputs + 1, np.zeros(max(len(gaps), 1))
@@ -35,12 +41,14 @@ class _Evaluator:
         rows = Rows({"scores": self.scores, "y": self.y}, self.length)
         self.run = Pass(Engine(native=True, threads=1), nodes, rows, self.results)
 
-    def __call__(self, scores: np.ndarray, y: np.ndarray, width: float) -> list[np.ndarray]:
+    def __call__(
+        self, scores: np.ndarray, y: np.ndarray, width: float, inputs: dict[str, float]
+    ) -> list[np.ndarray]:
         self.widths[:], parts = width, []
         for first in range(0, len(y), self.length):
             count = min(self.length, len(y) - first)
             self.scores[:count], self.y[:count] = (x[first : first + count] for x in (scores, y))
-            constants = self.run({WIDTHS: self.widths}, np.array([[0, count]]))
+            constants = self.run({WIDTHS: self.widths, **inputs}, np.array([[0, count]]))
             parts.append([each[:count].copy() for each in self.results])
         found = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
         # Only the curvature can be the same for all rows.
@@ -59,4 +67,5 @@ def row_derivatives(
 
     The corners of a piecewise linear loss are rounded over `width`.
     """
-    return _evaluator(loss, scores.shape[1], threading.get_ident())(scores, y, width)
+    evaluator = _evaluator(loss.for_graph(), scores.shape[1], threading.get_ident())
+    return evaluator(scores, y, width, loss.run_time_inputs)

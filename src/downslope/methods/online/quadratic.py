@@ -7,6 +7,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import scipy
@@ -16,6 +17,13 @@ type Design = np.ndarray | scipy.sparse.csr_array | scipy.sparse.csc_array
 type Selection = np.ndarray | slice  # Of columns.
 
 _RIDGE = 1e-12  # Of the diagonal: until there are more rows than columns, the matrix is singular.
+
+
+class Hessians(NamedTuple):
+    """Those of a mean loss, for each output, in columns that are measured from `origin`."""
+
+    origin: np.ndarray
+    products: np.ndarray
 
 
 def _ratio(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
@@ -53,8 +61,11 @@ class FullHessian:
 
     def plus(self, columns: Design, curvatures: np.ndarray) -> FullHessian:
         """Return the Hessian with more rows added. Both arguments have those on the last axis."""
-        added = [(columns * each) @ columns.T for each in curvatures]
-        return FullHessian(self.products + added)
+        products = self.products.copy()
+        for matrix, roots in zip(products, np.sqrt(curvatures), strict=True):
+            scaled = columns * roots
+            matrix += scaled @ scaled.T
+        return FullHessian(products)
 
     def times(self, step: np.ndarray) -> np.ndarray:
         return (self.products @ step.T[:, :, None])[:, :, 0].T
@@ -66,7 +77,7 @@ class FullHessian:
         sums, squares = self.products[:, -1].T, self.diagonal()
         return _variances(_about_means(sums, squares)[1], squares)
 
-    def _factors(self, l2: np.ndarray) -> list[np.ndarray]:
+    def factors(self, l2: np.ndarray) -> list[np.ndarray]:
         """Return each output's Cholesky factor, with an L2 penalty added."""
         factors = []
         for matrix, diagonal in zip(self.products.copy(), (self.diagonal() + l2).T, strict=True):
@@ -76,12 +87,12 @@ class FullHessian:
 
     def score_variances(self, X: Design, l2: np.ndarray) -> np.ndarray:
         """Return xᵀH⁻¹x for each row x, summed over the outputs."""
-        whitened = [scipy.linalg.lapack.dtrtrs(x, X.T, trans=1)[0] for x in self._factors(l2)]
+        whitened = [scipy.linalg.lapack.dtrtrs(x, X.T, trans=1)[0] for x in self.factors(l2)]
         return np.square(whitened).sum((0, 1))
 
     def solver(self, l2: np.ndarray) -> InverseHessian:
         """Return a function that multiplies by the inverse, with an L2 penalty added."""
-        factors = self._factors(l2)
+        factors = self.factors(l2)
 
         def solve(gradient: np.ndarray) -> np.ndarray:
             pairs = zip(factors, gradient.T, strict=True)

@@ -16,16 +16,22 @@ from typing import Any
 import numpy as np
 import scipy
 
-from downslope.data.rows import is_sparse
+from downslope.data.rows import Rows, is_sparse
 from downslope.methods.online.chunk import ChunkProblem, PenalisedLoss, StreamState
-from downslope.methods.online.quadratic import Design, DiagonalHessian, FullHessian, Selection
+from downslope.methods.online.quadratic import (
+    Design,
+    DiagonalHessian,
+    FullHessian,
+    Hessians,
+    Selection,
+)
 from downslope.methods.online.sample import Chunk, Reservoir
-from downslope.problem.objective import Objective
 from downslope.problem.rows.reading import TARGET, WEIGHTS
 
 _MAX_FULL_VALUES = 1 << 17  # Of the curvature matrices. Factoring them takes about a millisecond.
 _PIECE_VALUES = 1 << 19  # A large chunk is taken in pieces, so that temporaries stay small.
-_RECALLED_ROWS = 4096  # They stand for the rows of a whole fit.
+# So many stand for the rows of a whole fit: at least, for each dense column, and if sparse.
+_MIN_RECALLED_ROWS, _RECALLED_ROWS_EACH, _MAX_RECALLED_ROWS = 512, 8, 4096
 _LEVERAGE_ROWS = 128
 _PROBE_ROWS = 64  # Their scores show the drift.
 _MAX_DRIFT = 0.5  # Of the scale on which the loss bends.
@@ -38,19 +44,25 @@ class OnlineNewton:
     Coefficients `w` have a row for each column and an entry in it for each output.
     """
 
-    def __init__(self, X: Design, outputs: int, has_intercept: bool, classes: int = 0) -> None:
-        self.shape = X.shape[1] + 1, outputs
+    def __init__(
+        self, origin: np.ndarray, outputs: int, has_intercept: bool, is_sparse: bool
+    ) -> None:
+        self.origin = origin  # Dense columns are measured from here, so an offset costs no digits.
+        self.shape, self.has_intercept = (len(origin) + 1, outputs), has_intercept
         self.is_full = outputs * self.shape[0] ** 2 <= _MAX_FULL_VALUES
-        self.past = self._empty_state()
-        self.has_intercept, self.stays_sparse = has_intercept, is_sparse(X) and not self.is_full
-        # Dense columns are measured from here, so that an offset costs no digits.
-        self.origin = np.zeros(0 if self.stays_sparse else X.shape[1])
-        if has_intercept and not self.stays_sparse and X.shape[0]:
-            self.origin = _dense(X[:_RECALLED_ROWS:16]).mean(0, np.float64)
+        self.past, self.stays_sparse = self._empty_state(), is_sparse and not self.is_full
         self.influential: list[Chunk] = []  # At most one, with the rows of high leverage.
-        self.reservoir: Reservoir | None = Reservoir(classes)
+        self.reservoir: Reservoir | None = None  # Only if it has seen the stream from its start.
         self.probe: tuple[Design, np.ndarray] | None = None  # Rows, and their scores at a refit.
         self.latest: tuple[PenalisedLoss, np.ndarray, np.ndarray] | None = None
+
+    @classmethod
+    def like(cls, X: Design, outputs: int, has_intercept: bool) -> OnlineNewton:
+        """Return a learner for rows like these, which has seen none."""
+        stream = cls(np.zeros(X.shape[1]), outputs, has_intercept, is_sparse(X))
+        if has_intercept and not stream.stays_sparse and X.shape[0]:
+            stream.origin = _dense(X[:_MAX_RECALLED_ROWS:16]).mean(0, np.float64)
+        return stream
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out all rows, so that a pickle gives none away. The quadratic model goes on."""
@@ -98,27 +110,51 @@ class OnlineNewton:
     @np.errstate(all="ignore")
     def after(
         cls,
-        objective: Objective,
+        rows: Rows,
+        counted: int,
+        total_weight: float,
         has_intercept: bool,
         criterion: PenalisedLoss,
         w: np.ndarray,
         b: np.ndarray,
+        hessians: Hessians | None,
     ) -> OnlineNewton:
-        """Return a learner that remembers a finished fit by a sample's curvature, and no rows."""
-        rows = objective.rows
-        most = _RECALLED_ROWS if is_sparse(rows.columns["X"]) else _PIECE_VALUES // len(w) + 1
-        sample = rows.scattered(min(most, _RECALLED_ROWS) * (rows.count // objective.counted))
+        """Return a learner that remembers a finished fit by its curvature, and by no rows.
+
+        `counted` of the rows have any weight. Without the fit's `hessians`, a sample gives them.
+        """
+        if hessians and hessians.products.size <= _MAX_FULL_VALUES:
+            stream = cls(hessians.origin, b.size, has_intercept, is_sparse=False)
+            past, position = stream.past, np.concatenate([w, [b + hessians.origin @ w]])
+            past.hessian = FullHessian(total_weight * hessians.products)
+            past.rows, past.weight, past.filled[:] = counted, total_weight, counted
+            past.gradient = past.penalty(
+                criterion, past.hessian, slice(None), len(position)
+            ).balanced(position)
+            return stream
+        most = max(_MIN_RECALLED_ROWS, _RECALLED_ROWS_EACH * len(w))
+        most = (
+            _MAX_RECALLED_ROWS
+            if is_sparse(rows.columns["X"])
+            else min(most, _PIECE_VALUES // len(w) + 1)
+        )
+        sample = rows.scattered(most * (rows.count // counted))
         shares = sample.columns.get(WEIGHTS, np.ones(sample.count))
         if not shares.all():
             sample, shares = sample.take(np.flatnonzero(shares)), shares[shares > 0]
-        stream = cls(sample.columns["X"], b.size, has_intercept)
-        stream.reservoir = None  # It could not stand for the rows of the fit.
+        stream = cls.like(sample.columns["X"], b.size, has_intercept)
         if sample.count:
-            shares = shares * (objective.mean_weight * objective.count / shares.sum())
+            shares = shares * (total_weight / shares.sum())
             chunk = stream._stored(Chunk(sample.columns["X"], sample.columns[TARGET], shares))
-            stream.past.count(chunk, objective.counted / sample.count)
+            stream.past.count(chunk, counted / sample.count)
             stream._problem(stream.past, chunk, criterion, w, b).recall()
         return stream
+
+    def sample_with(self, X: Design, y: np.ndarray, weights: np.ndarray | None) -> Chunk:
+        """Return weighted rows that stand for the earlier ones, followed by these."""
+        new = self._stored(Chunk(X, y, np.ones(len(y)) if weights is None else weights))
+        sample = [self.reservoir.sample()] if self.reservoir and self.reservoir.size else []
+        return Chunk.joined([*sample, *self.influential, new])
 
     def _learn_piece(
         self, rows: Chunk, criterion: PenalisedLoss, w: np.ndarray, b: np.ndarray

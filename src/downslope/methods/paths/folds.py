@@ -1,6 +1,6 @@
 """What the solvers of penalty paths take and return."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,3 +25,11 @@ class Paths(NamedTuple):
     whole: np.ndarray  # Fitted to all the rows.
     by_fold: list[np.ndarray]  # Fitted to each fold's training rows.
     losses: np.ndarray  # The mean on the test rows, by penalty and then by fold.
+
+
+class PathSolver(Protocol):
+    def null_gradient(self) -> np.ndarray:
+        """Return the gradient in the coefficients where they are all zero."""
+
+    def paths(self, penalties: Penalties) -> Paths:
+        """Solve each penalty on every fold, and on all the rows."""

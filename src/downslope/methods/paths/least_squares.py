@@ -10,13 +10,34 @@ import numpy as np
 import scipy
 
 from downslope.methods.active_set import GramOperator, L1Quadratic
-from downslope.methods.online.quadratic import Design
-from downslope.methods.paths.folds import Paths, Penalties, TrainTestRows
+from downslope.methods.online.quadratic import Design, Hessians
+from downslope.methods.paths.folds import Paths, PathSolver, Penalties, TrainTestRows
 
 _BLOCK_VALUES, _MIN_BLOCK_ROWS = 1 << 15, 512  # A block of rows stays in the cache.
 _MAX_KEPT_VALUES = 1 << 24  # Of the folds' matrices.
 _SPARSE_SHARE = 0.05  # Of entries that are stored. With more, dense products are quicker.
 _ROUNDING = 1e-13  # Of a sum of squares. What is left under this, after centring, is a constant.
+_MIN_WIDE_COLUMNS, _MAX_GRAM_COLUMNS = 128, 1500
+
+
+def least_squares_paths(
+    X: Design,
+    y: np.ndarray,
+    weights: np.ndarray | None,
+    has_intercept: bool,
+    folds: Sequence[TrainTestRows],
+    has_l1: bool,
+) -> PathSolver | None:
+    """Return the solver that suits the shape of X, if either does."""
+    if has_l1 and isinstance(X, np.ndarray) and is_wide(X):
+        return WideLeastSquaresPaths(X, y, weights, has_intercept, folds)
+    if X.shape[1] <= _MAX_GRAM_COLUMNS:
+        return LeastSquaresPaths(X, y, weights, has_intercept, folds)
+    return None
+
+
+def is_wide(X: np.ndarray) -> bool:
+    return X.shape[1] > min(max(len(X), _MIN_WIDE_COLUMNS), _MAX_GRAM_COLUMNS)
 
 
 class LeastSquaresPaths:
@@ -56,8 +77,19 @@ class LeastSquaresPaths:
             path = self._path(self.total - test if is_rest else self._gram(fold.train), penalties)
             losses.append(self._mean_squares(path, test))
             by_fold.append(self._uncentred(path))
-        whole = self._uncentred(self._path(self.total, penalties))
-        return Paths(whole, by_fold, np.transpose(losses))
+        return Paths(self.whole_path(penalties), by_fold, np.transpose(losses))
+
+    def whole_path(self, penalties: Penalties) -> np.ndarray:
+        return self._uncentred(self._path(self.total, penalties))
+
+    def hessians(self) -> Hessians:
+        """Return those of the mean squared error on all the rows."""
+        kept = np.arange(self.width + 1)
+        kept[-1] = -1
+        products = self.total[kept[:, None], kept] * (2 / self.total[-1, -1])
+        if not self.has_intercept:
+            products[-1] = products[:, -1] = 0
+        return Hessians(self.origin[: self.width], products[None].repeat(self.y.shape[1], 0))
 
     def _is_partition(self, *parts: np.ndarray) -> bool:
         is_seen = np.zeros(len(self.y), bool)
@@ -104,10 +136,9 @@ class LeastSquaresPaths:
     def _path(self, gram: np.ndarray, penalties: Penalties) -> np.ndarray:
         """Return the coefficients, with the intercept that suits columns measured from `origin`."""
         (covariance, means), width = self._covariance(gram), self.width
-        hessian = 2 * covariance[:width, :width]
         path = np.empty((len(penalties.l1), width + 1, self.y.shape[1]))
-        for output, gradient in enumerate(-2 * covariance[width:, :width]):
-            path[:, :-1, output] = L1Quadratic(hessian, gradient, np.zeros(width)).path(*penalties)
+        doubled = 2 * covariance[:width]
+        path[:, :-1], self.least_pivot = _solved(doubled[:, :width], -doubled[:, width:], penalties)
         path[:, -1] = means[width:] - means[:width] @ path[:, :-1]
         return path
 
@@ -147,17 +178,38 @@ class WideLeastSquaresPaths:
             residuals = np.tensordot(self.X[test], path[:, :-1], (1, 1)) + path[:, -1]
             residuals -= self.y[test, None]
             losses.append(np.average(np.vecdot(residuals, residuals), 0, self.weights[test]))
-        return Paths(self._path(slice(None), penalties), by_fold, np.transpose(losses))
+        return Paths(self.whole_path(penalties), by_fold, np.transpose(losses))
+
+    def whole_path(self, penalties: Penalties) -> np.ndarray:
+        return self._path(slice(None), penalties)
 
     def _centred(self, values: np.ndarray, rows: np.ndarray | slice) -> tuple[np.ndarray, ...]:
         """Return rows whose products are the mean squared error's Hessian, and their means."""
-        values, shares = values[rows].astype(float), self.weights[rows] / self.weights[rows].sum()
-        typical = values[shares.argmax()]  # About a row, a constant column is exactly zero.
-        means = (typical + shares @ (values - typical)) * self.has_intercept
-        return (values - means) * np.sqrt(2 * shares)[:, None], means
+        values, weights = np.array(values[rows], float, order="F"), self.weights[rows]
+        shares, means = weights / weights.sum(), np.zeros(values.shape[1])
+        if self.has_intercept:
+            means = values[
+                shares.argmax()
+            ].copy()  # About a row, a constant column is exactly zero.
+            values -= means
+            values -= (offsets := shares @ values)
+            means += offsets
+        values *= np.sqrt(2 * shares)[:, None]
+        return values, means
 
     def _path(self, rows: np.ndarray | slice, penalties: Penalties) -> np.ndarray:
         (X, x_means), (y, y_means) = (self._centred(each, rows) for each in (self.X, self.y))
-        quadratics = (L1Quadratic(GramOperator(X), each, 0 * x_means) for each in -y.T @ X)
-        path = np.stack([each.path(*penalties) for each in quadratics], -1)
+        path, self.least_pivot = _solved(GramOperator(X), -X.T @ y, penalties)
         return np.concatenate([path, (y_means - x_means @ path)[:, None]], 1)
+
+
+def _solved(
+    hessian: np.ndarray | GramOperator, gradients: np.ndarray, penalties: Penalties
+) -> tuple[np.ndarray, float]:
+    """Return the path for each column of gradients, and the least relative pivot at their ends."""
+    path, pivot = np.empty((len(penalties.l1), *gradients.shape)), 1.0
+    for output, gradient in enumerate(gradients.T):
+        quadratic = L1Quadratic(hessian, gradient, np.zeros(len(gradient)))
+        path[..., output] = quadratic.path(*penalties)
+        pivot = min(pivot, quadratic.least_pivot())
+    return path, pivot

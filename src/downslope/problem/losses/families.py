@@ -252,6 +252,9 @@ class LogLink(Loss):
     def run_time_inputs(self) -> dict[str, float]:
         return self.family.run_time_inputs
 
+    def for_graph(self) -> Self:
+        return type(self)(self.family.for_graph())
+
     def of_mean(self) -> Loss:
         return self.family
 

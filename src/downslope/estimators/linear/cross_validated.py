@@ -1,9 +1,9 @@
 """Linear estimators that choose their penalty by cross-validation along a path."""
 
 import copy
-import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,23 +12,21 @@ from sklearn.metrics import check_scoring
 from sklearn.model_selection import check_cv
 from sklearn.utils.metaestimators import available_if
 
-from downslope.api.problem import Problem
 from downslope.estimators import arguments
 from downslope.estimators.base import require_finite, together
-from downslope.estimators.linear import LinearClassifier, LinearRegressor, _Linear
+from downslope.estimators.linear.base import LinearEstimator
+from downslope.estimators.linear.classifier import LinearClassifier
+from downslope.estimators.linear.paths import null_model, path_solver, paths_by_runs
+from downslope.estimators.linear.problem import LinearProblem
+from downslope.estimators.linear.regressor import LinearRegressor
 from downslope.methods.online.chunk import PenalisedLoss
 from downslope.methods.paths.folds import Paths, Penalties, TrainTestRows
-from downslope.methods.paths.least_squares import LeastSquaresPaths, WideLeastSquaresPaths
 from downslope.methods.paths.smooth import SmoothPaths
 from downslope.problem import losses
 from downslope.problem.blas import one_blas_thread
 from downslope.problem.moments import Moments
-from downslope.problem.objective import Objective
 lazy from downslope.plot import penalty_path
 
-_MIN_WIDE_COLUMNS, _MAX_GRAM_COLUMNS = 128, 1500
-_MAX_NEWTON_PARAMETERS = 1000  # Without an L1 penalty, which keeps the Hessian small.
-_MIN_COMPILED_ROWS = 256  # On fewer, a whole path takes NumPy less time than compiling does.
 _ALLOWED = {
     "alphas": arguments.COUNT | arguments.ARRAY,
     "eps": arguments.PROPER_SHARE,
@@ -36,17 +34,8 @@ _ALLOWED = {
 }
 
 
-def _product(X: Any, w: Any) -> Any:
-    return X @ w
-
-
-def _allowed_beside(plain: type[_Linear]) -> dict[str, arguments.Allowed]:
+def _allowed_beside(plain: type[LinearEstimator]) -> dict[str, arguments.Allowed]:
     return {name: x for name, x in plain._allowed.items() if name != "alpha"} | _ALLOWED
-
-
-def _rows_of(y: Any, rows: np.ndarray) -> Any:
-    """Return some of the targets, or of the labels with all their classes."""
-    return y[rows] if isinstance(y, np.ndarray) else type(y)(y.codes[rows], y.levels)
 
 
 def _extreme_variances(X: Any, weights: Any) -> tuple[float, float]:
@@ -56,7 +45,7 @@ def _extreme_variances(X: Any, weights: Any) -> tuple[float, float]:
     return (variances.min(), variances.max()) if len(variances) else (1.0, 1.0)
 
 
-class _CrossValidated(_Linear):
+class _CrossValidated(LinearEstimator):
     alphas: Any
     eps: float
     cv: Any
@@ -80,21 +69,25 @@ class _CrossValidated(_Linear):
         """Draw the coefficients and the held-out loss against alpha, and return the two axes."""
         return penalty_path(self, ax)
 
-    def _learn(
-        self, X: Any, y: Any, weights: Any, loss: losses.Loss, first: bool, partial: bool
-    ) -> None:
-        require_finite(X, "X")
-        self._scale, self.n_iter_ = None, 1
-        folds, paths = self._folds(X, y, weights), None
+    def _criterion(self, loss: losses.Loss) -> PenalisedLoss:
+        """Return the loss with no penalty, which the path supplies."""
+        return self._criterion_for(loss, 0.0)
+
+    def _learn(self, problem: LinearProblem, partial: bool) -> None:
+        require_finite(problem.X, "X")
+        folds, loss = self._folds(problem), problem.criterion.loss
+        solver, paths = None, None
         with one_blas_thread(), suppress(ArithmeticError):  # The general method may yet succeed.
-            if solver := self._path_solver(X, y, weights, loss, folds):
-                penalties = self._penalties(X, weights, loss, solver.null_gradient())
+            if not self._is_hand_set and (solver := path_solver(problem, folds, self.l1_ratio > 0)):
+                penalties = self._penalties(problem, solver.null_gradient())
                 paths = solver.paths(penalties)
         if paths is None:
-            solver, paths = None, self._paths_by_method(X, y, weights, loss, folds)
-        self.loss_path_ = paths.losses
+            solver, (start, gradient) = None, null_model(problem)
+            penalties = self._penalties(problem, gradient)
+            paths = paths_by_runs(problem, folds, penalties, start, self._run)
+        self.loss_path_, self.n_iter_ = paths.losses, 1
         self.scores_ = (
-            -paths.losses if self.scoring is None else self._scored(X, y, weights, folds, paths)
+            -paths.losses if self.scoring is None else self._scored(problem, folds, paths)
         )
         best = int(np.nanargmax(self.scores_.mean(1)))
         if isinstance(solver, SmoothPaths):
@@ -110,9 +103,9 @@ class _CrossValidated(_Linear):
         shape = self._outputs
         self._keep(coefficients[:-1].reshape(-1, *shape), coefficients[-1].reshape(shape))
 
-    def _folds(self, X: Any, y: Any, weights: Any) -> list[TrainTestRows]:
+    def _folds(self, problem: LinearProblem) -> list[TrainTestRows]:
         """Split the rows. Folds in which either side has no weight say nothing, so are left out."""
-        targets = self._given_targets(y)
+        X, targets, weights = problem.X, self._given_targets(problem.y), problem.weights
         splitter = check_cv(self.cv, targets, classifier=is_classifier(self))
         rows = np.arange(X.shape[0])
         folds = [
@@ -128,11 +121,13 @@ class _CrossValidated(_Linear):
         """Return y as the user gave it."""
         return y
 
-    def _penalties(
-        self, X: Any, weights: Any, loss: losses.Loss, null_gradient: np.ndarray
-    ) -> Penalties:
+    def _penalties(self, problem: LinearProblem, null_gradient: np.ndarray) -> Penalties:
         """Set `alphas_`, and return the penalties that they stand for."""
-        unit = self._goal_for(loss, 1.0)
+        X, weights, unit = (
+            problem.X,
+            problem.weights,
+            self._criterion_for(problem.criterion.loss, 1),
+        )
         if np.ndim(self.alphas):
             alphas = np.asarray(self.alphas)
             is_valid = alphas.ndim == 1 and alphas.size and alphas.dtype.kind in "iuf"
@@ -151,103 +146,16 @@ class _CrossValidated(_Linear):
             self.alphas_ = np.geomspace(10 * high, low / (100 * rows), self.alphas)
         return Penalties(unit.l1 * self.alphas_, unit.l2 * self.alphas_)
 
-    def _objective(
-        self, X: Any, y: Any, weights: Any, goal: PenalisedLoss, start: np.ndarray
-    ) -> Objective:
-        init = {"w": start[:-1].reshape(-1, *self._outputs), "b": start[-1].reshape(self._outputs)}
-        return self._problem(X, y, weights, goal, init).objective
-
-    def _null_model(
-        self, X: Any, y: Any, weights: Any, loss: losses.Loss
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the best coefficients with only an intercept, and the gradient of the others."""
-        start, goal = np.zeros((X.shape[1] + 1, math.prod(self._outputs))), PenalisedLoss(loss)
-        if self.fit_intercept:
-            ones, init = np.ones((X.shape[0], 1)), {"w": np.zeros((1, *self._outputs))}
-            problem = Problem(_product, ones, y, init=init, loss=loss, weights=weights)
-            start[-1] = problem.fit(errors=None, progress=False).params["w"][0]
-        objective = self._objective(X, y, weights, goal, start)
-        return start, objective.gradient(objective.parameters.start)[: start[:-1].size]
-
-    def _path_solver(
-        self, X: Any, y: Any, weights: Any, loss: losses.Loss, folds: Sequence[TrainTestRows]
-    ) -> LeastSquaresPaths | WideLeastSquaresPaths | SmoothPaths | None:
-        """Return a solver that shares its work along the path, if one suits the problem."""
-        if self._is_hand_set or not (loss.is_quadratic or loss.is_likelihood):
-            return None
-        (rows, width), is_dense = X.shape, isinstance(X, np.ndarray)
-        if loss.is_quadratic:
-            data = X, y.reshape(rows, -1), weights, self.fit_intercept, folds
-            if (
-                is_dense
-                and self.l1_ratio
-                and width > min(max(rows, _MIN_WIDE_COLUMNS), _MAX_GRAM_COLUMNS)
-            ):
-                return WideLeastSquaresPaths(*data)
-            if width <= _MAX_GRAM_COLUMNS:
-                return LeastSquaresPaths(*data)
-        init = {"w": np.zeros((width + 1, *self._outputs))}
-        if not self.l1_ratio and init["w"].size > _MAX_NEWTON_PARAMETERS:
-            return None
-
-        def pose(design: Any, order: np.ndarray) -> Objective:
-            shares = None if weights is None else weights[order]
-            problem = Problem(
-                _product,
-                design,
-                _rows_of(y, order),
-                init=init,
-                loss=loss,
-                weights=shares,
-                engine="numpy" if rows < _MIN_COMPILED_ROWS else None,
-            )
-            return problem.objective
-
-        return SmoothPaths(X, weights, self.fit_intercept, folds, pose)
-
-    def _paths_by_method(
-        self,
-        X: Any,
-        y: Any,
-        weights: Any,
-        loss: losses.Loss,
-        folds: Sequence[TrainTestRows],
-    ) -> Paths:
-        """Run `method` for each penalty in turn, from the solution before."""
-        start, gradient = self._null_model(X, y, weights, loss)
-        self._penalties(X, weights, loss, gradient)
-
-        def part(rows: np.ndarray) -> tuple[Any, Any, Any]:
-            return X[rows], _rows_of(y, rows), None if weights is None else weights[rows]
-
-        def path(X: Any, y: Any, weights: Any) -> np.ndarray:
-            found = [start]
-            for alpha in self.alphas_:
-                fit = self._run(
-                    self._objective(X, y, weights, self._goal_for(loss, alpha), found[-1])
-                )
-                w = fit.params["w"].reshape(X.shape[1], -1)
-                found.append(np.vstack([w, np.ravel(fit.params["b"])]))
-            return np.array(found[1:])
-
-        def test_losses(fitted: np.ndarray, fold: TrainTestRows) -> list[float]:
-            test = self._objective(*part(fold.test), PenalisedLoss(loss), start)
-            return [test.value(each.ravel()[: test.parameters.size]) for each in fitted]
-
-        by_fold = [path(*part(fold.train)) for fold in folds]
-        by_penalty = np.transpose(list(map(test_losses, by_fold, folds, strict=True)))
-        return Paths(path(X, y, weights), by_fold, by_penalty)
-
     def _scored(
-        self, X: Any, y: Any, weights: Any, folds: Sequence[TrainTestRows], paths: Paths
+        self, problem: LinearProblem, folds: Sequence[TrainTestRows], paths: Paths
     ) -> np.ndarray:
         """Apply `scoring` to each fold's fits, on its test rows."""
-        fitted, targets = copy.copy(self), self._given_targets(y)
+        fitted, targets, weights = copy.copy(self), self._given_targets(problem.y), problem.weights
         with suppress(AttributeError):  # The rows are an array by now.
             del fitted.feature_names_in_
         scorer, scores = check_scoring(fitted, self.scoring), np.empty_like(paths.losses)
         for number, (_, test) in enumerate(folds):
-            rows = X[test]
+            rows = problem.X[test]
             keywords = {} if weights is None else {"sample_weight": weights[test]}
             for position, coefficients in enumerate(paths.by_fold[number]):
                 fitted._set_coefficients(coefficients)
@@ -297,6 +205,15 @@ class LinearRegressorCV(_CrossValidated, LinearRegressor):
         if self.loss not in ("squared", "squared_error"):
             raise AttributeError("mse_path_ is only for the squared loss. See loss_path_.")
         return self.loss_path_
+
+    def _learn_with_dispersion(self, problem: LinearProblem, partial: bool) -> None:
+        """Choose a penalty at the dispersion of a constant model, and again at that penalty's."""
+        estimated_on = problem.intercept_only()
+        for _ in range(2):
+            self.dispersion_ = estimated_on.estimate_dispersion()
+            self._learn(problem.with_dispersion(losses.NegativeBinomial(self.dispersion_)), partial)
+            criterion = self._criterion_for(problem.criterion.loss, self.alpha_)
+            estimated_on = replace(problem, criterion=criterion)
 
 
 class LinearClassifierCV(_CrossValidated, LinearClassifier):
