@@ -141,7 +141,7 @@ def _classes(fit: Fit, rows: Table, scores: np.ndarray, unseen: Unseen) -> dict[
 
 
 def _spread(title: str, values: np.ndarray, model: Model) -> dict[str, pa.Array]:
-    """A column for each of a row's outputs."""
+    """Return a column for each of a row's outputs."""
     flat = values.reshape(len(values), -1)
     if flat.shape[1] == 1:
         return {title: to_arrow(flat[:, 0])}

@@ -68,7 +68,7 @@ def bootstrap[F](
     seed: int,
     make_fit: FitMaker[F],
 ) -> Fits[F]:
-    """Each resample starts from the fit's parameters, and is solved by the default method."""
+    """Fit `count` resamples by the default method, each from the fit's parameters."""
     require_whole_number("n", count, 1)
     require_whole_number("seed", seed, 0)
     if objective.model.mixes_rows:

@@ -50,7 +50,7 @@ def cluster(
 
 
 def _read(data: Any, columns: Any, weights: Any) -> tuple[Any, list[str] | None, int]:
-    """The data, the names of its coordinates if it has any, and their number."""
+    """Return the data, the names of its coordinates if it has any, and their number."""
     columns = [columns] if isinstance(columns, str) else columns
     # A Dask frame has a made-up sample of its kind, which shows the columns that hold text.
     shown = getattr(data, "_meta_nonempty", None) if is_dask(data) else data
@@ -98,6 +98,6 @@ def _checked_columns(table: Table, columns: Sequence[str]) -> list[str]:
 def k_means(
     data: Any, centres: np.ndarray, columns: Sequence[str] | None = None, **options: Any
 ) -> Problem:
-    """The problem of moving `centres` to the rows. `options` are those of `Problem`."""
+    """Return the problem of moving `centres` to the rows. `options` are those of `Problem`."""
     model = NearestCentre(columns)
     return Problem(model, one_entry_each(data), init={CENTRES: centres}, loss="model", **options)

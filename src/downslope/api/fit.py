@@ -194,7 +194,9 @@ class Fit:
         return ran_compiled(self.result.model, self.setup, self.objective)
 
     def predict(self, data: Any, *, scale: Scale = "model", unseen: Unseen = "raise") -> np.ndarray:
-        """The model's output, with no hidden transform. A row with a missing value gives NaN.
+        """Return the model's output, with no hidden transform.
+
+        A row with a missing value gives NaN.
 
         Args:
             scale: "response" gives the mean of y, where the model gives its logarithm or logit.
@@ -205,11 +207,11 @@ class Fit:
         return from_pairs(output) if self.result.model.is_complex else output
 
     def probability(self, data: Any, *, unseen: Unseen = "raise") -> np.ndarray:
-        """Of two classes, that of the later one; under softmax, a column for each class."""
+        """Return the later class's probability; under softmax, a column for each class."""
         return prediction.probability(allowing(self.result, unseen), data)
 
     def classify(self, data: Any, *, unseen: Unseen = "raise") -> np.ndarray:
-        """The likeliest class, as the label that the data had."""
+        """Return the likeliest class, as the label that the data had."""
         return prediction.classify(allowing(self.result, unseen), data)
 
     def interval(
@@ -224,7 +226,7 @@ class Fit:
         scale: Scale = "model",
         unseen: Unseen = "raise",
     ) -> Interval:
-        """(low, high) for the model's output ("confidence") or a new observation ("prediction").
+        """Return (low, high) for the output ("confidence") or a new observation ("prediction").
 
         `sigma`, `weights` or `trials` tell how precise the new observations are, as numbers or a
         column's name. By default the column that the fit used is read from `data`. `scale` and

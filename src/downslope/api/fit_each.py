@@ -103,7 +103,10 @@ def fit_each(
 def _set_up(
     call: CommonArguments, split: Any, given: Settings, objective_for: Callable[..., Objective]
 ) -> tuple[SettingsByFit, Objective]:
-    """An array with an entry for each fit is taken so, unless the model needs the whole of it."""
+    """Return the settings of the fits, and the objective of one of them.
+
+    An array with an entry for each fit is taken so, unless the model needs the whole of it.
+    """
     settings = SettingsByFit.of(given, split.keys)
     try:
         return settings, objective_for(call, split, settings)

@@ -113,11 +113,14 @@ class Problem:
             self._setup["sigma_x"] = sigma_x if all(map(np.isscalar, parts)) else _ABSENT["sigma_x"]
 
     def loss(self, params: Mapping[str, Any]) -> float:
-        """The objective on all rows."""
+        """Return the objective on all rows."""
         return self.objective.value(self.objective.parameters.flatten(params))
 
     def gradient(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        """The objective's gradient on all rows, by name. That of a fixed parameter is zero."""
+        """Return the objective's gradient on all rows, by name.
+
+        That of a fixed parameter is zero.
+        """
         layout = self.objective.parameters
         slope = self.objective.gradient(layout.flatten(params))
         return layout.named(np.where(layout.low == layout.high, 0, slope), fixed=0.0)
@@ -172,7 +175,7 @@ def fit(
     errors: Errors = "auto",
     **options: Any,
 ) -> Fit:
-    """Short for `Problem(model, data, y, ...).fit(...)`, with the keywords of both."""
+    """Return `Problem(model, data, y, ...).fit(...)`. It takes the keywords of both."""
     key: Hashable = None
     is_default = (
         method is threads is progress is callback is checkpoint is None and errors == "auto"

@@ -112,7 +112,9 @@ def _check(result: Result, objective: Objective) -> None:
 def _subjects(
     result: Result, profiler: Profiler, table: dict[str, np.ndarray]
 ) -> dict[str, Subject]:
-    """Each profile is scaled so that its curvature at the estimate gives the standard error.
+    """Return what to profile, by name.
+
+    Each profile is scaled so that its curvature at the estimate gives the standard error.
 
     For classical errors that is the F or likelihood-ratio test. For robust ones, and overdispersed
     counts, it is the adjusted test of Rao and Scott (1984).

@@ -33,7 +33,10 @@ def resume(
     budget: tuple[int | None, int | None],
     **watching: Any,
 ) -> Fitted:
-    """`changes` replace entries of the fit's setup; `budget` is in epochs and in steps."""
+    """Go on from a fit.
+
+    `changes` replace entries of the fit's setup; `budget` is in epochs and in steps.
+    """
     if not fit.setup:
         raise TypeError("This fit does not know how it was made. Give its params as init instead.")
     setup, solution = dict(fit.setup), fit.result.solution
@@ -147,7 +150,7 @@ class _Resumed(Running):
 
 
 def _joined(first: FlatHistory, second: FlatHistory, thins: bool) -> FlatHistory:
-    """The second starts where the first ends, though it may count its steps from zero."""
+    """Join two histories. The second may count its steps from zero."""
     shift = first.step[-1] - second.step[0], first.epoch[-1] - second.epoch[0]
     second = replace(second, step=second.step + shift[0], epoch=second.epoch + shift[1])
     steps = np.concatenate([first.step, second.step[1:]])

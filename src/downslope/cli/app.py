@@ -97,7 +97,10 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def _explained(error: Exception) -> str:
-    """The message for a mistake of the user's. Any other error is ours, and keeps its traceback."""
+    """Return the message for a mistake of the user's.
+
+    Any other error is ours, and keeps its traceback.
+    """
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
     if isinstance(error, MemoryError):

@@ -51,7 +51,10 @@ class FileOptions:
     threads: Annotated[Whole, files("N", "Use at most N cores, also for fitting.")] = None
 
     def open(self, paths: Sequence[str]) -> ds.Files:
-        """The files as a table. Also sets the scratch folder and the threads for this process."""
+        """Return the files as a table.
+
+        Also sets the scratch folder and the threads for this process.
+        """
         if self.scratch is not None:
             if not self.scratch.is_dir():
                 raise ValueError(f"--scratch names {self.scratch}, which is not a folder.")
@@ -113,7 +116,7 @@ class ProblemOptions:
     engine: Annotated[Literal["native", "numpy"] | None, what(None, "Compile, or not.")] = None
 
     def split(self, arguments: Texts) -> tuple[Sequence[str], Any]:
-        """The paths and the model, from `FILE... FORMULA`."""
+        """Return the paths and the model, from `FILE... FORMULA`."""
         *paths, last = arguments
         if self.model is not None:
             if self.target is None and self.loss != "model":
@@ -196,7 +199,7 @@ class MethodOptions:
     record: Annotated[Text, how("N|all", "Keep every Nth step in the history.")] = None
 
     def chosen(self, name: str | None, **defaults: Any) -> Any:
-        """The method `name` with these settings. None leaves the choice to the library."""
+        """Return the method `name` with these settings. None leaves the choice to the library."""
         rules = {"sgd": ds.SGD, "adam": ds.Adam, "adagrad": ds.AdaGrad, "rmsprop": ds.RMSProp}
         settings = self._settings()
         kind = (name or "auto").partition(":")[0].lower()

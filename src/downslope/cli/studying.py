@@ -86,7 +86,7 @@ def study(
 
 
 def _as_dict(result: Any) -> dict[str, Any]:
-    """The study, with the keys of a fit's JSON for the best setting's first run."""
+    """Return the study, with the keys of a fit's JSON for the best setting's first run."""
     comparison = result.comparison
     place = comparison.settings.index(comparison.best) if comparison.best else 0
     fit = output.fit_as_dict(result.fits[place * comparison.repeats])

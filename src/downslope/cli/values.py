@@ -31,7 +31,7 @@ def items(texts: Iterable[str]) -> list[str]:
 
 
 def value(text: str) -> Any:
-    """A number, a truth value, an array in brackets, a range `low:high`, or else the text."""
+    """Parse a number, a truth value, an array in brackets or `low:high`. Other text stays."""
     if text.count(":") == 1:
         return tuple(value(side) if side.strip() else None for side in text.split(":"))
     for read in (int, float, json.loads):

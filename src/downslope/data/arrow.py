@@ -69,7 +69,7 @@ def contiguous(values: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def is_text(kind: pa.DataType) -> bool:
-    """Whether this is one of Arrow's string types."""
+    """Return whether this is one of Arrow's string types."""
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 

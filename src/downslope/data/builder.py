@@ -123,7 +123,7 @@ class ColumnBuilder:
         self._store(values)
 
     def _may_be_whole(self, values: np.ndarray) -> bool:
-        """Text does not say that a column is integers, but only integers can index a parameter."""
+        """Return whether these floats can be kept as integers, which can index a parameter."""
         return (
             values.dtype == np.float64
             and (self._entries is None or self._entries.dtype.kind == "i")

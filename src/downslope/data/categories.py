@@ -124,7 +124,7 @@ def matching_codes(labels: Sequence, levels: Sequence) -> list[int]:
 
 
 def composed(label: Any) -> Any:
-    """One spelling for labels that look the same, such as é and e followed by an accent."""
+    """Return one spelling for labels that look the same, such as é and e with an accent."""
     return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
 
 
@@ -165,7 +165,7 @@ def _distinct(column: np.ndarray) -> np.ndarray:
 
 
 def _unique(values: np.ndarray) -> np.ndarray:
-    """Labels are mostly small whole numbers, which are far quicker counted than hashed."""
+    """Return the distinct values. Small whole numbers are counted, which beats hashing."""
     if (
         values.dtype.kind in "iub"
         and values.size

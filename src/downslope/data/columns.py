@@ -57,7 +57,7 @@ def as_column(values: Any, name: str) -> Column:
 
 
 def as_exact_column(values: Any, name: str) -> Column:
-    """As `as_column`, but whole numbers that float64 would round are masked where missing."""
+    """Do as `as_column` does, but mask the gaps in whole numbers that float64 would round."""
     column = as_column(values, name)
     if column is values or not isinstance(column, np.ndarray) or column.dtype != np.float64:
         return column
@@ -82,7 +82,7 @@ def declared_type(values: object) -> str:
 
 
 def is_categorical(values: Any) -> bool:
-    """Whether the user declared these values to be categories, whatever they look like."""
+    """Return whether the user declared these values to be categories, whatever they look like."""
     kinds = ("categor", "enum", "dictionary")
     return isinstance(values, Categories) or declared_type(values).startswith(kinds)
 

@@ -32,7 +32,7 @@ def parse(text: str, date_format: str) -> datetime | None:
 
 
 def is_valid(date_format: object) -> bool:
-    """Whether this is a format that can read what it writes."""
+    """Return whether this is a format that can read what it writes."""
     return (
         isinstance(date_format, str)
         and "%" in date_format
@@ -41,12 +41,12 @@ def is_valid(date_format: object) -> bool:
 
 
 def writes_numbers(date_format: str) -> bool:
-    """Whether dates in this format look like plain numbers, as those in `%Y%m%d` do."""
+    """Return whether dates in this format look like plain numbers, as those in `%Y%m%d` do."""
     return bool(re.fullmatch(r"[0-9]+([.,][0-9]+)?", _EXAMPLE.strftime(date_format)))
 
 
 def names_a_day(date_format: str) -> bool:
-    """Whether the format has a year, a month and a day, which few plain numbers fit by chance."""
+    """Return whether the format has a year, a month and a day, as few numbers do by chance."""
     moment = parse(_EXAMPLE.strftime(date_format), date_format)
     return moment is not None and moment.date() == _EXAMPLE.date()
 

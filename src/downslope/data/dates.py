@@ -33,7 +33,7 @@ _ABOVE_TWELVE = "(1[3-9]|2[0-9]|3[01])"
 
 
 def find_day_first(cells: pa.Array) -> bool | None:
-    """Whether dates such as 31/01/2024 put the day first, or None if no cell shows it."""
+    """Return whether dates such as 31/01/2024 put the day first, or None if no cell shows it."""
     first = matches(cells, rf"\s*{_ABOVE_TWELVE}[-/.][0-9]{{1,2}}[-/.][0-9]{{4}}.*").sum()
     second = matches(cells, rf"\s*[0-9]{{1,2}}[-/.]{_ABOVE_TWELVE}[-/.][0-9]{{4}}.*").sum()
     return bool(first >= second) if first or second else None

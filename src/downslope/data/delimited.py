@@ -153,7 +153,7 @@ class DelimitedReader:
         return replace(parsed, last_line=(parsed.line_count - 1, run[_last_line_start(run) :]))
 
     def _parse_regular(self, run: bytes, types: dict[str, pa.DataType]) -> _Parsed | None:
-        """The fast route, for a run with one row on each line and the expected types."""
+        """Parse a run with one row on each line and the expected types, or return None."""
         if all(kind in (_LABELS, pa.string()) for kind in types.values()):
             return None  # Text columns alone would not reveal a line of blank cells.
         try:
@@ -168,7 +168,7 @@ class DelimitedReader:
         return _Parsed(columns, None, count) if self._records.is_one_per_line(run, count) else None
 
     def _parse_irregular(self, run: bytes, types: dict[str, pa.DataType]) -> _Parsed:
-        """The route for blank lines, fields that span lines, surprising cells and ragged rows."""
+        """Parse a run with blank lines, multi-line fields, unexpected cells or ragged rows."""
         run = self._records.normalised(run)
         lines, is_empty = self._records.index(run)
         columns = None

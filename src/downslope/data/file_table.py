@@ -112,7 +112,7 @@ class FileTable(Table):
                 yield reader, own
 
     def _blocks(self, roles: dict[str, Role]) -> Generator[tuple[FileReader, Block]]:
-        """Every file's blocks that have rows, with all the columns in `roles` by our names."""
+        """Yield every file's blocks that have rows, with the columns in `roles` by our names."""
         has_rows = False
         for reader in self._readers:
             spellings = self._spellings(reader, roles)
@@ -210,7 +210,7 @@ def _open(source: Source, files: Files, wanted: Collection[str]) -> FileReader:
 
 
 def _all_names(readers: list[FileReader]) -> tuple[str, ...]:
-    """The first file's names, then those that later files add, other than by letter case."""
+    """Return the first file's names, then those that later files add, other than by letter case."""
     names = [name for name in readers[0].names if name]
     for reader in readers[1:]:
         own = set(reader.names)

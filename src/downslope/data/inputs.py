@@ -76,7 +76,7 @@ def as_table(data: Any, wanted: Collection[str] = ()) -> Table | None:
 
 
 def as_formula_table(data: Any, wanted: Collection[str]) -> Table | None:
-    """As `as_table`; but a series or an xarray array is a table if its labels are `wanted`."""
+    """Do as `as_table` does, but take a series or xarray array whose labels are `wanted`."""
     if hasattr(data, "to_dataset") and data.name not in data.coords:
         dataset = data.to_dataset(name="" if data.name is None else data.name)
         if len(DatasetColumns(dataset, wanted).keys) > 1:

@@ -89,7 +89,7 @@ class Layout:
 
 
 def sample_length(options: Files) -> int:
-    """The number of lines that the functions here need to see."""
+    """Return the number of lines that the functions here need to see."""
     return SAMPLE_LINES + (options.header if isinstance(options.header, int) else 0)
 
 
@@ -150,7 +150,7 @@ def checked_layout(layout: Layout | None, options: Files, file_name: str) -> Lay
 
 
 def _are_units(row: Row, below: Layout) -> bool:
-    """Whether `row` has only words, and those stand in brackets or above columns of quantities.
+    """Return whether `row` has only words, in brackets or above columns of quantities.
 
     A dash is the unit of a pure number.
     """
@@ -252,6 +252,6 @@ def _uncommented(row: Row) -> Row:
 
 
 def _usual(counts: list[int]) -> int:
-    """The most common count; of equally common ones, the largest."""
+    """Return the most common count; of equally common ones, the largest."""
     tally = Counter(counts)
     return max(tally, key=lambda count: (tally[count], count))

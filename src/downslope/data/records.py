@@ -54,7 +54,7 @@ class Records:
         yield left + block + ahead, True
 
     def is_one_per_line(self, run: bytes, record_count: int) -> bool:
-        """Whether no quoted field in `run` spans lines."""
+        """Return whether no quoted field in `run` spans lines."""
         return b'"' not in run or (
             run.count(b"\n") == record_count and self._open_quote(run) is None
         )
@@ -69,7 +69,7 @@ class Records:
         return run
 
     def index(self, run: bytes) -> tuple[np.ndarray, np.ndarray]:
-        """For each record of a normalised run, give its first line and whether it is empty."""
+        """Return each record's first line in a normalised run, and whether it is empty."""
         line_ends = np.flatnonzero(np.frombuffer(run, np.uint8) == _NEWLINE)
         quotes = [field.span() for field in self._quoted.finditer(run) if b"\n" in field[0]]
         last_lines = np.flatnonzero(np.searchsorted(np.ravel(quotes), line_ends, "right") % 2 == 0)

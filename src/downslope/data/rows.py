@@ -24,15 +24,15 @@ class Rows:
     is_local: ClassVar[bool] = True  # Otherwise each pass over them is a round over a cluster.
 
     def each(self, function: Callable[[Rows], Any]) -> list[Any]:
-        """The function of each piece of the rows, wherever that lives."""
+        """Return the function of each piece of the rows, wherever that lives."""
         return [function(self)]
 
     def folded(self, function: Callable[[Rows], Any], combine: Callable[..., Any]) -> Any:
-        """`combine(*self.each(function))`, without collecting the pieces' results in one place."""
+        """Return `combine(*self.each(function))`, without gathering the results in one place."""
         return function(self)
 
     def mapped(self, function: Callable[[Rows], Rows]) -> Rows:
-        """Rows whose pieces are the function of these, each with as many rows as before."""
+        """Return rows whose pieces are the function of these, each with as many rows as before."""
         return function(self)
 
     def take(self, positions: np.ndarray) -> Rows:
@@ -40,7 +40,7 @@ class Rows:
         return Rows(taken, len(positions))
 
     def scattered(self, most: int) -> Rows:
-        """At most so many rows, in order, from all over: the same ones every time."""
+        """Return at most so many rows, in order, from all over: the same ones every time."""
         return self if self.count <= most else self.take(scattered_positions(self.count, most))
 
 
@@ -71,7 +71,7 @@ def _take(column: Any, positions: np.ndarray) -> Any:
 
 
 def as_csr(matrix: Any, name: str) -> Any:
-    """A sparse matrix by rows, checked so that generated code can trust its indices."""
+    """Return a sparse matrix by rows, checked so that generated code can trust its indices."""
     if matrix.ndim != 2 or matrix.dtype.kind == "c":
         raise ValueError(f"The sparse matrix {name!r} must have rows and columns of real numbers.")
     try:
@@ -88,7 +88,7 @@ def as_csr(matrix: Any, name: str) -> Any:
 
 
 def _well_formed(matrix: Any) -> Any:
-    """A shallow copy, since SciPy's checks can prune what they check."""
+    """Return a shallow copy, since SciPy's checks can prune what they check."""
     if matrix.format == "coo":
         return type(matrix)((matrix.data, matrix.coords), matrix.shape)
     if matrix.format == "lil" and [*map(len, matrix.rows)] != [*map(len, matrix.data)]:
@@ -105,7 +105,7 @@ def _well_formed(matrix: Any) -> Any:
 
 
 def rows_where(test: np.ufunc, column: Any) -> np.ndarray:
-    """The rows that hold an entry for which `test`, `np.isnan` or `np.isinf`, is true."""
+    """Return the rows that hold an entry for which `test`, `np.isnan` or `np.isinf`, is true."""
     values = column.data if is_sparse(column) else column
     found = [np.empty(0, np.intp)]
     for part in row_slices(values, len(values)) if values.dtype.kind == "f" else ():
@@ -118,7 +118,7 @@ def rows_where(test: np.ufunc, column: Any) -> np.ndarray:
 
 
 def looks_finite(column: Any) -> bool:
-    """A quick test that never passes a NaN or an infinity, but may fail on huge numbers."""
+    """Test quickly for NaN and infinity. Huge numbers may fail the test too."""
     values = column.data if is_sparse(column) else column
     if values.dtype.kind != "f":
         return True

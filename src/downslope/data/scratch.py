@@ -111,7 +111,7 @@ def _reserve(file: BinaryIO, size: int) -> None:
 
 
 def _allow_open_files(count: int) -> None:
-    """Each column on disk holds a descriptor, and the usual soft limit is below a wide table's."""
+    """Raise the limit on open files, since each column on disk holds one."""
     if os.name != "posix":
         return
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

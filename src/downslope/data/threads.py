@@ -13,7 +13,10 @@ reading_threads: ContextVar[int | None] = ContextVar("reading_threads", default=
 
 
 def available_threads() -> int:
-    """The cores that this process may use. joblib and Dask state a worker's share for OpenMP."""
+    """Return the cores that this process may use.
+
+    joblib and Dask state a worker's share for OpenMP.
+    """
     cores, share = os.process_cpu_count() or 1, os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(cores, int(share))) if share.isdigit() else cores
 
@@ -34,7 +37,7 @@ def reading_with(threads: int | None) -> Token[int | None]:
 
 
 def in_order[T, R](function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """`map` on threads, with only a few results waiting at any time."""
+    """Map on threads, with only a few results waiting at any time."""
     if threads == 1 or length_hint(items) == 1:
         yield from map(function, items)
         return

@@ -120,7 +120,7 @@ class WorkbookReader:
         return pc.replace_substring_regex(pc.if_else(is_number, exact, text), _DAY_ZERO, "")
 
     def _holds_durations(self, position: int, is_data: np.ndarray, text: pa.Array) -> bool:
-        """Whether a column holds durations or times of day, which fastexcel prints as dates."""
+        """Return whether a column holds durations or times, which fastexcel prints as dates."""
         is_moment = matches(text, _MOMENT)
         if not is_moment.any() or not (is_moment | null_mask(text) | matches(text, _MISSING)).all():
             return False

@@ -38,7 +38,7 @@ def write_columns(table: Mapping[str, np.ndarray], path: Path | None) -> None:
 
 
 def write_table(blocks: Iterable[dict[str, pa.Array]], path: Path | None) -> None:
-    """The name's ending picks the format. With no path, CSV goes to standard output."""
+    """Write in the format that the name ends in. With no path, print CSV."""
     suffixes = [suffix.lower() for suffix in (path.suffixes if path else ())] or [""]
     if path is not None:
         check_format(path)
@@ -80,7 +80,7 @@ def _writer(sink: Any, schema: pa.Schema, is_parquet: bool, separator: str) -> A
 
 
 def _plain(column: pa.Array) -> pa.Array:
-    """One type for text, however a block happens to hold it."""
+    """Give text one type, however a block happens to hold it."""
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     is_words = is_text(column.type) or pa.types.is_null(column.type)

@@ -50,7 +50,7 @@ def convert(node: Node, type: Type) -> Node:
 
 
 def apply(name: str, *args: Node) -> Node:
-    """An elementwise operation, with NumPy's broadcasting."""
+    """Apply an elementwise operation, with NumPy's broadcasting."""
     operation = OPERATIONS[name]
     if name == "float":
         return convert(args[0], "float")
@@ -74,7 +74,7 @@ def apply(name: str, *args: Node) -> Node:
 
 
 def _inexact(name: str, a: Node, b: Node) -> Node:
-    """An operation on whole numbers, after floats were substituted for some."""
+    """Apply an operation on whole numbers, after floats were substituted for some."""
     if name != "floor_divide":
         return apply(name, a, b)
     return apply("rint", apply("divide", apply("subtract", a, apply("remainder", a, b)), b))
@@ -113,7 +113,7 @@ def along(axis: Any) -> Coordinate:
 
 
 def aligned(shape: Shape, target: Shape) -> IndexMap:
-    """The mapping by which NumPy broadcasts `shape` to `target`."""
+    """Return the mapping by which NumPy broadcasts `shape` to `target`."""
     pad = len(target) - len(shape)
     return tuple(Coordinate() if n == 1 else along(pad + axis) for axis, n in enumerate(shape))
 
@@ -138,7 +138,7 @@ def rekey(mapping: IndexMap, replace: Callable[[Any], Coordinate]) -> IndexMap:
 
 
 def restrict(mapping: IndexMap, shape: Shape) -> IndexMap:
-    """The part of a mapping into some array that applies to an operand of `shape` inside it."""
+    """Return the part of a mapping that applies to a broadcast operand of `shape`."""
     tail = mapping[len(mapping) - len(shape) :]
     return tuple(Coordinate() if n == 1 else each for n, each in zip(shape, tail, strict=True))
 
@@ -151,7 +151,7 @@ def _without_unit_axes(mapping: IndexMap, shape: Shape) -> IndexMap:
 
 
 def view(source: Node, mapping: IndexMap, shape: Shape) -> Node:
-    """`result[i] = source[mapping(i)]`: a slice, transpose, broadcast or gather."""
+    """Return `result[i] = source[mapping(i)]`: a slice, transpose, broadcast or gather."""
     mapping = _without_unit_axes(mapping, shape)
     if source.kind == "view":
         outer = mapping
@@ -230,7 +230,7 @@ def reduce(
 
 
 def total(source: Node, upper: bool = False) -> Node:
-    """The sum over the rows of a batch."""
+    """Return the sum over the rows of a batch."""
     if not source.per_row:
         return apply("multiply", source, ROW_COUNT)
     if source.kind == "scatter" and not source.detail.tiles:
@@ -248,7 +248,7 @@ def scatter(
     over_rows: bool = False,
     tiles: bool = False,
 ) -> Node:
-    """`result[mapping(i)] += values[i]` for each piece, starting from zeros."""
+    """Add up `result[mapping(i)] += values[i]` for each piece, starting from zeros."""
     mappings = tuple(_without_unit_axes(mapping, values.shape) for values, mapping in pieces)
     inputs = (*(convert(values, "float") for values, _ in pieces), *index_nodes(*mappings))
     has_rows = any(source.per_row for source in inputs)
@@ -259,7 +259,7 @@ def scatter(
 
 
 def parts(node: Node) -> list[tuple[Node, IndexMap]]:
-    """A scatter's values, each with its mapping."""
+    """Return a scatter's values, each with its mapping."""
     return list(zip(node.inputs, node.detail.mappings, strict=False))
 
 
@@ -283,11 +283,11 @@ def add_all(terms: Sequence[Node]) -> Node:
 
 
 def opaque(function: Any, inputs: Sequence[Node], shape: Shape) -> Node:
-    """A call back to Python; see `graph.opaque`."""
+    """Return a node that calls back to Python; see `graph.opaque`."""
     return make("opaque", function, tuple(inputs), shape, "float", any(x.per_row for x in inputs))
 
 
 def flattened(nodes: Sequence[Node], lead: int = 0) -> Node:
-    """Arrays laid end to end along one axis, after the `lead` axes that they share."""
+    """Lay arrays end to end along one axis, after the `lead` axes that they share."""
     flat = [reshape(x, (*x.shape[:lead], int(np.prod(x.shape[lead:])))) for x in nodes]
     return concatenate(flat, lead)

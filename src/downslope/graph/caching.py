@@ -8,7 +8,7 @@ _MAX_LIGHT, _MAX_HEAVY = 256, 12
 
 
 def graph_cache[Function: Callable[..., Any]](function: Function) -> Function:
-    """`lru_cache` for a function whose first argument is some nodes, or has `is_heavy`.
+    """Cache a function whose first argument is some nodes, or has `is_heavy`.
 
     It keeps only a few graphs that hold large constants, or a user's function and its closure.
     """

@@ -45,7 +45,7 @@ class Complex(StandIn, NDArrayOperatorsMixin):
         return self._part(1)
 
     def _part(self, position: int) -> Traced:
-        """A view, so that after a write to it this array is no longer used."""
+        """Return a view, so that after a write to it this array is no longer used."""
         part = self.parts[position]
         return Traced(part.node, part.row_axis).sharing_with(part)
 
@@ -122,7 +122,7 @@ def _multiply(a: Complex, b: Complex) -> Complex:
 
 
 def _divide(a: Complex, b: Complex) -> Complex:
-    """By Smith's method, which does not overflow where the quotient would not."""
+    """Divide by Smith's method, which does not overflow where the quotient would not."""
     if _is_real(b):
         ratio = b.imag / b.real
         return Complex(a.real / b.real, (a.imag - a.real * ratio) / b.real)
@@ -174,7 +174,7 @@ def _power(base: Complex, exponent: Complex) -> Any:
 
 
 def _tanh(z: Complex) -> Complex:
-    """In terms of exp(-2|x|), which cannot overflow."""
+    """Return tanh in terms of exp(-2|x|), which cannot overflow."""
     x, y = z.parts
     sign = np.copysign(1, x)
     decay = np.exp(-2 * sign * x)
@@ -199,7 +199,7 @@ def _over_i(z: Complex) -> Complex:
 
 
 def _wofz(z: Complex) -> Complex:
-    """The Faddeeva function. Its real part is the Voigt profile."""
+    """Return the Faddeeva function. Its real part is the Voigt profile."""
     x, y = z.parts
     real = math.sqrt(math.pi) * scipy.special.voigt_profile(x, math.sqrt(0.5), y)
     reflection = np.where(y < 0, -2 * np.exp(y * y - x * x) * np.sin(2 * x * y), 0)
@@ -207,7 +207,7 @@ def _wofz(z: Complex) -> Complex:
 
 
 def _loggamma(z: Complex) -> Any:
-    """By reflection near the negative axis, then the recurrence, and then Stirling's series."""
+    """Return log Γ by reflection, the recurrence, and then Stirling's series."""
     is_reflected = (z.real < 0) & (abs(z.imag) < _STIRLING_SHIFT)
     near = _where(is_reflected, 1 - z, z)
     far = near + _STIRLING_SHIFT

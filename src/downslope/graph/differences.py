@@ -66,7 +66,10 @@ class ForwardDifferences:
     def __call__(
         self, function: ArrayFunction, at: np.ndarray, jet: np.ndarray | None = None
     ) -> np.ndarray:
-        """A `jet` that is given is filled in, and only this object may write to it afterwards."""
+        """Return the function's value and derivatives at a point.
+
+        A `jet` that is given is filled in, and only this object may write to it afterwards.
+        """
         if jet is None:
             jet = _started_jet(function, at)
         else:
@@ -171,7 +174,10 @@ def _lines(function: ArrayFunction, at: np.ndarray, low: Bound, high: Bound) -> 
 
 
 def _precision(values: np.ndarray) -> float:
-    """Values that float32 holds exactly were most likely computed in it, as JAX's are."""
+    """Return the rounding error of some values: that of float32 or of float64.
+
+    Values that float32 holds exactly were most likely computed in it, as JAX's are.
+    """
     some = values.ravel()[:: values.size // 64 + 1]
     return _SINGLE_EPSILON if some.any() and (some.astype(np.float32) == some).all() else EPSILON
 

@@ -50,7 +50,7 @@ class _StandardForm:
 def _by_hazard(
     log_density: ClosedForm, hazard: ClosedForm, low: float = 0, **traits: Any
 ) -> _StandardForm:
-    """A family whose survival function is exp(-hazard)."""
+    """Return a family whose survival function is exp(-hazard)."""
     return _StandardForm(
         log_density,
         lambda *args: -np.expm1(-hazard(*args)),
@@ -243,7 +243,7 @@ _DISCRETE = {
 
 
 def _unless(condition: Any, exception: float, value: Any) -> Any:
-    """`where`, which leaves the graph as it is if the condition is known to be false."""
+    """Return `where(condition, exception, value)`, or the value if the condition is False."""
     return value if condition is False else np.where(condition, exception, value)
 
 
@@ -336,7 +336,7 @@ class _Frozen:
 
 
 def _is_known(distribution: Any) -> bool:
-    """Whether it is in the tables, and is neither a subclass nor given another support."""
+    """Return whether it is in the tables, and is neither a subclass nor given another support."""
     name = distribution.name
     if name not in _CONTINUOUS and name not in _DISCRETE:
         return False

@@ -153,7 +153,7 @@ def _polyval(coefficients: Any, x: Any) -> Any:
 
 
 def _searchsorted(knots: Any, x: Any, side: str = "left") -> Any:
-    """A binary search with a fixed number of steps, so that it has no branches."""
+    """Search by bisection in a fixed number of steps, so that there are no branches."""
     knots, passed = lift(knots), lift(0)
     count = len(knots)
     for bit in reversed(range(count.bit_length())):
@@ -192,7 +192,7 @@ def _round(a: Traced, decimals: int = 0) -> Any:
 
 
 def _times_logarithm(logarithm: np.ufunc, pole: float) -> Callable[..., Traced]:
-    """x·logarithm(y), which is zero at x = 0 for any y but NaN."""
+    """Return the rule for x·logarithm(y), which is zero at x = 0 for any y but NaN."""
     return lambda x, y: _where(
         np.equal(x, 0) & (np.less_equal(y, pole) | np.equal(y, np.inf)), 0, x * logarithm(y)
     )

@@ -26,7 +26,7 @@ from downslope.graph.tracer import Traced, lift
 def gradient(
     output: Node, sources: Sequence[Node], seed: Node = ONE, *, summed: bool = False
 ) -> list[Node]:
-    """The derivatives of `(seed * output).sum()` with respect to each source, for one row.
+    """Return the derivatives of `(seed * output).sum()` with respect to each source, for one row.
 
     With `summed`, they are added up over the rows. A seed may have extra leading axes, which the
     results keep: an identity matrix gives the Jacobian.
@@ -36,7 +36,7 @@ def gradient(
 
 
 def jacobian(output: Node, sources: Sequence[Node]) -> list[Node]:
-    """For each source, one row's derivatives, of shape `output.shape + source.shape`."""
+    """Return, for each source, one row's derivatives, of shape `output.shape + source.shape`."""
     return gradient(output, sources, constant(np.eye(output.size).reshape(output.shape * 2)))
 
 
@@ -89,7 +89,7 @@ class _Sweep:
         return build.reshape(build.reduce(share, "sum", axes), shape)
 
     def pull_back(self, node: Node, cotangent: Node) -> Iterator[tuple[Node, Node]]:
-        """Each varying input of a node, with its share of the node's cotangent."""
+        """Yield each varying input of a node, with its share of the node's cotangent."""
         if isinstance(node.detail, ColumnFunction):
             yield from self.through_columns(node, cotangent)
             return
@@ -124,7 +124,7 @@ class _Sweep:
         return product
 
     def is_finite(self, root: Node) -> bool:
-        """Whether a value stays finite for finite inputs of ordinary size."""
+        """Return whether a value stays finite for finite inputs of ordinary size."""
         for node in ancestry([root], lambda each: each not in self.finite):
             if node not in self.finite:
                 growth = OPERATIONS[node.detail].growth if node.kind == "map" else "tame"

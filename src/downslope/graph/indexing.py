@@ -24,7 +24,7 @@ def _checked_index(positions: Node, extent: int) -> Node:
 
 
 def look_up(table: Traced, position: Traced) -> Traced:
-    """`table[position]`, for a position that is in range by construction and needs no check."""
+    """Return `table[position]`, for a position that is known to be in range."""
     index = build.apply("clamp", position.node, constant(len(table)))
     return Traced(build.view(table.node, (build.along(index),), index.shape), position.row_axis)
 

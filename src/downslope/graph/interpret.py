@@ -14,7 +14,7 @@ Values = dict[Node, Any]
 
 
 def evaluate(roots: Sequence[Node], values: Values, entries: int = 0) -> list[np.ndarray]:
-    """The roots' values, given those of the inputs (and of any other nodes) in `values`.
+    """Return the roots' values, given those of the inputs (and of any other nodes) in `values`.
 
     `entries` is the length to which sparse rows were padded.
     """
@@ -26,7 +26,7 @@ def evaluate(roots: Sequence[Node], values: Values, entries: int = 0) -> list[np
 
 
 def evaluate_variables(roots: Sequence[Node], values: Mapping[Node, Any]) -> list[np.ndarray]:
-    """`evaluate` for graphs without rows, on plain arrays."""
+    """Evaluate a graph without rows, on plain arrays."""
     lifted = {node: np.asarray(value)[..., None] for node, value in values.items()}
     return [value[..., 0] for value in evaluate(roots, lifted)]
 
@@ -39,7 +39,7 @@ def _steps(roots: tuple[Node, ...], given: frozenset[Node]) -> list[Node]:
 
 
 def _factors(node: Node) -> tuple[Node, ...]:
-    """The two sides of a sum of products, which `einsum` adds up without storing them all."""
+    """Return the factors of a sum of products, which `einsum` adds up without storing them."""
     if node.kind == "reduce" and node.detail.how == "sum":
         (source,) = node.inputs
         if source.kind == "map" and source.detail == "multiply":

@@ -113,12 +113,12 @@ def make(
 
 
 def variable(name: str, shape: Shape = (), type: Type = "float") -> Node:
-    """An input that all rows share: a parameter, a learning rate."""
+    """Return an input that all rows share: a parameter, a learning rate."""
     return make("input", name, (), shape, type, False)
 
 
 def column(name: str, shape: Shape = (), type: Type = "float") -> Node:
-    """An input read from the data, of `shape` for each row."""
+    """Return an input read from the data, of `shape` for each row."""
     return make("input", name, (), shape, type, True)
 
 
@@ -133,7 +133,7 @@ ZERO, ONE = constant(0), constant(1)
 
 
 def ancestry(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> list[Node]:
-    """The roots and all that they depend on, inputs first, in an order fixed by the graph alone."""
+    """Return the roots and all they depend on, inputs first, in an order fixed by the graph."""
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -150,7 +150,7 @@ def ancestry(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None)
 
 
 def dependents(order: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
-    """The `sources`, and the nodes of an ancestry that depend on them."""
+    """Return the `sources`, and the nodes of an ancestry that depend on them."""
     found = set(sources)
     for node in order:
         if not found.isdisjoint(node.inputs):

@@ -35,7 +35,7 @@ def _inventory(roots: tuple[Node, ...]) -> _Inventory:
 
 
 def _read(nodes: Sequence[Node], columns: Columns, rows: Any) -> tuple[Values, int]:
-    """The columns' values at some rows, and the length to which sparse ones are padded."""
+    """Return the columns' values at some rows, and the length to which sparse ones are padded."""
     taken = {node: columns[node.detail][rows] for node in nodes}
     ragged = {node: np.diff(taken[node].indptr) for node in nodes if ENTRIES in node.shape}
     entries = max((int(counts.max(initial=1)) for counts in ragged.values()), default=0)
@@ -66,7 +66,7 @@ def _add_up(
     chunks: Sequence[Any],
     out: Sequence[np.ndarray] = (),
 ) -> Values:
-    """The sums over rows. Roots that have rows are written to `out`."""
+    """Return the sums over rows. Roots that have rows are written to `out`."""
     inventory, written = _inventory(roots), [root for root in roots if root.per_row]
     sums = [np.zeros((*node.shape, 1)) for node in inventory.totals]
     for rows in chunks:
@@ -114,7 +114,7 @@ class NumPyFold:
 
 
 def span_rows(spans: np.ndarray) -> np.ndarray:
-    """Every row number in some (start, stop) spans."""
+    """Return every row number in some (start, stop) spans."""
     lengths = spans[:, 1] - spans[:, 0]
     return np.repeat(spans[:, 1] - lengths.cumsum(), lengths) + np.arange(lengths.sum())
 

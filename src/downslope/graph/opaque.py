@@ -76,7 +76,10 @@ class Opaque:
         return after_first(build.opaque(jet, node.inputs, shape))
 
     def _jet(self, position: int, axis: int) -> Opaque:
-        """`axis` is where the jet's own axis goes: after the rows, if there are any."""
+        """Return the function that also gives the derivatives in one argument.
+
+        `axis` is where the jet's own axis goes: after the rows, if there are any.
+        """
         low, high = self.bounds.get(position, (-np.inf, np.inf))
 
         def of_one(args: Sequence[np.ndarray]) -> RowFunction:

@@ -56,7 +56,7 @@ def _special(name: str, *partials: Partial) -> None:
 
 
 def _differenced(name: str, position: int) -> Callable[..., Any]:
-    """A partial with no closed form, by central differences of that one function."""
+    """Return a partial with no closed form, by central differences of that one function."""
 
     def partial(_: Any, *args: Any) -> Any:
         at = args[position]
@@ -71,7 +71,7 @@ def _differenced(name: str, position: int) -> Callable[..., Any]:
 
 
 def _bessel(name: str, below: float, above: float) -> Callable[..., Any]:
-    """The partial by x, from the functions of the next order on each side, with these signs."""
+    """Return the partial by x, from the next order on each side, with these signs."""
 
     def partial(_: Any, order: Any, x: Any) -> Any:
         function = OPERATIONS[name].function
@@ -81,7 +81,7 @@ def _bessel(name: str, below: float, above: float) -> Callable[..., Any]:
 
 
 def _inverse(name: str, position: int) -> Partial:
-    """A partial of the inverse of a function in its last argument, by implicit differentiation."""
+    """Return a partial of a function's inverse in its last argument, found implicitly."""
 
     def partial(r: Any, *args: Any) -> Any:
         *others, value = args
@@ -135,7 +135,7 @@ def _voigt(position: int) -> Partial:
 
 
 def _share(a: Any, b: Any) -> Any:
-    """How much of max(a, b) is a's: half at a tie, which keeps a start at a kink moving."""
+    """Return a's part in max(a, b): half at a tie, so that a start there can move."""
     return np.where(a > b, 1.0, np.where(a == b, 0.5, 0.0))
 
 
@@ -151,7 +151,7 @@ def _index(position: Any, extent: Any) -> Any:
 
 
 def expit(x: Any) -> Any:
-    """The logistic function, for arrays and traced values alike, without importing SciPy's."""
+    """Return the logistic function of an array or a traced value, without importing SciPy."""
     if hasattr(x, "node"):
         return x.apply("expit")
     with np.errstate(over="ignore"):

@@ -73,7 +73,7 @@ RULES["bool"] = _truth
 
 
 def _is_deliberate(error: BaseException) -> bool:
-    """Whether a `raise` or `assert` in a copied function made this error."""
+    """Return whether a `raise` or `assert` in a copied function made this error."""
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
@@ -138,7 +138,7 @@ def follow_branches(run: Callable[[], Any]) -> Any:
 
 
 def _unshared(value: Any) -> Any:
-    """A copy of a traced argument, so that what one run writes into it does not reach the next."""
+    """Copy a traced argument, so that what one run writes into it does not reach the next."""
     return copy.copy(value) if isinstance(value, Traced) else value
 
 

@@ -61,7 +61,7 @@ class FoldKernel(Protocol):
     def __call__(
         self, values: Mapping[str, Any], spans: np.ndarray, order: np.ndarray | None = None
     ) -> list[np.ndarray]:
-        """The outputs without rows, over the (start, stop) `spans`.
+        """Return the outputs without rows, over the (start, stop) `spans`.
 
         The others go into the arrays that the kernel was made with.
         """

@@ -34,7 +34,7 @@ _MAX_WRITABLE_SIZE = 512  # A larger array of zeros stays an ordinary one.
 
 
 def _copied_frames() -> Iterator[FrameType]:
-    """The calls of copied functions that are in progress, innermost first."""
+    """Yield the calls of copied functions that are in progress, innermost first."""
     return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if is_copied(frame))
 
 
@@ -62,7 +62,7 @@ def _array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: i
 
 @replaces("numpy.full", always=True)
 def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
-    """An array into which traced values can be assigned."""
+    """Return an array into which traced values can be assigned."""
     if not holds_traced([shape, fill_value]):
         array = np.full(shape, fill_value, dtype)
         if not 0 < array.size <= _MAX_WRITABLE_SIZE or array.dtype not in (float, int, bool):
@@ -217,7 +217,7 @@ for _builtin, _of_all in ((any, np.any), (all, np.all)):
 
 
 def _as_numpy_has_it(value: Any) -> Any:
-    """An ordinary value of the type that a traced one has when the function is really called."""
+    """Return an ordinary value of the type that a traced one has in a real call."""
     if value is ROWS:
         return 1
     if isinstance(value, Deferred):
@@ -247,7 +247,7 @@ def _type(value: Any) -> Any:
 
 @replaces("builtins.super", always=True)
 def _super(*args: Any) -> Any:
-    """Its methods are rebound too. Without arguments, it finds them in the calling method."""
+    """Return `super()` with rebound methods. Its arguments default to the calling method's."""
     if not args:
         frame = next(_copied_frames())
         args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
@@ -264,7 +264,7 @@ replaces("numpy.iterable")(lambda value: np.iterable(_as_numpy_has_it(value)))
 
 @functools.lru_cache(256)
 def _guarded_spans(code: CodeType) -> list[range]:
-    """The offsets of the instructions that stand in the body of a `try`."""
+    """Return the offsets of the instructions that stand in the body of a `try`."""
     names = {each.offset: each.opname for each in dis.get_instructions(code)}
     return [
         range(entry.start, entry.end)
@@ -274,7 +274,10 @@ def _guarded_spans(code: CodeType) -> list[range]:
 
 
 def _refuse_inside_try() -> None:
-    """Python's numbers raise errors where NumPy's become NaN, and a function may rely on that."""
+    """End the trace if the user's code is inside a `try`.
+
+    Python's numbers raise errors where NumPy's become NaN, and a function may rely on that.
+    """
     for frame in _copied_frames():
         if any(frame.f_lasti in span for span in _guarded_spans(frame.f_code)):
             refuse_run("it may catch the errors that Python's numbers raise")

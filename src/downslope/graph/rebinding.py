@@ -166,12 +166,12 @@ class _Namespace(dict[str, Any]):
 
 
 def is_copied(frame: types.FrameType) -> bool:
-    """Whether a frame runs a copied function."""
+    """Return whether a frame runs a copied function."""
     return isinstance(frame.f_globals, _Namespace)
 
 
 def _is_users_class(kind: type) -> bool:
-    """Whether this is an ordinary class, written in Python outside the libraries of arrays."""
+    """Return whether this is an ordinary Python class from outside the array libraries."""
     return (
         not _is_library(kind.__module__)
         and not issubclass(kind, enum.Enum)
@@ -233,7 +233,7 @@ class Scope:
         return _Object(value, self) if is_users else value
 
     def _container(self, value: Any) -> Any:
-        """A copy, so that what the function stores in it stays out of the original."""
+        """Copy a container, so that what the function stores stays out of the original."""
         if len(value) > _MAX_SEARCHED_ITEMS:
             return value
         if isinstance(value, dict):

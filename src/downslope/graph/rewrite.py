@@ -9,7 +9,7 @@ from downslope.graph.nodes import Coordinate, IndexMap, Node, Shape, ancestry
 
 
 def rebuild(node: Node, new: dict[Node, Node]) -> Node:
-    """The same operation on the new inputs."""
+    """Return the same operation on the new inputs."""
     inputs = [new[source] for source in node.inputs]
     if inputs == list(node.inputs):
         return node
@@ -40,7 +40,7 @@ def substitute(roots: Iterable[Node], replacements: dict[Node, Node]) -> list[No
 
 
 def pick(root: Node, mapping: IndexMap, shape: Shape, opened: set[Node]) -> Node:
-    """A view of `root` that computes only the entries it takes, of the nodes in `opened`."""
+    """Return a view of `root` that computes only the entries it takes, of the nodes in `opened`."""
 
     @cache
     def push(node: Node, mapping: IndexMap, shape: Shape) -> Node:

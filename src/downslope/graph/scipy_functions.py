@@ -14,7 +14,7 @@ from downslope.graph.tracer import Traced, lift
 
 
 def _largest_finite(a: Traced, axis: Any) -> Any:
-    """A shift that keeps the exponentials in range."""
+    """Return a shift that keeps the exponentials in range."""
     largest = a.max(axis, keepdims=True)
     return np.where(np.isfinite(largest), largest, 0)
 

@@ -45,7 +45,7 @@ class MaskedValues(Deferred):
         return Call(operator.getitem, recorded((self.values, self.mask)))
 
     def pairs_with(self, operand: Any) -> bool:
-        """Whether an operand has the same selection, or is the same for all that is selected."""
+        """Return whether an operand has the same mask, or is the same for all it selects."""
         if isinstance(operand, MaskedValues):
             return operand.mask.node is self.mask.node and operand.ndim == self.ndim
         if isinstance(operand, Deferred) or getattr(operand, "row_axis", None) is not None:

@@ -40,7 +40,7 @@ def log_ndtr_derivative(result: Any, x: Any) -> Any:
 
 
 def trigamma(x: Any) -> Any:
-    """By reflection, ten steps of the recurrence, and then the asymptotic series."""
+    """Return ψ′(x) by reflection, ten steps of the recurrence, and the asymptotic series."""
     positive = np.where(x < 0, 1 - x, x)
     inverse = 1 / (positive + 10)
     tail = inverse * (1 + inverse * (0.5 + inverse * _power_series(inverse**2, BERNOULLI_NUMBERS)))
@@ -65,7 +65,7 @@ class _Pair(NamedTuple):
         return _Pair(self.real * scale, -self.imag * scale)
 
     def power_series(self, coefficients: list[float]) -> _Pair:
-        """With real coefficients, by division by the quadratic of which this is a root."""
+        """Evaluate a real polynomial here, by division by the quadratic with this root."""
         twice_real, norm = 2 * self.real, self.real**2 + self.imag**2
         high, low = coefficients[-1], coefficients[-2]
         for coefficient in coefficients[-3::-1]:
@@ -75,7 +75,7 @@ class _Pair(NamedTuple):
 
 @cache
 def _weideman_series(terms: int = 40) -> tuple[float, list[float]]:
-    """The scale and coefficients of Weideman's (1994) series for the Faddeeva function."""
+    """Return the scale and coefficients of Weideman's (1994) series for the Faddeeva function."""
     scale, k = math.sqrt(terms / math.sqrt(2)), np.arange(1 - 2 * terms, 2 * terms)
     angles = k * np.pi / (2 * terms)
     t = scale * np.tan(angles / 2)
@@ -84,7 +84,7 @@ def _weideman_series(terms: int = 40) -> tuple[float, list[float]]:
 
 
 def faddeeva_imag(x: Any, y: Any) -> Any:
-    """Im w(x + iy), for y ≥ 0."""
+    """Return Im w(x + iy), for y ≥ 0."""
     scale, coefficients = _weideman_series()
     inverse = _Pair(scale + y, -x).inverse()
     series = _Pair(scale - y, x).times(inverse).power_series(coefficients)
@@ -92,7 +92,7 @@ def faddeeva_imag(x: Any, y: Any) -> Any:
 
 
 def voigt_derivatives(result: Any, x: Any, sigma: Any, gamma: Any) -> list[Any]:
-    """By x, sigma and gamma.
+    """Return the Voigt profile's derivatives in x, sigma and gamma.
 
     The profile is Re F(z) for z = x + i·gamma, where sigma²·F′ = i/π − z·F. Far from the centre,
     and so wherever sigma is zero, that cancels, and F's asymptotic series takes over.

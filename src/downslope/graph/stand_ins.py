@@ -80,7 +80,7 @@ ROWS = _RowCount()
 
 
 def holds_traced(values: Iterable[object]) -> bool:
-    """Whether any of the values is traced, or is a list or tuple that holds one at any depth."""
+    """Return whether any value is traced, or is a list or tuple that holds one."""
     return any(
         isinstance(value, Placeholder) or (isinstance(value, list | tuple) and holds_traced(value))
         for value in values

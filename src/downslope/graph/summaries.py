@@ -152,7 +152,7 @@ def _example(value: Any, rows: int) -> Any:
 
 
 def _examples(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[np.ndarray]:
-    """What a function gives for three rows and for five, which shows its type and shape."""
+    """Return what a function gives for three rows and for five, which shows its type and shape."""
     with np.errstate(all="ignore"):
         return [
             np.asarray(

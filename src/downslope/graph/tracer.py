@@ -78,7 +78,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         return self
 
     def has_stale_origin(self, array: Traced, key: object) -> bool:
-        """Whether this is `array[key]`, and has had the only write that `array` has not seen."""
+        """Return whether this is `array[key]`, with one write that `array` has not seen."""
         return (
             self.origin is not None
             and self.origin[0] is array
@@ -91,7 +91,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         self._writes_seen += 1
 
     def typed(self, dtype: np.dtype) -> Traced:
-        """The same values, as NumPy would hold them in `dtype`."""
+        """Return the same values, as NumPy would hold them in `dtype`."""
         if dtype not in (_FLOAT, _INT, _BOOL):
             raise UntraceableError(f"it computes with values of type {dtype}")
         if (dtype == _BOOL) != (self.node.type == "bool"):
@@ -102,7 +102,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
 
     @classmethod
     def from_full(cls, node: Node, row_axis: int | None) -> Traced:
-        """The inverse of `full`."""
+        """Return the array whose `full` is this node."""
         return cls(node if row_axis is None else _drop_axis(node, row_axis), row_axis)
 
     @property
@@ -139,7 +139,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         return RULES[np.transpose](self)
 
     def own_axis(self, axis: int) -> int:
-        """The node's axis for one of NumPy's, which must not be the rows."""
+        """Return the node's axis for one of NumPy's, which must not be the rows."""
         axis = normalize_axis_index(axis, self.ndim)
         if axis == self.row_axis:
             raise MixesRowsError()
@@ -281,7 +281,7 @@ _INTEGER_DIVISIONS = ("floor_divide", "remainder", "fmod", "reciprocal")
 
 
 def _traced_among(values: Sequence[Any]) -> list[Traced]:
-    """The traced values in a list, and in the lists that it holds."""
+    """Return the traced values in a list, and in the lists that it holds."""
     found = [value for value in values if isinstance(value, Traced)]
     return found + [
         x for each in values if type(each) in (list, tuple) for x in _traced_among(each)
@@ -289,7 +289,7 @@ def _traced_among(values: Sequence[Any]) -> list[Traced]:
 
 
 def example_of(value: Any) -> Any:
-    """An ordinary array of zeros in place of each traced one, with a single row."""
+    """Return an ordinary array of zeros in place of each traced one, with a single row."""
     if isinstance(value, Traced):
         return np.zeros([1 if n is ROWS else abs(n) for n in value.shape], value.dtype)
     if type(value) in (list, tuple):
@@ -298,7 +298,7 @@ def example_of(value: Any) -> Any:
 
 
 def _typed_as_numpy(result: Traced, function: Any, args: Any, keywords: dict[str, Any]) -> Traced:
-    """A rule's result, in the type that NumPy's own function gives for such arguments."""
+    """Return a rule's result, in the type that NumPy's own function gives for such arguments."""
     try:
         with np.errstate(all="ignore"):
             example = function(*example_of(args), **{k: example_of(x) for k, x in keywords.items()})
@@ -357,7 +357,7 @@ def _drop_axis(node: Node, axis: int) -> Node:
 
 
 def align(values: Sequence[Any]) -> tuple[list[Node], int | None]:
-    """Nodes that broadcast as the values do, and where the rows stand in the result."""
+    """Return nodes that broadcast as the values do, and where the rows stand in the result."""
     operands = [lift(value) for value in values]
     from_end = {each.ndim - each.row_axis for each in operands if each.row_axis is not None}
     if not from_end:

@@ -147,4 +147,4 @@ class Run:
 
 class Method(Protocol):
     def minimise(self, objective: Objective, run: Run) -> Solution:
-        """Failure is a status too, "diverged" or "failed", with the best point seen."""
+        """Return the solution. A run that fails says so in its status, with its best point."""

@@ -25,12 +25,12 @@ def _suits_log(values: np.ndarray, decades: float) -> bool:
 
 
 def suits_log_x(x: np.ndarray) -> bool:
-    """Zeros are allowed, since a series of dilutions usually has a control."""
+    """Return whether x suits a logarithmic axis. It may hold zeros, as controls do."""
     return _suits_log(x, _MIN_DECADES_X)
 
 
 def suits_log_y(observed: np.ndarray, expected: np.ndarray) -> bool:
-    """Both must suit it: the noise about a baseline of zero can span decades too."""
+    """Return whether data and curve both suit it. Noise about zero can span decades too."""
     return all(not (y <= 0).any() and _suits_log(y, _MIN_DECADES_Y) for y in (observed, expected))
 
 

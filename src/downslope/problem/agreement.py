@@ -8,7 +8,7 @@ import numpy as np
 def same_values(
     a: np.ndarray, b: np.ndarray, tolerance: float, slack: np.ndarray | float = 0
 ) -> bool:
-    """Whether each value of `a` is within a relative `tolerance`, plus `slack`, of that of `b`.
+    """Return whether `a` is within a relative `tolerance`, plus `slack`, of `b`.
 
     A value below the median size is held to the median's tolerance, since it may be a difference.
     """
@@ -30,7 +30,7 @@ def largest_finite(values: np.ndarray) -> float:
 
 
 def same_but_for_rounding(a: np.ndarray, b: np.ndarray, slack: np.ndarray | float = 0) -> bool:
-    """Whether two routes through the same arithmetic, such as a trace and its function, agree."""
+    """Return whether two ways to compute the same values differ only by rounding."""
     if a.shape == b.shape and (a == b).all():
         return True
     return same_values(a, b, 1e-7, slack + 1e-13 * largest_finite(b))

@@ -146,7 +146,10 @@ def _take_in_and_bind(
     extras: Mapping[str, Any],
     bind_to: Callable[[Intake], Bound],
 ) -> tuple[Intake, Bound]:
-    """Rows with missing values are dropped, unless the model turns out to need all its rows."""
+    """Read the rows, and bind the model to them.
+
+    Rows with missing values are dropped, unless the model turns out to need all its rows.
+    """
     intake = take_in(request, data, table, extras)
     if not intake.survey.dropped or is_dask(data):
         return intake, bind_to(intake)
@@ -165,7 +168,7 @@ def _take_in_and_bind(
 
 
 def _check_called_model(model: Model, rows: Rows) -> None:
-    """Slips that tracing would have caught, and that would give a wrong fit in silence."""
+    """Refuse the mistakes that tracing would have caught, which would give a wrong fit."""
     if not model.levels and model.loss.target != "none":
         return
     sample = rows if model.mixes_rows else rows.scattered(_CHECKED_ROWS)
@@ -189,7 +192,10 @@ def _check_called_model(model: Model, rows: Rows) -> None:
 def _on_other_data(
     model: Model, column: str | None, options: Options, data: Any, y: Any = None
 ) -> Objective:
-    """Weights and error bars carry over where they are the names of columns."""
+    """Return a model's objective on other data.
+
+    Weights and error bars carry over where they are the names of columns.
+    """
     weights, sigma = (x if isinstance(x, str) else None for x in (options.weights, options.sigma))
     trials = options.trials if np.isscalar(options.trials) else None
     options = replace(
@@ -229,7 +235,7 @@ def _check_roles(definition: Definition, loss: Loss, y: Any, named: list[str]) -
 
 
 def _output_shape(model: Model, prediction: Node, rows: Rows) -> Shape:
-    """Of one row's prediction. A column vector and a flat array are the same thing."""
+    """Return the shape of one row's prediction. A column vector counts as a flat array."""
     if model.loss.target == "none":
         return prediction.shape
     wanted = rows.columns[TARGET].shape[1:]

@@ -39,7 +39,10 @@ def bind(
     intake: Intake,
     is_complex: bool = False,
 ) -> Bound:
-    """`earlier` is the model of a fit that the rows continue; its parameters' shapes hold."""
+    """Give a definition's parameters their shapes and values, and trace it.
+
+    `earlier` is the model of a fit that the rows continue; its parameters' shapes hold.
+    """
     rows, units = intake.rows, earlier.units if earlier else intake.survey.units
     settings = settings.in_units(list((units or {}).values()))
     classes = len(intake.classes or ()) if isinstance(loss, Softmax) else None
@@ -117,7 +120,7 @@ def _laid_out(model: Model, declared: Sequence[Parameter], settings: Settings) -
 
 
 def _shaped(parameter: Parameter, settings: Settings) -> Parameter:
-    """An array in `init` or `fixed` gives a parameter its shape."""
+    """Give a parameter the shape of its array in `init` or `fixed`."""
     for values in (settings.init, settings.fixed):
         value = values.get(parameter.name, 0.0)
         is_array = not isinstance(value, float | Mapping)
@@ -154,7 +157,7 @@ def _with_groups(
 
 
 def _possible_indexes(model: Model, declared: Sequence[Parameter]) -> dict[str, str]:
-    """For each array that only one text input has the levels to index, that input."""
+    """Return, for each array that only one text input has the levels to index, that input."""
     texts = {name: len(x) for name, x in model.levels.items() if isinstance(x[0], str)}
     fitting = {
         each.name: [name for name, count in texts.items() if each.shape[:1] == (count,)]
@@ -176,7 +179,7 @@ def _looking_up_numbers(draft: Model, indexes: Indexes) -> Definition:
 
 
 def _index_in(error: NumberIndexedError, model: Model) -> Indexes:
-    """The parameter and the index that tracing met."""
+    """Return the parameter and the index that tracing met."""
     layout, index = model.parameters, error.index
     indexed = dict(zip(layout.variables, layout.moving, strict=True)).get(error.number)
     if indexed is None or index.kind != "input" or not index.per_row:

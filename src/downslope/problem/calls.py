@@ -26,7 +26,7 @@ _TRIAL_ROWS = 7
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    """The signature, even if an annotation names something imported only for type checking."""
+    """Return the signature, even if an annotation is imported only for type checking."""
     return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
 
 
@@ -63,7 +63,7 @@ class SmallFunction:
             return np.asarray(self.function(*(np.array(x, float)[()] for x in values)), float)
 
     def agrees(self, values: Sequence[np.ndarray]) -> bool:
-        """Whether it has a graph that gives what it returns for these values, rows first."""
+        """Return whether it has a graph that gives what it returns for these values, rows first."""
         if self.graph is None:
             return False
         known = {
@@ -78,7 +78,7 @@ class SmallFunction:
         return same_but_for_rounding(traced, direct)
 
     def trial_values(self) -> list[np.ndarray]:
-        """Arguments between 0 and 1, where most functions are defined."""
+        """Return arguments between 0 and 1, where most functions are defined."""
         rng = np.random.default_rng(0)
         return [
             rng.uniform(0.05, 0.95, (_TRIAL_ROWS, *node.shape) if node.per_row else node.shape)
@@ -94,7 +94,7 @@ class SmallFunction:
         return build.opaque(Opaque(self, [x.per_row for x in self.inputs]), self.inputs, ())
 
     def node(self, trials: Sequence[Sequence[np.ndarray]] = ()) -> Node:
-        """Its graph if that agrees with it on the `trials`, and otherwise a node that calls it."""
+        """Return its graph if that agrees with it on the `trials`, or else a calling node."""
         agrees = all(map(self.agrees, trials or [self.trial_values()]))
         return (self.traced_node() if agrees else None) or self.calling_node()
 
@@ -104,7 +104,7 @@ def trace_or_call(function: Callable[..., Any], inputs: Sequence[Node]) -> Node:
 
 
 def users_line(error: BaseException) -> str | None:
-    """The last line of the user's own code that ran before an error."""
+    """Return the last line of the user's own code that ran before an error."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if not frame.filename.startswith(LIBRARY) and "site-packages" not in frame.filename:
             place = f"line {frame.lineno} of {Path(frame.filename).name}"

@@ -10,7 +10,10 @@ from downslope.problem.objective import Objective
 
 
 def ran_compiled(model: Model, options: Mapping[str, object], objective: Objective | None) -> bool:
-    """`objective` is None for a loaded fit, which is then judged by its model and options."""
+    """Return whether a fit's model ran as machine code.
+
+    `objective` is None for a loaded fit, which is then judged by its model and options.
+    """
     is_wanted = options.get("engine") != "numpy" and options.get("gradient", "auto") == "auto"
     if model.untraced is not None or not is_wanted or not can_compile():
         return False

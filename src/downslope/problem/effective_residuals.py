@@ -33,7 +33,7 @@ def effective_prediction(model: Model, prediction: Node, rows: Rows) -> Node:
 def _by_effective_variance(
     model: Model, prediction: Node, rows: Rows, uncertain: Sequence[str]
 ) -> Node:
-    """The orthogonal distance to first order: r / sqrt(sigma² + (df/dx · sigma_x)²).
+    """Use the orthogonal distance to first order: r / sqrt(sigma² + (df/dx · sigma_x)²).
 
     It is exact for a straight line (York, 1966; Orear, 1982).
     """
@@ -54,7 +54,7 @@ def _by_effective_variance(
 
 
 def _decorrelated(model: Model, prediction: Node, rows: Rows) -> Node:
-    """Each residual less what those before it predict of it. It needs all the rows at once."""
+    """Take from each residual what those before it predict. This needs all rows at once."""
     model.mixes_rows = True
     variables, present = model.parameters.variables, present_cells(rows.columns).ravel()
     factor = rows.columns[CORRELATION_FACTOR].reshape(len(present), -1)

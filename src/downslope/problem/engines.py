@@ -110,7 +110,10 @@ class Pass:
         spans: np.ndarray | None = None,
         order: np.ndarray | None = None,
     ) -> list[np.ndarray]:
-        """The spans of an `ordered` pass are of positions in `order`, which lists the rows."""
+        """Return the outputs that have no rows, over all rows or over some spans.
+
+        The spans of an `ordered` pass are of positions in `order`, which lists the rows.
+        """
         spans = self.everything if spans is None else spans
         if isinstance(self.rows, Partitions):
             return self.on_workers(self.rows, values, spans)
@@ -144,7 +147,7 @@ class Pass:
     def on_workers(
         self, rows: Partitions, values: Mapping[str, Any], spans: np.ndarray
     ) -> list[np.ndarray]:
-        """One round: the graph and the values go out, each worker compiles, and sums come back."""
+        """Make the pass on a cluster: each worker compiles the graph, and sends back sums."""
         written = [(array.shape[1:], array.dtype) for array in self.out]
         job = partitions.shared(
             (replace(self.engine, threads=1), self.outputs, dict(values), written)
@@ -193,7 +196,7 @@ class _BatchSums:
 
 
 def split_spans(spans: np.ndarray, most: int) -> list[np.ndarray]:
-    """Groups of spans with about `most` rows in each."""
+    """Split spans into groups with about `most` rows in each."""
     if len(spans) == 1:
         edges = np.append(np.arange(spans[0, 0], spans[0, 1], most), spans[0, 1])
         return list(np.column_stack([edges[:-1], edges[1:]])[:, None]) or [spans]

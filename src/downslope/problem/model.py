@@ -94,7 +94,7 @@ class Model:
     def apply(
         self, function: Callable[..., Any], columns: Mapping[str, Any], params: Mapping[str, Any]
     ) -> Any:
-        """`function(inputs, params)`. Text comes as its labels, or as codes if they are refused.
+        """Call `function(inputs, params)`, with text as labels, or as codes if it refuses those.
 
         NumPy indexes an ordinary array only with codes, and compares only labels with text.
         """
@@ -115,7 +115,7 @@ class Model:
             raise self.failure(error) from error
 
     def failure(self, error: Exception) -> Exception:
-        """An error in the user's function, with its line."""
+        """Return an error of the user's function, reworded with its line."""
         line, message = users_line(error), str(error).rstrip(".")
         numbers = [each.name for each in self.parameters.declared if not each.shape]
         hint = ""
@@ -133,7 +133,7 @@ class Model:
         return f" for {', '.join(values)}" if 0 < len(values) <= _MAX_DESCRIBED_INPUTS else ""
 
     def inputs(self, columns: Mapping[str, Any]) -> dict[str, Any]:
-        """Copies of some rows, so that the user's function cannot change the data."""
+        """Return copies of some rows, so that the user's function cannot change the data."""
         return {name: self._argument(name, columns[name]) for name in self.shapes}
 
     def _argument(self, name: str, column: Any) -> Any:
@@ -150,7 +150,7 @@ class Model:
     def output(
         self, columns: Mapping[str, Any], params: Mapping[str, Any], count: int
     ) -> np.ndarray:
-        """`call`, in the shape that the loss takes."""
+        """Call the model, and return its result in the shape that the loss takes."""
         return self.as_output(self.call(columns, params), count)
 
     def as_output(self, result: np.ndarray, count: int) -> np.ndarray:
@@ -162,7 +162,7 @@ class Model:
         return np.broadcast_to(result, shape)  # It ignores the rows, as `y ~ c` does.
 
     def entry_labels(self, name: str, shape: Shape) -> list[Sequence[Any]]:
-        """What the positions along each axis of a parameter stand for."""
+        """Return what the positions along each axis of a parameter stand for."""
         labels: list[Sequence[Any]] = [range(extent) for extent in shape]
         if self.indexed_by.get(name) in self.levels:
             labels[0] = self.levels[self.indexed_by[name]]
@@ -185,7 +185,7 @@ class Model:
         return [x.name for x in self.entries() if x.position < self.parameters.size]
 
     def read(self, data: Any) -> tuple[Rows, np.ndarray | None]:
-        """New rows for the inputs, and which of them have missing values."""
+        """Read new rows for the inputs. Also return which of them have missing values."""
         return self.rows_of(self.reading(data), self.levels)
 
     def reading(self, data: Any) -> Reading:
@@ -219,7 +219,10 @@ class Model:
         return reading.rows(), reading.missing_rows(True, finite=False) if sources else None
 
     def _holds(self, name: str) -> str:
-        """Text levels are read as written: 007 must not become 7."""
+        """Return how an input is to be read.
+
+        Text levels are read as written: 007 must not become 7.
+        """
         if name not in self.levels:
             return "numbers"
         return "text" if isinstance(self.levels[name][0], str) else "labels"

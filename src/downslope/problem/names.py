@@ -10,7 +10,7 @@ _MAX_CHOICES = 24  # Enough for all the keywords of a call.
 
 
 def lookalike(name: str, candidates: Collection[str]) -> str | None:
-    """A candidate for which `name` could be a slip of the keyboard."""
+    """Return a candidate for which `name` could be a slip of the keyboard."""
     folded = {candidate.casefold(): candidate for candidate in candidates}
     typed = name.casefold()
     swapped = [each for each in folded if len(typed) > 3 and sorted(each) == sorted(typed)]
@@ -19,7 +19,7 @@ def lookalike(name: str, candidates: Collection[str]) -> str | None:
 
 
 def abbreviated(name: str, candidates: Collection[str]) -> str | None:
-    """A candidate that `name` is short for, as `educ` and `yrs` are, or that is short for it."""
+    """Return a candidate that `name` is short for, as `educ` is, or that is short for it."""
 
     def is_short_for(short: str, long: str) -> bool:
         letters = iter(long)

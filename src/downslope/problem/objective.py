@@ -48,7 +48,10 @@ class RowGraph:
         return self.unweighted.is_heavy
 
     def weighted(self, node: Node) -> Node:
-        """A row of weight zero counts for nothing, even if its loss is not finite."""
+        """Multiply by the row's weight.
+
+        A weight of zero cancels even a value that is not finite.
+        """
         return _times(self.weight, node)
 
     def by_cell(self, node: Node) -> Node:
@@ -64,7 +67,7 @@ def _times(weight: Node, node: Node) -> Node:
 
 @graph_cache
 def loss_sums(graph: RowGraph, with_gradient: bool) -> tuple[Node, ...]:
-    """The sum of the losses over rows, and then its gradient for each variable."""
+    """Return the sum of the losses over rows, and then its gradient for each variable."""
     loss = narrow_extrema(graph.weighted(graph.unweighted))
     slopes = gradient(loss, graph.variables, summed=True) if with_gradient else []
     return (build.total(loss), *slopes)
@@ -116,7 +119,7 @@ class Objective:
         return outline((self.graph.unweighted,)).calls_python
 
     def on(self, rows: Rows, **engine: Any) -> Objective:
-        """The same objective on other rows, and perhaps with other settings of the engine."""
+        """Return the same objective on other rows, perhaps with other engine settings."""
         changed = replace(self.engine, **engine)
         counted = self.counted if rows is self.rows else rows.count
         return replace(self, rows=rows, counted=counted, spans=None, engine=changed, passes={})
@@ -164,7 +167,7 @@ class Objective:
         return self.with_penalty_term(self.priors.penalty, inputs)
 
     def part(self, count: int, rng: np.random.Generator) -> Objective:
-        """On about `count` random rows: short runs, spread evenly over the data.
+        """Return the objective on about `count` random rows, in short runs from all over.
 
         They are read in place, unless they live on a cluster and are few enough to gather.
         """
@@ -187,7 +190,7 @@ class Objective:
             yield (gathered if count <= largest else self).part(count, rng)
 
     def sample(self, most: int, **engine: Any) -> Objective:
-        """On a copy of a few rows from all over the data."""
+        """Return the objective on a copy of a few rows from all over the data."""
         return self.on(self.rows if self.model.mixes_rows else self.rows.scattered(most), **engine)
 
     def shared_inputs(self) -> dict[str, Any]:
@@ -201,7 +204,7 @@ class Objective:
     def sums(
         self, outputs: Sequence[Node], out: Sequence[np.ndarray] = ()
     ) -> Callable[..., list[np.ndarray]]:
-        """A function `(theta, **variables)` that makes one pass over the rows in use."""
+        """Return a function `(theta, **variables)` that makes one pass over the rows in use."""
         key = tuple(outputs)
         over_rows = self.passes.get(key) or Pass(self.engine, key, self.rows, out)
         if not out:
@@ -214,7 +217,7 @@ class Objective:
         return run
 
     def by_row(self, nodes: Sequence[Node], theta: np.ndarray, **more: Any) -> list[np.ndarray]:
-        """Each node's value for every row. Meant for samples, or for narrow values."""
+        """Return each node's value for every row. Meant for samples, or for narrow values."""
         out = [allocate((self.rows.count, *node.shape), np.float64) for node in nodes]
         written = [array for array, node in zip(out, nodes, strict=True) if node.per_row]
         shared = iter(self.sums(nodes, written)(theta, **more))
@@ -228,7 +231,7 @@ class Objective:
         return float(total) / self.count + self.penalty.value(theta)
 
     def value_and_smooth_gradient(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
-        """The gradient leaves out an L1 penalty."""
+        """Return the objective, and its gradient without any L1 penalty."""
         total, *slopes = self.sums(loss_sums(self.graph, True))(theta)
         slope = np.concatenate([np.empty(0), *(each.ravel() for each in slopes)]) / self.count
         if self.penalty.given:
@@ -261,5 +264,5 @@ class Objective:
         )
 
     def without_rows(self) -> Objective:
-        """A copy that is light enough to send to a worker, which puts it `on` its own rows."""
+        """Return a copy that is light enough to send to a worker, which has its own rows."""
         return replace(self.on(Rows({}, 0), threads=1), for_other_data=_no_data, visits=[0])

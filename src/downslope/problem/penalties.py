@@ -95,14 +95,14 @@ class Penalty:
         return changed
 
     def with_own(self, own: Node, inputs: Mapping[Node, np.ndarray] | None = None) -> Penalty:
-        """A copy with another graph for the user's part, and values for any new inputs of it."""
+        """Return a copy with another graph for the user's part, and values for its inputs."""
         changed = copy.copy(self)
         changed.inputs = {**self.inputs, **(inputs or {})}
         changed.own, changed.own_slopes = own, _slopes(own, self.parameters.variables)
         return changed
 
     def with_term_called(self, position: int) -> Penalty:
-        """A copy in which one of the user's functions is called, not traced."""
+        """Return a copy in which one of the user's functions is called, not traced."""
         terms, (function, _) = list(self.terms), self.terms[position]
         terms[position] = function, function.calling_node()
         added = [each for each in self.given if isinstance(each, Node)]
@@ -166,7 +166,7 @@ class Penalty:
         return float(norms + own + self.constant)
 
     def smooth_gradient(self, theta: np.ndarray) -> np.ndarray:
-        """Of everything but the L1 part."""
+        """Return the gradient of everything but the L1 part."""
         own = self.evaluate(self.own_slopes, theta) if self.own_slopes else []
         return self.l2 * theta + (np.concatenate([each.ravel() for each in own]) if own else 0)
 

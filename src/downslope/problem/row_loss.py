@@ -104,7 +104,7 @@ def _arguments(node: Node, name: str) -> tuple[Node, ...]:
 
 
 def _score_inside(probability: Node) -> Node | None:
-    """The z of `expit(z)`, or of `1 / (1 + exp(-z))`."""
+    """Return the z of `expit(z)`, or of `1 / (1 + exp(-z))`."""
     match _arguments(probability, "divide"):
         case (top, bottom) if top is ONE and ONE in _arguments(bottom, "add"):
             powers = [x for term in bottom.inputs for x in _arguments(term, "exp")]

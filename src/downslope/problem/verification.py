@@ -33,7 +33,7 @@ MAX_CALLED_ROWS = 4000
 def corrected(
     objective: Objective, theta: np.ndarray, loss: float, gradient: Any = "auto"
 ) -> Objective | None:
-    """An objective that calls a function whose graph is wrong at `theta`, if there is one.
+    """Return an objective that calls a function whose graph is wrong at `theta`, if there is one.
 
     A function that has changed since it was traced says nothing about its graph, which stands.
     """
@@ -45,7 +45,7 @@ def corrected(
 
 
 def _sample(objective: Objective) -> Rows:
-    """The rows that were checked at the start, since the user's arrays may have changed since."""
+    """Return the rows that were checked at the start: the user's arrays may have changed."""
     model = objective.model
     if isinstance(model.snapshot, Trace) and model.snapshot.sample is not None:
         return model.snapshot.sample

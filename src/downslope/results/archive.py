@@ -65,7 +65,7 @@ def write_archive(
 
 
 def _seal(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> int:
-    """A checksum over all the parts. The zip's own are for each part, and an editor renews them."""
+    """Return a checksum over all the parts. An editor would renew the zip's own."""
     seal = zlib.crc32(json.dumps(document).encode())
     for _, array in sorted(arrays.items()):
         seal = zlib.crc32(f"{array.shape}{array.dtype.kind}".encode(), seal)
@@ -75,7 +75,7 @@ def _seal(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> int:
 
 @contextmanager
 def read_archive(path: str | os.PathLike[str]) -> Iterator[Archive]:
-    """Whatever goes wrong inside the block is reported as damage to the file."""
+    """Open a saved fit, and report any error inside the block as damage to the file."""
     path = os.path.expanduser(path)
     with open(path, "rb") as file:
         opening = file.read(30 + len(_DOCUMENT))  # A zip's first member is named at byte 30.
@@ -131,7 +131,7 @@ class Archive:
         return self._typed(SavedFits if "keys" in self._document else SavedFit, self._document)
 
     def _typed(self, hint: Any, value: Any) -> Any:
-        """`value` as the type that `hint` describes."""
+        """Return `value` as the type that `hint` describes."""
         if hint is Label:
             require(isinstance(value, str | int | float), "a label")
             return value

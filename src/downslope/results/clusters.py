@@ -17,7 +17,7 @@ from downslope.results.result import Result
 
 
 def one_entry_each(data: Any) -> Any:
-    """A sparse matrix may store a cell in several pieces, whose squares do not add up."""
+    """Merge a sparse matrix's duplicate entries, whose squares would not add up."""
     if is_dask(data) and is_sparse(data._meta):
         return whole_rows(data).map_blocks(one_entry_each, meta=data._meta)
     if not is_sparse(data):
@@ -30,7 +30,7 @@ def one_entry_each(data: Any) -> Any:
 
 
 def nearest_centres(result: Result, data: Any, threads: int | None = None) -> np.ndarray:
-    """Each row's nearest centre, counted from 0. A row with a missing value gives -1."""
+    """Return each row's nearest centre, counted from 0. A row with a missing value gives -1."""
     if is_dask(data):
         return lazily(partial(nearest_centres, result, threads=1), data, (), np.int32)
     rows, missing = result.model.read(one_entry_each(data))
@@ -58,7 +58,10 @@ class Measure:
         return self._by_row(self.nearest.distances, dtype)
 
     def inertia(self, weights: np.ndarray | None, labels: np.ndarray | None = None) -> float:
-        """The weighted sum of squared distances from the nearest centres. Fills in `labels`."""
+        """Return the weighted sum of squared distances from the nearest centres.
+
+        Fills in `labels`.
+        """
         rows, weight = self.rows, ONE
         if weights is not None:
             rows, weight = Rows({**rows.columns, WEIGHTS: weights}, rows.count), column(WEIGHTS)

@@ -48,7 +48,10 @@ def by_row(
     build_node: Callable[[Node], Node] | None = None,
     threads: int | None = None,
 ) -> np.ndarray:
-    """The model's output, or a function of its node. A row with a missing value gives NaN."""
+    """Return the model's output, or a function of its node.
+
+    A row with a missing value gives NaN.
+    """
     if not isinstance(data, str) and np.isscalar(data):
         return by_row(model, theta, [data], build_node, threads)[0]
     model, rows, missing = read_new_rows(model, data)

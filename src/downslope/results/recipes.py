@@ -68,7 +68,7 @@ class Absent:
 
 
 def described(value: Any) -> Any:
-    """`value` in terms of numbers, text, lists and dicts."""
+    """Return `value` in terms of numbers, text, lists and dicts."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, np.ndarray | np.generic):
@@ -105,7 +105,7 @@ def _settings(value: Any) -> dict[str, Any]:
 
 
 def rebuilt(description: Any) -> Any:
-    """The inverse of `described`."""
+    """Build the value that `described` gave this description for."""
     if isinstance(description, list):
         return [rebuilt(each) for each in description]
     if not isinstance(description, dict):
@@ -119,7 +119,7 @@ def rebuilt(description: Any) -> Any:
 
 
 def absent_from(value: Any) -> Iterator[Absent]:
-    """What was left out of `value`, at any depth."""
+    """Yield what was left out of `value`, at any depth."""
     if isinstance(value, Absent):
         yield value
     elif isinstance(value, list):

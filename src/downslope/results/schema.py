@@ -222,7 +222,10 @@ class SavedFits:
 
 
 def _to_version_2(document: dict[str, Json]) -> None:
-    """In version 1, whole numbers that indexed a parameter were positions, and units were lost."""
+    """Add the keys of version 2, with the values that version 1 implied.
+
+    In version 1, whole numbers that indexed a parameter were positions, and units were lost.
+    """
     document["model"]["definition"] |= {"inputs": {}, "by_level": {}, "knots": {}, "orders": {}}
     document["model"] |= {"is_complex": False, "units": None, "notes": []}
     document["model"]["parameters"]["tied"] = {}

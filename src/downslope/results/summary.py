@@ -41,7 +41,7 @@ def headline(result: Result) -> str:
 
 
 def rounded(value: float, error: float) -> tuple[str, str]:
-    """The error to two digits, and the value to the same place."""
+    """Return the error to two digits, and the value to the same place."""
     if not (0 < error < math.inf and math.isfinite(value)):
         return f"{value:.6g}", "0" if error == 0 else ""
     if error < 1e-12 * abs(value):

@@ -124,7 +124,7 @@ class Fits[F]:
         return predict_each(self.results, self.index, data, by, scale, unseen)
 
     def derive(self, quantity: str | Callable[..., Any], level: float = 0.95) -> Derived:
-        """As `Fit.derive`, with arrays for `value`, `stderr`, `low` and `high`."""
+        """Return what `Fit.derive` does, with arrays for `value`, `stderr`, `low` and `high`."""
         found = derive_each(self.results, quantity, level)
         return Derived(*(self.index.shaped(x, name) for name, x in found._asdict().items()))
 

@@ -82,7 +82,7 @@ def _on_shared_rows(results: Results, data: Any, scale: Scale) -> np.ndarray:
 
 
 def _on_grid(results: Results, keys: GridKeys, data: Any, scale: Scale) -> Any:
-    """The result is shaped like the y that was fitted, but for the length of its axis."""
+    """Predict in the shape of the y that was fitted, but for the length of its axis."""
     columns = inputs_in(results.model.definition, data, names_in(results.model.definition))
     columns = dict(zip(columns, partitions.in_memory(*columns.values()), strict=True))
     widest = max(columns.values(), key=lambda x: np.ndim(values_or_codes(x)))

@@ -64,7 +64,10 @@ class Guesser:
         return standardised(data, y - y.mean(1, keepdims=True))
 
     def draw(self, count: int, blind_share: float, with_linear: bool = True) -> np.ndarray:
-        """`blind_share` of the values ignore the entries' roles, in case those mislead."""
+        """Return so many guesses for each fit.
+
+        `blind_share` of the values ignore the entries' roles, in case those mislead.
+        """
         roles, rng, shape = self.roles, self.rng, (len(self.data), count)
         drawn = np.empty((len(roles.factor), *shape))
         rows: dict[tuple[int, int], np.ndarray] = {}  # The coordinates of one centre share a row.

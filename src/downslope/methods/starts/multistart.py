@@ -35,7 +35,7 @@ def known_start(objective: Objective, seed: int) -> np.ndarray:
 
 
 def find_start(objective: Objective, seed: int) -> Start:
-    """As `known_start`, with what else the search found."""
+    """Return what `known_start` does, with what else the search found."""
     layout = objective.parameters
     unknown = np.isnan(layout.start)
     if not unknown.any():

@@ -91,7 +91,7 @@ def _points(outcomes: np.ndarray) -> Points:
 
 @graph_cache
 def _squared(graph: RowGraph) -> RowGraph:
-    """Counts are weighted by about their variance, as in Neyman's chi-square."""
+    """Return the graph under least squares, with counts weighted as in Neyman's chi-square."""
     y = Traced(graph.target)
     squares = (Traced(graph.prediction) - y) ** 2 / (y + 1 if graph.loss.target == "counts" else 1)
     return replace(graph, loss=Squared(), unweighted=squares.sum().node)

@@ -21,7 +21,7 @@ _MAX_TURNS_PER_ROW, _MAX_TURNS = 5, 1 << 13
 
 @graph_cache
 def _residual(graph: RowGraph) -> Node:
-    """The loss's slope in the prediction, which outliers do not inflate, at an even variance."""
+    """Return the loss's slope at an even variance: a residual that outliers do not inflate."""
     slope = Traced(gradient(graph.unweighted, [graph.prediction])[0])
     curvature = graph.loss.curvature(Traced(graph.prediction), Traced(graph.target))
     precision = Traced(graph.weight) if curvature is None else Traced(graph.weight) / curvature

@@ -99,7 +99,7 @@ def settled_thresholds(objective: Objective, theta: np.ndarray, seed: int) -> He
 
 
 def held_at_jumps(objective: Objective, theta: np.ndarray) -> Held | None:
-    """For a descent that stalled, hold the entries in which the model jumps, as in `x % period`."""
+    """Fix the entries in which the model jumps, as in `x % period`, after a stalled descent."""
     graph, layout = objective.traced or objective.graph, objective.parameters
     stepped = set(ancestry(filter(can_jump, ancestry([graph.prediction]))))
     held = np.repeat([x in stepped for x in graph.variables], structure_of(graph).sizes)

@@ -138,7 +138,7 @@ class FormulaModel:
 
 
 def _columns_of(expression: Expression | Term, table: Table) -> dict[str, str]:
-    """For names that must be columns, where another letter case will do."""
+    """Return the column for each name, in any letter case. Each must have one."""
     if not expression.names:
         raise ValueError(f"{expression.text!r} in the formula uses no column.")
     columns = {name: column_named(name, table, "The formula") for name in expression.names}
@@ -154,13 +154,13 @@ def _check_tables(expression: Expression, columns: Collection[str]) -> None:
 
 
 def table_for(model: Any, data: Any, wanted: Collection[str]) -> Table | None:
-    """The table in which a model finds its columns, or None for a plain array."""
+    """Return the table in which a model finds its columns, or None for a plain array."""
     is_formula = isinstance(model, str | FormulaModel)
     return (as_formula_table if is_formula else as_table)(data, wanted)
 
 
 def names_in(model: Any) -> list[str]:
-    """Every name that a model mentions, columns and parameters alike."""
+    """Return every name that a model mentions, columns and parameters alike."""
     if is_definition(model) and not isinstance(model, FormulaModel):
         return [source.column for source in model.sources.values()]
     if not isinstance(model, str | FormulaModel):

@@ -33,7 +33,7 @@ _R_NO_INTERCEPT = re.compile(r"(0|-1)\+linear\(.*\)|linear\(.*\)(-1|\+0)")
 
 
 def negative(value: Any) -> Any:
-    """Unary minus, which applies to a comparison too, as in Python."""
+    """Apply unary minus, to a comparison too, as Python does."""
     return -1.0 * value
 
 
@@ -363,7 +363,7 @@ def _factors_of(node: ast.expr) -> list[ast.expr]:
 
 
 def _compare_with_text(compare: Callable[..., Any], column: Any, text: str) -> Any:
-    """A column of numbers or dates never equals text, so it is compared with what that spells."""
+    """Compare a column with text. For numbers or dates, that is the value which it spells."""
     if hasattr(column, "levels"):
         return compare(column, text)
     try:

@@ -191,7 +191,10 @@ class LinearPredictor:
         return found
 
     def _cells(self, term: Term, is_free: np.ndarray) -> Iterator[_Cells]:
-        """`is_free` has each category's levels in the order of its coefficients."""
+        """Yield the coefficients of a term with categories.
+
+        `is_free` has each category's levels in the order of its coefficients.
+        """
         categories, numbers = self._split(term)
         codes = [np.take(x.order, at) for x, at in zip(categories, is_free.nonzero(), strict=True)]
         positions = np.zeros(is_free.shape, np.intp)

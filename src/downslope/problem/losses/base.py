@@ -82,7 +82,7 @@ class Loss:
         return 0.0
 
     def curvature(self, prediction: Any, y: Any) -> Any:
-        """A stand-in for the second derivative in the prediction. None takes that itself."""
+        """Return a substitute for the second derivative, or None to use that itself."""
 
     def probability(self, prediction: Any) -> Any:
         raise TypeError(f"The {self.name} loss gives no probabilities.")

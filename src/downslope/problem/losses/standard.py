@@ -111,7 +111,7 @@ class Hinge(Loss):
 
 
 def _times_log(count: Any, chance: Any) -> Any:
-    """Zero for a count of zero, unless the chance is negative: that stays NaN."""
+    """Return count·log(chance), which is zero for a count of zero unless chance is negative."""
     return np.where((count == 0) & (chance >= 0), 0, count * np.log(chance))
 
 
@@ -255,12 +255,12 @@ LOSSES: dict[str, type[Loss]] = {
 
 
 def is_own_loss(loss: Loss) -> bool:
-    """Whether the user wrote it, as a function or as a subclass."""
+    """Return whether the user wrote it, as a function or as a subclass."""
     return type(loss) not in (*LOSSES.values(), LogLink)
 
 
 def row_loss(loss: Loss, prediction: Any, y: Any) -> Any:
-    """Each row's loss, summed over its outputs."""
+    """Return each row's loss, summed over its outputs."""
     losses = loss(prediction, y)
     return losses.sum(tuple(range(1, losses.ndim)))
 

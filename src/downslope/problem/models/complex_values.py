@@ -14,7 +14,7 @@ def as_pairs(values: np.ndarray) -> np.ndarray:
 
 
 def from_pairs(pairs: np.ndarray) -> np.ndarray:
-    """The inverse of `as_pairs`."""
+    """Return the complex numbers whose parts lie along the last axis."""
     return pairs[..., 0] + 1j * pairs[..., 1]
 
 

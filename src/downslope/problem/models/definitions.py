@@ -33,7 +33,7 @@ class Definition(Protocol):
     constants: dict[str, Any]
 
     def parameters(self, levels: Levels, classes: int | None) -> list[Parameter]:
-        """The parameters, as numbers unless the definition fixes their shape."""
+        """Return the parameters, as numbers unless the definition fixes their shape."""
 
     def __call__(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Any: ...
 

@@ -55,7 +55,7 @@ class _Text:
         invert: bool = False,
         kind: Any = None,
     ) -> Any:
-        """`np.isin`, in which `assume_unique` and `kind` only choose the algorithm."""
+        """Do as `np.isin` does. `assume_unique` and `kind` only choose its algorithm."""
         found = self.codes < 0
         for level in np.ravel(test_elements).tolist():
             found = found | (self == level)
@@ -173,7 +173,7 @@ class _IndexableByLabel(np.ndarray):
 
 
 def indexable_by_labels(params: Mapping[str, Any], columns: Iterable[LabelArray]) -> dict[str, Any]:
-    """Copies of the parameters, whose arrays these columns can index."""
+    """Return copies of the parameters, whose arrays these columns can index."""
     copies = dict(params)
     for name, value in params.items():
         if np.ndim(value):

@@ -20,7 +20,7 @@ _REARRANGEMENTS = (np.min, np.max, np.ptp, np.diff, np.sort, np.concatenate, np.
 
 
 def exceeds(values: np.ndarray, limit: int) -> bool:
-    """Whether these are whole numbers, of which some are larger in size than `limit`."""
+    """Return whether these are whole numbers, of which some are larger in size than `limit`."""
     if values.dtype.kind not in "iu" or not values.size:
         return False
     low, high = int(values.min()), int(values.max())
@@ -28,7 +28,7 @@ def exceeds(values: np.ndarray, limit: int) -> bool:
 
 
 def _whole(value: Any) -> Any:
-    """`value` as 64-bit integers, or None if it is not whole."""
+    """Return `value` as 64-bit integers, or None if it is not whole."""
     if isinstance(value, Traced):
         return value if value.node.type == "index" else None
     array = np.asarray(value)
@@ -42,7 +42,7 @@ def _whole(value: Any) -> Any:
 
 
 def _exact_operands(name: str, args: tuple[Any, ...]) -> list[Any] | None:
-    """The arguments as integers, if the ufunc of this name is to be computed exactly."""
+    """Return the arguments as integers, if the ufunc of this name is to be computed exactly."""
     if name not in EXACT and name not in _COMPARISONS:
         return None
     operands = [_whole(arg) for arg in args]
@@ -112,7 +112,7 @@ def _rounded(value: Any) -> Any:
 
 
 def as_argument(column: np.ndarray) -> np.ndarray:
-    """A copy of a column of numbers for a model: floats, unless they would round it."""
+    """Return a copy of a column of numbers for a model: floats, unless they would round it."""
     if exceeds(column, LARGEST_EXACT):
         return np.array(column, np.int64).view(WholeArray)
     return np.array(column, np.float64)

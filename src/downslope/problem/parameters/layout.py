@@ -38,7 +38,7 @@ class Parameter:
 
 @lru_cache(maxsize=64)
 def uniform(value: float, size: int) -> np.ndarray:
-    """A read-only array of one value, which takes no memory."""
+    """Return a read-only array of one value, which takes no memory."""
     return np.broadcast_to(value, size)
 
 
@@ -231,7 +231,7 @@ class Parameters:
         return values[place].reshape(shape) if shape else values[place.start]
 
     def named(self, theta: np.ndarray, fixed: float | None = None) -> dict[str, Any]:
-        """Floats and arrays by the users' names. Fixed ones have their value, or else `fixed`.
+        """Return the values by the users' names. Fixed ones have their own, or else `fixed`.
 
         Several points, one in each row of `theta`, give arrays with the points first.
         """
@@ -253,7 +253,7 @@ class Parameters:
         }
 
     def flatten(self, params: Mapping[str, Any]) -> np.ndarray:
-        """The inverse of `named`. Fixed parameters may be left out."""
+        """Return theta, from values by name. Fixed parameters may be left out."""
         values = self._values.copy()
         self._assign(values, by_name(params, "params"), "params")
         if self.ties:

@@ -32,7 +32,10 @@ class Settings:
     fixed: Values
 
     def names(self) -> list[str]:
-        """The parameters that are given a value. Of an entry such as `top[treated]`, its array."""
+        """Return the parameters that are given a value.
+
+        Of an entry such as `top[treated]`, its array.
+        """
         return [name.partition("[")[0] for name in (*self.init, *self.fixed)]
 
     @cached_property
@@ -41,7 +44,7 @@ class Settings:
         return all(_is_plain(name, value) for name, value in self._items())
 
     def without_labels(self, declared: Sequence[Parameter]) -> Settings:
-        """What can be used before the parameters' levels are known."""
+        """Return what can be used before the parameters' levels are known."""
         own = {each.name for each in declared if not each.labels}
 
         def plain(values: Values) -> Values:
@@ -51,7 +54,7 @@ class Settings:
         return Settings(plain(self.init), {}, plain(self.fixed))
 
     def entry_shapes(self) -> dict[str, Shape]:
-        """For each parameter whose value is given by level, the shape of one level's value."""
+        """Return the shape of one level's value, for each parameter given by level."""
         labelled = {name: _by_label(x) for name, x in {**self.init, **self.fixed}.items()}
         return {name: np.shape(next(iter(x.values()))) for name, x in labelled.items() if x}
 
@@ -103,7 +106,7 @@ class Settings:
         return Settings(init, bounds, fixed)
 
     def _items(self) -> Iterator[tuple[str, Any]]:
-        """Each name with its value, or with each of the values that a pair or a dict holds."""
+        """Yield each name with its value, and with each value inside a pair or a dict."""
         for name, value in (*self.init.items(), *self.bounds.items(), *self.fixed.items()):
             yield name, value
             if isinstance(value, tuple | list) and len(value) == 2:
@@ -153,7 +156,7 @@ def _by_label(value: Any) -> dict[Any, Any] | None:
 
 
 def _side(bounds: Values, side: int) -> Values:
-    """The lower or the upper bounds, from pairs of values by level or from pairs by level."""
+    """Return the lower or upper bounds, from pairs of values by level or pairs by level."""
 
     def of_pair(name: str, pair: Any) -> Any:
         require_pair(name, pair)
@@ -243,6 +246,6 @@ class _Reader:
 
 
 def _spelled(label: Any) -> str:
-    """The label 5 may be given as 5.0 or "5"."""
+    """Return one spelling of a label, since 5 may also be given as 5.0 or "5"."""
     is_whole = isinstance(label, float) and label.is_integer()
     return composed(str(int(label) if is_whole else label))

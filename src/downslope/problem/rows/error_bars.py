@@ -152,7 +152,10 @@ def _check_input(reading: Reading, name: str) -> None:
 
 
 def _add_factor(reading: Reading, covariance: np.ndarray) -> None:
-    """SIGMA becomes each value's standard deviation, given the errors of those before it."""
+    """Add the covariance's Cholesky factor to the columns.
+
+    SIGMA becomes each value's standard deviation, given the errors of those before it.
+    """
     reading.require(SIGMA, lambda x: x > 0, "must have a positive diagonal")
     y = reading.columns[TARGET]
     if reading.kept is not None:

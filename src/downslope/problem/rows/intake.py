@@ -80,7 +80,10 @@ class Intake(NamedTuple):
 
 
 def take_in(request: Request, data: Any, table: Table | None, extras: Mapping[str, Any]) -> Intake:
-    """`extras` has the TARGET, WEIGHTS and SIGMA that were given, as arrays or column names."""
+    """Read and check a fit's rows.
+
+    `extras` has the TARGET, WEIGHTS and SIGMA that were given, as arrays or column names.
+    """
     if partitions.is_dask(data):
         return _take_in_partitions(request, data, table, extras)
     if isinstance(data, dict) and table is not None and any(map(partitions.is_dask, data.values())):
@@ -180,7 +183,7 @@ def _cleaned(
 
 
 def _check_target(reading: Reading, loss: Loss) -> bool:
-    """Class labels become categories, unless they are proportions: returns whether they are."""
+    """Check y, and turn class labels into categories. Return whether it holds proportions."""
     y, title = reading.columns[TARGET], reading.titles[TARGET]
     if is_sparse(y):
         raise TypeError(f"{title} must be a dense array.")
@@ -254,7 +257,7 @@ def _merged(surveys: list[Survey]) -> Survey:
 
 
 def _decided(request: Request, survey: Survey) -> tuple[dict[str, tuple], tuple | None]:
-    """The inputs' levels, and the classes."""
+    """Return the inputs' levels, and the classes."""
     if not survey.count:
         raise ValueError(
             "Every row has a missing value." if survey.dropped else "The data has no rows."

@@ -116,7 +116,7 @@ class Reading:
             self.convert(name, units.get(name), f"the fit's {self.titles[name]}")
 
     def check_units_agree(self, inputs: Collection[str]) -> None:
-        """The model computes with plain numbers, so it would take 1 ms from 1 s and get nothing."""
+        """Refuse inputs that measure one thing in two units, since 1 s − 1 ms would give 0."""
         for first, second in itertools.combinations([x for x in inputs if x in self.units], 2):
             one, other = self.units[first], self.units[second]
             if str(one) != str(other) and other.converts_to(str(one)):
@@ -127,7 +127,7 @@ class Reading:
                 )
 
     def count(self) -> int:
-        """The number of rows, on which all columns must agree."""
+        """Return the number of rows, on which all columns must agree."""
         shapes = {name: values_or_codes(column).shape for name, column in self.columns.items()}
         (first, shape), *_ = shapes.items()
         for name, other in shapes.items():
@@ -146,7 +146,10 @@ class Reading:
         return shape[0]
 
     def missing_rows(self, allowed: bool, finite: bool = True) -> np.ndarray | None:
-        """Which rows have a missing value, if any do. Infinities are not missing, but wrong."""
+        """Return which rows have a missing value, if any do.
+
+        Infinities are not missing, but wrong.
+        """
         missing = None
         for name in self.columns:
             if (found := self._missing_in(name, finite)) is None:
@@ -215,7 +218,10 @@ class Reading:
         )
 
     def levels(self, remembered: Mapping[str, tuple]) -> dict[str, tuple]:
-        """Each categorical column's levels. Those `remembered` from a fit replace its own."""
+        """Return each categorical column's levels.
+
+        Those `remembered` from a fit replace its own.
+        """
         for name, levels in remembered.items():
             if name in self.columns:
                 column = self.columns[name]
@@ -251,7 +257,9 @@ def read_for_fit(
     extras: Mapping[str, Any],
     units: Mapping[str, str] | None = None,
 ) -> Reading:
-    """`extras` has the TARGET, WEIGHTS and SIGMA that were given, as arrays or column names.
+    """Read a model's inputs and the further columns of a fit, in consistent units.
+
+    `extras` has the TARGET, WEIGHTS and SIGMA that were given, as arrays or column names.
 
     `units` are those of an earlier fit, to which quantities are converted.
     """

@@ -89,7 +89,7 @@ def _is_library(module: str | None) -> bool:
 
 
 def _is_library_function(value: object) -> bool:
-    """An instance of a library's class, such as a spline, may hold the user's data."""
+    """Return whether this is a library's function, and no object that may hold data."""
     if isinstance(value, np.ufunc):
         return "(vectorized)" not in value.__name__  # From `frompyfunc`.
     is_function = isinstance(value, type(np.sum) | type(abs) | FunctionType)

@@ -101,7 +101,7 @@ def _running_sum(values: np.ndarray) -> np.ndarray:
 
 
 def _running_integral(values: np.ndarray, places: np.ndarray | None = None) -> np.ndarray:
-    """By the trapezoidal rule, from zero at the first row."""
+    """Integrate by the trapezoidal rule, from zero at the first row."""
     areas = (values[..., 1:] + values[..., :-1]) / 2 * (1 if places is None else np.diff(places))
     return np.cumulative_sum(areas, axis=-1, include_initial=True)
 

@@ -49,7 +49,7 @@ DISAGREES = "its traced values differ from those that it returns"
 
 
 def checked_rows(rows: Rows, whole: bool = False) -> Rows:
-    """A copy of the rows on which graphs are compared with functions: fewer, if they are wide."""
+    """Copy the rows on which graphs are compared with functions: fewer, if they are wide."""
     width = sum(math.prod(column.shape[1:]) for column in rows.columns.values())
     count = min(max(_MAX_CHECKED_CELLS // max(width, 1), _MIN_CHECKED_ROWS), _MAX_CHECKED_ROWS)
     count = rows.count if whole and rows.is_local else count
@@ -145,7 +145,10 @@ _verified: WeakKeyDictionary[Node, tuple[Any, frozenset[str]]] = WeakKeyDictiona
 
 
 def prediction_node(model: Model, rows: Rows, gradient: Any) -> Node:
-    """Also notes on the model how it must be called, and whether it mixes rows."""
+    """Return the model's graph if it can be traced, or else a node that calls it.
+
+    Also notes on the model how it must be called, and whether it mixes rows.
+    """
     kinds = input_kinds(model, rows)
     try:
         node = trace(model, kinds)
@@ -206,7 +209,7 @@ def take_snapshot(model: Model) -> None:
 
 
 def has_changed(model: Model) -> bool:
-    """Whether the user's function is no longer the one that was fitted."""
+    """Return whether the user's function is no longer the one that was fitted."""
     match model.snapshot:
         case Trace(node, kinds, _, kept):
             if kept and kept == fingerprint(getattr(model.definition, "function", None)):
@@ -221,7 +224,7 @@ def has_changed(model: Model) -> bool:
 
 
 def output_node(model: Model, rows: Rows) -> Node:
-    """The node of a model as it was fitted, for new rows."""
+    """Return the node of a model as it was fitted, for new rows."""
     if has_changed(model):
         node = _kept_node(model, input_kinds(model, rows))
     elif model.untraced is not None:
@@ -233,7 +236,7 @@ def output_node(model: Model, rows: Rows) -> Node:
 
 
 def _kept_node(model: Model, kinds: Mapping[str, InputKind]) -> Node:
-    """The graph that was fitted, on inputs of these kinds."""
+    """Return the graph that was fitted, on inputs of these kinds."""
     kept = model.snapshot
     if not isinstance(kept, Trace):
         why = f"It has no graph that the fit could keep ({model.untraced})"
@@ -269,7 +272,7 @@ def _indexed_by(root: Node, model: Model) -> dict[str, str]:
 
 
 def _index_nodes(root: Node) -> list[Node]:
-    """The indices that come from the data alone."""
+    """Return the indices that come from the data alone."""
     known = _indices.get(root)
     if known is None:
         order = ancestry([root])
@@ -290,7 +293,7 @@ def has_indices(root: Node) -> bool:
 
 
 def _index_columns(root: Node) -> frozenset[str]:
-    """Those that NumPy needs as whole numbers, to index with."""
+    """Return the columns that NumPy needs as whole numbers, to index with."""
     return frozenset(
         node.detail
         for index in _index_nodes(root)
@@ -328,7 +331,7 @@ def _check_range(position: Node, extent: int, title: str, rows: Rows) -> None:
 
 
 def values_by_row(model: Model, node: Node, rows: Rows, theta: np.ndarray) -> np.ndarray:
-    """A node's value for each of a few rows, by the NumPy engine."""
+    """Return a node's value for each of a few rows, by the NumPy engine."""
     rows, summaries = with_summaries(summaries_in((node,)), rows)
     values = np.empty((rows.count, *node.shape))
     fold = NumPyFold(Fold((node,)), rows.columns, [values] if node.per_row else [], whole=True)
@@ -338,7 +341,7 @@ def values_by_row(model: Model, node: Node, rows: Rows, theta: np.ndarray) -> np
 
 
 def agrees(model: Model, node: Node, sample: Rows, theta: np.ndarray) -> bool:
-    """Whether a graph gives what the model's function returns, on some rows at `theta`."""
+    """Return whether a graph gives what the model's function returns, on some rows at `theta`."""
     has_ode = node.is_heavy and solutions_in(node)
     try:
         traced = values_by_row(model, node, sample, theta)

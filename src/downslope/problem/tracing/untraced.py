@@ -45,7 +45,7 @@ def has_guesses(model: Model) -> bool:
 
 
 def trial_points(model: Model, sizes: tuple[float, ...] = (0.7, 1e-3)) -> Iterator[np.ndarray]:
-    """The start, and points around it: a start of zero hides most of what a model does."""
+    """Yield the start, and points around it: at zero, most of a model has no effect."""
     layout = model.parameters
     start = np.nan_to_num(layout.start, nan=1.0)
     wobble = 1 + 0.1 * np.cos(np.arange(1, layout.size + 1) ** 2)
@@ -55,7 +55,7 @@ def trial_points(model: Model, sizes: tuple[float, ...] = (0.7, 1e-3)) -> Iterat
 
 
 def first_call(model: Model, rows: Rows) -> tuple[dict[str, Any], np.ndarray]:
-    """Parameters that the function accepts, and what it returns for them."""
+    """Return parameters that the function accepts, and what it returns for them."""
     errors = []
     for theta in trial_points(model, (0.7, 1e-3, 1e-9, 1e6)):
         params = model.parameters.arguments(theta)
@@ -67,7 +67,7 @@ def first_call(model: Model, rows: Rows) -> tuple[dict[str, Any], np.ndarray]:
 
 
 def _call_with_any_types(model: Model, rows: Rows, params: Mapping[str, Any]) -> np.ndarray:
-    """Finds which inputs must stay whole numbers; the others are safer as floats."""
+    """Call the model, and note which inputs must stay whole numbers."""
     whole = [name for name in model.shapes if rows.columns[name].dtype.kind != "f"]
     try:
         return model.call(rows.columns, params)
@@ -144,7 +144,7 @@ def _call_at(model: Model, columns: Mapping[str, Any], theta: np.ndarray) -> np.
 
 
 def with_recorded_call(model: Model, rows: Rows, theta: np.ndarray) -> Model:
-    """A copy of a model that has no graph, which remembers what it returns at `theta`."""
+    """Return a copy of a model that has no graph, which remembers what it returns at `theta`."""
     for sample in (rows.scattered(_GUARD_ROWS), *([rows] if model.mixes_rows else [])):
         columns = {name: sample.columns[name].copy() for name in model.shapes}
         with suppress(Exception):  # It may work only on all the rows.
@@ -154,7 +154,7 @@ def with_recorded_call(model: Model, rows: Rows, theta: np.ndarray) -> Model:
 
 
 def repeats(model: Model, call: RecordedCall) -> bool:
-    """Whether the function still returns what it did."""
+    """Return whether the function still returns what it did."""
     try:
         return same_values(_call_at(model, call.columns, call.theta), call.output, 1e-9)
     except Exception:
@@ -162,7 +162,10 @@ def repeats(model: Model, call: RecordedCall) -> bool:
 
 
 def opaque_node(model: Model, rows: Rows, gradient: Any, shape: Shape | None = None) -> Node:
-    """Also notes on the model the `shape` of its output, if unknown, and whether it mixes rows."""
+    """Return the node that calls an untraced model.
+
+    Also notes on the model the `shape` of its output, if unknown, and whether it mixes rows.
+    """
     model.output_shape = shape = _output_shape(model, rows) if shape is None else shape
     if math.prod(shape) > 1 and shape[0] == min(rows.count, _GUARD_ROWS):
         few = rows.scattered(shape[0] - 1)
@@ -217,7 +220,7 @@ class _ModelCall:
         return columns, self.model.parameters.arguments(args[-1]), args[0].shape[0]
 
     def predict(self, *args: Any) -> np.ndarray:
-        """The engines that call this have silenced NumPy's warnings."""
+        """Call the model. The engines that use this have silenced NumPy's warnings."""
         model = self.model
         try:
             if not self.takes_floats:
@@ -281,7 +284,7 @@ def _own_jacobian(
     params: Mapping[str, Any],
     count: int,
 ) -> np.ndarray:
-    """The user's function returns a dict by name, a list in order, or one matrix."""
+    """Call the user's Jacobian, which returns a dict by name, a list, or one matrix."""
     layout, lead = model.parameters, (count, *shape)
     with np.errstate(all="ignore"):
         definition = model.definition
