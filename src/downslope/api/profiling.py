@@ -79,7 +79,7 @@ def profile_curves(
         trials = [*_grid(lower)[::-1], (upper, 0.0), *_grid(upper)]
         with np.errstate(all="ignore"):
             roots = [point.root for point in search.profiler.points(trials)]
-        signs = [side.sign * bool(distance) for side, distance in trials]
+        signs = [side.sign if distance else 0 for side, distance in trials]
         values = np.array([side.value(distance) for side, distance in trials])
         curves[name] = Profile(values, np.multiply(signs, roots), float(dof))
     return curves
@@ -150,7 +150,7 @@ def _subjects(
             float(values[row]),
             float(errors[row] if is_usual else guesses[row]),
             float(units[row]) if is_usual else usual,
-            paths[row] * is_usual,
+            np.where(is_usual, paths[row], 0),
             (-np.inf, np.inf) if at in nodes else (float(layout.low[at]), float(layout.high[at])),
         )
     return subjects

@@ -223,10 +223,8 @@ def _central(
             break
         # A share s of this step errs forwards by rounding/s + s·√truncation.
         share = min(math.sqrt(rounding / math.sqrt(truncation)), 1.0) if truncation else 1.0
-        best, least_error = (
-            _Estimate(slope, share * step if share > 0 else 0.0),
-            rounding + truncation,
-        )
+        best = _Estimate(slope, share * step if share > 0 else 0.0)
+        least_error = rounding + truncation
         if least_error < good_enough:
             break
         shrinking = max((usual_error / truncation) ** 0.5, 1e-4) if truncation else 1.0

@@ -74,10 +74,8 @@ class Auto:
         )
 
     def minimise(self, objective: Objective, run: Run) -> Solution:
-        plan, monitor = (
-            self.plan(objective, run.errors),
-            Monitor(objective, run, "Auto", self.steps),
-        )
+        plan = self.plan(objective, run.errors)
+        monitor = Monitor(objective, run, "Auto", self.steps)
         for number, solver in enumerate(plan.solvers):
             match solver:
                 case Solver.TRUST_REGION:
@@ -95,7 +93,7 @@ class Auto:
             if monitor.ending not in (Ending.STALLED, Ending.STEP_LIMIT) or not monitor.steps_left:
                 break
             if math.isfinite(solution.loss):  # The next solver goes on from there.
-                objective = objective.starting_at(solution.theta)
+                objective = objective.with_parameters(start=solution.theta)
         return solution
 
 

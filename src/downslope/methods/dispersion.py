@@ -43,7 +43,7 @@ def estimate_alpha(objective: Objective, seed: int) -> float:
             theta = Auto().minimise(trial, Run(seed, errors=False)).theta
         alpha, distance = _best_alpha(trial, theta, alpha, tolerance)
         variables = {**trial.variables, **NegativeBinomial(alpha, True).run_time_inputs}
-        trial = updated(trial.starting_at(theta), variables=variables)
+        trial = updated(trial.with_parameters(start=theta), variables=variables)
         if distance <= tolerance:
             break
     return 1.0 if alpha is None else alpha  # The fit itself will say why it fails.

@@ -130,7 +130,7 @@ def _information(
 ) -> Information:
     layout, penalty, record = objective.parameters, objective.penalty, near.record
     unused = record["is_unused"]
-    active, is_all_free = unused, True  # None is unused, if it is regular.
+    active, is_all_free = unused, True  # At a regular minimum, no entry is unused.
     if layout.is_bounded or penalty.has_l1:
         active = active_entries(theta, layout.low, layout.high, penalty)
         is_all_free = record["is_free"].all() and not active.any()

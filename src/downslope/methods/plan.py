@@ -120,19 +120,19 @@ def plan_for(problem: ProblemTraits, tolerance: float | None = None) -> Plan:
     least = _ODE_TOLERANCE if problem.solves_ode else 0.0
     return Plan(
         solvers,
-        max(500, 2 * size, size**2 // 300)
+        lbfgs_steps=max(500, 2 * size, size**2 // 300)
         if is_raced and not problem.is_piecewise_linear
         else None,
-        tolerance or max(default_tolerance(problem.rows), least),
-        samples,
-        subsample and not is_relaxed,
-        smooth_loss,
-        _uses_working_sets(problem),
-        problem.has_nonsmooth_penalty,
-        20 if problem.has_layers else 0,
-        tuple(attempt for attempt in Attempt if allowed[attempt]),
-        evaluations,
-        _max_passes(problem, evaluations),
+        tolerance=tolerance or max(default_tolerance(problem.rows), least),
+        samples=samples,
+        subsample_hessian=subsample and not is_relaxed,
+        smooth_loss=smooth_loss,
+        working_sets=_uses_working_sets(problem),
+        smooth_penalty=problem.has_nonsmooth_penalty,
+        patience=20 if problem.has_layers else 0,
+        attempts=tuple(attempt for attempt in Attempt if allowed[attempt]),
+        max_evaluations=evaluations,
+        max_passes=_max_passes(problem, evaluations),
     )
 
 

@@ -7,7 +7,7 @@ the value, so the secant method finds a limit in a few steps. All sides take the
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from downslope.graph.nodes import Node, variable
 from downslope.graph.tracer import Traced
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.descent import DescentOptions, minimise, minimise_many
-from downslope.problem.objective import Objective, updated
+from downslope.problem.objective import Objective
 
 _OPTIONS = DescentOptions(tolerance=1e-5, max_evaluations=500, first_radius=1.0)
 _TOLERANCE = 1e-6  # Of the root at a limit.
@@ -29,7 +29,7 @@ _LEVEL = 1e-3  # A step that closes less than this share of the root's shortfall
 _OVERSHOOT = 0.25  # A root so far beyond its threshold may be that of a worse local minimum.
 _NEAR = 0.99, 1.2  # Of the threshold's rise.
 _STIFFNESS = 1e7  # Of the penalty that holds a tied value, relative to the profile's curvature.
-_HELD_AT, _HELD_BY = variable("profiled value"), variable("profile's stiffness")
+_PROFILED_VALUE, _PENALTY_WEIGHT = variable("profiled value"), variable("profile's stiffness")
 
 
 class Subject(NamedTuple):
@@ -62,7 +62,9 @@ class Side:
 
     def __post_init__(self) -> None:
         self._last = self._before = self.inside[0]
-        self.room = abs(self.subject.bounds[self.sign > 0] - self.subject.estimate)
+        low, high = self.subject.bounds
+        self.bound = high if self.sign > 0 else low
+        self.room = abs(self.bound - self.subject.estimate)
         self._scale = max(self.subject.error, abs(self.subject.estimate))
         if self.room == 0 or self.subject.unit == 0:
             self.reach = 0.0
@@ -74,7 +76,7 @@ class Side:
 
     def value(self, distance: float) -> float:
         if distance >= self.room:
-            return self.subject.bounds[self.sign > 0]
+            return self.bound
         return self.subject.estimate + self.sign * distance
 
     def next_distance(self) -> float:
@@ -174,9 +176,8 @@ class Profiler:
         points = self._descend(trials, [side.start_at(distance) for side, distance in trials])
         doubted = [i for i, x in enumerate(points) if x.root > trials[i][0].threshold + _OVERSHOOT]
         starts = [trials[i][0].inside[-1].theta for i in doubted]
-        for i, point in zip(
-            doubted, self._descend([trials[i] for i in doubted], starts), strict=True
-        ):
+        again = self._descend([trials[i] for i in doubted], starts)
+        for i, point in zip(doubted, again, strict=True):
             points[i] = min(points[i], point, key=lambda each: each.root)
         return points
 
@@ -208,7 +209,7 @@ class Profiler:
             losses[entries] = np.where(is_settled, found["total"] / self.objective.count, np.nan)
         # On its own, a descent can whiten its sums.
         for i in np.flatnonzero(np.isnan(losses)).tolist():
-            outcome = minimise(self._holding(*trials[i], low[i], high[i]), thetas[i], _OPTIONS)
+            outcome = minimise(self._constrained(*trials[i], low[i], high[i]), thetas[i], _OPTIONS)
             thetas[i], losses[i] = outcome.theta, outcome.loss
         self.lowest = min(self.lowest, losses.min())
         rises = np.maximum(losses - self.minimum, 0).tolist()
@@ -217,13 +218,17 @@ class Profiler:
             for (side, distance), rise, theta in zip(trials, rises, thetas, strict=True)
         ]
 
-    def _holding(self, side: Side, distance: float, low: np.ndarray, high: np.ndarray) -> Objective:
-        """Return the objective with a subject held: by its bounds, or else by a stiff penalty."""
+    def _constrained(
+        self, side: Side, distance: float, low: np.ndarray, high: np.ndarray
+    ) -> Objective:
+        """Return the objective with a subject fixed: by its bounds, or else by a stiff penalty."""
         objective, subject = self.objective, side.subject
         if isinstance(subject.at, int):
-            layout = updated(objective.parameters, low=low, high=high, is_bounded=True)
-            return replace(objective, model=updated(objective.model, parameters=layout))
+            return objective.with_parameters(low=low, high=high, is_bounded=True)
         stiffness = _STIFFNESS * subject.unit / max(subject.error, distance / _MAX_GROWTH) ** 2
-        inputs = {_HELD_AT: np.array(side.value(distance)), _HELD_BY: np.array(stiffness)}
-        term = Traced(_HELD_BY) * (Traced(subject.at) - Traced(_HELD_AT)) ** 2
+        inputs = {
+            _PROFILED_VALUE: np.array(side.value(distance)),
+            _PENALTY_WEIGHT: np.array(stiffness),
+        }
+        term = Traced(_PENALTY_WEIGHT) * (Traced(subject.at) - Traced(_PROFILED_VALUE)) ** 2
         return objective.with_penalty_term(term.node, inputs)

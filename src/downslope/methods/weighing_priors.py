@@ -4,13 +4,12 @@ Where the rows' noise is unknown, it is estimated along with the parameters, by 
 for variance components. So a vague prior changes nothing, and a sharp one acts as a fixed value.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
+from downslope.data.messages import counted
 from downslope.methods.auto import Auto
 from downslope.methods.solution import Information, Run, Solution
-from downslope.problem.objective import Objective, updated
+from downslope.problem.objective import Objective
 from downslope.problem.rows.error_bars import count_missing_cells
 from downslope.problem.rows.reading import TARGET
 lazy from downslope.methods.errors.inverse import pseudo_inverse
@@ -36,11 +35,9 @@ def with_priors_weighed(objective: Objective, run: Run) -> Objective:
         solution = Auto().minimise(trial, run)
         if solution.information is None:
             break
-        trial = _starting_at(trial, solution.theta)
-        last, strength = (
-            strength,
-            max(_strength(trial, solution.theta, solution.information), floor),
-        )
+        trial = trial.with_parameters(start=solution.theta)
+        last = strength
+        strength = max(_strength(trial, solution.theta, solution.information), floor)
         if abs(strength - last) <= _TOLERANCE * strength:
             break
     has_start = not np.isnan(objective.parameters.start).any()
@@ -59,11 +56,6 @@ def _strength(objective: Objective, theta: np.ndarray, information: Information)
     return information.data_loss / max(spare + _leverage(objective, theta, information), _TOLERANCE)
 
 
-def _starting_at(objective: Objective, theta: np.ndarray) -> Objective:
-    layout = updated(objective.parameters, start=theta)
-    return replace(objective, model=updated(objective.model, parameters=layout))
-
-
 def _leverage(objective: Objective, theta: np.ndarray, information: Information) -> float:
     """Return how many parameters the priors determine: their part of the hat matrix's trace."""
     inverse = information.inverse_root
@@ -78,7 +70,7 @@ def count_other_observations(solution: Solution, objective: Objective) -> None:
     penalty, theta = objective.penalty, solution.theta
     solution.extra_observations = -count_missing_cells(objective.rows)
     if missing := -solution.extra_observations:
-        note = f"{missing:,} missing cell{'s' * (missing > 1)} of y did not count."
+        note = f"{counted(missing, 'missing cell')} of y did not count."
         solution.notes = [*solution.notes, note]
     if objective.priors is None:
         return

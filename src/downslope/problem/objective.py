@@ -129,10 +129,10 @@ class Objective:
         engine = updated(self.engine, threads=threads, compiling=[0.0])
         return updated(self, engine=engine, visits=[0], passes={})
 
-    def starting_at(self, theta: np.ndarray) -> Objective:
-        """Return a copy with other starting values."""
-        model = updated(self.model, parameters=updated(self.parameters, start=theta))
-        return updated(self, model=model)
+    def with_parameters(self, **changes: object) -> Objective:
+        """Return a copy whose `parameters` have other attributes, such as `start` or `low`."""
+        model = updated(self.model, parameters=updated(self.parameters, **changes))
+        return replace(self, model=model)
 
     def with_penalty_term(self, term: Node, inputs: Mapping[Node, np.ndarray]) -> Objective:
         """Return a copy whose penalty has this term, with these values of its inputs."""

@@ -81,11 +81,9 @@ def _centred(graph: RowGraph, changes: tuple[tuple[int, Node], ...]) -> RowGraph
 @graph_cache
 def _changes(graph: RowGraph, far: tuple[str, ...]) -> dict[int, _Change]:
     """Return the changes for factors of exponentials, and for nonlinear offsets of a product."""
-    order, roles, entries = (
-        ancestry([graph.prediction]),
-        traced_roles(graph, ()),
-        _scalar_entries(graph),
-    )
+    order = ancestry([graph.prediction])
+    roles = traced_roles(graph, ())
+    entries = _scalar_entries(graph)
     columns = [x for x in order if x.kind == "input" and x.per_row and x.detail in far]
     middles = {x: _middle(x.detail) for x in columns}
     moving, claimed, found = dependents(order, graph.variables), set[Node](), {}

@@ -114,18 +114,15 @@ class Datasets:
         """
         objective, columns = self.objective, self.objective.rows.columns
         if len(self) > 1 and objective.calls_python:  # A function takes one theta at a time.
-            return np.hstack(
-                [
-                    one.evaluate(node, theta[None], {x: v[..., a:b] for x, v in pairs})
-                    for pairs in [(given or {}).items()]
-                    for one, theta, (a, b) in zip(self.singles, thetas, self.spans, strict=True)
-                ]
-            )
+            parts = []
+            for one, theta, (a, b) in zip(self.singles, thetas, self.spans, strict=True):
+                own = {x: value[..., a:b] for x, value in (given or {}).items()}
+                parts.append(one.evaluate(node, theta[None], own))
+            return np.hstack(parts)
         values, by_fit = dict(given or {}), dict(self.inputs)
-        for each, variable in zip(
-            objective.parameters.moving, objective.graph.variables, strict=True
-        ):
-            by_fit[variable.detail] = thetas[:, objective.parameters.slices[each.name]]
+        layout = objective.parameters
+        for each, variable in zip(layout.moving, objective.graph.variables, strict=True):
+            by_fit[variable.detail] = thetas[:, layout.slices[each.name]]
         for source in _inputs((node,), frozenset(values)):
             name = source.detail
             if source.per_row:
@@ -153,14 +150,14 @@ class Datasets:
         fits: np.ndarray,
         starts: np.ndarray,
         options: DescentOptions,
-        held: np.ndarray | None = None,
+        is_fixed: np.ndarray | None = None,
         share: float = 1.0,
     ) -> np.ndarray:
-        """Descend from each start on the first `share` of its fit's rows. `held` entries stay."""
+        """Descend from each start on the first `share` of its fit's rows."""
         low, high, spans = self.low[fits], self.high[fits], self.spans[fits]
         starts = np.minimum(np.maximum(starts, low), high)
-        if held is not None:
-            low, high = np.where(held, starts, low), np.where(held, starts, high)
+        if is_fixed is not None:
+            low, high = np.where(is_fixed, starts, low), np.where(is_fixed, starts, high)
         if share < 1:
             spans[:, 1] = spans[:, 0] + np.ceil(share * self.lengths[fits])
         inputs = {name: values[fits] for name, values in self.inputs.items()}

@@ -37,7 +37,7 @@ def group_index(objective: Objective) -> str | None:
 def search_by_group(
     objective: Objective, index: str, start: np.ndarray, rng: np.random.Generator, max_visits: float
 ) -> np.ndarray | None:
-    """Return the best of several tries, each with the shared parameters held at a likely value.
+    """Return the best of several tries, each with the shared parameters fixed at a likely value.
 
     Those values come from fits of single groups, and from one fit of all the groups together.
     """
@@ -46,9 +46,11 @@ def search_by_group(
     groups, lengths = np.unique(codes, return_counts=True)
     is_shared = np.array([not each.shape for each in layout.moving])
     firsts = np.array([layout.slices[each.name].start for each in layout.moving])
-    entries = firsts + groups[:, None].astype(int) * ~is_shared  # Of theta, for each group.
-    tied = _tied(sample.on(sample.rows.take(codes.argsort(kind="stable"))))
-    data = Datasets(tied, lengths, layout.low[entries], layout.high[entries])
+    entries = firsts + np.where(
+        is_shared, 0, groups[:, None].astype(int)
+    )  # Of theta, for each group.
+    pooled = _pooled(sample.on(sample.rows.take(codes.argsort(kind="stable"))))
+    data = Datasets(pooled, lengths, layout.low[entries], layout.high[entries])
     data = data.gathered(np.arange(len(groups)), data.spans, SAMPLE_ROWS).sorted()
     roles, starts = roles_of(data, rng), start[entries]
 
@@ -59,9 +61,9 @@ def search_by_group(
 
     def with_shared(values: np.ndarray) -> np.ndarray:
         low, high = (np.where(is_shared, values, x) for x in (data.low, data.high))
-        held = replace(data, low=low, high=high)
+        fixed = replace(data, low=low, high=high)
         return assembled(
-            search_each(held, np.where(is_shared, values, starts), rng, max_visits, roles)
+            search_each(fixed, np.where(is_shared, values, starts), rng, max_visits, roles)
         )
 
     apart = search_each(data, starts, rng, max_visits, roles)
@@ -72,11 +74,12 @@ def search_by_group(
     likely = [np.nanmedian(apart, axis=0)]
     if np.isnan(starts[0, is_shared]).any():
         common = np.where(np.isnan(starts).any(0), np.nan, starts[0])
-        pooled = Search(
-            Datasets.of(tied.sample(SAMPLE_ROWS)), common[None], rng, max_visits, roles
+        together = Search(
+            Datasets.of(pooled.sample(SAMPLE_ROWS)), common[None], rng, max_visits, roles
         ).run()
-        likely += [pooled.solutions()[0], *np.nanquantile(apart, [0.1, 0.9], axis=0)]
-        likely += [] if (rival := pooled.rival()) is None else [rival]
+        likely += [together.solutions()[0], *np.nanquantile(apart, [0.1, 0.9], axis=0)]
+        if (rival := together.rival()) is not None:
+            likely.append(rival)
     else:
         likely = [starts[0]]
     whole = with_smoothing(Datasets.of(sample))
@@ -98,16 +101,16 @@ def search_by_group(
 
 def pooled_start(objective: Objective, rng: np.random.Generator) -> np.ndarray:
     """Return a start in which the unknown entries of each array share their best single value."""
-    layout, tied = objective.parameters, _tied(objective.sample(SAMPLE_ROWS))
+    layout, pooled = objective.parameters, _pooled(objective.sample(SAMPLE_ROWS))
     parts = [layout.start[layout.slices[each.name]] for each in layout.moving]
     (found,) = (
-        Search(Datasets.of(tied), np.array([[x.mean() for x in parts]]), rng).run().solutions()
+        Search(Datasets.of(pooled), np.array([[x.mean() for x in parts]]), rng).run().solutions()
     )
     shared = np.nan_to_num(found).repeat([len(x) for x in parts])
     return np.where(np.isnan(layout.start), shared, layout.start).clip(layout.low, layout.high)
 
 
-def _tied(objective: Objective) -> Objective:
+def _pooled(objective: Objective) -> Objective:
     """Return the objective with one number in place of each array, and no penalty."""
     layout = objective.parameters
     slices = {each.name: layout.slices[each.name] for each in layout.moving}
@@ -116,14 +119,14 @@ def _tied(objective: Objective) -> Objective:
     return replace(
         objective,
         model=replace(objective.model, parameters=numbers),
-        graph=_tied_graph(objective.graph, numbers.variables),
+        graph=_pooled_graph(objective.graph, numbers.variables),
         penalty=Penalty(None, numbers),
     )
 
 
 @graph_cache
-def _tied_graph(graph: RowGraph, numbers: tuple[Node, ...]) -> RowGraph:
+def _pooled_graph(graph: RowGraph, numbers: tuple[Node, ...]) -> RowGraph:
     pairs = zip(graph.variables, numbers, strict=True)
-    ties = {array: build.broadcast(number, array.shape) for array, number in pairs}
-    prediction, loss = substitute([graph.prediction, graph.unweighted], ties)
+    replacements = {array: build.broadcast(number, array.shape) for array, number in pairs}
+    prediction, loss = substitute([graph.prediction, graph.unweighted], replacements)
     return replace(graph, variables=numbers, prediction=prediction, unweighted=loss)

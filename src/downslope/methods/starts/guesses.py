@@ -16,7 +16,7 @@ from downslope.methods.starts.roles import Roles
 _SPECTRAL_PEAKS = 16
 
 
-class Column:
+class PaddedColumn:
     """A padded column, and each fit's extent in it."""
 
     def __init__(self, values: np.ndarray) -> None:
@@ -41,9 +41,9 @@ class Guesser:
         residuals: np.ndarray | None = None,
     ) -> None:
         self.data, self.roles, self.rng = data, roles, rng
-        self._residuals, self._columns = residuals, dict[tuple[Node, int | None], Column]()
+        self._residuals, self._columns = residuals, dict[tuple[Node, int | None], PaddedColumn]()
 
-    def column(self, node: Node, component: int | None = None) -> Column:
+    def column(self, node: Node, component: int | None = None) -> PaddedColumn:
         """Return an input, or one component of any node that depends on the inputs alone."""
         if (node, component) not in self._columns:
             data = self.data
@@ -52,7 +52,7 @@ class Guesser:
             else:
                 values = data.padded(data.evaluate(node, np.zeros(data.low.shape))[component])
                 values = np.where(np.isfinite(values), values, np.nan)
-            self._columns[node, component] = Column(values)
+            self._columns[node, component] = PaddedColumn(values)
         return self._columns[node, component]
 
     @cached_property
@@ -63,10 +63,10 @@ class Guesser:
         y = data.column(target) if target.per_row else np.zeros(data.is_row.shape)
         return standardised(data, y - y.mean(1, keepdims=True))
 
-    def draw(self, count: int, blind_share: float, with_linear: bool = True) -> np.ndarray:
+    def draw(self, count: int, uninformed_share: float, with_linear: bool = True) -> np.ndarray:
         """Return so many guesses for each fit.
 
-        `blind_share` of the values ignore the entries' roles, in case those mislead.
+        `uninformed_share` of the values ignore the entries' roles, in case those mislead.
         """
         roles, rng, shape = self.roles, self.rng, (len(self.data), count)
         drawn = np.empty((len(roles.factor), *shape))
@@ -87,11 +87,11 @@ class Guesser:
                 drawn[entry] = rng.uniform(0, math.tau, shape) * roles.factor[entry]
             else:
                 drawn[entry] = (
-                    self._scale(entry, shape) if roles.has_units[entry] else self._blind(shape)
+                    self._scale(entry, shape) if roles.has_units[entry] else self._uninformed(shape)
                 )
-            if blind_share and not roles.is_linear[entry]:
-                is_blind = rng.random(shape) < blind_share
-                drawn[entry] = np.where(is_blind, self._blind(shape), drawn[entry])
+            if uninformed_share and not roles.is_linear[entry]:
+                is_uninformed = rng.random(shape) < uninformed_share
+                drawn[entry] = np.where(is_uninformed, self._uninformed(shape), drawn[entry])
         guesses = drawn.transpose(1, 2, 0)
         is_negative = rng.random(guesses.shape) < 0.5 * (rng.random((*shape, 1)) < 0.5)
         return self._within_bounds(np.where(is_negative & ~roles.is_position, -guesses, guesses))
@@ -126,7 +126,7 @@ class Guesser:
         width = self.data.is_row.shape[1]
         return np.minimum(np.maximum(found - fits * width, 0), width - 1)
 
-    def _position(self, column: Column, rows: np.ndarray) -> np.ndarray:
+    def _position(self, column: PaddedColumn, rows: np.ndarray) -> np.ndarray:
         """Return values near these rows, and some beyond the data, like the pole of 1/(x - a)."""
         kind, near, far = self.rng.random((3, *rows.shape))
         inside = column.at(rows) + column.range / self.data.lengths[:, None] * (2 * near - 1)
@@ -176,7 +176,7 @@ class Guesser:
             radians = math.tau * peaks * share
         return roles.factor[entry] * column.range**power * radians ** -np.sign(power)
 
-    def _blind(self, shape: tuple[int, int]) -> np.ndarray:
+    def _uninformed(self, shape: tuple[int, int]) -> np.ndarray:
         """Return values near 1, like the data or their reciprocals, or of any size at all."""
         rng, nodes = self.rng, self.roles.columns
         share, rows = rng.uniform(-1, 1, shape), self._rows(shape)

@@ -21,7 +21,7 @@ class Round(NamedTuple):
     guesses: int
     short: int  # The best guesses get a short descent,
     long: int  # and the best of those a long one.
-    blind_share: float = 0.15
+    uninformed_share: float = 0.15
 
 
 COMPILED_ROUNDS = (
@@ -31,19 +31,15 @@ COMPILED_ROUNDS = (
     *(Round(4096, 512, 32),) * 3,
 )
 PYTHON_ROUNDS = (Round(48, 3, 2, 0), Round(128, 8, 2), *(Round(384, 16, 3),) * 4)
-_SHORT, _LONG = (
-    DescentOptions(0.02, 12, first_radius=1.0),
-    DescentOptions(0.02, 150, first_radius=1.0),
-)
+_SHORT = DescentOptions(0.02, 12, first_radius=1.0)
+_LONG = DescentOptions(0.02, 150, first_radius=1.0)
 _MAX_WORK = 2e10  # Operations in the search for one fit: about a second.
 _MAX_PYTHON_CALLS = 20_000
 _MAX_BLOCK_VALUES = 1 << 22  # Of all the outcomes that are held at once.
 _SAME = 0.05  # Of the dispersion. Totals that differ by less count as the same minimum.
 _MIN_ROWS_FOR_PATTERN = 20
-_DOUBTFUL_PATTERNS = (
-    1,
-    2,
-)  # Strengths: one that noise sometimes reaches, and one that it does not.
+# The strength of a pattern that noise sometimes reaches, and of one that it does not.
+_DOUBTFUL_PATTERNS = (1, 2)
 # Rounds without a gain after which a search ends: by the doubt about the best fit, and by
 # the model's ruggedness.
 _PATIENCE = np.array([[0, 0, 1], [1, 1, 2], [1, 2, 3]])
@@ -68,11 +64,11 @@ class Multistart:
         self.finalists: list[np.ndarray] = []  # Of the first fit.
         self.max_visits = min(max_visits, data.objective.visits[0] + self._budget())
         self.project = Projection(data, roles.is_linear)
-        self.held = roles.is_threshold if data.objective.calls_python else None
+        self.is_fixed = roles.is_threshold if data.objective.calls_python else None
         curved = np.isnan(starts).any(0) & ~roles.is_linear
         features = int((curved & (roles.is_position | roles.is_wave)).sum())
-        is_cornered = structure_of(data.objective.graph).has_nonsmooth_model
-        self.ruggedness = min(features + is_cornered + bool((~roles.has_units & curved).any()), 2)
+        is_nonsmooth = structure_of(data.objective.graph).has_nonsmooth_model
+        self.ruggedness = min(features + is_nonsmooth + bool((~roles.has_units & curved).any()), 2)
 
     def _budget(self) -> float:
         """Return the rows that the search may visit."""
@@ -85,24 +81,28 @@ class Multistart:
             evaluations = min(evaluations, _MAX_PYTHON_CALLS / calls)
         return max(evaluations, 100) * objective.count
 
-    def run(self, usual_pattern: float = 1.0, borrowed: np.ndarray | None = None) -> None:
+    def run(self, usual_pattern: float = 1.0, warm_starts: np.ndarray | None = None) -> None:
         """Search until every fit has settled, or the budget is spent.
 
         Args:
             usual_pattern: The strength of pattern in the residuals that raises no doubt.
-            borrowed: Guesses from other fits' solutions, which get a small round of their own.
+            warm_starts: Guesses from other fits' solutions, which get a small round of their own.
         """
         data, size = self.data, self.starts.shape[1]
         rounds = COMPILED_ROUNDS if data.is_compiled else PYTHON_ROUNDS
         active = np.arange(len(data))
-        for number, full in enumerate(rounds if borrowed is None else (Round(6, 2, 1, 0), *rounds)):
+        for number, full in enumerate(
+            rounds if warm_starts is None else (Round(6, 2, 1, 0), *rounds)
+        ):
             if (each := self._affordable(full, active)) is None:
                 return
             per_block = max(_MAX_BLOCK_VALUES // (each.guesses * (2 * size**2 + 40)), 1)
             for first in range(0, len(active), per_block):
                 fits = active[first : first + per_block]
-                self._round(fits, each, None if borrowed is None or number else borrowed[fits])
-            active = active[~self._is_settled(active, usual_pattern, borrowed is not None)]
+                self._round(
+                    fits, each, None if warm_starts is None or number else warm_starts[fits]
+                )
+            active = active[~self._is_settled(active, usual_pattern, warm_starts is not None)]
             if not active.size:
                 return
 
@@ -115,19 +115,18 @@ class Multistart:
         if left < 20 or (share < 0.1 and self.finalists):
             return None
         guesses, short, long = (max(int(share * count), 1) for count in full[:3])
-        return Round(guesses, short, long, full.blind_share)
+        return Round(guesses, short, long, full.uninformed_share)
 
-    def _round(self, fits: np.ndarray, each: Round, borrowed: np.ndarray | None) -> None:
+    def _round(self, fits: np.ndarray, each: Round, warm_starts: np.ndarray | None) -> None:
         data, starts = self.data[fits], self.starts[fits]
         guesses = self._guesses(data, fits, each)
-        guesses = guesses if borrowed is None else np.hstack([borrowed, guesses])
+        guesses = guesses if warm_starts is None else np.hstack([warm_starts, guesses])
         unknown, (_, count, size) = np.isnan(starts)[:, None], guesses.shape
         guesses = np.where(unknown, guesses, starts[:, None]).reshape(-1, size)
         thetas, totals = self.project(fits.repeat(count), guesses, unknown.any((0, 1)), rough=True)
         lines = np.arange(len(fits))[:, None]
-        thetas = thetas.reshape(-1, count, size)[
-            lines, totals.reshape(-1, count).argsort(1)[:, : each.short]
-        ]
+        kept = totals.reshape(-1, count).argsort(1)[:, : each.short]
+        thetas = thetas.reshape(-1, count, size)[lines, kept]
         if self.roles.is_wave.any() and self.finalists and data.is_compiled:
             thetas = np.hstack([thetas, self._extended(fits, thetas)])
         jobs = fits[:, None].repeat(thetas.shape[1], 1)
@@ -147,7 +146,7 @@ class Multistart:
         view = data if squares is None or squares is self.data else squares[fits]
         needs_linear = squares is not self.data  # As a last resort, if solving for them fails.
         guesses = Guesser(view, self.roles, self.rng).draw(
-            each.guesses, each.blind_share, needs_linear
+            each.guesses, each.uninformed_share, needs_linear
         )
         if not self.finalists:
             # Ones are as likely as any, for a model that says nothing of its units.
@@ -156,7 +155,7 @@ class Multistart:
             guesser = Guesser(
                 view, self.roles, self.rng, self.residuals[fits, : data.is_row.shape[1]]
             )
-            fresh = guesser.draw(each.guesses // 2, each.blind_share, needs_linear)
+            fresh = guesser.draw(each.guesses // 2, each.uninformed_share, needs_linear)
             guesses[has_best, : fresh.shape[1]] = guesser.mutate(best["theta"], fresh)[has_best]
         return guesses
 
@@ -166,14 +165,16 @@ class Multistart:
         for share in (0.125, 0.25, 0.5):
             if share * self.data.lengths[fits].min() >= 3 * thetas.shape[2]:
                 options = _SHORT._replace(max_evaluations=8)
-                points = self.data.descend(jobs, points, options, self.held, share)["theta"]
+                points = self.data.descend(jobs, points, options, self.is_fixed, share)["theta"]
         return points.reshape(thetas.shape)
 
     def _descend(self, fits: np.ndarray, thetas: np.ndarray, options: DescentOptions) -> np.ndarray:
         data = self.data
         left = (self.max_visits - data.objective.visits[0]) / data.lengths[fits].sum()
         evaluations = int(np.clip(left, 1, options.max_evaluations))
-        return data.descend(fits, thetas, options._replace(max_evaluations=evaluations), self.held)
+        return data.descend(
+            fits, thetas, options._replace(max_evaluations=evaluations), self.is_fixed
+        )
 
     def _order(self, outcomes: np.ndarray) -> np.ndarray:
         """Return each line's order, best first.
@@ -206,15 +207,16 @@ class Multistart:
             peaks = strongest_frequencies(data.column(self.roles.columns[number]), residuals, 1)
             self.pattern[fits] = np.maximum(self.pattern[fits], peaks.strength)
 
-    def _is_settled(self, fits: np.ndarray, usual_pattern: float, has_borrowed: bool) -> np.ndarray:
+    def _is_settled(
+        self, fits: np.ndarray, usual_pattern: float, has_warm_starts: bool
+    ) -> np.ndarray:
         best, graph, hits = self.best[fits], self.data.objective.graph, self.hits[fits]
         is_found = best["total"] < np.inf
         is_exact = graph.loss.is_quadratic & (best["total"] <= 1e-20 * best["magnitude"])
         is_sound = best["is_regular"]
         if self.roles.is_threshold.any():  # It never has a slope.
-            is_sound = (best["ending"] == Ending.CONVERGED) & ~best["is_unused"][
-                :, ~self.roles.is_threshold
-            ].any(1)
+            has_unused = best["is_unused"][:, ~self.roles.is_threshold].any(1)
+            is_sound = (best["ending"] == Ending.CONVERGED) & ~has_unused
         can_tell = graph.target.per_row & (self.data.lengths[fits] >= _MIN_ROWS_FOR_PATTERN)
         pattern = np.where(
             can_tell, self.pattern[fits] / usual_pattern, np.where(hits >= 4, 0, 1.5)
@@ -222,4 +224,4 @@ class Multistart:
         doubt = np.where(is_sound, np.digitize(pattern, _DOUBTFUL_PATTERNS), 2)
         stale = self.stale[fits]
         has_waited = (stale >= _PATIENCE[doubt, self.ruggedness]) & (hits + stale >= 2 + doubt)
-        return is_found & (is_exact | has_waited | ((doubt == 0) & has_borrowed))
+        return is_found & (is_exact | has_waited | ((doubt == 0) & has_warm_starts))

@@ -20,7 +20,7 @@ from downslope.problem.objective import Objective
 from downslope.problem.structure import structure_of
 
 SAMPLE_ROWS = 2048
-_PIONEERS = 4  # Fits that get a whole search first.
+_PILOTS = 4  # Fits that get a whole search first.
 _MAX_BLOCK_ROWS = 1 << 19
 AS_GOOD = 2.0  # Dispersions. A total that is higher by this lies two standard errors away.
 _DISTINCT = 4.0  # Standard errors between two minima.
@@ -53,19 +53,19 @@ class Search:
         prepared = with_smoothing(self.centring.data)
         self.multistart = Multistart(prepared, self.roles, starts, rng, max_visits)
 
-    def run(self, pioneers: Search | None = None) -> Self:
-        if pioneers is None:
+    def run(self, pilots: Search | None = None) -> Self:
+        if pilots is None:
             self.multistart.run()
         else:  # A pattern that they all show is the model's fault, and no search will remove it.
-            usual = max(1.0, 1.5 * float(np.median(pioneers.multistart.pattern)))
-            self.multistart.run(usual, self._borrowed(pioneers))
+            usual = max(1.0, 1.5 * float(np.median(pilots.multistart.pattern)))
+            self.multistart.run(usual, self._warm_starts(pilots))
         return self
 
-    def _borrowed(self, pioneers: Search) -> np.ndarray:
-        """Return the pioneers' solutions for every fit, scaled and shifted to its own data."""
+    def _warm_starts(self, pilots: Search) -> np.ndarray:
+        """Return the pilot fits' solutions for every fit, scaled and shifted to its own data."""
         roles, rng = self.roles, self.multistart.rng
-        ours, theirs = (Guesser(x.data, roles, rng) for x in (self, pioneers))
-        solutions = np.nan_to_num(pioneers.multistart.best["theta"], nan=1.0)
+        ours, theirs = (Guesser(x.data, roles, rng) for x in (self, pilots))
+        solutions = np.nan_to_num(pilots.multistart.best["theta"], nan=1.0)
         guesses = np.tile(solutions, (len(self.data), 1, 1))
         for entry in np.flatnonzero(~roles.is_linear).tolist():
             if place := roles.positions.get(entry):
@@ -76,9 +76,8 @@ class Search:
                 continue
             for node, power in zip(roles.columns, roles.powers[entry], strict=True):
                 if power:
-                    guesses[..., entry] *= (
-                        ours.column(node).range / theirs.column(node).range.T
-                    ) ** power
+                    ratio = ours.column(node).range / theirs.column(node).range.T
+                    guesses[..., entry] *= ratio**power
         return guesses
 
     def solutions(self) -> np.ndarray:
@@ -134,16 +133,16 @@ def search_each(
 ) -> np.ndarray:
     """Return a solution for each fit. A few get a whole search, and the rest begin from theirs."""
     roles = roles or roles_of(data, rng)
-    chosen = scattered_positions(len(data), _PIONEERS)
-    if len(data) <= _PIONEERS:
+    chosen = scattered_positions(len(data), _PILOTS)
+    if len(data) <= _PILOTS:
         return Search(data, starts, rng, max_visits, roles).run().solutions()
-    pioneers = Search(data[chosen], starts[chosen], rng, max_visits, roles).run()
+    pilots = Search(data[chosen], starts[chosen], rng, max_visits, roles).run()
     solutions = np.empty(starts.shape)
     per_block = max(_MAX_BLOCK_ROWS // int(data.lengths.max()), 1)
     for first in range(0, len(data), per_block):
         fits = np.arange(first, min(first + per_block, len(data)))
         solutions[fits] = (
-            Search(data[fits], starts[fits], rng, max_visits, roles).run(pioneers).solutions()
+            Search(data[fits], starts[fits], rng, max_visits, roles).run(pilots).solutions()
         )
     return solutions
 

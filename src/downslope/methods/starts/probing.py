@@ -19,7 +19,7 @@ from downslope.problem.models.solver_limit import solvers_limited
 _MAX_PROBED = 32  # Entries.
 _STEPS = (1e-5, 1e-2)  # Relative. The second is for a noisy function, such as an ODE solver.
 _SPAN = (0.2, 4.0)  # Of the x on which the model is probed.
-_BLIND_POINTS = 10  # At most of them a narrow or steep model is flat, and shows nothing.
+_RANDOM_POINTS = 10  # At most of them a narrow or steep model is flat, and shows nothing.
 
 type _Columns = dict[Node, np.ndarray]
 
@@ -36,20 +36,20 @@ def probed_roles(data: Datasets, rng: np.random.Generator) -> Roles:
     roles = Roles(
         columns,
         powers,
-        np.ones(size),
-        has_units,
-        {},
-        is_threshold,
-        is_periodic,
-        is_linear,
-        coupling,
+        factor=np.ones(size),
+        has_units=has_units,
+        positions={},
+        is_threshold=is_threshold,
+        is_periodic=is_periodic,
+        is_linear=is_linear,
+        coupling=coupling,
     )
     if size > _MAX_PROBED:
         return roles
-    blind = Guesser(data, roles, rng).draw(_BLIND_POINTS, 1.0)[0]
+    random_points = Guesser(data, roles, rng).draw(_RANDOM_POINTS, 1.0)[0]
     probe = _Probe(data, [x for x in inputs if x.detail in names], rng)
     if graph.target.per_row:
-        is_linear[:] = probe.linear_entries(blind)
+        is_linear[:] = probe.linear_entries(random_points)
     main = next((x for x in probe.columns if x.detail == main_input(objective)), None)
     if main is not None and np.isfinite(probe.centre).all():
         coupling[:] = probe.coupling(is_linear)
@@ -94,30 +94,29 @@ class _Probe:
         theta[entry] *= factor
         return theta
 
-    def linear_entries(self, blind: np.ndarray) -> np.ndarray:
-        """Return entries in which the model is jointly straight, also through zero."""
-        points = [(self.theta, self.columns), *((theta, {}) for theta in blind)]
+    def linear_entries(self, random_points: np.ndarray) -> np.ndarray:
+        """Return entries in which the model is jointly linear, also through zero."""
+        points = [(self.theta, self.columns), *((theta, {}) for theta in random_points)]
 
-        def is_straight(entries: np.ndarray) -> bool:
+        def is_linear(entries: np.ndarray) -> bool:
             confirmed = 0
             for theta, columns in points:
-                ends = (
-                    np.where(entries, k * theta, theta).clip(self.low, self.high) for k in (-1, 3)
-                )
-                left, right = ends
+                ends = (np.where(entries, k * theta, theta) for k in (-1, 3))
+                left, right = (end.clip(self.low, self.high) for end in ends)
                 a, b, c = (self(x, columns) for x in (left, (left + right) / 2, right))
                 if np.isfinite(b).all():
-                    change, bend = abs(c - a).max(), abs(a - 2 * b + c).max()
-                    if not bend <= 1e-6 * change + 1e-13 * abs(a).max():
+                    change, curvature = abs(c - a).max(), abs(a - 2 * b + c).max()
+                    if not curvature <= 1e-6 * change + 1e-13 * abs(a).max():
                         return False
-                    confirmed += int(change > 0)
+                    if change > 0:
+                        confirmed += 1
                 if confirmed == 2:
                     break
             return confirmed > 0
 
         chosen = np.zeros(len(self.theta), bool)
         for entry in np.flatnonzero(self.low < self.high):
-            if is_straight(trial := chosen | (np.arange(len(chosen)) == entry)):
+            if is_linear(trial := chosen | (np.arange(len(chosen)) == entry)):
                 chosen = trial
         return chosen
 
@@ -186,7 +185,6 @@ class _Probe:
                 usual = np.array([1, 2, math.pi, math.tau])
                 factor = usual[abs(np.log(usual * turns / found)).argmin()]
                 roles.is_periodic[i], roles.factor[i] = True, factor**power
-                partners = (
-                    roles.coupling[roles.is_linear][:, [i]] & roles.coupling[roles.is_linear]
-                ).any(0)
+                coupling = roles.coupling[roles.is_linear]
+                partners = (coupling[:, [i]] & coupling).any(0)
                 roles.is_periodic |= partners & ~roles.powers.any(1)

@@ -19,7 +19,7 @@ _EVALUATE = DescentOptions(0.0, 1)
 _SOLVE = DescentOptions(1.0, 8, first_radius=np.inf)  # Least squares needs two evaluations.
 
 
-class Points(NamedTuple):
+class ScoredPoints(NamedTuple):
     thetas: np.ndarray
     totals: np.ndarray  # Infinite where the loss is not finite.
 
@@ -40,7 +40,7 @@ class Projection:
 
     def __call__(
         self, fits: np.ndarray, guesses: np.ndarray, solved: np.ndarray, rough: bool = False
-    ) -> Points:
+    ) -> ScoredPoints:
         """Return the guesses for some fits with the linear ones of the `solved` entries solved.
 
         A `rough` total is predicted from the sums at zero: half the cost, and fewer digits.
@@ -69,24 +69,22 @@ class Projection:
                     found.thetas[failed], found.totals[failed] = again
         return found
 
-    def evaluated(self, fits: np.ndarray, thetas: np.ndarray) -> Points:
+    def evaluated(self, fits: np.ndarray, thetas: np.ndarray) -> ScoredPoints:
         data, graph = self.data, self.data.objective.graph
         if data.is_compiled:
             return _points(data.descend(fits, thetas, _EVALUATE, np.ones(thetas.shape[1], bool)))
-        thetas, losses = (
-            thetas.clip(data.low[fits], data.high[fits]),
-            graph.weighted(graph.unweighted),
-        )
+        thetas = thetas.clip(data.low[fits], data.high[fits])
+        losses = graph.weighted(graph.unweighted)
         singles = data.singles
         totals = np.array(
             [singles[i].evaluate(losses, x[None]).sum() for i, x in zip(fits, thetas, strict=True)]
         )
         _count_calls(data, fits, 1)
-        return Points(thetas, np.where(np.isfinite(totals), totals, np.inf))
+        return ScoredPoints(thetas, np.where(np.isfinite(totals), totals, np.inf))
 
 
-def _points(outcomes: np.ndarray) -> Points:
-    return Points(outcomes["theta"].copy(), outcomes["total"].copy())
+def _points(outcomes: np.ndarray) -> ScoredPoints:
+    return ScoredPoints(outcomes["theta"].copy(), outcomes["total"].copy())
 
 
 @graph_cache
@@ -110,9 +108,11 @@ def _is_least_at_target(data: Datasets) -> bool:
     return bool(np.mean((at <= below) & (at <= above)) > 0.5)
 
 
-def _by_calls(data: Datasets, fits: np.ndarray, guesses: np.ndarray, solved: np.ndarray) -> Points:
+def _by_calls(
+    data: Datasets, fits: np.ndarray, guesses: np.ndarray, solved: np.ndarray
+) -> ScoredPoints:
     """Solve least squares by one call for each linear entry, where a descent would need dozens."""
-    graph, found = data.objective.graph, Points(guesses.copy(), np.full(len(guesses), np.inf))
+    graph, found = data.objective.graph, ScoredPoints(guesses.copy(), np.full(len(guesses), np.inf))
     for fit in np.unique(fits).tolist():
         one, jobs = data.singles[fit], np.flatnonzero(fits == fit)
         entries, low, high = np.flatnonzero(solved[jobs[0]]), one.low[0], one.high[0]

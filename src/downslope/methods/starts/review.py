@@ -1,6 +1,5 @@
-"""Looks again at the end of a descent, for what its slopes cannot show."""
+"""Checks the end of a descent for what the gradient cannot show: a flat fit, or a jump."""
 
-import copy
 from dataclasses import replace
 from operator import mul
 from typing import NamedTuple
@@ -21,21 +20,21 @@ from downslope.problem.objective import Objective
 from downslope.problem.rows.reading import row_weight
 from downslope.problem.structure import structure_of
 
-_FAINT = 5  # Standard errors from zero, with the other entries held.
+_MIN_SIGNIFICANCE = 5  # Standard errors from zero, with the other entries fixed.
 _CHANCE_GAIN = 2  # Dispersions for each parameter: what fitting noise alone may gain.
 _REFITS = 3
 _REFIT = DescentOptions(0.02, 150, first_radius=1.0)
 
 
-def has_faint_entry(record: np.void) -> bool:
+def has_insignificant_entry(record: np.void) -> bool:
     """Return whether some parameter might be zero. Every fit asks, so it takes a microsecond."""
     signals = map(mul, record["theta"].tolist(), record["sensitivity"].tolist(), strict=True)
-    return not min(map(abs, signals)) > _FAINT * float(record["dispersion"]) ** 0.5
+    return not min(map(abs, signals)) > _MIN_SIGNIFICANCE * float(record["dispersion"]) ** 0.5
 
 
 def is_like_a_constant(objective: Objective, rows: Rows, record: np.void) -> bool:
     """Return whether a nonlinear model's minimum on these rows gains no more than noise would."""
-    if not has_faint_entry(record):
+    if not has_insignificant_entry(record):
         return False
     graph, structure = objective.graph, structure_of(objective.graph)
     if not structure.has_target or structure.is_linear or structure.has_layers:
@@ -54,15 +53,15 @@ def is_like_a_constant(objective: Objective, rows: Rows, record: np.void) -> boo
     return bool((flat - own) * rows.count / data.objective.count < margin)
 
 
-class Held(NamedTuple):
-    """A point with entries that no slope can place, and the objective that holds them there."""
+class FixedAtJumps(NamedTuple):
+    """A point with entries that have no gradient, and the objective with those fixed."""
 
     theta: np.ndarray
     objective: Objective
     notes: list[str]
 
 
-def settled_thresholds(objective: Objective, theta: np.ndarray, seed: int) -> Held | None:
+def settled_thresholds(objective: Objective, theta: np.ndarray, seed: int) -> FixedAtJumps | None:
     """Return the best thresholds near `theta`, if the model has some that the data locate."""
     if not (objective.calls_python or structure_of(objective.graph).has_nonsmooth_model):
         return None
@@ -71,23 +70,25 @@ def settled_thresholds(objective: Objective, theta: np.ndarray, seed: int) -> He
     traced = replace(objective, graph=objective.traced or objective.graph)
     roles = roles_of(Datasets.of(traced.sample(SAMPLE_ROWS // 4)), np.random.default_rng(seed))
     layout = objective.parameters
-    held = roles.is_threshold & (layout.low < layout.high)
-    if not held.any():
+    is_fixed = roles.is_threshold & (layout.low < layout.high)
+    if not is_fixed.any():
         return None
     data, first = Datasets.of(traced), np.zeros(1, int)
     project = Projection(data, roles.is_linear)
     if not data.objective.calls_python:  # One that the model also computes with has a slope.
         (point,) = data.descend(first, theta[None], DescentOptions(0.0, 1))
-        if not point["is_unused"][held].all():
+        if not point["is_unused"][is_fixed].all():
             return None
     for _ in range(_REFITS):
-        before = theta[held]
-        (point,) = data.descend(first, place_thresholds(project, roles, theta[None]), _REFIT, held)
+        before = theta[is_fixed]
+        (point,) = data.descend(
+            first, place_thresholds(project, roles, theta[None]), _REFIT, is_fixed
+        )
         theta = point["theta"]
-        if (theta[held] == before).all():
+        if (theta[is_fixed] == before).all():
             break
     notes, margin = [], AS_GOOD * point["dispersion"] + 1e-12 * point["magnitude"]
-    for entry in np.flatnonzero(held).tolist():
+    for entry in np.flatnonzero(is_fixed).tolist():
         ends = Threshold(project, roles, entry).interval(theta, margin)
         if ends is None or point["total"] == np.inf:
             return None
@@ -95,24 +96,23 @@ def settled_thresholds(objective: Objective, theta: np.ndarray, seed: int) -> He
             f"{objective.model.entry_names()[entry]} lies between the rows at {ends[0]:.12g} and "
             f"{ends[1]:.12g}. The model jumps there, so it has no standard error."
         )
-    return Held(theta, _holding(objective, theta, held), notes)
+    return FixedAtJumps(theta, _with_fixed(objective, theta, is_fixed), notes)
 
 
-def held_at_jumps(objective: Objective, theta: np.ndarray) -> Held | None:
+def fixed_at_jumps(objective: Objective, theta: np.ndarray) -> FixedAtJumps | None:
     """Fix the entries in which the model jumps, as in `x % period`, after a stalled descent."""
     graph, layout = objective.traced or objective.graph, objective.parameters
     stepped = set(ancestry(filter(can_jump, ancestry([graph.prediction]))))
-    held = np.repeat([x in stepped for x in graph.variables], structure_of(graph).sizes)
-    held &= layout.low < layout.high
-    if not held.any():
+    is_fixed = np.repeat([x in stepped for x in graph.variables], structure_of(graph).sizes)
+    is_fixed &= layout.low < layout.high
+    if not is_fixed.any():
         return None
-    names = listing(np.array(objective.model.entry_names())[held].tolist())
+    names = listing(np.array(objective.model.entry_names())[is_fixed].tolist())
     note = f"The minimum lies at a jump of the model, so there is no standard error for {names}."
-    return Held(theta, _holding(objective, theta, held), [note])
+    return FixedAtJumps(theta, _with_fixed(objective, theta, is_fixed), [note])
 
 
-def _holding(objective: Objective, theta: np.ndarray, held: np.ndarray) -> Objective:
-    layout = copy.copy(objective.parameters)
-    layout.low, layout.high = (np.where(held, theta, x) for x in (layout.low, layout.high))
-    layout.is_bounded = True
-    return replace(objective, model=replace(objective.model, parameters=layout))
+def _with_fixed(objective: Objective, theta: np.ndarray, is_fixed: np.ndarray) -> Objective:
+    layout = objective.parameters
+    low, high = (np.where(is_fixed, theta, x) for x in (layout.low, layout.high))
+    return objective.with_parameters(low=low, high=high, is_bounded=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from downslope.methods.starts.projection import Points, Projection
+from downslope.methods.starts.projection import Projection, ScoredPoints
 from downslope.methods.starts.roles import Roles
 
 _MAX_SWEEPS = 50
@@ -23,7 +23,7 @@ class Threshold:
         self.first = self.last - self.counts + 1
         self.reach = max(int(self.counts.max()) // _REACH, _MIN_REACH)
 
-    def scan(self, thetas: np.ndarray, reach: int) -> tuple[np.ndarray, np.ndarray, Points]:
+    def scan(self, thetas: np.ndarray, reach: int) -> tuple[np.ndarray, np.ndarray, ScoredPoints]:
         """Try the threshold midway between rows, at distances that grow up to `reach` rows.
 
         Returns those distances, the value under each gap, and the points, with a line for each fit.
@@ -39,7 +39,7 @@ class Threshold:
         trials[..., self.entry] = (self.values[gaps] + self.values[np.minimum(gaps + 1, last)]) / 2
         fits, size = np.arange(len(thetas)).repeat(len(offsets)), thetas.shape[1]
         found = self.project(fits, trials.reshape(-1, size), np.ones(size, bool), rough=True)
-        points = Points(found.thetas.reshape(trials.shape), found.totals.reshape(gaps.shape))
+        points = ScoredPoints(found.thetas.reshape(trials.shape), found.totals.reshape(gaps.shape))
         return offsets, gaps, points
 
     def interval(self, theta: np.ndarray, margin: float) -> tuple[float, float] | None:

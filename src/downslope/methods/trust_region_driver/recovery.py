@@ -11,9 +11,9 @@ from downslope.methods.monitor import Monitor
 from downslope.methods.plan import Attempt, Plan
 from downslope.methods.starts.multistart import Start, search
 from downslope.methods.starts.review import (
-    Held,
-    has_faint_entry,
-    held_at_jumps,
+    FixedAtJumps,
+    fixed_at_jumps,
+    has_insignificant_entry,
     is_like_a_constant,
     settled_thresholds,
 )
@@ -167,7 +167,7 @@ class Attempts:
         objective = self.objective
         if outcome.ending in _FINAL or structure_of(objective.graph).is_linear:
             return False
-        is_suspect = not outcome.is_regular or has_faint_entry(outcome.record)
+        is_suspect = not outcome.is_regular or has_insignificant_entry(outcome.record)
         can_go_on = outcome.objective is objective and self.monitor.steps_left > 0
         return is_suspect and can_go_on and objective.value(self.start) < outcome.loss
 
@@ -177,24 +177,24 @@ class Attempts:
             return outcome
         if outcome.ending is Ending.NOISE and not outcome.record["is_unused"].any():
             return outcome  # Every entry has a slope, and a solver may take for ever when probed.
-        held = settled_thresholds(self.objective, outcome.theta, self.monitor.run.seed)
-        return self._holding(held) or outcome
+        fixed = settled_thresholds(self.objective, outcome.theta, self.monitor.run.seed)
+        return self._with_fixed(fixed) or outcome
 
     def _at_jumps(self, outcome: Outcome) -> Outcome:
         if outcome.ending is not Ending.STALLED or not self.monitor.steps_left:
             return outcome
-        return self._holding(held_at_jumps(self.objective, outcome.theta)) or outcome
+        return self._with_fixed(fixed_at_jumps(self.objective, outcome.theta)) or outcome
 
-    def _holding(self, held: Held | None) -> Outcome | None:
-        """Go on with these entries held, if the others then have a regular minimum."""
-        if held is None:
+    def _with_fixed(self, fixed: FixedAtJumps | None) -> Outcome | None:
+        """Go on with these entries fixed, if the others then have a regular minimum."""
+        if fixed is None:
             return None
-        free, self.objective = self.objective, held.objective
-        outcome = self.descend(held.theta)
+        free, self.objective = self.objective, fixed.objective
+        outcome = self.descend(fixed.theta)
         if not outcome.is_regular:
             self.objective = free
             return None
-        self.notes += held.notes
+        self.notes += fixed.notes
         return outcome
 
     def _beyond_a_constant(self, outcome: Outcome) -> Outcome:

@@ -124,7 +124,8 @@ def _all_entries(layout: Parameters, moving: np.ndarray, side: SettingKind | Non
     entries = np.empty(layout.total_size)
     for name, value in layout.named(moving).items():
         if side is not None and name in layout.fixed:
-            value = layout.bounds.get(name, (None, None))[side == "high"]
+            low, high = layout.bounds.get(name, (None, None))
+            value = high if side == "high" else low
             value = _DEFAULTS[side] if value is None else value
         entries[layout.places[name][0]] = np.ravel(value)
     return entries
