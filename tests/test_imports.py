@@ -17,6 +17,14 @@ for command in ([], *([name] for name in app.commands)):
     app([*command, "--help"], standalone_mode=False)
 assert not {HEAVY} & sys.modules.keys()
 """,
+    "a small fit from a start": """
+import numpy as np
+x = np.linspace(0, 5, 20)
+y = 3 * np.exp(-x) + np.cos(7 * x) / 50
+ds.fit(lambda t, a, k: a * np.exp(-k * t), x, y, init={"a": 1, "k": 2})
+unused = {"scipy", "pyarrow", "numpy.ma", "numpy.random", "downslope.problem.formulas.syntax"}
+assert not unused & sys.modules.keys()
+""",
     "star import, pickling and help": """
 import pickle, pydoc
 from downslope import *

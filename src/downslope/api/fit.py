@@ -10,30 +10,30 @@ import numpy as np
 
 from downslope.api.running import Callback
 from downslope.problem.calls import LIBRARY
-from downslope.problem.compiled import ran_compiled
 from downslope.problem.links import link_advice
 from downslope.problem.models.complex_values import from_pairs
-from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
-from downslope.problem.unseen import Unseen
-from downslope.results import prediction
-from downslope.results.coefficients import Limits, coefficient_table, correlation, wald_limits
-from downslope.results.dispersion import dispersion_of
-from downslope.results.goodness import Criteria, ResidualKind, keep_goodness, residuals
-from downslope.results.intervals import Interval, Noise, interval
-from downslope.results.pages import render
-from downslope.results.prediction import Scale, allowing, is_response
-from downslope.results.propagation import all_errors
-from downslope.results.recipes import described, rebuilt
 from downslope.results.result import Fitted, History, Result
-from downslope.results.summary import Summary, headline
 lazy from downslope.api.bootstrap import bootstrap, percentile_limits
 lazy from downslope.api.many.fits import Fits
 lazy from downslope.api.profiling import Profile, profile_curves, profile_limits
 lazy from downslope.api.resuming import fitted_objective, objective_on, resume
 lazy from downslope.plot import picture, write_report
+lazy from downslope.problem.compiled import ran_compiled
+lazy from downslope.problem.names import unknown
+lazy from downslope.problem.unseen import Unseen
+lazy from downslope.results import prediction
+lazy from downslope.results.coefficients import Limits, coefficient_table, correlation, wald_limits
 lazy from downslope.results.derived import Derived, derive
+lazy from downslope.results.dispersion import dispersion_of
+lazy from downslope.results.goodness import Criteria, ResidualKind, keep_goodness, residuals
+lazy from downslope.results.intervals import Interval, Noise, interval
+lazy from downslope.results.pages import render
+lazy from downslope.results.prediction import Scale, allowing, is_response
+lazy from downslope.results.propagation import all_errors
+lazy from downslope.results.recipes import described, rebuilt
 lazy from downslope.results.saving import save
+lazy from downslope.results.summary import Summary, headline
 
 
 class Fit:

@@ -26,8 +26,8 @@ from downslope.problem.parameters.settings import Settings
 from downslope.problem.parameters.settings_by_fit import SettingsByFit
 from downslope.problem.rows.clustered import Clustered, Errors
 from downslope.problem.rows.error_bars import as_keywords, from_keywords
+from downslope.results.absent import Absent
 from downslope.results.many.store import Results
-from downslope.results.recipes import Absent
 lazy from downslope.api.many.distributed import first_usable_block, fit_blocks, measure_blocks
 
 

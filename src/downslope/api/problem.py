@@ -15,12 +15,12 @@ from downslope.data.threads import reading_with
 from downslope.methods.auto import Auto
 from downslope.methods.solution import Method
 from downslope.problem.assemble import assemble
-from downslope.problem.constraints.priors import by_entry
 from downslope.problem.options import Options, check_keywords
-from downslope.problem.rows.clustered import Clustered, Errors
 from downslope.problem.rows.error_bars import as_keywords
 from downslope.problem.templates import ProblemArguments, key_of, model_key, table_key
-from downslope.results.recipes import Absent
+from downslope.results.absent import Absent
+lazy from downslope.problem.constraints.priors import by_entry
+lazy from downslope.problem.rows.clustered import Clustered, Errors
 
 _AUTO = Auto()
 _ABSENT = {

@@ -12,7 +12,7 @@ lazy from rich.console import Console
 
 from downslope.methods.solution import FlatHistory, Method, Progress
 from downslope.problem.model import Model
-from downslope.results.text_tables import aligned
+lazy from downslope.results.text_tables import aligned
 
 PATIENCE = 1.0  # Seconds before the bar appears.
 _REFRESH = 0.1  # Seconds between drawings.

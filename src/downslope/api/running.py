@@ -8,24 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from downslope.api.checkpoints import Checkpoints
 from downslope.api.progress import StepTable, display_for
 from downslope.data.messages import require_whole_number
 from downslope.data.threads import checked_threads
 from downslope.methods.finish import finish
 from downslope.methods.monitor import Monitor
-from downslope.methods.sgd.step import with_schedule_called
 from downslope.methods.solution import ErrorKind, Progress, ResumeState, Run, Solution
 from downslope.methods.termination import Ending
 from downslope.methods.weighing_priors import count_other_observations, with_priors_weighed
-from downslope.problem.blas import one_blas_thread
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective, updated
-from downslope.problem.rows.clustered import Clustered, Errors
 from downslope.problem.tracing.untraced import with_recorded_call
 from downslope.problem.verification import corrected
 from downslope.results.result import Fitted, Result
+lazy from downslope.api.checkpoints import Checkpoints
 lazy from downslope.methods.dispersion import with_estimated_alpha
+lazy from downslope.methods.sgd.step import with_schedule_called
+lazy from downslope.problem.blas import one_blas_thread
+lazy from downslope.problem.rows.clustered import Clustered, Errors
 
 _MAX_UNTHREADED = 12  # Parameters. BLAS starts no threads for matrices this small.
 
@@ -84,7 +84,8 @@ class Running:
         ):
             self.given = self.objective = objective
             return True
-        if method := with_schedule_called(self.method, solution.steps):
+        has_rate = hasattr(self.method, "learning_rate")
+        if has_rate and (method := with_schedule_called(self.method, solution.steps)):
             self.method = method
             return True
         return False

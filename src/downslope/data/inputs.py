@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 lazy import narwhals as nw
 
-from downslope.data.coordinates import DatasetColumns, pandas_columns
-from downslope.data.files import Files
 from downslope.data.rows import is_sparse
 from downslope.data.tables import MemoryTable, Table
 from downslope.data.units import Unit
+lazy from downslope.data.coordinates import DatasetColumns, pandas_columns
 lazy from downslope.data.file_table import FileTable
+lazy from downslope.data.files import Files
 
 _SINGLE_VALUES = (str, int, float, np.generic, datetime.date)
 

@@ -6,11 +6,11 @@ Scratch files are unlinked from the start, so the system reclaims them however t
 import errno
 import math
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 lazy import resource
+lazy import tempfile
 
 import numpy as np
 from numpy.typing import DTypeLike

@@ -6,11 +6,11 @@ from typing import Any
 
 from downslope.data.categories import Categories, values_or_codes
 from downslope.data.columns import Column, as_exact_column, is_categorical
-from downslope.data.dates_as_labels import holds_dates
 from downslope.data.messages import listing
 from downslope.data.rows import is_sparse
-from downslope.data.text import Role, settle
 from downslope.data.units import Unit, unit_of
+lazy from downslope.data.dates_as_labels import holds_dates
+lazy from downslope.data.text import Role, settle
 
 
 class Table(ABC):

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, Token
 from operator import length_hint
+lazy from concurrent.futures import ThreadPoolExecutor
 
 from downslope.data.messages import require_whole_number
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy
 from numpy.lib.mixins import NDArrayOperatorsMixin
+lazy import scipy
 
 from downslope.graph.errors import UntraceableError
 from downslope.graph.special import BERNOULLI_NUMBERS, faddeeva_imag

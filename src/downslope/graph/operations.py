@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-import scipy
+lazy import scipy
 
 from downslope.graph import special as derivatives
 from downslope.graph.differences import DEFAULT_STEP

@@ -5,13 +5,13 @@ import functools
 import inspect
 import math
 import operator
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
+lazy import traceback
 
 import numpy as np
-import scipy
+lazy import scipy
 
 from downslope.graph import indexing
 from downslope.graph.complex_numbers import Complex

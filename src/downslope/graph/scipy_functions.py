@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy
+lazy import scipy
 
 from downslope.graph.errors import UntraceableError
 from downslope.graph.rebinding import replaces

@@ -7,12 +7,10 @@ from downslope.graph.caching import graph_cache
 from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.monitor import Monitor
 from downslope.methods.plan import Plan, ProblemTraits, Solver, plan_for
-from downslope.methods.sgd.stops import Plateau
 from downslope.methods.smoothing import smoothed
 from downslope.methods.solution import Run, Solution
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.block_sums import block_layout
-from downslope.methods.trust_region.relaxations import penalty_corners
 from downslope.methods.trust_region.sparsity import row_width
 from downslope.methods.trust_region_driver.solve import solve as solve_by_trust_region
 from downslope.problem.objective import Objective, RowGraph
@@ -26,6 +24,8 @@ lazy from downslope.methods.schedule_free.solve import (
     ScheduleFreeAdam,
     solve as solve_by_schedule_free_adam,
 )
+lazy from downslope.methods.sgd.stops import Plateau
+lazy from downslope.methods.trust_region.relaxations import penalty_corners
 
 
 @dataclass(frozen=True)

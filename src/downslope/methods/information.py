@@ -6,13 +6,13 @@ from downslope.methods.smoothing import widths_holding, with_smooth_loss
 from downslope.methods.solution import SANDWICHES, ErrorKind, Information, Kind, Run, Solution
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.descent import DescentOptions, Outcome, minimise
-from downslope.methods.trust_region.evaluators import BlockEvaluator, layout_in_blocks
 from downslope.problem.objective import Objective
 from downslope.problem.penalties import Penalty
 from downslope.problem.structure import structure_of
 lazy from downslope.methods.errors import boundary, dispersion, sandwich
 lazy from downslope.methods.errors.groups import grouped_inverse
 lazy from downslope.methods.errors.inverse import pseudo_inverse
+lazy from downslope.methods.trust_region.evaluators import BlockEvaluator, layout_in_blocks
 
 MAX_PARAMETERS = 600  # Beyond this, a Hessian costs more than it saves.
 TOO_MANY = f"there are more than {MAX_PARAMETERS} parameters, outside groups"

@@ -14,7 +14,6 @@ from downslope.graph import build
 from downslope.graph.nodes import Node, Shape
 from downslope.problem import templates
 from downslope.problem.binding import Bound, bind
-from downslope.problem.constraints.priors import read_priors
 from downslope.problem.engines import Engine
 from downslope.problem.formulas.definition import FormulaModel, names_in, table_for
 from downslope.problem.links import link_advice
@@ -23,7 +22,6 @@ from downslope.problem.model import Model
 from downslope.problem.models.complex_values import complex_target
 from downslope.problem.models.definitions import Definition, FunctionModel, is_definition
 from downslope.problem.models.solver_limit import solvers_limited
-from downslope.problem.models.text import not_numbers
 from downslope.problem.objective import Objective
 from downslope.problem.options import Options
 from downslope.problem.parameters.layout import by_name
@@ -37,6 +35,8 @@ from downslope.problem.rows.reading import CLUSTERS, SIGMA, TARGET, TRIALS, WEIG
 from downslope.problem.tracing.prediction import output_node, shaped
 from downslope.problem.tracing.summaries import with_summaries
 from downslope.problem.tracing.untraced import first_call, has_guesses, same_values
+lazy from downslope.problem.constraints.priors import read_priors
+lazy from downslope.problem.models.text import not_numbers
 
 _CHECKED_ROWS = 200
 

@@ -9,10 +9,7 @@ from downslope.data.messages import listing
 from downslope.data.rows import Rows
 from downslope.graph.errors import NumberIndexedError
 from downslope.graph.nodes import Node
-from downslope.problem.constraints.quantities import Rule
-from downslope.problem.constraints.tying import check_tied_names, with_tied_as_fixed, with_ties
 from downslope.problem.formulas.definition import FormulaModel
-from downslope.problem.groups import Indexes, as_levels, find_indexes
 from downslope.problem.losses import Loss, Softmax
 from downslope.problem.model import Model
 from downslope.problem.models.definitions import Definition, FunctionModel
@@ -21,6 +18,9 @@ from downslope.problem.parameters.settings import Settings, by_position
 from downslope.problem.rows.intake import Intake
 from downslope.problem.rows.reading import TARGET, WEIGHTS
 from downslope.problem.tracing.prediction import prediction_node
+lazy from downslope.problem.constraints.quantities import Rule
+lazy from downslope.problem.constraints.tying import check_tied_names, with_tied_as_fixed, with_ties
+lazy from downslope.problem.groups import Indexes, as_levels, find_indexes
 
 
 class Bound(NamedTuple):
@@ -123,7 +123,7 @@ def _shaped(parameter: Parameter, settings: Settings) -> Parameter:
     """Give a parameter the shape of its array in `init` or `fixed`."""
     for values in (settings.init, settings.fixed):
         value = values.get(parameter.name, 0.0)
-        is_array = not isinstance(value, float | Mapping)
+        is_array = not isinstance(value, float | int | Mapping)
         if is_array and parameter.role == "own" and not parameter.shape:
             shape = as_numbers(value, f"The value of {parameter.name!r}").shape
             parameter = replace(parameter, shape=shape) if shape else parameter

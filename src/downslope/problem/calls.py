@@ -2,11 +2,12 @@
 
 import annotationlib
 import inspect
+import math
 import os
-import traceback
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
+lazy import traceback
 
 import numpy as np
 
@@ -79,11 +80,12 @@ class SmallFunction:
 
     def trial_values(self) -> list[np.ndarray]:
         """Return arguments between 0 and 1, where most functions are defined."""
-        rng = np.random.default_rng(0)
-        return [
-            rng.uniform(0.05, 0.95, (_TRIAL_ROWS, *node.shape) if node.per_row else node.shape)
-            for node in self.arguments
-        ]
+        values, used = [], 1
+        for node in self.arguments:
+            shape = (_TRIAL_ROWS, *node.shape) if node.per_row else node.shape
+            counting = np.arange(used, used := used + math.prod(shape)).reshape(shape)
+            values.append(0.5 + 0.45 * np.sin(counting**2.0))  # NumPy's generators load slowly.
+        return values
 
     def traced_node(self) -> Node | None:
         if self.graph is None:

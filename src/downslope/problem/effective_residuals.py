@@ -14,10 +14,10 @@ from downslope.graph.nodes import Node, column
 from downslope.graph.opaque import Opaque
 from downslope.graph.tracer import Traced, lift
 from downslope.problem.model import Model
-from downslope.problem.rows.decorrelation import decorrelated
 from downslope.problem.rows.error_bars import CORRELATION_FACTOR, present_cells
 from downslope.problem.rows.reading import SIGMA, TARGET, sigma_x_of
 from downslope.problem.tracing.prediction import values_by_row
+lazy from downslope.problem.rows.decorrelation import decorrelated
 
 
 def effective_prediction(model: Model, prediction: Node, rows: Rows) -> Node:

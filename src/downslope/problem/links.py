@@ -5,9 +5,9 @@ import operator
 import numpy as np
 
 from downslope.problem.formulas.definition import FormulaModel
-from downslope.problem.formulas.syntax import LINEAR
 from downslope.problem.losses import Poisson
 from downslope.problem.model import Model
+lazy from downslope.problem.formulas.syntax import LINEAR
 
 
 def link_advice(model: Model) -> list[str]:

@@ -23,10 +23,10 @@ from downslope.problem.models.definitions import (
     column_named,
 )
 from downslope.problem.models.snapshots import RecordedCall, Trace
-from downslope.problem.models.text import CodeArray, LabelArray, TextArray, indexable_by_labels
 from downslope.problem.models.whole_numbers import as_argument
 from downslope.problem.parameters.layout import Parameters, entry_name
 from downslope.problem.rows.reading import Reading
+lazy from downslope.problem.models.text import CodeArray, LabelArray, TextArray, indexable_by_labels
 
 _SIGNS_OF_A_WRONG_SHAPE = ("matmul", "scalar", "index", "unsized", "iterable")
 _MAX_DESCRIBED_INPUTS = 12

@@ -1,7 +1,7 @@
 """Names in messages."""
 
-import difflib
 from collections.abc import Collection, Iterable
+lazy import difflib
 
 from downslope.data.messages import listing
 from downslope.data.tables import Table

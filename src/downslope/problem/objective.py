@@ -14,7 +14,6 @@ from downslope.graph.gradient import gradient, jacobian
 from downslope.graph.nodes import ONE, ZERO, Node, variable
 from downslope.graph.numpy_engine import span_rows
 from downslope.graph.rewrite import narrow_extrema
-from downslope.problem.constraints.priors import STRENGTH, Priors
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.links import link_advice
 from downslope.problem.losses import Loss
@@ -24,6 +23,7 @@ from downslope.problem.partitions import Partitions
 from downslope.problem.penalties import Penalty
 from downslope.problem.rows.weighting import Weighting
 from downslope.problem.work import outline
+lazy from downslope.problem.constraints.priors import STRENGTH, Priors
 
 MEAN_WEIGHT = variable("mean weight")
 

@@ -10,7 +10,6 @@ from downslope.data.rows import Rows
 from downslope.data.scratch import allocate
 from downslope.graph.nodes import Node, Shape
 from downslope.graph.summaries import summaries_in
-from downslope.methods.kmeans.model import NearestCentre
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.model import Model
 from downslope.problem.models.snapshots import Trace
@@ -20,8 +19,9 @@ from downslope.problem.partitions import is_dask, lazily
 from downslope.problem.tracing.ode.checking import solutions_in
 from downslope.problem.tracing.prediction import has_changed, output_node
 from downslope.problem.tracing.summaries import with_summaries
-from downslope.problem.unseen import Unseen, read_new_rows, treating_unseen
 from downslope.results.result import Result
+lazy from downslope.methods.kmeans.model import NearestCentre
+lazy from downslope.problem.unseen import Unseen, read_new_rows, treating_unseen
 lazy from downslope.results.clusters import nearest_centres
 
 _MAX_CELLS_CALLED = 1 << 19  # On more, compiling the model repays its time.

@@ -12,6 +12,7 @@ from downslope.methods.sgd.local_steps import LocalSteps
 from downslope.problem import losses, penalties
 from downslope.problem.rows.clustered import Clustered
 from downslope.problem.tracing.untraced import Differences
+from downslope.results.absent import Absent
 
 # The only things that a saved file can ask to have built, by the names that the format gives them.
 # Their settings are saved as the keywords of their constructors, which are public.
@@ -52,19 +53,6 @@ _KINDS: dict[str, type] = {
     "Clustered": Clustered,
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}
-
-
-class Absent:
-    """Stands for a function of the user's, or an array of rows, that a fit did not keep."""
-
-    def __init__(self, name: str) -> None:
-        self.__name__ = name
-
-    def __call__(self, *_: Any, **__: Any) -> Any:
-        raise TypeError(f"The function {self.__name__} was not saved with the fit.")
-
-    def __repr__(self) -> str:
-        return self.__name__
 
 
 def described(value: Any) -> Any:

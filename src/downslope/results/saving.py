@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from downslope.methods.kmeans.model import NearestCentre
+from downslope.results.absent import Absent
 from downslope.results.archive import copied, require, write_archive
 from downslope.results.goodness import keep_goodness
-from downslope.results.recipes import Absent, described, rebuilt
+from downslope.results.recipes import described, rebuilt
 from downslope.results.result import Fitted, Goodness, Result, Setup
 from downslope.results.saved_models import read_model, saved_model
 from downslope.results.saved_solutions import read_solution, saved_solution

@@ -6,18 +6,18 @@ from typing import NamedTuple
 import numpy as np
 
 from downslope.methods.information import MAX_PARAMETERS
-from downslope.methods.starts.datasets import Datasets
-from downslope.methods.starts.groups import group_index, pooled_start, search_by_group
-from downslope.methods.starts.many import SAMPLE_ROWS, Search
-from downslope.methods.starts.roles import traced_roles
-from downslope.methods.starts.samples import closer_look
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.descent import DescentOptions, minimise_many
-from downslope.methods.trust_region.sampling import Freezer
 from downslope.problem.models.solver_limit import solvers_limited
 from downslope.problem.objective import Objective
 from downslope.problem.rows.reading import TARGET
 from downslope.problem.structure import structure_of
+lazy from downslope.methods.starts.datasets import Datasets
+lazy from downslope.methods.starts.groups import group_index, pooled_start, search_by_group
+lazy from downslope.methods.starts.many import SAMPLE_ROWS, Search
+lazy from downslope.methods.starts.roles import traced_roles
+lazy from downslope.methods.starts.samples import closer_look
+lazy from downslope.methods.trust_region.sampling import Freezer
 
 _SMALL_SAMPLE_ROWS = 512
 _MIN_TO_LOOK_CLOSER = 2  # Times the sample: with fewer rows, all of them show little more.

@@ -9,16 +9,16 @@ import numpy as np
 from downslope.data.messages import listing
 from downslope.data.rows import Rows
 from downslope.graph.nodes import ancestry
-from downslope.methods.starts.datasets import Datasets
-from downslope.methods.starts.many import AS_GOOD, SAMPLE_ROWS, roles_of
-from downslope.methods.starts.projection import Projection
-from downslope.methods.starts.roles import can_jump
-from downslope.methods.starts.samples import MAX_SORTED_ROWS
-from downslope.methods.starts.thresholds import Threshold, place_thresholds
 from downslope.methods.trust_region.descent import DescentOptions
 from downslope.problem.objective import Objective
 from downslope.problem.rows.reading import row_weight
 from downslope.problem.structure import structure_of
+lazy from downslope.methods.starts.datasets import Datasets
+lazy from downslope.methods.starts.many import AS_GOOD, SAMPLE_ROWS, roles_of
+lazy from downslope.methods.starts.projection import Projection
+lazy from downslope.methods.starts.roles import can_jump
+lazy from downslope.methods.starts.samples import MAX_SORTED_ROWS
+lazy from downslope.methods.starts.thresholds import Threshold, place_thresholds
 
 _MIN_SIGNIFICANCE = 5  # Standard errors from zero, with the other entries fixed.
 _CHANCE_GAIN = 2  # Dispersions for each parameter: what fitting noise alone may gain.

@@ -34,9 +34,9 @@ from downslope.methods.trust_region.relaxations import (
     SmoothedPenalty,
 )
 from downslope.methods.trust_region_driver import diagnosis
-from downslope.methods.trust_region_driver.continuation import Continuation
 from downslope.problem.objective import Objective
 from downslope.problem.structure import structure_of
+lazy from downslope.methods.trust_region_driver.continuation import Continuation
 
 _SHORT_OF_A_MINIMUM = tuple(x for x in Attempt if x is not Attempt.FINITE_START)
 NEXT_ATTEMPTS: dict[Ending, tuple[Attempt, ...]] = {

@@ -8,10 +8,10 @@ import numpy as np
 from downslope.graph import build
 from downslope.graph.nodes import Node, ancestry, variable
 from downslope.graph.tracer import Traced
-from downslope.problem.constraints.quantities import Quantity
-from downslope.problem.constraints.tying import traced
 from downslope.problem.model import Model
 from downslope.problem.parameters.layout import as_numbers, by_name, is_pair
+lazy from downslope.problem.constraints.quantities import Quantity
+lazy from downslope.problem.constraints.tying import traced
 
 # What a unit of the priors' chi-square adds to the mean loss.
 STRENGTH = variable("strength of the priors")

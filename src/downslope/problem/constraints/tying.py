@@ -1,10 +1,10 @@
 """Reads `tied`: checks its names, orders its rules, and traces them."""
 
 import copy
-import graphlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
+lazy import graphlib
 
 import numpy as np
 

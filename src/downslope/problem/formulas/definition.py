@@ -9,10 +9,6 @@ from downslope.data.inputs import as_formula_table, as_table
 from downslope.data.rows import Rows
 from downslope.data.tables import Table
 from downslope.graph.nodes import Shape
-from downslope.problem.formulas.columns import check_parameters, columns_in
-from downslope.problem.formulas.splines import Knots, knots_for
-from downslope.problem.formulas.syntax import LINEAR, Expression, Factor, Formula, Term, parse
-from downslope.problem.formulas.terms import LinearPredictor
 from downslope.problem.models.definitions import (
     InputSource,
     Levels,
@@ -22,6 +18,10 @@ from downslope.problem.models.definitions import (
 )
 from downslope.problem.models.levels import ByLevel, with_levels_looked_up
 from downslope.problem.parameters.layout import Parameter
+lazy from downslope.problem.formulas.columns import check_parameters, columns_in
+lazy from downslope.problem.formulas.splines import Knots, knots_for
+lazy from downslope.problem.formulas.syntax import LINEAR, Expression, Factor, Formula, Term, parse
+lazy from downslope.problem.formulas.terms import LinearPredictor
 
 
 class FormulaModel:

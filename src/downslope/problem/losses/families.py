@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
-import scipy
+lazy import scipy
 
 from downslope.graph.nodes import variable
 from downslope.graph.tracer import Traced

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import scipy
+lazy import scipy
 
 from downslope.graph.operations import expit
 from downslope.graph.rebinding import rebound

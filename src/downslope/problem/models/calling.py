@@ -10,7 +10,7 @@ from downslope.graph.paths import traced_call
 from downslope.graph.python_functions import row_by_row
 from downslope.graph.stand_ins import holds_traced
 from downslope.problem.models.solver_limit import SOLVER_LIMIT
-from downslope.problem.models.text import CodeArray, keeping_text
+lazy from downslope.problem.models.text import CodeArray, keeping_text
 
 # How NumPy refuses an array where Python takes one number.
 _NEEDS_NUMBER = ("converted to Python scalars", "truth value of an array with more than one")

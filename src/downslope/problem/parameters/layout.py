@@ -11,7 +11,7 @@ import numpy as np
 from downslope.graph.nodes import Node, Shape, variable
 from downslope.graph.tracer import Traced
 from downslope.problem.names import unknown
-from downslope.problem.parameters.ties import Ties
+lazy from downslope.problem.parameters.ties import Ties
 
 type Values = Mapping[str, Any]
 

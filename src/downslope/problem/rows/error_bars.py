@@ -13,8 +13,8 @@ from downslope.data.rows import Rows, looks_finite
 from downslope.problem.losses import Loss, OwnLoss
 from downslope.problem.models.definitions import Definition
 from downslope.problem.names import unknown
-from downslope.problem.rows.decorrelation import cholesky_factor
 from downslope.problem.rows.reading import SIGMA, TARGET, WEIGHTS, Reading, sigma_x_of
+lazy from downslope.problem.rows.decorrelation import cholesky_factor
 
 # Shaped like y: what multiplies the row's weight for each output. Zero for a missing cell.
 CELL_WEIGHTS = "`weights of cells`"

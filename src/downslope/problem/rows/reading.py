@@ -16,7 +16,7 @@ from downslope.data.units import Unit, in_unit, unit_of
 from downslope.problem.formulas.definition import FormulaModel
 from downslope.problem.losses import Loss
 from downslope.problem.models.definitions import Definition, InputSource, column_named
-from downslope.problem.models.text import TextArray
+lazy from downslope.problem.models.text import TextArray
 
 # No argument or formula can spell these names of columns.
 TARGET, WEIGHTS, SIGMA = "`y`", "`weights`", "`sigma`"

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, override
 
 import numpy as np
-import scipy
 from numpy.lib.mixins import NDArrayOperatorsMixin
+lazy import scipy
 
 from downslope.graph import build
 from downslope.graph.caching import graph_cache

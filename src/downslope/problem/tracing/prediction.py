@@ -29,7 +29,6 @@ from downslope.problem.calls import why_untraced
 from downslope.problem.model import Model
 from downslope.problem.models.snapshots import InputKind, RecordedCall, Trace
 from downslope.problem.models.solver_limit import SolverLimitError, solvers_limited
-from downslope.problem.models.text import TextError, TracedText
 from downslope.problem.models.whole_numbers import FLOAT32_LIMIT, TracedWhole, exceeds
 from downslope.problem.rows.reading import require
 from downslope.problem.tracing.fingerprints import fingerprint
@@ -43,6 +42,7 @@ from downslope.problem.tracing.untraced import (
     repeats,
     trial_points,
 )
+lazy from downslope.problem.models.text import TextError, TracedText
 
 _MIN_CHECKED_ROWS, _MAX_CHECKED_ROWS, _MAX_CHECKED_CELLS = 16, 128, 1 << 16
 DISAGREES = "its traced values differ from those that it returns"
@@ -126,7 +126,7 @@ def _trace(model: Model, kinds: Mapping[str, InputKind], fixed: Mapping[str, Any
     with HAS_ALL_ROWS.set(True):
         output = model.definition(inputs, params)
     result = lift(np.stack(Complex.of(output).parts, -1) if model.is_complex else output)
-    if isinstance(result, TracedText):
+    if model.levels and isinstance(result, TracedText):
         raise TextError(f"The model returns the column {result.name!r}, which holds categories.")
     if result.row_axis is None and result.node.per_row:
         raise MixesRowsError()

@@ -14,10 +14,10 @@ from downslope.graph.paths import traced_call
 from downslope.graph.rebinding import holds_traced, replaces
 from downslope.graph.tracer import Traced, lift
 from downslope.problem.tracing.mixing import has_parameters, require_all_rows
-from downslope.problem.tracing.ode.integration import Accuracy
-from downslope.problem.tracing.ode.prepending import Prepended
-from downslope.problem.tracing.ode.solution import Interface, OdeSolution
-from downslope.problem.tracing.ode.systems import TIME, separated, state_variable
+lazy from downslope.problem.tracing.ode.integration import Accuracy
+lazy from downslope.problem.tracing.ode.prepending import Prepended
+lazy from downslope.problem.tracing.ode.solution import Interface, OdeSolution
+lazy from downslope.problem.tracing.ode.systems import TIME, separated, state_variable
 
 _MAX_STATES = 200  # The Jacobian is dense.
 _METHODS = ("RK23", "RK45", "DOP853", "Radau", "BDF", "LSODA")

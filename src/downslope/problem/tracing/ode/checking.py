@@ -11,7 +11,7 @@ from downslope.graph.nodes import Node, ancestry
 from downslope.graph.opaque import Opaque
 from downslope.graph.rewrite import rebuild
 from downslope.problem.agreement import largest_finite, same_values
-from downslope.problem.tracing.ode.solution import OdeSolution
+lazy from downslope.problem.tracing.ode.solution import OdeSolution
 
 _MAX_REMEMBERED = 64
 _checked: WeakKeyDictionary[Node, list[np.ndarray]] = WeakKeyDictionary()
@@ -19,7 +19,8 @@ _checked: WeakKeyDictionary[Node, list[np.ndarray]] = WeakKeyDictionary()
 
 @graph_cache
 def solutions_in(root: Node) -> list[OdeSolution]:
-    return [x.detail for x in ancestry([root]) if isinstance(x.detail, OdeSolution)]
+    calls = (x.detail for x in ancestry([root]) if x.kind == "opaque")
+    return [each for each in calls if isinstance(each, OdeSolution)]
 
 
 def agrees_with_scipy(

@@ -13,8 +13,13 @@ from downslope.graph import build
 from downslope.graph.nodes import ZERO, Node
 from downslope.graph.opaque import ColumnFunction, Opaque, after_first, jet_of
 from downslope.graph.tracer import Traced
-from downslope.problem.tracing.ode.integration import TOLERANCE, Accuracy, integrate, kernel_for
-from downslope.problem.tracing.ode.systems import System, with_sensitivities
+lazy from downslope.problem.tracing.ode.integration import (
+    TOLERANCE,
+    Accuracy,
+    integrate,
+    kernel_for,
+)
+lazy from downslope.problem.tracing.ode.systems import System, with_sensitivities
 
 type Interface = Literal["odeint", "t_eval", "dense_output"]
 
