@@ -120,7 +120,7 @@ def study(
     return Study(runner, Comparison(settings, runner.outcomes(), seed, has_goal, scale_rate))
 
 
-def _listed(values: Any, name: str) -> list[Any]:
+def _listed(values: object, name: str) -> list[Any]:
     if isinstance(values, np.ndarray):
         values = values.tolist()
     if isinstance(values, str) or not isinstance(values, Iterable):

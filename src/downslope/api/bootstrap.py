@@ -1,7 +1,6 @@
 """The bootstrap: fits of rows, or of whole clusters, drawn with replacement."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,8 @@ from downslope.methods.solution import SANDWICHES
 from downslope.problem.objective import Objective
 from downslope.problem.rows.reading import CLUSTERS, WEIGHTS
 from downslope.results.coefficients import Limits, wald_limits
-from downslope.results.result import Fitted, Result
+from downslope.results.result import Fitted, Result, Setup
+lazy from downslope.plot.subjects import FitLike
 
 RESAMPLES = 2000  # For intervals. Their limits then vary by about 0.06 standard errors.
 _MIN_IN_TAIL, _MAX_RESAMPLES = 10, 100_000
@@ -60,10 +60,10 @@ class Resamples:
         return self.rows[np.repeat(offsets, sizes.ravel()) + np.arange(sizes.sum())], sizes.sum(1)
 
 
-def bootstrap[F](
+def bootstrap[F: FitLike](
     result: Result,
     objective: Objective,
-    setup: dict[str, Any],
+    setup: Setup,
     count: int,
     seed: int,
     make_fit: FitMaker[F],
@@ -88,9 +88,7 @@ def bootstrap[F](
     return fits
 
 
-def percentile_limits(
-    result: Result, objective: Objective, setup: dict[str, Any], level: float
-) -> Limits:
+def percentile_limits(result: Result, objective: Objective, setup: Setup, level: float) -> Limits:
     """Return the quantiles of each entry, over the resamples that gave it a value."""
     names = list(wald_limits(result, level))
     tail = (1 - level) / 2

@@ -22,10 +22,10 @@ from downslope.results.clusters import one_entry_each
 
 
 def cluster(
-    data: Any,
+    data: object,
     k: int,
     columns: Sequence[str] | None = None,
-    weights: Any = None,
+    weights: object = None,
     missing: str = "raise",
     seed: int = 0,
     threads: int | None = None,
@@ -49,7 +49,7 @@ def cluster(
     return problem.fit(Lloyd("k-means++"), seed=seed, threads=threads, **keywords)
 
 
-def _read(data: Any, columns: Any, weights: Any) -> tuple[Any, list[str] | None, int]:
+def _read(data: Any, columns: Any, weights: object) -> tuple[Any, list[str] | None, int]:
     """Return the data, the names of its coordinates if it has any, and their number."""
     columns = [columns] if isinstance(columns, str) else columns
     # A Dask frame has a made-up sample of its kind, which shows the columns that hold text.
@@ -81,7 +81,7 @@ class _WholeTable(MemoryTable):
     def unit(self, name: str) -> Unit | None:
         return self.table.unit(name)
 
-    def numbers_besides(self, weights: Any) -> list[str]:
+    def numbers_besides(self, weights: object) -> list[str]:
         taken = self.match(weights) if isinstance(weights, str) else None
         return [x for x in self.names if x != taken and not isinstance(self.found[x], Categories)]
 
@@ -96,7 +96,7 @@ def _checked_columns(table: Table, columns: Sequence[str]) -> list[str]:
 
 
 def k_means(
-    data: Any, centres: np.ndarray, columns: Sequence[str] | None = None, **options: Any
+    data: object, centres: np.ndarray, columns: Sequence[str] | None = None, **options: Any
 ) -> Problem:
     """Return the problem of moving `centres` to the rows. `options` are those of `Problem`."""
     model = NearestCentre(columns)

@@ -13,12 +13,13 @@ from downslope.problem.calls import LIBRARY
 from downslope.problem.links import link_advice
 from downslope.problem.models.complex_values import from_pairs
 from downslope.problem.objective import Objective
-from downslope.results.result import Fitted, History, Result
+from downslope.results.result import Fitted, History, Result, Setup
 lazy from downslope.api.bootstrap import bootstrap, percentile_limits
 lazy from downslope.api.many.fits import Fits
 lazy from downslope.api.profiling import Profile, profile_curves, profile_limits
 lazy from downslope.api.resuming import fitted_objective, objective_on, resume
 lazy from downslope.plot import picture, write_report
+lazy from downslope.plot.style import Axes
 lazy from downslope.problem.compiled import ran_compiled
 lazy from downslope.problem.names import unknown
 lazy from downslope.problem.unseen import Unseen
@@ -53,7 +54,7 @@ class Fit:
         self,
         result: Result,
         objective: Objective | None = None,
-        setup: dict[str, Any] | None = None,
+        setup: Setup | None = None,
     ) -> None:
         self.setup = setup or {}  # The keywords that it was made with, for `resume`.
         self.objective = objective  # For pictures. A saved or pickled fit has none: it holds rows.
@@ -97,7 +98,7 @@ class Fit:
         return coefficient_table(self.result)
 
     def confint(
-        self, level: float = 0.95, method: str = "wald", data: Any = None, **rows: Any
+        self, level: float = 0.95, method: str = "wald", data: object = None, **rows: Any
     ) -> Limits:
         """Return `{name: (low, high)}`, by the names that the report prints.
 
@@ -118,14 +119,16 @@ class Fit:
         raise unknown(method, "method", "a kind of interval", ["wald", "profile", "bootstrap"])
 
     def profile(
-        self, *names: str, level: float = 0.99, data: Any = None, **rows: Any
+        self, *names: str, level: float = 0.99, data: object = None, **rows: Any
     ) -> dict[str, Profile]:
         """Return the profiles of these parameters, or of all, out to their limits at `level`."""
         return profile_curves(
             self.result, fitted_objective(self._parts, data, rows), level, names or None
         )
 
-    def bootstrap(self, n: int = 1000, seed: int = 0, data: Any = None, **rows: Any) -> Fits[Fit]:
+    def bootstrap(
+        self, n: int = 1000, seed: int = 0, data: object = None, **rows: Any
+    ) -> Fits[Fit]:
         """Return the fits of `n` resamples of the rows, or of the clusters if errors have them."""
         objective = fitted_objective(self._parts, data, rows)
         return bootstrap(self.result, objective, self.setup, n, seed, Fit)
@@ -161,7 +164,7 @@ class Fit:
         return Criteria.of(self.result, self.objective).bic
 
     def residuals(
-        self, data: Any = None, y: Any = None, *, kind: ResidualKind = "response", **rows: Any
+        self, data: object = None, y: object = None, *, kind: ResidualKind = "response", **rows: Any
     ) -> np.ndarray | None:
         """Return y less its fitted mean, for the fit's own rows or for `data`.
 
@@ -193,7 +196,9 @@ class Fit:
         """Whether the model ran as machine code. If it could not be traced, `print` says why."""
         return ran_compiled(self.result.model, self.setup, self.objective)
 
-    def predict(self, data: Any, *, scale: Scale = "model", unseen: Unseen = "raise") -> np.ndarray:
+    def predict(
+        self, data: object, *, scale: Scale = "model", unseen: Unseen = "raise"
+    ) -> np.ndarray:
         """Return the model's output, with no hidden transform.
 
         A row with a missing value gives NaN.
@@ -206,23 +211,23 @@ class Fit:
         output = on_scale(allowing(self.result, unseen), data)
         return from_pairs(output) if self.result.model.is_complex else output
 
-    def probability(self, data: Any, *, unseen: Unseen = "raise") -> np.ndarray:
+    def probability(self, data: object, *, unseen: Unseen = "raise") -> np.ndarray:
         """Return the later class's probability; under softmax, a column for each class."""
         return prediction.probability(allowing(self.result, unseen), data)
 
-    def classify(self, data: Any, *, unseen: Unseen = "raise") -> np.ndarray:
+    def classify(self, data: object, *, unseen: Unseen = "raise") -> np.ndarray:
         """Return the likeliest class, as the label that the data had."""
         return prediction.classify(allowing(self.result, unseen), data)
 
     def interval(
         self,
-        data: Any,
+        data: object,
         level: float = 0.95,
         kind: str = "confidence",
-        sigma: Any = None,
+        sigma: object = None,
         *,
-        weights: Any = None,
-        trials: Any = None,
+        weights: object = None,
+        trials: object = None,
         scale: Scale = "model",
         unseen: Unseen = "raise",
     ) -> Interval:
@@ -242,7 +247,7 @@ class Fit:
         """
         return derive(self.result, quantity, level)
 
-    def plot(self, data: Any = None, y: Any = None, ax: Any = None, **keywords: Any) -> Any:
+    def plot(self, data: object = None, y: object = None, ax: Axes = None, **keywords: Any) -> Any:
         """Draw the picture that suits this fit, and return its Matplotlib axes.
 
         The fit is drawn over its own rows, or over `data` and `y`. A loaded fit has no rows.
@@ -261,18 +266,18 @@ class Fit:
 
     def resume(
         self,
-        data: Any,
-        y: Any = None,
+        data: object,
+        y: object = None,
         *,
         epochs: int | None = None,
         steps: int | None = None,
-        method: Any = None,
-        loss: Any = None,
-        penalty: Any = None,
-        weights: Any = None,
-        sigma: Any = None,
-        sigma_x: Any = None,
-        trials: Any = None,
+        method: object = None,
+        loss: object = None,
+        penalty: object = None,
+        weights: object = None,
+        sigma: object = None,
+        sigma_x: object = None,
+        trials: object = None,
         gradient: Any = None,
         threads: int | None = None,
         progress: bool | int | None = None,

@@ -33,10 +33,10 @@ lazy from downslope.api.many.distributed import first_usable_block, fit_blocks, 
 
 def fit_each(
     model: Callable[..., Any] | str,
-    data: Any,
-    y: Any = None,
+    data: object,
+    y: object = None,
     *,
-    by: Any = None,
+    by: object = None,
     axis: int | str = -1,
     method: Method | None = None,
     seed: int = 0,

@@ -19,6 +19,7 @@ from downslope.problem.options import Options, check_keywords
 from downslope.problem.rows.error_bars import as_keywords
 from downslope.problem.templates import ProblemArguments, key_of, model_key, table_key
 from downslope.results.absent import Absent
+from downslope.results.result import Setup
 lazy from downslope.problem.constraints.priors import by_entry
 lazy from downslope.problem.rows.clustered import Clustered, Errors
 
@@ -76,7 +77,7 @@ class Problem:
         dtype: DTypeLike = np.float64,
         engine: Literal["native", "numpy"] | None = None,
     ) -> None:
-        self._setup: dict[str, Any] = {
+        self._setup: Setup = {
             "loss": loss,
             "penalty": penalty,
             "missing": missing,
@@ -163,8 +164,8 @@ class Problem:
 
 def fit(
     model: Callable[..., Any] | str,
-    data: Any,
-    y: Any = None,
+    data: object,
+    y: object = None,
     *,
     method: Method | None = None,
     seed: int = 0,

@@ -19,7 +19,7 @@ from downslope.problem.options import Options
 from downslope.results.goodness import check_same_loss
 from downslope.results.objectives import objective_of
 from downslope.results.recipes import absent_from, described
-from downslope.results.result import Fitted, Result
+from downslope.results.result import Fitted, Result, Setup
 
 # Settings of a method that can change while its momenta and averages carry on.
 _FREE = ("learning_rate", "batch_size", "sampling", "epochs", "steps", "stop", "record")
@@ -28,7 +28,7 @@ _MAX_ENTRIES, _MAX_CELLS = 2048, 1 << 20  # Of a thinned history, however often 
 
 def resume(
     fit: Fitted,
-    data: Any,
+    data: object,
     changes: dict[str, Any],
     budget: tuple[int | None, int | None],
     **watching: Any,
@@ -56,7 +56,7 @@ def resume(
     return _Resumed(fit.result, objective, setup, **watching).finish(resume_state)
 
 
-def fitted_objective(fit: Fitted, data: Any, rows: dict[str, Any]) -> Objective:
+def fitted_objective(fit: Fitted, data: object, rows: dict[str, Any]) -> Objective:
     """Return the objective that the fit minimised. `data` must hold the rows that it had."""
     for name in rows.keys() - {"y", "weights", "sigma", "sigma_x", "trials", "loss", "penalty"}:
         raise TypeError(f"{name!r} is not a keyword that a fit can lack.")
@@ -64,7 +64,7 @@ def fitted_objective(fit: Fitted, data: Any, rows: dict[str, Any]) -> Objective:
         if fit.objective is None or rows:
             raise ValueError("This needs the rows that were fitted, so give them as data=.")
         return fit.objective
-    setup: dict[str, Any] = {"y": None} | fit.setup | {"method": None, "gradient": "auto"} | rows
+    setup: Setup = {"y": None} | fit.setup | {"method": None, "gradient": "auto"} | rows
     _require_whole(setup)
     objective, theta = _objective(fit, data, setup), fit.result.solution.theta
     if objective.priors:
@@ -73,7 +73,7 @@ def fitted_objective(fit: Fitted, data: Any, rows: dict[str, Any]) -> Objective:
     return objective
 
 
-def _require_whole(setup: dict[str, Any]) -> None:
+def _require_whole(setup: Setup) -> None:
     for name, value in setup.items():
         for absent in absent_from(value):
             raise TypeError(
@@ -83,7 +83,7 @@ def _require_whole(setup: dict[str, Any]) -> None:
 
 
 def objective_on(
-    fit: Fitted, data: Any, rows: dict[str, Any], unneeded: tuple[str, ...] = ()
+    fit: Fitted, data: object, rows: dict[str, Any], unneeded: tuple[str, ...] = ()
 ) -> Objective:
     """Return the fit's own objective, or the same one on `data`, without its penalty.
 
@@ -105,7 +105,7 @@ def objective_on(
     return _objective(fit, data, setup | {"gradient": "auto"})
 
 
-def _is_same_rule(method: Any, earlier: Any) -> bool:
+def _is_same_rule(method: object, earlier: object) -> bool:
     first, second = described(method), described(earlier)
     for description in (first, second):
         for name in _FREE if isinstance(description, dict) else ():
@@ -113,7 +113,7 @@ def _is_same_rule(method: Any, earlier: Any) -> bool:
     return first == second
 
 
-def _with_budget(method: Any, epochs: int | None, steps: int | None) -> Any:
+def _with_budget(method: object, epochs: int | None, steps: int | None) -> Any:
     if epochs is None and steps is None:
         return method
     if not isinstance(method, Descent):
@@ -126,7 +126,7 @@ def _with_budget(method: Any, epochs: int | None, steps: int | None) -> Any:
     return method
 
 
-def _objective(fit: Fitted, data: Any, setup: dict[str, Any]) -> Objective:
+def _objective(fit: Fitted, data: object, setup: Setup) -> Objective:
     options = {each.name: setup[each.name] for each in fields(Options) if each.name in setup}
     return objective_of(fit.result, data, setup["y"], dtype=fit.result.model.dtype, **options)
 

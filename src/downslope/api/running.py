@@ -20,7 +20,7 @@ from downslope.problem.names import unknown
 from downslope.problem.objective import Objective, updated
 from downslope.problem.tracing.untraced import with_recorded_call
 from downslope.problem.verification import corrected
-from downslope.results.result import Fitted, Result
+from downslope.results.result import Fitted, Result, Setup
 lazy from downslope.api.checkpoints import Checkpoints
 lazy from downslope.methods.dispersion import with_estimated_alpha
 lazy from downslope.methods.sgd.step import with_schedule_called
@@ -39,7 +39,7 @@ class Running:
     def __init__(
         self,
         objective: Objective,
-        setup: dict[str, Any],
+        setup: Setup,
         threads: int | None = None,
         progress: bool | int | None = None,
         callback: Callback | None = None,
@@ -149,7 +149,7 @@ class Running:
         )
 
 
-def _check(method: Any, seed: Any, errors: Any) -> None:
+def _check(method: object, seed: object, errors: Any) -> None:
     if isinstance(method, type) or not hasattr(method, "minimise"):
         raise TypeError(
             f"method must be ds.Auto(), ds.SGD(rate), ds.Adam() or their like, not {method!r}."

@@ -71,16 +71,16 @@ def spinner(activity: str, is_wanted: bool) -> Iterator[None]:
         thread.join()
 
 
-def print_text(result: Any) -> None:
+def print_text(result: object) -> None:
     """Print with control characters escaped, since labels from files must not drive a terminal."""
     print(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda x: repr(x[0])[1:-1], str(result)))
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     print(json.dumps(_plain(value), indent=2, allow_nan=False, default=repr))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """Convert to JSON's types. It has no infinity and no NaN, so they become null."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):

@@ -31,7 +31,7 @@ class Categories:
         return len(self.codes)
 
 
-def values_or_codes(column: Any) -> Any:
+def values_or_codes(column: object) -> Any:
     """Return the array that stores a column, whether that holds numbers or categories."""
     return column.codes if isinstance(column, Categories) else column
 
@@ -123,7 +123,7 @@ def matching_codes(labels: Sequence, levels: Sequence) -> list[int]:
     return table
 
 
-def composed(label: Any) -> Any:
+def composed(label: object) -> Any:
     """Return one spelling for labels that look the same, such as é and e with an accent."""
     return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
 
@@ -177,7 +177,7 @@ def _unique(values: np.ndarray) -> np.ndarray:
     return np.unique(values)
 
 
-def _as_number(level: Any) -> Any:
+def _as_number(level: object) -> Any:
     if isinstance(level, str):
         for number_type in (int, float):
             try:

@@ -24,7 +24,7 @@ _DAY = datetime.timedelta(days=1)
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
 
-def as_column(values: Any, name: str) -> Column:
+def as_column(values: object, name: str) -> Column:
     """Convert `values`, without a copy where possible. `name` is for messages.
 
     Numbers and booleans keep their type, and nulls and masked entries become NaN. Text becomes
@@ -56,7 +56,7 @@ def as_column(values: Any, name: str) -> Column:
     return _from_array(array, name)
 
 
-def as_exact_column(values: Any, name: str) -> Column:
+def as_exact_column(values: object, name: str) -> Column:
     """Do as `as_column` does, but mask the gaps in whole numbers that float64 would round."""
     column = as_column(values, name)
     if column is values or not isinstance(column, np.ndarray) or column.dtype != np.float64:
@@ -81,7 +81,7 @@ def declared_type(values: object) -> str:
     return str(getattr(values, "dtype", getattr(values, "type", "object"))).lower()
 
 
-def is_categorical(values: Any) -> bool:
+def is_categorical(values: object) -> bool:
     """Return whether the user declared these values to be categories, whatever they look like."""
     kinds = ("categor", "enum", "dictionary")
     return isinstance(values, Categories) or declared_type(values).startswith(kinds)
@@ -188,13 +188,13 @@ def _from_objects(items: list, shape: tuple[int, ...], name: str) -> Column:
     return with_levels(np.array(codes, np.int32).reshape(shape), list(position))
 
 
-def _is_null(item: Any) -> bool:
+def _is_null(item: object) -> bool:
     if item is None or type(item).__name__ in ("NAType", "NaTType", "MaskedConstant"):
         return True
     return isinstance(item, _NUMBERS + _TIMES) and bool(item != item)
 
 
-def plain_label(item: Any) -> bool | int | float | str:
+def plain_label(item: object) -> bool | int | float | str:
     """Return a value of any type as the plain number or text that a column holds for it."""
     match item:
         case np.datetime64() | np.timedelta64():

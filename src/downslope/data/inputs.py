@@ -49,7 +49,7 @@ class FrameTable(MemoryTable):
         return {key: frame.get_column(key).to_native() for key in keys}
 
 
-def as_table(data: Any, wanted: Collection[str] = ()) -> Table | None:
+def as_table(data: object, wanted: Collection[str] = ()) -> Table | None:
     """Return `data` as a table, or None if it is something else, such as a plain array.
 
     `wanted` are the names that the model mentions. They help to find a file's header row, and
@@ -86,7 +86,7 @@ def as_formula_table(data: Any, wanted: Collection[str]) -> Table | None:
     return as_table(data, wanted)
 
 
-def with_single_values_repeated(data: Any) -> Any:
+def with_single_values_repeated(data: object) -> Any:
     """Return `data`, but in a dict, repeat each single number, label or date for every row."""
     if type(data) is not dict:
         return data
@@ -109,7 +109,7 @@ def _are_paths(items: Sequence) -> bool:
     )
 
 
-def _as_frame_table(data: Any, wanted: Collection[str]) -> Table | None:
+def _as_frame_table(data: object, wanted: Collection[str]) -> Table | None:
     pandas = sys.modules.get("pandas")
     if pandas is not None and isinstance(data, pandas.DataFrame):
         # Narwhals refuses a frame with repeated names, even among columns that are not used.

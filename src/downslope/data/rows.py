@@ -51,7 +51,7 @@ def scattered_positions(count: int, most: int) -> np.ndarray:
     return edges[:-1] + (jitter * np.diff(edges)).astype(np.intp)
 
 
-def is_sparse(column: Any) -> bool:
+def is_sparse(column: object) -> bool:
     return type(column).__module__.startswith("scipy.sparse")
 
 

@@ -68,11 +68,11 @@ class _Lent(io.RawIOBase):
     def writable(self) -> bool:
         return True
 
-    def write(self, content: Any) -> int:
+    def write(self, content: object) -> int:
         return self._file.write(content)
 
 
-def _writer(sink: Any, schema: pa.Schema, is_parquet: bool, separator: str) -> Any:
+def _writer(sink: object, schema: pa.Schema, is_parquet: bool, separator: str) -> Any:
     if is_parquet:
         return pq.ParquetWriter(sink, schema)
     options = csv.WriteOptions(delimiter=separator, batch_size=1 << 14)

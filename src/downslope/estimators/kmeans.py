@@ -127,7 +127,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             fit = self._run_one_epoch(_objective(X, centres, weights), self._resume_state)
             moved, self._resume_state = fit.params[CENTRES], fit.result.solution.resume_state
         else:
-            stream = self._stream or Coreset.with_parameters(start=centres, self._weights, self._seed())
+            stream = self._stream or Coreset.starting_at(centres, self._weights, self._seed())
             self._stream = stream.after(X, weights, _objective)
             moved = self._stream.configuration.centres
         self.cluster_centers_ = moved.astype(centres.dtype)

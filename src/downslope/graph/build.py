@@ -282,7 +282,7 @@ def add_all(terms: Sequence[Node]) -> Node:
     return fold_left(lambda a, b: apply("add", a, b), terms)
 
 
-def opaque(function: Any, inputs: Sequence[Node], shape: Shape) -> Node:
+def opaque(function: object, inputs: Sequence[Node], shape: Shape) -> Node:
     """Return a node that calls back to Python; see `graph.opaque`."""
     return make("opaque", function, tuple(inputs), shape, "float", any(x.per_row for x in inputs))
 

@@ -15,7 +15,7 @@ def graph_cache[Function: Callable[..., Any]](function: Function) -> Function:
     light, heavy = lru_cache(_MAX_LIGHT)(function), lru_cache(_MAX_HEAVY)(function)
 
     @wraps(function)
-    def cached(graph: Any, *rest: Any, **named: Any) -> Any:
+    def cached(graph: object, *rest: Any, **named: Any) -> Any:
         parts = graph if type(graph) is tuple else (graph,)
         for part in parts:
             if part.is_heavy:

@@ -3,11 +3,12 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
 lazy import scipy
 
 from downslope.graph.errors import UntraceableError
@@ -57,12 +58,12 @@ class Complex(StandIn, NDArrayOperatorsMixin):
     def ndim(self) -> int:
         return self.parts[0].ndim
 
-    def astype(self, dtype: Any) -> Complex:
+    def astype(self, dtype: DTypeLike) -> Complex:
         if self.dtype != dtype:
             raise UntraceableError("it drops the imaginary part by a conversion")
         return Complex(*self.parts)
 
-    def __getitem__(self, key: Any) -> Complex:
+    def __getitem__(self, key: object) -> Complex:
         return self._viewed(lambda part: part[key])
 
     def _viewed(self, function: Callable[[Traced], Any]) -> Complex:
@@ -70,7 +71,7 @@ class Complex(StandIn, NDArrayOperatorsMixin):
         view.parts = tuple(lift(function(part)) for part in self.parts)
         return view
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         for part, new in zip(self.parts, Complex.of(value).parts, strict=True):
             part[key] = new
 
@@ -90,7 +91,9 @@ class Complex(StandIn, NDArrayOperatorsMixin):
         out[...] = result
         return out
 
-    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+    def __array_function__(
+        self, function: Any, types: Collection[type], args: Any, keywords: Any
+    ) -> Any:
         if function in _LINEAR and args[0] is self and not keywords.keys() & {"out", "dtype"}:
             return self._viewed(lambda part: function(part, *args[1:], **keywords))
         if function not in _FUNCTIONS:
@@ -224,7 +227,7 @@ def _matmul(a: Complex, b: Complex) -> Complex:
     return Complex(a.real @ b.real - a.imag @ b.imag, a.real @ b.imag + a.imag @ b.real)
 
 
-def _where(condition: Any, chosen: Any, other: Any) -> Complex:
+def _where(condition: object, chosen: object, other: object) -> Complex:
     pairs = zip(Complex.of(chosen).parts, Complex.of(other).parts, strict=True)
     return Complex(*(np.where(lift(condition), a, b) for a, b in pairs))
 

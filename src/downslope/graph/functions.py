@@ -88,7 +88,7 @@ def _norm(array: Traced, ord: Any = None, axis: Any = None, keepdims: bool = Fal
     return (abs(array) ** ord).sum(axis, keepdims=keepdims) ** (1 / ord)
 
 
-def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Any:
+def _einsum(subscripts: str, *operands: Any, optimize: object = False) -> Any:
     given, arrow, wanted = subscripts.replace(" ", "").partition("->")
     terms = given.split(",")
     if "." in subscripts or any(len(set(term)) < len(term) for term in terms):
@@ -109,7 +109,7 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Any:
     return product.sum(summed) if summed else product
 
 
-def _matmul(left: Any, right: Any) -> Any:
+def _matmul(left: object, right: object) -> Any:
     a, b = lift(left), lift(right)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(2, b.ndim)]:
         raise ValueError(f"cannot multiply shapes {a.shape} and {b.shape}")
@@ -118,7 +118,7 @@ def _matmul(left: Any, right: Any) -> Any:
     return (a[..., None] * (b if a.ndim == 1 else b[..., None, :, :])).sum(-2)
 
 
-def _dot(left: Any, right: Any) -> Any:
+def _dot(left: object, right: object) -> Any:
     a, b = lift(left), lift(right)
     if b.ndim > 2:
         raise UntraceableError("dot with more than two axes is not supported")
@@ -129,18 +129,23 @@ def _outer(name: str) -> Callable[..., Any]:
     return lambda a, b: elementwise(name, lift(a)[(..., *[None] * np.ndim(b))], b)
 
 
-def _where(condition: Any, chosen: Any, other: Any) -> Traced:
+def _where(condition: object, chosen: object, other: object) -> Traced:
     return elementwise("where", condition, chosen, other)
 
 
-def _select(conditions: Sequence[Any], choices: Sequence[Any], default: Any = 0) -> Any:
+def _select(conditions: Sequence[Any], choices: Sequence[Any], default: object = 0) -> Any:
     for condition, choice in reversed(list(zip(conditions, choices, strict=True))):
         default = _where(condition, choice, default)
     return default
 
 
 def _clip(
-    array: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+    array: Any,
+    a_min: object = None,
+    a_max: object = None,
+    *,
+    min: object = None,
+    max: object = None,
 ) -> Any:
     low, high = a_min if min is None else min, a_max if max is None else max
     array = array if low is None else np.maximum(array, low)
@@ -152,7 +157,7 @@ def _polyval(coefficients: Any, x: Any) -> Any:
     return value + np.zeros_like(x) if len(coefficients) == 1 else value
 
 
-def _searchsorted(knots: Any, x: Any, side: str = "left") -> Any:
+def _searchsorted(knots: object, x: Any, side: str = "left") -> Any:
     """Search by bisection in a fixed number of steps, so that there are no branches."""
     knots, passed = lift(knots), lift(0)
     count = len(knots)
@@ -164,7 +169,7 @@ def _searchsorted(knots: Any, x: Any, side: str = "left") -> Any:
     return passed
 
 
-def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+def _interp(x: Any, xp: object, fp: object, left: object = None, right: object = None) -> Any:
     knots, values = lift(xp), lift(fp)
     if knots.row_axis is not None or values.row_axis is not None:
         raise MixesRowsError("it interpolates between rows")
@@ -202,12 +207,12 @@ def _sinc(x: Traced) -> Any:
     return _where(x == 0, 1, np.sin(np.pi * x) / (np.pi * x))
 
 
-def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
+def _isclose(a: Any, b: Any, rtol: object = 1e-5, atol: object = 1e-8) -> Any:
     return ((abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b)) | (a == b)
 
 
 def _nan_to_num(
-    x: Traced, *, nan: Any = 0.0, posinf: Any = _LARGEST, neginf: Any = -_LARGEST
+    x: Traced, *, nan: object = 0.0, posinf: object = _LARGEST, neginf: object = -_LARGEST
 ) -> Any:
     return _select([x != x, x == np.inf, x == -np.inf], [nan, posinf, neginf], x)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from downslope.graph import build
 from downslope.graph.errors import MixesRowsError, UntraceableError
@@ -29,7 +30,7 @@ def look_up(table: Traced, position: Traced) -> Traced:
     return Traced(build.view(table.node, (build.along(index),), index.shape), position.row_axis)
 
 
-def _spelled_out(key: Any, ndim: int) -> list[Any]:
+def _spelled_out(key: object, ndim: int) -> list[Any]:
     items = list(key) if isinstance(key, tuple) else [key]
     if not any(item is Ellipsis for item in items):
         items.append(Ellipsis)
@@ -39,7 +40,7 @@ def _spelled_out(key: Any, ndim: int) -> list[Any]:
     return [each for item in items for each in ([slice(None)] * spare if item is ... else [item])]
 
 
-def getitem(array: Traced, key: Any) -> Traced:
+def getitem(array: Traced, key: object) -> Traced:
     items, source = _spelled_out(key, array.ndim), array.full
     if any(isinstance(item, bool | np.bool_) for item in items):
         raise UntraceableError("it selects with a mask; np.where can be traced")
@@ -78,7 +79,7 @@ def getitem(array: Traced, key: Any) -> Traced:
         else:
             mapping.append(Coordinate(range(source.shape[len(mapping)])[item]))
 
-    def padded(key: Any) -> Coordinate:
+    def padded(key: object) -> Coordinate:
         if isinstance(key, Node):
             key = build.reshape(key, key.shape + (1,) * (len(shape) - block_end))
         return build.along(key)
@@ -91,14 +92,14 @@ def getitem(array: Traced, key: Any) -> Traced:
     return result.sharing_with(array) if is_view else result.typed(array.dtype)
 
 
-def take(array: Any, indices: Any, axis: int | None = None) -> Any:
+def take(array: Any, indices: object, axis: int | None = None) -> Any:
     array = lift(array)
     if axis is None:
         return ravel(array)[indices]
     return array[(slice(None),) * normalize_axis_index(axis, array.ndim) + (indices,)]
 
 
-def take_along_axis(array: Any, indices: Any, axis: int = -1) -> Traced:
+def take_along_axis(array: Any, indices: object, axis: int = -1) -> Traced:
     (table, positions), row_axis = align([array, indices])
     axis = Traced(table, row_axis).own_axis(axis)
     others = (*table.shape[:axis], 1, *table.shape[axis + 1 :])
@@ -180,7 +181,12 @@ def broadcast_to(array: Any, shape: Any) -> Traced:
 
 
 def full_like(
-    like: Any, fill_value: Any, dtype: Any = None, *, subok: bool = True, shape: Any = None
+    like: object,
+    fill_value: object,
+    dtype: DTypeLike | None = None,
+    *,
+    subok: bool = True,
+    shape: Any = None,
 ) -> Any:
     like = lift(like)
     filled = broadcast_to(fill_value, like.shape if shape is None else shape)

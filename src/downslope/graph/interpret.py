@@ -110,7 +110,7 @@ def _opaque(node: Node, known: Values, _: int) -> np.ndarray:
     return np.moveaxis(result, 0, -1) if node.per_row else np.asarray(result)[..., None]
 
 
-def _rows_first(value: Any) -> Any:
+def _rows_first(value: object) -> Any:
     return np.moveaxis(value, -1, 0) if isinstance(value, np.ndarray) else value
 
 

@@ -122,7 +122,7 @@ def column(name: str, shape: Shape = (), type: Type = "float") -> Node:
     return make("input", name, (), shape, type, True)
 
 
-def constant(value: Any, type: Type = "float") -> Node:
+def constant(value: object, type: Type = "float") -> Node:
     array: np.ndarray = np.asarray(value, DTYPES[type])
     return make("constant", array.tobytes(), (), array.shape, type, False)
 

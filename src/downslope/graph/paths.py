@@ -137,7 +137,7 @@ def follow_branches(run: Callable[[], Any]) -> Any:
     return explore([])
 
 
-def _unshared(value: Any) -> Any:
+def _unshared(value: object) -> Any:
     """Copy a traced argument, so that what one run writes into it does not reach the next."""
     return copy.copy(value) if isinstance(value, Traced) else value
 

@@ -11,6 +11,7 @@ from typing import Any
 lazy import traceback
 
 import numpy as np
+from numpy.typing import DTypeLike
 lazy import scipy
 
 from downslope.graph import indexing
@@ -42,7 +43,7 @@ def _copied_frames() -> Iterator[FrameType]:
 
 
 @replaces("numpy.asarray", "numpy.asanyarray", "numpy.ascontiguousarray")
-def _asarray(a: Any, dtype: Any = None) -> Any:
+def _asarray(a: Any, dtype: DTypeLike | None = None) -> Any:
     if hasattr(a, "levels"):
         raise UntraceableError("it works on the text of a column")
     if isinstance(a, list | tuple) and any(isinstance(x, Complex | complex) for x in a):
@@ -54,14 +55,16 @@ def _asarray(a: Any, dtype: Any = None) -> Any:
 
 
 @replaces("numpy.array")
-def _array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0) -> Any:
+def _array(
+    object: object, dtype: DTypeLike | None = None, *, copy: bool | None = True, ndmin: int = 0
+) -> Any:
     array = _asarray(object, dtype)
     array = array[(None,) * (ndmin - array.ndim)] if ndmin > array.ndim else array
     return array.copy() if copy else array
 
 
 @replaces("numpy.full", always=True)
-def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+def _full(shape: Any, fill_value: object, dtype: DTypeLike | None = None) -> Any:
     """Return an array into which traced values can be assigned."""
     if not holds_traced([shape, fill_value]):
         array = np.full(shape, fill_value, dtype)
@@ -83,14 +86,14 @@ replaces("numpy.ones", always=True)(_filled_with(1))
 
 
 @replaces("numpy.arange")
-def _arange(stop: Any, *, dtype: Any = int) -> Traced:
+def _arange(stop: object, *, dtype: DTypeLike = int) -> Traced:
     if indexing.extents_of(stop) != (ROWS,):
         raise UntraceableError("it makes an array whose length is not that of the data")
     return row_numbers().astype(dtype)
 
 
 @replaces("numpy.polynomial.polynomial.polyval")
-def _polyval(x: Any, c: Any) -> Any:
+def _polyval(x: Any, c: object) -> Any:
     if lift(c).ndim != 1:
         raise UntraceableError("it evaluates several polynomials at once")
     return np.polyval(lift(c)[::-1], x)
@@ -105,7 +108,7 @@ def row_by_row(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> 
     if selection is not None and all(map(selection.pairs_with, args)):
         return selection.apply(functools.partial(row_by_row, function), args, **keywords)
 
-    def has_rows(value: Any) -> bool:
+    def has_rows(value: object) -> bool:
         return isinstance(value, Traced) and value.row_axis is not None
 
     def one_row(value: Any) -> Any:
@@ -164,7 +167,7 @@ def _int(x: Any) -> Traced:
 
 
 @replaces("builtins.complex")
-def _complex(real: Any, imag: Any = 0.0) -> Complex:
+def _complex(real: object, imag: object = 0.0) -> Complex:
     return Complex(*(as_number(x).astype(float) for x in (real, imag)))
 
 
@@ -181,7 +184,7 @@ def _has_rows_first(value: object) -> bool:
 
 
 def _extremum(builtin: Callable[..., Any], of_two: np.ufunc, of_all: Any) -> Callable[..., Any]:
-    def choose(best: Any, other: Any) -> Any:
+    def choose(best: object, other: object) -> Any:
         best, other = as_number(best), as_number(other)
         chosen = of_two(best, other)
         may_be_nan = other.node.kind != "input" and not (
@@ -216,7 +219,7 @@ for _builtin, _of_all in ((any, np.any), (all, np.all)):
     )
 
 
-def _as_numpy_has_it(value: Any) -> Any:
+def _as_numpy_has_it(value: object) -> Any:
     """Return an ordinary value of the type that a traced one has in a real call."""
     if value is ROWS:
         return 1
@@ -231,17 +234,17 @@ def _as_numpy_has_it(value: Any) -> Any:
     return example_of(value) if value.may_be_array else example_of(value)[()]
 
 
-def _classes(kinds: Any) -> Any:
+def _classes(kinds: object) -> Any:
     return tuple(map(_classes, kinds)) if isinstance(kinds, tuple) else original(kinds)
 
 
 @replaces("builtins.isinstance", always=True)
-def _isinstance(value: Any, kinds: Any) -> bool:
+def _isinstance(value: object, kinds: object) -> bool:
     return isinstance(_as_numpy_has_it(value), _classes(kinds))
 
 
 @replaces("builtins.type", always=True)
-def _type(value: Any) -> Any:
+def _type(value: object) -> Any:
     return rebound(type(_as_numpy_has_it(value)))
 
 

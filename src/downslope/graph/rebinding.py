@@ -100,7 +100,7 @@ class _Proxy:
         return original(other) | self._original
 
 
-def original(value: Any) -> Any:
+def original(value: object) -> Any:
     """Return what a rebound module, class, object or library function stands for."""
     return vars(value)["_original"] if issubclass(type(value), _Proxy) else value
 
@@ -189,7 +189,7 @@ class Scope:
         self._builtins = _Namespace(vars(builtins), self)
         self._builtins["__import__"] = lambda *args: self.rebound(__import__(*args))
 
-    def rebound(self, value: Any) -> Any:
+    def rebound(self, value: object) -> Any:
         """Return what copied functions see in place of `value`."""
         if issubclass(type(value), _Proxy | StandIn):
             return value
@@ -274,7 +274,7 @@ class Scope:
 SCOPE: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
 
-def rebound(value: Any) -> Any:
+def rebound(value: object) -> Any:
     """Return the copy of a function that belongs to the trace in progress."""
     scope = SCOPE.get()
     return value if scope is None else scope.rebound(value)

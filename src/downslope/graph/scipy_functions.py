@@ -55,14 +55,14 @@ def _comb(N: Any, k: Any) -> Any:
 
 
 @replaces("scipy.special.polygamma")
-def _polygamma(n: Any, x: Any) -> Any:
+def _polygamma(n: object, x: Any) -> Any:
     if not isinstance(n, int) or n not in (0, 1):
         raise UntraceableError("polygamma of this order is not supported")
     return trigamma(x) if n else scipy.special.psi(x)
 
 
 @replaces("scipy.special.spherical_jn")
-def _spherical_jn(n: Any, z: Any) -> Any:
+def _spherical_jn(n: object, z: Any) -> Any:
     if not isinstance(n, int) or n < 0:
         raise UntraceableError("spherical_jn of this order is not supported")
     value = np.sqrt(np.pi / 2 / abs(z)) * scipy.special.jv(n + 0.5, abs(z))

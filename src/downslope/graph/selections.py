@@ -1,11 +1,12 @@
 """Reading and assigning parts of arrays: `y[mask] = f(x[mask])`, `out[:, 0] = v`, `x[0]`."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from downslope.graph import build, indexing
 from downslope.graph.errors import MixesRowsError, UntraceableError
@@ -61,7 +62,7 @@ class MaskedValues(Deferred):
             raise UntraceableError("it selects complex numbers")
         return MaskedValues(result, self.mask)
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> MaskedValues:
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> MaskedValues:
         return MaskedValues(self.values.astype(dtype, copy=copy), self.mask)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
@@ -74,7 +75,9 @@ class MaskedValues(Deferred):
                 return self
         return super().__array_ufunc__(ufunc, method, *args, **keywords)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+    def __array_function__(
+        self, function: Any, types: Collection[type], args: Any, keywords: Any
+    ) -> Any:
         count = _ELEMENTWISE.get(function, 0)
         each, shared = (
             (args[1:], args[:1]) if function is np.polyval else (args[:count], args[count:])
@@ -85,7 +88,7 @@ class MaskedValues(Deferred):
         return super().__array_function__(function, types, args, keywords)
 
 
-def _values_of(operand: Any) -> Any:
+def _values_of(operand: object) -> Any:
     return operand.values if isinstance(operand, MaskedValues) else operand
 
 
@@ -93,7 +96,7 @@ def _is_mask(key: object) -> bool:
     return isinstance(key, Traced) and key.dtype == bool
 
 
-def _first_axis(array: Traced, key: Any) -> tuple[Any, tuple[Any, ...]]:
+def _first_axis(array: Traced, key: object) -> tuple[Any, tuple[Any, ...]]:
     """Split off a key's first item if it is a mask or picks from the rows; else that is None."""
     first, *rest = key if isinstance(key, tuple) and key else (key,)
     if isinstance(first, _Positions):
@@ -118,7 +121,7 @@ def _bounds(part: slice) -> tuple[Any, ...]:
     return part.start, part.stop, part.step
 
 
-def _get(array: Traced, key: Any) -> Any:
+def _get(array: Traced, key: object) -> Any:
     first, rest = _first_axis(array, key)
     if first is None:
         return indexing.getitem(array, key)
@@ -135,7 +138,7 @@ def _get(array: Traced, key: Any) -> Any:
     return MaskedValues(view, rows_in(first))
 
 
-def _set(array: Traced, key: Any, value: Any) -> None:
+def _set(array: Traced, key: object, value: object) -> None:
     written = _values_of(value)
     if isinstance(written, Traced) and written.has_stale_origin(array, key):
         array.ignore_last_write()  # `array[key] += ...` has written to a view, and now copies it.
@@ -200,7 +203,7 @@ def _folded(entry: Node) -> Node:
 
 
 def _piecewise(
-    x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **keywords: Any
+    x: Any, condlist: object, funclist: Sequence[Any], *args: Any, **keywords: Any
 ) -> Traced:
     x = lift(x)
     masks = [

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
 
 from downslope.graph.errors import UntraceableError
 
@@ -29,7 +30,7 @@ def _refuse(reason: str) -> Callable[..., NoReturn]:
     return method
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+def _method(function: Any) -> Callable[..., Any]:
     return lambda self, *args, **keywords: function(self, *args, **keywords)
 
 
@@ -52,7 +53,7 @@ class StandIn(Placeholder):
     swapaxes, take, round = map(_method, (np.swapaxes, np.take, np.round))
     conj = conjugate = _method(np.conjugate)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         raise UntraceableError("it converts a traced value to an ordinary array")
 
     def __bool__(self) -> bool:

@@ -5,7 +5,7 @@ on all the rows before a fit, and enters the graph as an input that is named aft
 """
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -52,7 +52,7 @@ class Call:
         return f"{self.function.__name__}{self.args + self.keywords}"
 
     def value(self, array_of: Callable[[DataOperand], np.ndarray]) -> Any:
-        def value(item: Any) -> Any:
+        def value(item: object) -> Any:
             if isinstance(item, tuple):
                 return tuple(map(value, item))
             if isinstance(item, Call):
@@ -91,7 +91,7 @@ def is_data(node: Node) -> bool:
     )
 
 
-def recorded(value: Any) -> Any:
+def recorded(value: object) -> Any:
     """Return an argument as a `Call` holds it. Raises `MixesRowsError` if it has parameters."""
     if isinstance(value, _LITERALS):
         return value
@@ -135,7 +135,7 @@ def rows_in(part: slice) -> Traced:
     return _input(Call(_in_slice, recorded((ROWS, part))), np.dtype(bool), per_row=True)
 
 
-def item_of(array: Traced | Deferred, position: Any) -> Traced:
+def item_of(array: Traced | Deferred, position: object) -> Traced:
     """Return the row of an array of data at one position."""
     shape = array.row_shape if isinstance(array, Deferred) else array.node.shape
     return _input(Call(operator.getitem, recorded((array, position))), array.dtype, shape)
@@ -214,10 +214,12 @@ class Deferred(StandIn, NDArrayOperatorsMixin):
             raise MixesRowsError()
         return defer(ufunc, args, keywords, MixesRowsError())
 
-    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+    def __array_function__(
+        self, function: object, types: Collection[type], args: Any, keywords: Any
+    ) -> Any:
         return defer(function, args, keywords, MixesRowsError())
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         if isinstance(key, int | np.integer) or (isinstance(key, Traced) and not key.ndim):
             return item_of(self, key)
         if not isinstance(key, slice | Deferred):

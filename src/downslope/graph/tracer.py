@@ -1,11 +1,12 @@
 """A stand-in for a NumPy array that records what is done to it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
 
 from downslope.graph import build
 from downslope.graph.errors import (
@@ -20,7 +21,7 @@ from downslope.graph.stand_ins import ROWS, RULES, StandIn, holds_traced, rule_f
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
-    def method(self: Traced, other: Any) -> Any:
+    def method(self: Traced, other: object) -> Any:
         if self.ndim:
             return ufunc(self, other, out=(self,))
         # NumPy replaces a number, but writes into an array of no axes.
@@ -176,7 +177,9 @@ class Traced(StandIn, NDArrayOperatorsMixin):
             return elementwise(name, *args)
         return rule_for(name)(*args)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+    def __array_function__(
+        self, function: object, types: Collection[type], args: Any, keywords: Any
+    ) -> Any:
         if self.yields_to(types):
             return NotImplemented
         keywords = dict(keywords)
@@ -198,15 +201,15 @@ class Traced(StandIn, NDArrayOperatorsMixin):
         result.may_be_array = function not in _GIVE_NUMBERS
         return result if out is None else write(out, result)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         if not self.ndim and isinstance(key, Traced) and (key.ndim or key.dtype != _BOOL):
             raise NumberIndexedError(self.node, key.node)
         return RULES["getitem"](self, key)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         RULES["setitem"](self, key, value)
 
-    def fill(self, value: Any) -> None:
+    def fill(self, value: object) -> None:
         self[...] = as_number(value)
 
     def item(self) -> Traced:
@@ -234,7 +237,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
     def flatten(self) -> Any:
         return np.copy(np.ravel(self))
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Traced:
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Traced:
         dtype = np.dtype(dtype)
         if dtype == np.complex128:
             return RULES[complex](self)
@@ -249,7 +252,7 @@ class Traced(StandIn, NDArrayOperatorsMixin):
     __imod__, __ipow__ = map(_in_place, (np.remainder, np.power))
     __iand__, __ior__, __ixor__ = map(_in_place, (np.bitwise_and, np.bitwise_or, np.bitwise_xor))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if self.row_axis is not None or self.node.kind != "constant":
             return super().__array__()
         array = np.array(self.node.value, dtype or self.dtype)
@@ -307,13 +310,13 @@ def _typed_as_numpy(result: Traced, function: Any, args: Any, keywords: dict[str
     return result.typed(example.dtype)
 
 
-def _integer_division(name: str, result: Traced, divisor: Any) -> Traced:
+def _integer_division(name: str, result: Traced, divisor: object) -> Traced:
     if name == "reciprocal":
         raise UntraceableError("it takes the reciprocal of whole numbers")
     return elementwise("where", divisor, result, 0).typed(_INT)  # NumPy's n // 0 is 0.
 
 
-def write(out: Any, result: Traced) -> Traced:
+def write(out: object, result: Traced) -> Traced:
     """Give `out` the values of `result`, as the keyword of that name does."""
     if not isinstance(out, Traced):
         raise UntraceableError("it writes into an ordinary array")
@@ -328,7 +331,7 @@ def write(out: Any, result: Traced) -> Traced:
     return out
 
 
-def lift(value: Any) -> Traced:
+def lift(value: object) -> Traced:
     if isinstance(value, Traced):
         return value
     if value is ROWS:
@@ -342,7 +345,7 @@ def lift(value: Any) -> Traced:
     return lifted.typed(_INT) if array.dtype.kind in "iu" else lifted
 
 
-def as_number(value: Any) -> Traced:
+def as_number(value: object) -> Traced:
     """Return a traced value as the single number that Python's own functions take."""
     number = lift(value)
     if number.ndim:

@@ -1,7 +1,6 @@
 """Clusters, with their centres and the paths that the centres took."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -28,7 +27,7 @@ def centres_name(model: Model, width: int) -> str | None:
 def clusters(
     fit: FitLike,
     *others: FitLike,
-    data: Any = None,
+    data: object = None,
     ax: Axes = None,
     truth: Values | None = None,
     labels: Labels = None,

@@ -41,7 +41,7 @@ def _suits_probability_curve(seen: Observations) -> bool:
 
 
 def picture(
-    fit: FitLike, data: Any = None, y: Any = None, ax: Axes = None, **keywords: Any
+    fit: FitLike, data: object = None, y: object = None, ax: Axes = None, **keywords: Any
 ) -> Axes:
     """Draw the fit over its rows, or over `data` and `y`. Without rows, draw its history.
 

@@ -1,7 +1,5 @@
 """A classifier over its data: its curve, its boundary, or its table of mistakes."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.colors import ListedColormap
 
@@ -20,8 +18,8 @@ Shown = list[tuple[str, Result]]
 def classifier(
     fit: FitLike,
     *others: FitLike,
-    data: Any = None,
-    y: Any = None,
+    data: object = None,
+    y: object = None,
     ax: Axes = None,
     truth: Values | None = None,
     labels: Labels = None,
@@ -63,7 +61,7 @@ def _classes(seen: Observations) -> tuple:
     return seen.model.classes or ()
 
 
-def _scores(result: Result, data: Any) -> np.ndarray:
+def _scores(result: Result, data: object) -> np.ndarray:
     """Return a score for each class. The highest in a row is the class chosen."""
     output = prediction.predict(result, data)
     if result.model.loss.target == "classes":

@@ -35,8 +35,8 @@ def has_curve(seen: Observations) -> bool:
 def curve(
     fit: FitLike,
     *others: FitLike,
-    data: Any = None,
-    y: Any = None,
+    data: object = None,
+    y: object = None,
     ax: Axes = None,
     x: str | None = None,
     by: Names = None,

@@ -1,7 +1,5 @@
 """A likelihood fit's density over the histogram of its rows."""
 
-from typing import Any
-
 import numpy as np
 
 from downslope.graph.nodes import ancestry
@@ -37,7 +35,7 @@ def is_likelihood(seen: Observations) -> bool:
 def density(
     fit: FitLike,
     *others: FitLike,
-    data: Any = None,
+    data: object = None,
     ax: Axes = None,
     bins: int | None = None,
     logx: bool | None = None,

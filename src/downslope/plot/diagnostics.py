@@ -1,7 +1,5 @@
 """How a fit misses its rows: the residuals, and predicted against observed."""
 
-from typing import Any
-
 import numpy as np
 
 from downslope.plot import scales, style
@@ -67,8 +65,8 @@ def draw_zero_line(ax: Axes, x: str, y: str) -> None:
 def residuals(
     fit: FitLike,
     *,
-    data: Any = None,
-    y: Any = None,
+    data: object = None,
+    y: object = None,
     ax: Axes = None,
     x: str | None = None,
     logx: bool | None = None,
@@ -94,8 +92,8 @@ def residuals(
 def predicted(
     fit: FitLike,
     *others: FitLike,
-    data: Any = None,
-    y: Any = None,
+    data: object = None,
+    y: object = None,
     ax: Axes = None,
     truth: Values | None = None,
     labels: Labels = None,

@@ -20,7 +20,7 @@ _PANEL_SIZE = (3.2, 2.6)
 
 
 class ProfiledFit(FitLike, Protocol):
-    def profile(self, *names: str, level: float, data: Any) -> dict[str, Any]: ...
+    def profile(self, *names: str, level: float, data: object) -> dict[str, Any]: ...
 
 
 def correlated_entries(result: Result) -> tuple[list[str], np.ndarray]:
@@ -60,7 +60,7 @@ def correlations(fit: FitLike, *, ax: Axes = None) -> Axes:
 
 
 def profiles(
-    fit: ProfiledFit, *names: str, level: float = 0.95, data: Any = None, ax: Axes = None
+    fit: ProfiledFit, *names: str, level: float = 0.95, data: object = None, ax: Axes = None
 ) -> Axes:
     """Draw each parameter's profile beside the parabola that its standard error implies.
 

@@ -140,7 +140,7 @@ def volume(
     return scene.finish(ax)
 
 
-def _inserted(items: list[Any], position: int, item: Any) -> list[Any]:
+def _inserted(items: list[Any], position: int, item: object) -> list[Any]:
     return [*items[:position], item, *items[position:]]
 
 

@@ -43,7 +43,7 @@ class Observations:
     are_fitted: bool = False  # Whether they are the fit's own.
 
     @classmethod
-    def of(cls, fit: FitLike, data: Any = None, y: Any = None) -> Observations:
+    def of(cls, fit: FitLike, data: object = None, y: object = None) -> Observations:
         """Take the fit's own rows, unless others are given."""
         if isinstance(data, Observations):  # They were read to choose the picture.
             return data
@@ -165,7 +165,7 @@ class Observations:
         return np.union1d(even, np.quantile(x, shares))
 
 
-def _objective_on(fit: FitLike, data: Any, y: Any) -> Objective:
+def _objective_on(fit: FitLike, data: object, y: object) -> Objective:
     """Return the objective on other rows, with the error bars and weights that they too have."""
     model, definition = fit.result.model, fit.result.model.definition
     noise: dict[str, Any] = {name: x for name in _NOISE if np.isscalar(x := fit.setup.get(name))}

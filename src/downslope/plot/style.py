@@ -48,12 +48,12 @@ def axes_or_new(ax: Axes) -> Axes:
     return new_axes() if ax is None else ax
 
 
-def printable(name: Any, longest: int = _LONGEST) -> str:
+def printable(name: object, longest: int = _LONGEST) -> str:
     text = "".join(x if x.isprintable() else " " for x in str(name))
     return text if len(text) <= longest else text[: longest - 1] + "…"
 
 
-def entry(name: Any) -> str:
+def entry(name: object) -> str:
     """Return a name as the label of an artist."""
     return _INVISIBLE + printable(name) if str(name).startswith("_") else printable(name)
 
@@ -72,7 +72,7 @@ def finish(ax: Axes, x: str, y: str, *notes: str, legend: str = "") -> Axes:
     return ax
 
 
-def name_ticks(axis: Any, places: Any, names: Sequence[Any], **keywords: Any) -> None:
+def name_ticks(axis: Any, places: object, names: Sequence[Any], **keywords: Any) -> None:
     axis.set_ticks(places, [printable(name, 20) for name in names], **PLAIN, **keywords)
 
 

@@ -14,7 +14,7 @@ from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
 from downslope.results.comparison import Comparison, short_names
 from downslope.results.many.store import Results
-from downslope.results.result import Result
+from downslope.results.result import Result, Setup
 
 Values = Mapping[str, Any]
 Labels = Sequence[str] | None
@@ -26,7 +26,8 @@ class ProblemLike(Protocol):
 
 
 class FitLike(ProblemLike, Protocol):
-    setup: dict[str, Any]
+    @property
+    def setup(self) -> Setup: ...
 
     @property
     def result(self) -> Result: ...

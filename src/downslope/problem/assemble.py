@@ -42,7 +42,7 @@ _CHECKED_ROWS = 200
 
 
 def assemble(
-    model: Any, data: Any, y: Any, options: Options, earlier: Model | None = None
+    model: object, data: object, y: object, options: Options, earlier: Model | None = None
 ) -> Objective:
     """Return the objective. `earlier` is a fit's model whose levels and classes are to hold."""
     call = templates.ProblemArguments(model, data, y, options)
@@ -58,7 +58,7 @@ def assemble(
 
 
 def _assemble_in_full(
-    model: Any, data: Any, y: Any, options: Options, earlier: Model | None
+    model: Any, data: Any, y: object, options: Options, earlier: Model | None
 ) -> Objective:
     loss = as_loss(options.loss)
     if earlier and loss.shape_parameters and earlier.loss.shape_parameters:
@@ -141,7 +141,7 @@ def _assemble_in_full(
 
 def _take_in_and_bind(
     request: Request,
-    data: Any,
+    data: object,
     table: Table | None,
     extras: Mapping[str, Any],
     bind_to: Callable[[Intake], Bound],
@@ -190,7 +190,7 @@ def _check_called_model(model: Model, rows: Rows) -> None:
 
 
 def _on_other_data(
-    model: Model, column: str | None, options: Options, data: Any, y: Any = None
+    model: Model, column: str | None, options: Options, data: object, y: object = None
 ) -> Objective:
     """Return a model's objective on other data.
 
@@ -217,7 +217,7 @@ def define(model: Any, table: Any, settings: Settings, taken: list[str]) -> Defi
     return FormulaModel(model, table, named, [table.match(name) or name for name in taken])
 
 
-def _check_roles(definition: Definition, loss: Loss, y: Any, named: list[str]) -> None:
+def _check_roles(definition: Definition, loss: Loss, y: object, named: list[str]) -> None:
     # A term of linear(...) lends its name to its coefficient.
     terms = [x.label for x in definition.factors] if isinstance(definition, FormulaModel) else []
     for name in named:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from downslope.data.messages import listing
 from downslope.data.rows import Rows
@@ -18,6 +18,7 @@ from downslope.problem.parameters.settings import Settings, by_position
 from downslope.problem.rows.intake import Intake
 from downslope.problem.rows.reading import TARGET, WEIGHTS
 from downslope.problem.tracing.prediction import prediction_node
+from downslope.problem.tracing.untraced import Gradient
 lazy from downslope.problem.constraints.quantities import Rule
 lazy from downslope.problem.constraints.tying import check_tied_names, with_tied_as_fixed, with_ties
 lazy from downslope.problem.groups import Indexes, as_levels, find_indexes
@@ -34,7 +35,7 @@ def bind(
     loss: Loss,
     settings: Settings,
     tied: Mapping[str, Rule],
-    gradient: Any,
+    gradient: Gradient,
     earlier: Model | None,
     intake: Intake,
     is_complex: bool = False,
@@ -98,7 +99,7 @@ def bind(
             indexes = {**indexes, **_index_in(error, model), **find_indexes(draft, rows, {})}
 
 
-def _traced(model: Model, rows: Rows, tied: Mapping[str, Rule], gradient: Any) -> Bound:
+def _traced(model: Model, rows: Rows, tied: Mapping[str, Rule], gradient: Gradient) -> Bound:
     if tied:
         model = replace(model, parameters=with_ties(model, tied))
     indexed_by = model.indexed_by

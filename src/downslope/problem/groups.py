@@ -33,7 +33,7 @@ class _IndexProbe(np.float64):
         probe.keys, probe.entry_shape = [], entry_shape
         return probe
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         first, *rest = key if isinstance(key, tuple) else (key,)
         self.keys.append(first)
         entries = np.full((1, *self.entry_shape), float(self))

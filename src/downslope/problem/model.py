@@ -184,11 +184,11 @@ class Model:
         """Return a name for each entry of theta."""
         return [x.name for x in self.entries() if x.position < self.parameters.size]
 
-    def read(self, data: Any) -> tuple[Rows, np.ndarray | None]:
+    def read(self, data: object) -> tuple[Rows, np.ndarray | None]:
         """Read new rows for the inputs. Also return which of them have missing values."""
         return self.rows_of(self.reading(data), self.levels)
 
-    def reading(self, data: Any) -> Reading:
+    def reading(self, data: object) -> Reading:
         """Read the inputs from new data, each category with its own levels."""
         sources = self.definition.sources
         wanted = [source.column for source in sources.values()]

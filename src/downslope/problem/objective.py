@@ -252,7 +252,7 @@ class Objective:
             bad = np.flatnonzero(~np.isfinite(losses))[:1]
             return "".join(
                 f": at {rows.locate(int(row))} the model gives {predictions[row]}"
-                + light.model.describe_row(rows, row)
+                + light.model.describe_row(rows, int(row))
                 for row in bad
             )
 

@@ -34,7 +34,7 @@ def treating_unseen(model: Model, unseen: Unseen) -> Model:
     return model if unseen == model.unseen else updated(model, unseen=unseen)
 
 
-def read_new_rows(model: Model, data: Any) -> NewRows:
+def read_new_rows(model: Model, data: object) -> NewRows:
     """Read rows to predict for, and treat new levels as `model.unseen` says."""
     if not model.levels:
         return NewRows(model, *model.read(data))

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -25,13 +24,13 @@ from downslope.problem.tracing.prediction import (
     has_changed,
     values_by_row,
 )
-from downslope.problem.tracing.untraced import opaque_node
+from downslope.problem.tracing.untraced import Gradient, opaque_node
 
 MAX_CALLED_ROWS = 4000
 
 
 def corrected(
-    objective: Objective, theta: np.ndarray, loss: float, gradient: Any = "auto"
+    objective: Objective, theta: np.ndarray, loss: float, gradient: Gradient = "auto"
 ) -> Objective | None:
     """Return an objective that calls a function whose graph is wrong at `theta`, if there is one.
 
@@ -80,7 +79,7 @@ def _has_the_same_loss(objective: Objective, theta: np.ndarray, loss: float) -> 
 
 
 def _with_model_called(
-    objective: Objective, theta: np.ndarray, loss: float, gradient: Any
+    objective: Objective, theta: np.ndarray, loss: float, gradient: Gradient
 ) -> Objective | None:
     model, rows = objective.model, objective.rows
     if not isinstance(model.snapshot, Trace):

@@ -39,7 +39,7 @@ def write_archive(
     """Write a file. Arrays of at most `inlined` values go into the document itself."""
     arrays: dict[str, np.ndarray] = {}
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> Any:
         if isinstance(value, np.ndarray) and value.size <= inlined:
             return {
                 "type": value.dtype.name,
@@ -130,7 +130,7 @@ class Archive:
     def content(self) -> SavedFit | SavedFits:
         return self._typed(SavedFits if "keys" in self._document else SavedFit, self._document)
 
-    def _typed(self, hint: Any, value: Any) -> Any:
+    def _typed(self, hint: object, value: Any) -> Any:
         """Return `value` as the type that `hint` describes."""
         if hint is Label:
             require(isinstance(value, str | int | float), "a label")
@@ -162,7 +162,7 @@ class Archive:
         return value
 
 
-def require(is_right: Any, what: str) -> None:
+def require(is_right: object, what: str) -> None:
     if not is_right:
         raise ValueError(f"{what} is not as it should be.")
 

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from downslope.data.rows import Rows, as_csr, is_sparse
 from downslope.data.scratch import allocate
@@ -29,7 +30,7 @@ def one_entry_each(data: Any) -> Any:
     return data
 
 
-def nearest_centres(result: Result, data: Any, threads: int | None = None) -> np.ndarray:
+def nearest_centres(result: Result, data: object, threads: int | None = None) -> np.ndarray:
     """Return each row's nearest centre, counted from 0. A row with a missing value gives -1."""
     if is_dask(data):
         return lazily(partial(nearest_centres, result, threads=1), data, (), np.int32)
@@ -54,7 +55,7 @@ class Measure:
     def labels(self) -> np.ndarray:
         return self._by_row(self.nearest.label, np.int32)
 
-    def distances(self, dtype: Any) -> np.ndarray:
+    def distances(self, dtype: DTypeLike) -> np.ndarray:
         return self._by_row(self.nearest.distances, dtype)
 
     def inertia(self, weights: np.ndarray | None, labels: np.ndarray | None = None) -> float:
@@ -68,7 +69,7 @@ class Measure:
         nodes, out = self.nearest.labelling(self.nearest.totals(weight), labels)
         return float(Pass(self.engine, nodes, rows, out)(self.values)[1])
 
-    def _by_row(self, node: Node, dtype: Any) -> np.ndarray:
+    def _by_row(self, node: Node, dtype: DTypeLike) -> np.ndarray:
         out = allocate((self.rows.count, *node.shape), dtype)
         Pass(self.engine, [node], self.rows, [out])(self.values)
         return out

@@ -18,7 +18,7 @@ from downslope.problem.losses import Loss, Tweedie
 from downslope.problem.models.definitions import column_named
 from downslope.problem.partitions import is_dask
 from downslope.results.prediction import by_partition, by_row
-from downslope.results.result import Result
+from downslope.results.result import Result, Setup
 from downslope.results.uncertainty import ONLY_SHARED, critical_value
 
 
@@ -34,7 +34,7 @@ class Noise(NamedTuple):
     weights: Any = None
     trials: Any = None
 
-    def or_as_fitted(self, setup: dict[str, Any]) -> Noise:
+    def or_as_fitted(self, setup: Setup) -> Noise:
         """Return the fit's own numbers and columns, if nothing is given."""
         if any(each is not None for each in self):
             return self
@@ -46,8 +46,8 @@ class Noise(NamedTuple):
 
 def interval(
     result: Result,
-    setup: dict[str, Any],
-    data: Any,
+    setup: Setup,
+    data: object,
     level: float,
     kind: str,
     noise: Noise,
@@ -153,7 +153,7 @@ def _within(domain: tuple[float, float], centre: np.ndarray, reach: np.ndarray) 
 
 
 def _as_numbers(
-    result: Result, data: Any, noise: Noise, centre: np.ndarray, asked_for: Noise
+    result: Result, data: object, noise: Noise, centre: np.ndarray, asked_for: Noise
 ) -> Noise:
     """Read the columns that are named. One that only the fit named may be absent."""
     found = {}
@@ -201,7 +201,7 @@ def _check_implies_noise(loss: Loss) -> None:
         )
 
 
-def _weight_of_new_rows(result: Result, setup: dict[str, Any], given: Noise) -> np.ndarray | float:
+def _weight_of_new_rows(result: Result, setup: Setup, given: Noise) -> np.ndarray | float:
     """Return the new rows' weights, over the mean of those that were fitted."""
     information = result.uncertainty.information
     assert information is not None

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Literal, get_args
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from downslope.data.rows import Rows
 from downslope.data.scratch import allocate
@@ -44,7 +45,7 @@ def is_response(scale: Scale) -> bool:
 def by_row(
     model: Model,
     theta: np.ndarray,
-    data: Any,
+    data: object,
     build_node: Callable[[Node], Node] | None = None,
     threads: int | None = None,
 ) -> np.ndarray:
@@ -90,7 +91,7 @@ def _evaluate(
 
 
 def by_partition(
-    model: Model, function: Callable[[Any], np.ndarray], data: Any, shape: Shape, dtype: Any
+    model: Model, function: Callable[[Any], np.ndarray], data: Any, shape: Shape, dtype: DTypeLike
 ) -> Any:
     """Apply a function to each Dask partition, or to them all if the model needs all its rows."""
     if model.needs_all_rows:
@@ -98,14 +99,14 @@ def by_partition(
     return lazily(function, data, shape, dtype)
 
 
-def predict(result: Result, data: Any, threads: int | None = None) -> np.ndarray:
+def predict(result: Result, data: object, threads: int | None = None) -> np.ndarray:
     if is_dask(data):
         model, of_part = result.model, partial(predict, result, threads=1)
         return by_partition(model, of_part, data, model.output_shape, model.dtype)
     return by_row(result.model, result.solution.theta, data, threads=threads)
 
 
-def response(result: Result, data: Any) -> np.ndarray:
+def response(result: Result, data: object) -> np.ndarray:
     """Return the mean of y, which for classes is a probability."""
     if result.model.classes is not None:
         return probability(result, data)
@@ -123,7 +124,7 @@ def _classes(model: Model) -> tuple:
     return model.classes
 
 
-def probability(result: Result, data: Any) -> np.ndarray:
+def probability(result: Result, data: object) -> np.ndarray:
     _classes(result.model)
     if is_dask(data):
         model, of_part = result.model, partial(probability, result)
@@ -131,7 +132,7 @@ def probability(result: Result, data: Any) -> np.ndarray:
     return result.model.loss.probability(predict(result, data))
 
 
-def classify(result: Result, data: Any) -> np.ndarray:
+def classify(result: Result, data: object) -> np.ndarray:
     if isinstance(result.model.definition, NearestCentre):
         return nearest_centres(result, data)
     model, labels = result.model, np.array(_classes(result.model))

@@ -55,7 +55,7 @@ _KINDS: dict[str, type] = {
 _NAMES = {kind: name for name, kind in _KINDS.items()}
 
 
-def described(value: Any) -> Any:
+def described(value: object) -> Any:
     """Return `value` in terms of numbers, text, lists and dicts."""
     if value is None or isinstance(value, str | int | float):
         return value
@@ -74,7 +74,7 @@ def described(value: Any) -> Any:
     return {"kind": _NAMES[kind], "settings": settings}
 
 
-def keywords_of(value: Any) -> dict[str, Any]:
+def keywords_of(value: object) -> dict[str, Any]:
     """Return the keywords that would make a method, loss or penalty again."""
     taken = [*inspect.signature(type(value)).parameters]
     if isinstance(value, rules.Descent):
@@ -82,7 +82,7 @@ def keywords_of(value: Any) -> dict[str, Any]:
     return {name: setting for name, setting in vars(value).items() if name in taken}
 
 
-def _settings(value: Any) -> dict[str, Any]:
+def _settings(value: object) -> dict[str, Any]:
     """Return its keywords, without any rows."""
     if isinstance(value, stops.Box):
         return value.limits
@@ -92,7 +92,7 @@ def _settings(value: Any) -> dict[str, Any]:
     return settings
 
 
-def rebuilt(description: Any) -> Any:
+def rebuilt(description: object) -> Any:
     """Build the value that `described` gave this description for."""
     if isinstance(description, list):
         return [rebuilt(each) for each in description]
@@ -106,7 +106,7 @@ def rebuilt(description: Any) -> Any:
     return _KINDS[description["kind"]](**settings)
 
 
-def absent_from(value: Any) -> Iterator[Absent]:
+def absent_from(value: object) -> Iterator[Absent]:
     """Yield what was left out of `value`, at any depth."""
     if isinstance(value, Absent):
         yield value

@@ -60,7 +60,7 @@ def _saved_parameters(layout: Parameters) -> SavedParameters:
     return SavedParameters(declared=declared, lower=lower, upper=upper, fixed=fixed, tied=tied)
 
 
-def _as_array(limit: Any) -> np.ndarray | None:
+def _as_array(limit: object) -> np.ndarray | None:
     return None if limit is None else np.asarray(limit, float)
 
 
@@ -177,7 +177,7 @@ def _layout(saved: SavedParameters, theta: np.ndarray) -> Parameters:
     return layout
 
 
-def _definition(saved: SavedDefinition, layout: Parameters, function: Any) -> Definition:
+def _definition(saved: SavedDefinition, layout: Parameters, function: object) -> Definition:
     names = [each.name for each in layout.declared]
     if saved.kind == "function":
         return _function_model(saved, names, function)
@@ -201,7 +201,7 @@ def _formula_model(saved: SavedDefinition, names: list[str]) -> FormulaModel:
     return definition
 
 
-def _function_model(saved: SavedDefinition, names: list[str], function: Any) -> FunctionModel:
+def _function_model(saved: SavedDefinition, names: list[str], function: object) -> FunctionModel:
     fitted = f"is a fit of the function {saved.description}({', '.join([*saved.sources, *names])})"
     if not callable(function):
         raise ArchiveError(f"{fitted}. A saved fit holds no code, so give it again with model=.")

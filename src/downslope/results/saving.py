@@ -25,7 +25,7 @@ def save(path: str | os.PathLike[str], fitted: Fitted) -> None:
         solution=saved_solution(result.solution, whole_history=not history_holds_rows),
         penalties=described(result.penalties),
         totals=copied(result, SavedTotals),
-        goodness=result.goodness and copied(result.goodness, SavedGoodness),
+        goodness=copied(result.goodness, SavedGoodness) if result.goodness else None,
         setup={name: described(value) for name, value in setup.items()},
     )
     write_archive(path, saved)

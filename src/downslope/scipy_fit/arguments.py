@@ -26,7 +26,7 @@ def refuse_units(setting: object) -> None:
             raise ValueError("Give `p0` and `bounds` as plain numbers, in the units of the data.")
 
 
-def as_floats(xdata: Any, ydata: Any, sigma: Any) -> tuple[Any, np.ndarray, np.ndarray | None]:
+def as_floats(xdata: object, ydata: Any, sigma: Any) -> tuple[Any, np.ndarray, np.ndarray | None]:
     """Return the data as floats. As in SciPy, `xdata` that is no array or list stays as it is."""
     if type(xdata) is np.ndarray or isinstance(without_unit(xdata), list | tuple | np.ndarray):
         xdata = _floats(xdata, "xdata")
@@ -39,7 +39,7 @@ def as_floats(xdata: Any, ydata: Any, sigma: Any) -> tuple[Any, np.ndarray, np.n
     return xdata, _floats(ydata, "ydata") if pairs is None else from_pairs(pairs), sigma
 
 
-def _floats(values: Any, name: str) -> np.ndarray:
+def _floats(values: object, name: str) -> np.ndarray:
     """Convert to floats, with NaN where masked. NumPy converts dates and text, as in SciPy."""
     if type(values) is np.ndarray and values.dtype.kind != "c":
         return values.astype(float, copy=False)
@@ -51,7 +51,7 @@ def _floats(values: Any, name: str) -> np.ndarray:
     return np.asarray(column if is_numbers else values, float)
 
 
-def series_values(xdata: Any) -> Any:
+def series_values(xdata: object) -> Any:
     """Return the numbers of a series, and any other `xdata` as it is."""
     is_series = getattr(xdata, "ndim", None) == 1 and np.asarray(xdata).dtype.kind in "fiub"
     return np.asarray(xdata, float) if is_series else xdata

@@ -17,7 +17,7 @@ class RobustLoss(NamedTuple):
     value: Callable[[Any], Any]
     derivatives: Callable[[np.ndarray], Any]
 
-    def by_row(self, prediction: Any, target: Any) -> Any:
+    def by_row(self, prediction: object, target: object) -> Any:
         """Return each row's loss. `target` has two columns: y, and one over its scale."""
         return self.value(_scaled_residuals(prediction, target) ** 2)
 

@@ -23,6 +23,7 @@ from downslope.problem.model import Model
 from downslope.problem.objective import Objective
 from downslope.problem.parameters.settings_by_fit import SettingsByFit
 from downslope.results.many.store import Results
+from downslope.results.result import Setup
 
 
 class _Chunk(NamedTuple):
@@ -76,7 +77,7 @@ def first_usable_block(
 def fit_blocks(
     problems: Problems,
     results: Results,
-    setup: dict[str, Any],
+    setup: Setup,
     callback: Callback | None,
 ) -> Callable[[int], Objective]:
     """Fill in `results`, and return a function that fetches one fit's objective."""
@@ -136,7 +137,7 @@ class _Common:
         call: CommonArguments,
         split: AlongAxis,
         model: Model,
-        setup: dict[str, Any],
+        setup: Setup,
         callback: Callback | None,
     ) -> None:
         self.call, self.split, self.model = call, split, model

@@ -19,6 +19,7 @@ from downslope.results.recipes import described, rebuilt
 from downslope.results.result import Result, Setup
 lazy from downslope.api.many.predicting import predict_each
 lazy from downslope.plot.many import picture_of_many, write_many_report
+lazy from downslope.plot.subjects import FitLike
 lazy from downslope.results.derived import Derived
 lazy from downslope.results.many.derived import derive_each
 lazy from downslope.results.many.saving import save_many
@@ -27,7 +28,7 @@ type FitMaker[F] = Callable[[Result, Objective | None, Setup], F]
 """Makes one fit of its parts. It is `Fit`, which imports this module for its bootstrap."""
 
 
-class Fits[F]:
+class Fits[F: FitLike]:
     """Independent fits of one model. `fits[key]` is an ordinary `Fit`.
 
     Its arrays are in the order of `keys`, or in the shape of `y` without the fitted axis, with
@@ -39,7 +40,7 @@ class Fits[F]:
         make_fit: FitMaker[F],
         results: Results,
         index: Keys,
-        setup: dict[str, Any],
+        setup: Setup,
         objective_of: Callable[[int], Objective] | None = None,
         measure: Callable[[], None] | None = None,
     ) -> None:
@@ -93,12 +94,12 @@ class Fits[F]:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.keys)
 
-    def __contains__(self, key: Any) -> bool:
+    def __contains__(self, key: object) -> bool:
         with suppress(KeyError):
             return self.index.position(key) >= 0
         return False
 
-    def __getitem__(self, key: Any) -> F:
+    def __getitem__(self, key: object) -> F:
         return self.fit_at(self.index.position(key))
 
     def items(self) -> Iterator[tuple[Any, F]]:
@@ -113,7 +114,7 @@ class Fits[F]:
         return self._make_fit(self.results.result(position), objective, self.setup)
 
     def predict(
-        self, data: Any, by: Any = None, *, scale: Scale = "model", unseen: Unseen = "raise"
+        self, data: object, by: object = None, *, scale: Scale = "model", unseen: Unseen = "raise"
     ) -> Any:
         """Return the models' outputs.
 

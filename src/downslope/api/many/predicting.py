@@ -31,7 +31,7 @@ _MAX_INTERPRETED = 1 << 21  # Rows. On more, compiling the model repays its time
 
 
 def predict_each(
-    results: Results, keys: Keys, data: Any, by: Any, scale: Scale, unseen: Unseen
+    results: Results, keys: Keys, data: object, by: object, scale: Scale, unseen: Unseen
 ) -> Any:
     """Return each row's own fit's output if the rows name their groups, and else every fit's."""
     models = {at: treating_unseen(own, unseen) for at, own in results.models.items()}
@@ -57,7 +57,9 @@ def predict_each(
     return _by_group(results, keys, data, by, scale)
 
 
-def _by_group(results: Results, keys: GroupKeys, data: Any, by: Any, scale: Scale) -> np.ndarray:
+def _by_group(
+    results: Results, keys: GroupKeys, data: object, by: object, scale: Scale
+) -> np.ndarray:
     groups = Groups(data, by, {}, names_in(results.model.definition), drop=True)
     results.model.reading(groups.any_row().data)  # So that one pass brings these and the labels.
     fits, is_new = np.zeros(len(groups.edges) - 1, int), np.zeros(len(groups.edges) - 1, bool)
@@ -73,7 +75,7 @@ def _by_group(results: Results, keys: GroupKeys, data: Any, by: Any, scale: Scal
     return groups.in_original_order(outputs)
 
 
-def _on_shared_rows(results: Results, data: Any, scale: Scale) -> np.ndarray:
+def _on_shared_rows(results: Results, data: object, scale: Scale) -> np.ndarray:
     columns = inputs_in(results.model.definition, data, names_in(results.model.definition))
     length = len(next(iter(columns.values())))
     split = AlongAxis.shared(columns, len(results), length)
@@ -81,7 +83,7 @@ def _on_shared_rows(results: Results, data: Any, scale: Scale) -> np.ndarray:
     return outputs.reshape(len(results), length, *outputs.shape[1:])
 
 
-def _on_grid(results: Results, keys: GridKeys, data: Any, scale: Scale) -> Any:
+def _on_grid(results: Results, keys: GridKeys, data: object, scale: Scale) -> Any:
     """Predict in the shape of the y that was fitted, but for the length of its axis."""
     columns = inputs_in(results.model.definition, data, names_in(results.model.definition))
     columns = dict(zip(columns, partitions.in_memory(*columns.values()), strict=True))
@@ -128,7 +130,7 @@ def _outputs(results: Results, split: Split, fits: np.ndarray, scale: Scale) -> 
 
 
 def _together(
-    results: Results, data: Any, values: np.ndarray, engine: Engine, outputs: np.ndarray
+    results: Results, data: object, values: np.ndarray, engine: Engine, outputs: np.ndarray
 ) -> bool:
     """Evaluate the model with each row's own parameters, if its graph allows; return whether so."""
     model, layout = results.model, results.model.parameters

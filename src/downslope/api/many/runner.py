@@ -7,7 +7,7 @@ the progress bar and is the one to see Ctrl-C.
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from downslope.problem.calls import users_line
 from downslope.problem.objective import Objective
 from downslope.problem.verification import corrected
 from downslope.results.many.store import FAILED, Results, last_entry
+from downslope.results.result import Setup
 lazy from downslope.results.many.goodness import measure_all
 
 
@@ -42,7 +43,7 @@ class Runner:
 
     results: Results
     objective_of: Callable[[int], Objective]
-    setup: dict[str, Any]
+    setup: Setup
     threads: int | None = None
     progress: bool | int | None = None
     callback: Callback | None = None

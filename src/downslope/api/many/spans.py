@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -14,12 +13,14 @@ from downslope.data.splits.keys import GridKeys
 from downslope.methods.many import Jobs
 from downslope.problem.objective import Objective
 from downslope.results.many.store import Results
+from downslope.results.result import Setup
+lazy from downslope.plot.subjects import FitLike
 
 
-def fit_spans[F](
+def fit_spans[F: FitLike](
     jobs_for: Callable[[slice], Jobs],
     count: int,
-    setup: dict[str, Any],
+    setup: Setup,
     make_fit: FitMaker[F],
     *,
     block: int | None = None,

@@ -19,12 +19,12 @@ from downslope.problem.parameters.settings import Settings
 from downslope.problem.rows.reading import MissingValueError
 
 
-def _mentioned(model: Any, by_row: Mapping[str, Any]) -> list[str]:
+def _mentioned(model: object, by_row: Mapping[str, Any]) -> list[str]:
     return names_in(model) + [value for value in by_row.values() if isinstance(value, str)]
 
 
 def into_groups(
-    call: CommonArguments, data: Any, by_row: dict[str, Any], by: Any, given: Settings
+    call: CommonArguments, data: Any, by_row: dict[str, Any], by: object, given: Settings
 ) -> Groups:
     """Return the split of a table, or of an array, by labels."""
     mentioned = _mentioned(call.model, by_row)
@@ -51,7 +51,7 @@ def into_groups(
     return groups
 
 
-def along_axis(model: Any, data: Any, by_row: dict[str, Any], axis: int | str) -> AlongAxis:
+def along_axis(model: object, data: Any, by_row: dict[str, Any], axis: int | str) -> AlongAxis:
     """Return the split of the target, wherever the call has it, and of all that goes with it."""
     mentioned, y = _mentioned(model, by_row), by_row["y"]
     if is_labelled_array(y) and isinstance(data, str) and data in y.coords:

@@ -67,13 +67,13 @@ class AlongAxis:
 
     @classmethod
     def of(
-        cls, columns: Mapping[str | None, Any], by_row: Mapping[str, Any], target: Any, axis: Any
+        cls, columns: Mapping[str | None, Any], by_row: Mapping[str, Any], target: object, axis: Any
     ) -> Self:
         """Match each of the `columns` and of the keywords `by_row` with the array `target`."""
         target = target if hasattr(target, "shape") else np.ma.asanyarray(target)
         keys = _keys_of(target, axis)
 
-        def arranged(name: str | None, values: Any) -> Shared | Separate:
+        def arranged(name: str | None, values: object) -> Shared | Separate:
             return _arranged(values, name or "The data", target, keys.axis)
 
         return cls(
@@ -197,7 +197,7 @@ def _arranged(values: Any, name: str, target: Any, axis: int) -> Shared | Separa
     )
 
 
-def _as_array(values: Any, name: str) -> Any:
+def _as_array(values: object, name: str) -> Any:
     """Return an array of NumPy, of Dask or of quantities as it is, so that none of it is read."""
     is_array = hasattr(values, "__array_function__") and not hasattr(values, "iloc")
     return values if is_array or unit_of(values) else as_exact_column(values, name)

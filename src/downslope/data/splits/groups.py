@@ -262,7 +262,7 @@ class Subset(Table):
         return {name: self._taken[name] for name in roles}
 
 
-def _indexable(values: Any, name: str) -> Any:
+def _indexable(values: object, name: str) -> Any:
     """Return values from which rows can be taken by position. A quantity keeps its unit."""
     if is_sparse(values):
         return as_csr(values, name)

@@ -16,7 +16,7 @@ from downslope.data.columns import plain_label
 from downslope.data.messages import listing
 
 
-def is_labelled_array(value: Any) -> bool:
+def is_labelled_array(value: object) -> bool:
     return hasattr(value, "coords") and hasattr(value, "variable")
 
 
@@ -35,13 +35,13 @@ class GroupKeys:
         labels = [column.tolist() for column in self.columns.values()]
         return labels[0] if len(labels) == 1 else list(zip(*labels, strict=True))
 
-    def position(self, key: Any) -> int:
+    def position(self, key: object) -> int:
         found = self.find(key)
         if found is None:
             raise KeyError(f"There is no fit {key!r}. The keys are {listing(self.values)}.")
         return found
 
-    def find(self, key: Any) -> int | None:
+    def find(self, key: object) -> int | None:
         return self._positions.get(_comparable(key))
 
     @cached_property
@@ -92,7 +92,7 @@ class GridKeys:
             return self.coords[name].values
         return np.arange(self.shape[self.names.index(name)])
 
-    def position(self, key: Any) -> int:
+    def position(self, key: object) -> int:
         """Return the flat position of a tuple of indices, or of a dict of labels by dimension."""
         if isinstance(key, Mapping) and key.keys() == set(self.names):
             key = tuple(self._index_of(name, key[name]) for name in self.names)
@@ -107,7 +107,7 @@ class GridKeys:
             position = position * extent + int(index) % extent
         return position
 
-    def _index_of(self, name: str, label: Any) -> int:
+    def _index_of(self, name: str, label: object) -> int:
         labels = self.labels(name)
         for at in np.flatnonzero(labels == _like(label, labels)):
             return int(at)
@@ -136,15 +136,15 @@ class GridKeys:
 type Keys = GroupKeys | GridKeys
 
 
-def _like(label: Any, labels: np.ndarray) -> Any:
+def _like(label: object, labels: np.ndarray) -> Any:
     return np.datetime64(label) if labels.dtype.kind == "M" else label
 
 
-def _comparable(key: Any) -> Hashable:
+def _comparable(key: object) -> Hashable:
     return tuple(map(_comparable, key)) if isinstance(key, tuple) else composed(plain_label(key))
 
 
-def _titled(name: str, label: Any) -> str:
+def _titled(name: str, label: object) -> str:
     if isinstance(label, np.datetime64):
         return np.datetime_as_string(label, "auto")
     if isinstance(label, str):

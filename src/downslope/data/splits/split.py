@@ -42,7 +42,7 @@ def blocks(edges: np.ndarray, rows: int) -> Iterator[slice]:
         first = stop
 
 
-def is_constant(value: Any) -> bool:
+def is_constant(value: object) -> bool:
     """Return whether a keyword's value is a column's name or one number, and so holds no rows."""
     if value is None or isinstance(value, str):
         return True

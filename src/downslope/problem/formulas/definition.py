@@ -153,7 +153,7 @@ def _check_tables(expression: Expression, columns: Collection[str]) -> None:
             raise ValueError(f"Only a parameter can stand before [brackets], and {name} is none.")
 
 
-def table_for(model: Any, data: Any, wanted: Collection[str]) -> Table | None:
+def table_for(model: object, data: object, wanted: Collection[str]) -> Table | None:
     """Return the table in which a model finds its columns, or None for a plain array."""
     is_formula = isinstance(model, str | FormulaModel)
     return (as_formula_table if is_formula else as_table)(data, wanted)

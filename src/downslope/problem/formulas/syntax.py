@@ -275,8 +275,8 @@ class _Parser:
                 self.read_linear(args)
                 return Instruction(None, operand=LINEAR), []
             case ast.Call(ast.Name() as function, args, []):
-                name = self.spelled(function).rpartition(".")[2]
-                return Instruction(_function(name, len(args)), len(args)), args
+                called = self.spelled(function).rpartition(".")[2]
+                return Instruction(_function(called, len(args)), len(args)), args
         raise ValueError(
             f"A formula cannot hold {self.spelled(node)!r}: it has only columns, parameters, "
             "numbers, arithmetic and NumPy's functions. Odd column names need `backticks`."
@@ -362,7 +362,7 @@ def _factors_of(node: ast.expr) -> list[ast.expr]:
     return factors
 
 
-def _compare_with_text(compare: Callable[..., Any], column: Any, text: str) -> Any:
+def _compare_with_text(compare: Callable[..., Any], column: object, text: str) -> Any:
     """Compare a column with text. For numbers or dates, that is the value which it spells."""
     if hasattr(column, "levels"):
         return compare(column, text)

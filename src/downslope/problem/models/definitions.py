@@ -38,7 +38,7 @@ class Definition(Protocol):
     def __call__(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Any: ...
 
 
-def is_definition(model: Any) -> bool:
+def is_definition(model: object) -> bool:
     return hasattr(model, "sources") and hasattr(model, "parameters")
 
 

@@ -4,12 +4,13 @@ The rows hold such a column as codes into its levels, as they hold text. The mod
 themselves, so that it can also compute with them, and a parameter that looks them up by level.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
 
 from downslope.data.messages import listing
 from downslope.graph.errors import UntraceableError
@@ -71,7 +72,7 @@ class _LevelTable(NDArrayOperatorsMixin):
     def __init__(self, entries: Array, indexes: Sequence[_LevelIndex]) -> None:
         self._entries, self._indexes = entries, indexes
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         first, *rest = key if isinstance(key, tuple) else (key,)
         position = self._position(first)
         entries = lift(self._entries) if isinstance(position, Traced) else self._entries
@@ -95,12 +96,14 @@ class _LevelTable(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
         return getattr(ufunc, method)(*map(_entries_of, args), **keywords)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+    def __array_function__(
+        self, function: Any, types: Collection[type], args: Any, keywords: Any
+    ) -> Any:
         if function is np.take and args[0] is self:
             args = (self, self._position(args[1]), *args[2:])
         return function(*map(_entries_of, args), **keywords)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self._entries, dtype, copy=copy)
 
     def __getattr__(self, name: str) -> Any:
@@ -113,7 +116,7 @@ class _LevelTable(NDArrayOperatorsMixin):
         return iter(self._entries)
 
 
-def _entries_of(value: Any) -> Any:
+def _entries_of(value: object) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(map(_entries_of, value))
     return value._entries if isinstance(value, _LevelTable) else value

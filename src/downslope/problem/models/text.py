@@ -1,6 +1,6 @@
 """A text column as a model sees it: good for indexing a parameter, and for `== "level"`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ def not_numbers(name: str) -> TextError:
     )
 
 
-def _require_level(label: Any, name: str, levels: tuple) -> None:
+def _require_level(label: object, name: str, levels: tuple) -> None:
     if label not in levels:
         raise unknown(label, "The model", f"a level of {name!r}", map(str, levels))
 
@@ -41,7 +41,9 @@ class _Text:
         _require_level(others[0], self.name, self.levels)
         return getattr(ufunc, method)(self.codes, self.levels.index(others[0]), **keywords)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+    def __array_function__(
+        self, function: object, types: Collection[type], args: Any, keywords: Any
+    ) -> Any:
         if function is np.take and args[1] is self:
             return np.take(args[0], self.codes, *args[2:], **keywords)
         if function is np.isin and args[0] is self:
@@ -53,7 +55,7 @@ class _Text:
         test_elements: Any,
         assume_unique: bool = False,
         invert: bool = False,
-        kind: Any = None,
+        kind: object = None,
     ) -> Any:
         """Do as `np.isin` does. `assume_unique` and `kind` only choose its algorithm."""
         found = self.codes < 0
@@ -86,7 +88,7 @@ class TextArray(_Text, np.ndarray):  # type: ignore[misc]
         array.name, array.levels = name, levels
         return array
 
-    def __array_finalize__(self, parent: Any) -> None:
+    def __array_finalize__(self, parent: object) -> None:
         self.name, self.levels = getattr(parent, "name", ""), getattr(parent, "levels", ())
 
     @property
@@ -153,14 +155,14 @@ class _IndexableByLabel(np.ndarray):
 
     columns: list[LabelArray]
 
-    def __array_finalize__(self, parent: Any) -> None:
+    def __array_finalize__(self, parent: object) -> None:
         self.columns = getattr(parent, "columns", [])
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         items = tuple(map(self._codes, key)) if isinstance(key, tuple) else self._codes(key)
         return super().__getitem__(items)
 
-    def _codes(self, key: Any) -> Any:
+    def _codes(self, key: object) -> Any:
         if isinstance(key, LabelArray) and key.codes is not None:
             return key.codes
         if isinstance(key, str | np.ndarray) and np.asarray(key).dtype.kind == "U":

@@ -27,7 +27,7 @@ def exceeds(values: np.ndarray, limit: int) -> bool:
     return max(high, -low) > limit and high < 1 << 63
 
 
-def _whole(value: Any) -> Any:
+def _whole(value: object) -> Any:
     """Return `value` as 64-bit integers, or None if it is not whole."""
     if isinstance(value, Traced):
         return value if value.node.type == "index" else None
@@ -94,20 +94,20 @@ class WholeArray(np.ndarray):
             return function(*map(_rounded, args), **keywords)
         return super().__array_function__(function, types, args, keywords)
 
-    def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
+    def __iadd__(self, other: object) -> Any:  # type: ignore[misc]
         return self + other  # The result may be floats, which this array cannot hold.
 
-    def __isub__(self, other: Any) -> Any:  # type: ignore[misc]
+    def __isub__(self, other: object) -> Any:  # type: ignore[misc]
         return self - other
 
-    def __imul__(self, other: Any) -> Any:  # type: ignore[misc]
+    def __imul__(self, other: object) -> Any:  # type: ignore[misc]
         return self * other
 
-    def __itruediv__(self, other: Any) -> Any:  # type: ignore[misc]
+    def __itruediv__(self, other: object) -> Any:  # type: ignore[misc]
         return self / other
 
 
-def _rounded(value: Any) -> Any:
+def _rounded(value: object) -> Any:
     return np.asarray(value, np.float64) if isinstance(value, WholeArray) else value
 
 

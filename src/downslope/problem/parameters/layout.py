@@ -42,7 +42,7 @@ def uniform(value: float, size: int) -> np.ndarray:
     return np.broadcast_to(value, size)
 
 
-def as_numbers(value: Any, what: str) -> np.ndarray:
+def as_numbers(value: object, what: str) -> np.ndarray:
     try:
         array = np.asarray(None if np.ma.is_masked(value) else value)
     except ValueError:
@@ -52,7 +52,7 @@ def as_numbers(value: Any, what: str) -> np.ndarray:
     return array.astype(np.float64, copy=False)
 
 
-def by_name(values: Any, what: str) -> Mapping[str, Any]:
+def by_name(values: object, what: str) -> Mapping[str, Any]:
     if values is not None and not isinstance(values, Mapping):
         raise TypeError(f"{what} must be a dict by parameter name, not {type(values).__name__}.")
     return values or {}

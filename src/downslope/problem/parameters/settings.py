@@ -63,7 +63,7 @@ class Settings:
         if all(unit_of(value) is None for _, value in self._items()):
             return self
 
-        def converted(name: str, value: Any) -> Any:
+        def converted(name: str, value: object) -> Any:
             if isinstance(value, tuple | list):
                 return type(value)(converted(name, each) for each in value)
             if isinstance(value, Mapping):
@@ -115,7 +115,7 @@ class Settings:
                 yield from ((name, each) for each in value.values())
 
 
-def by_position(value: Any, levels: Mapping[str, tuple]) -> Any:
+def by_position(value: object, levels: Mapping[str, tuple]) -> Any:
     """Return a series as an array, for a parameter that no column indexes directly.
 
     If its labels are a column's levels, as for `np.exp(log_height)[sample]`, it takes their order.
@@ -129,11 +129,11 @@ def by_position(value: Any, levels: Mapping[str, tuple]) -> Any:
     return value if isinstance(value, Mapping) else np.asarray(value)
 
 
-def _is_plain(name: str, value: Any) -> bool:
+def _is_plain(name: str, value: object) -> bool:
     return "[" not in name and not _is_labelled(value)
 
 
-def _is_labelled(value: Any) -> bool:
+def _is_labelled(value: object) -> bool:
     return isinstance(value, Mapping) or hasattr(value, "axes") or hasattr(value, "indexes")
 
 
@@ -211,7 +211,7 @@ class _Reader:
             for name, value in arrays.items()
         }
 
-    def _by_level(self, name: str, value: Any, labelled: Mapping[Any, Any], what: str) -> Any:
+    def _by_level(self, name: str, value: object, labelled: Mapping[Any, Any], what: str) -> Any:
         shape = self.shapes[name]
         levels = self.axis_labels(name, shape)[0]
         if isinstance(levels, range) and not isinstance(value, Mapping):

@@ -135,7 +135,7 @@ def _is_absent(start: Any) -> bool:
     return np.ma.is_masked(start) and not start.shape
 
 
-def _as_pair(bounds: Any, keys: Keys) -> Any:
+def _as_pair(bounds: object, keys: Keys) -> Any:
     """Turn pairs by key into a pair of limits by key."""
     pairs = _by_key(bounds, keys)
     if not pairs or not all(map(is_pair, pairs.values())):
@@ -147,7 +147,7 @@ def _as_pair(bounds: Any, keys: Keys) -> Any:
     )
 
 
-def _by_key(value: Any, keys: Keys) -> dict[int, Any] | None:
+def _by_key(value: object, keys: Keys) -> dict[int, Any] | None:
     """Return a dict's or a series' entries by the position of their group, if any is a group's."""
     if not isinstance(keys, GroupKeys) or not hasattr(value, "items"):
         return None

@@ -22,7 +22,7 @@ CELL_WEIGHTS = "`weights of cells`"
 CORRELATION_FACTOR = "`factor of the covariance`"
 
 
-def by_input(sigma_x: Any, definition: Definition) -> dict[str, Any]:
+def by_input(sigma_x: object, definition: Definition) -> dict[str, Any]:
     """Return the values of `sigma_x`, by their keys among the columns."""
     if sigma_x is None:
         return {}
@@ -40,7 +40,7 @@ def by_input(sigma_x: Any, definition: Definition) -> dict[str, Any]:
     return {sigma_x_of(inputs[column]): value for column, value in sigma_x.items()}
 
 
-def as_keywords(sigma_x: Any) -> dict[str, Any]:
+def as_keywords(sigma_x: object) -> dict[str, Any]:
     """Return each value of `sigma_x` under a name of its own, such as `sigma_x[t]`."""
     if isinstance(sigma_x, Mapping):
         return {f"sigma_x[{column}]": value for column, value in sigma_x.items()}
@@ -55,7 +55,7 @@ def from_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return joined | {"sigma_x": by_column} if parts else joined
 
 
-def columns_named(sigma_x: Any) -> list[str]:
+def columns_named(sigma_x: object) -> list[str]:
     return [each for each in as_keywords(sigma_x).values() if isinstance(each, str)]
 
 

@@ -79,7 +79,9 @@ class Intake(NamedTuple):
         )
 
 
-def take_in(request: Request, data: Any, table: Table | None, extras: Mapping[str, Any]) -> Intake:
+def take_in(
+    request: Request, data: object, table: Table | None, extras: Mapping[str, Any]
+) -> Intake:
     """Read and check a fit's rows.
 
     `extras` has the TARGET, WEIGHTS and SIGMA that were given, as arrays or column names.
@@ -108,7 +110,7 @@ def _columns_used(request: Request, table: Table, extras: Mapping[str, Any]) -> 
 
 
 def _take_in_partitions(
-    request: Request, data: Any, table: Table | None, extras: Mapping[str, Any]
+    request: Request, data: object, table: Table | None, extras: Mapping[str, Any]
 ) -> Intake:
     names = [] if table is None else _columns_used(request, table, extras)
     used = [column for column in getattr(data, "columns", ()) if str(column) in names]
@@ -132,14 +134,14 @@ def _take_in_partitions(
 
 
 def _cleaned_part(
-    request: Request, data: Any, extras: Mapping[str, Any], names: list[str], number: int
+    request: Request, data: object, extras: Mapping[str, Any], names: list[str], number: int
 ) -> tuple[Reading, Survey]:
     table = table_for(request.definition, data, names)
     return _cleaned(request, data, extras, table, f" of partition {number}")
 
 
 def _cleaned(
-    request: Request, data: Any, extras: Mapping[str, Any], table: Table | None, where: str = ""
+    request: Request, data: object, extras: Mapping[str, Any], table: Table | None, where: str = ""
 ) -> tuple[Reading, Survey]:
     loss, definition = request.loss, request.definition
     reading = read_for_fit(definition, data, table, loss, extras, request.units)

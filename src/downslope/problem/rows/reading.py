@@ -77,7 +77,7 @@ class Reading:
             if unit := self.table.unit(source.column):
                 self.units[name] = unit
 
-    def add(self, name: str, values: Any, title: str, holds: str = "either") -> None:
+    def add(self, name: str, values: object, title: str, holds: str = "either") -> None:
         self.titles[name] = title
         if type(values) is np.ndarray and values.dtype == np.float64 and holds != "categories":
             self.columns[name] = np.require(values, requirements="A")
@@ -251,7 +251,7 @@ def require(
 
 def read_for_fit(
     definition: Definition,
-    data: Any,
+    data: object,
     table: Table | None,
     loss: Loss,
     extras: Mapping[str, Any],

@@ -156,7 +156,7 @@ _trace_across_rows(np.min, lambda x: Traced(_along_rows(_extreme, (np.argmin,), 
 
 @replaces("scipy.integrate.cumulative_trapezoid")
 def _cumulative_trapezoid(
-    y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1, initial: Any = None
+    y: Any, x: Any = None, dx: object = 1.0, axis: int = -1, initial: object = None
 ) -> Traced:
     is_flat = x is None or (_is_across_rows(x, None) and _is_across_rows(y, None))
     if not _is_across_rows(y, axis) or not is_flat or initial != 0:
@@ -166,7 +166,7 @@ def _cumulative_trapezoid(
 
 
 @replaces("scipy.integrate.trapezoid")
-def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Traced:
+def _trapezoid(y: object, x: Any = None, dx: object = 1.0, axis: int = -1) -> Traced:
     if not any(isinstance(each, Traced) and not is_data(each.node) for each in (y, x, dx)):
         raise MixesRowsError("it integrates over the rows")
     return Traced(_along_rows(_last, (), [_cumulative_trapezoid(y, x, dx, axis, 0)]))
@@ -217,7 +217,7 @@ def _convolution(name: str, a: Any, b: Any, mode: str) -> Traced | _FullConvolut
     if has_rows != [x.node.per_row for x in (a, b)]:
         raise MixesRowsError("its convolution's kernel depends on a total over the rows")
 
-    def part(start: Any, stop: Any) -> Traced:
+    def part(start: object, stop: object) -> Traced:
         return Traced(_along_rows(_convolved, (name, mode), [a, b], start, stop), 0)
 
     return part(0, np.inf) if mode == "same" else _FullConvolution(part)

@@ -36,6 +36,7 @@ from downslope.problem.tracing.mixing import HAS_ALL_ROWS, as_column, mixes_rows
 from downslope.problem.tracing.ode.checking import agrees_with_scipy, solutions_in
 from downslope.problem.tracing.summaries import with_summaries
 from downslope.problem.tracing.untraced import (
+    Gradient,
     calling_node,
     has_guesses,
     opaque_node,
@@ -144,7 +145,7 @@ def _trace(model: Model, kinds: Mapping[str, InputKind], fixed: Mapping[str, Any
 _verified: WeakKeyDictionary[Node, tuple[Any, frozenset[str]]] = WeakKeyDictionary()
 
 
-def prediction_node(model: Model, rows: Rows, gradient: Any) -> Node:
+def prediction_node(model: Model, rows: Rows, gradient: Gradient) -> Node:
     """Return the model's graph if it can be traced, or else a node that calls it.
 
     Also notes on the model how it must be called, and whether it mixes rows.

@@ -35,6 +35,10 @@ class Differences:
             raise ValueError(f"The relative step must lie between 0 and 1, not {self.step}.")
 
 
+type Gradient = str | Differences | Callable[..., Any]
+"""How a model is differentiated: "auto", "finite", with a set step, or by the user's Jacobian."""
+
+
 def input_node(name: str, values: Any) -> Node:
     return column(name, values.shape[1:], "index" if values.dtype.kind in "iu" else "float")
 
@@ -161,7 +165,7 @@ def repeats(model: Model, call: RecordedCall) -> bool:
         return False
 
 
-def opaque_node(model: Model, rows: Rows, gradient: Any, shape: Shape | None = None) -> Node:
+def opaque_node(model: Model, rows: Rows, gradient: Gradient, shape: Shape | None = None) -> Node:
     """Return the node that calls an untraced model.
 
     Also notes on the model the `shape` of its output, if unknown, and whether it mixes rows.
@@ -267,7 +271,7 @@ def _node_of(call: _ModelCall) -> Node:
     return build.opaque(opaque, inputs, model.output_shape)
 
 
-def calling_node(model: Model, rows: Rows, gradient: Any, as_nan: tuple = ()) -> Node:
+def calling_node(model: Model, rows: Rows, gradient: Gradient, as_nan: tuple = ()) -> Node:
     return _node_of(_ModelCall(model, rows, gradient, as_nan))
 
 

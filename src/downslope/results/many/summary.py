@@ -21,7 +21,7 @@ def by_entry(results: Results) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Return the values and errors of each single number among the parameters."""
     params, stderr = results.params(), results.stderr()
     return {
-        label: (params[name][:, *at], stderr[name][:, *at])
+        label: (np.moveaxis(params[name], 0, -1)[at], np.moveaxis(stderr[name], 0, -1)[at])
         for label, name, at, _ in results.model.entries()
     }
 
