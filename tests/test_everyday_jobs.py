@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.stats
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from scipy.integrate import odeint
@@ -87,6 +88,46 @@ def test_a_derived_quantity_reads_the_names_that_the_report_prints(visits):
     }
     for text, value in expected.items():
         assert fit.derive(text).value == pytest.approx(value), text
+
+
+def test_nested_fits_are_compared_with_their_robust_errors(visits, tmp_path):
+    def compared(small, large, **fixed):
+        errors = ds.Clustered("day")
+        fits = ds.fit(small, visits, errors=errors, **fixed), ds.fit(large, visits, errors=errors)
+        fits[1].save(tmp_path / "large.fit")
+        return ds.compare(*fits), ds.compare(fits[0], ds.load(tmp_path / "large.fit"))
+
+    theirs = smf.ols("n ~ age + site", visits).fit("pinv", "cluster", {"groups": visits.day})
+    large = "n ~ linear(age, site)"
+    for test, found in [
+        (theirs.f_test(np.eye(4)[1:3]), compared("n ~ linear(age)", large)),
+        (theirs.f_test("age = 1"), compared(large, large, fixed={"age": 1})),
+    ]:
+        for each in found:
+            assert each.table["statistic"][1] == pytest.approx(test.fvalue)
+            assert each.table["p"][1] == pytest.approx(test.pvalue)
+    for each in compared("n ~ a*age", "n ~ a*age^power"):  # The power is 1 there, and not 0.
+        assert np.isnan(each.table["p"]).all()
+
+
+def test_overdispersion_that_varies_does_not_exaggerate_a_comparison():
+    rng = np.random.default_rng(0)
+    table = {"x": rng.uniform(0, 4, 600), "z": rng.normal(size=600)}
+    table["n"] = rng.poisson(rng.gamma(1, np.exp(1 + table["x"])))
+    formulas = "n ~ linear(x)", "n ~ linear(x, z)", "n ~ linear(spline(x, 2), z)"
+    fits = [ds.fit(each, table, loss="log_poisson") for each in formulas]
+    assert "sandwich" in str(fits[1])
+    p = ds.compare(*fits).table["p"]
+    assert p[1] == pytest.approx(fits[1].table["p"][-1])
+    deviance = fits[1].deviance - fits[2].deviance
+    dispersion = np.square(fits[2].residuals(kind="pearson")).sum() / fits[2].dof
+    assert p[2] == pytest.approx(scipy.stats.f.sf(deviance / dispersion, 1, fits[2].dof), 1e-3)
+
+
+def test_an_exponential_that_overflows_in_dates_says_what_to_subtract(visits):
+    table = visits.assign(y=np.exp(-0.1 * visits.day))
+    with pytest.raises(ds.FitError, match="Shift it, as in date - 197"):
+        ds.fit("y ~ a*exp(-k*date)", table)
 
 
 def test_collinear_booleans_are_undetermined(visits):

@@ -14,6 +14,7 @@ from downslope.results.goodness import Criteria, goodness_of
 from downslope.results.linear_span import is_in_span, sample_of
 from downslope.results.result import Goodness, Result
 from downslope.results.text_tables import aligned
+from downslope.results.wald import wald_test
 
 _HEADINGS = {
     "parameters": ("Parameters", ",.0f"),
@@ -79,7 +80,7 @@ def compare(*fits: Fit) -> FitComparison:
     """Return a printable table of the fits' criteria, with the test between nested neighbours.
 
     That is the F test where the noise was estimated, and otherwise the likelihood-ratio test.
-    Fits of different rows are refused.
+    Under robust or clustered errors it is the Wald test. Fits of different rows are refused.
     """
     if not fits:
         raise TypeError("compare needs at least one fit.")
@@ -127,9 +128,16 @@ def _test(first: Measured, second: Measured) -> NestedTest:
     uncertainty, dof = large.result.uncertainty, large.criteria.dof
     extra = large.criteria.parameters - small.criteria.parameters
     deviances = small.criteria.deviance, large.criteria.deviance
-    is_scaled = uncertainty.kind == "overdispersed" or (
-        large.result.model.loss.has_dispersion and large.result.precision is None
-    )
+    loss, is_robust = large.result.model.loss, uncertainty.kind in ("sandwich", "clustered")
+    if is_robust and (wald := wald_test(small.result, large.result, large.objective, extra)):
+        p = scipy.special.fdtrc(extra, min(wald.dof, dof), wald.statistic)
+        remark = f"Wald F test on {extra} and {min(wald.dof, dof):,.0f} degrees of freedom"
+        return NestedTest(wald.statistic, float(p), f"{remark}, with the {uncertainty.kind} errors")
+    is_overdispersed = not loss.has_dispersion and uncertainty.dispersion > 1
+    if is_robust and (uncertainty.kind == "clustered" or not is_overdispersed):
+        reason = f"with {uncertainty.kind} errors, one model must fix or omit some of the other's"
+        return NestedTest(math.nan, math.nan, f"no test, since {reason} parameters")
+    is_scaled = is_overdispersed or (loss.has_dispersion and large.result.precision is None)
     with np.errstate(all="ignore"):
         if is_scaled:
             noise = uncertainty.dispersion * large.goodness.total_weight / large.result.counted
@@ -147,8 +155,6 @@ def _test(first: Measured, second: Measured) -> NestedTest:
     else:
         p, name = scipy.special.chdtrc(extra, statistic), f"likelihood-ratio test on {extra}"
     remark = f"{name} degrees of freedom, if the smaller model is a case of the larger"
-    if uncertainty.kind in ("sandwich", "clustered"):
-        remark += f"; unlike the {uncertainty.kind} errors, it trusts the loss's distribution"
     return NestedTest(statistic, float(p), remark)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from downslope.data.rows import Rows
 from downslope.methods.information import MAX_PARAMETERS
+from downslope.methods.starts.datasets import plain_inputs
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.batch import has_no_effect
 from downslope.methods.trust_region.descent import DescentOptions, Outcome, minimise, minimise_many
@@ -19,6 +20,8 @@ from downslope.problem.tracing.untraced import trial_points
 lazy from downslope.methods.errors.groups import grouped_inverse
 
 _FAR_FROM_ZERO = 1e3  # A column's mean, in its standard deviations.
+_FAR_IN_EXPONENT = 10  # Likewise, for a column that can make an exponential overflow.
+_MAX_EXPONENT = 300  # Of ten. A parameter beyond it has run into the limits of float64.
 _VALLEY_INFLATION = 1e6  # Of the variance. Along a less flat direction, steps make headway.
 _STRIDE, _MAX_STRIDES_BACK = 4, 40  # The factor between the points of a profile.
 _PROFILE = DescentOptions(1e-6, 200, first_radius=1.0)
@@ -121,8 +124,13 @@ def _profiled(objective: Objective, theta: np.ndarray, entry: int, factor: float
 
 
 def column_to_shift(outcome: Outcome) -> tuple[str, float] | None:
-    """Return a column and its mean, if a linear model has directions that only its offset hides."""
+    """Return a column and its mean, if its distance from zero is what stopped the descent.
+
+    In a linear model that hides some directions, and in `a*exp(k*t)` it puts a out of range.
+    """
     objective = outcome.objective
+    if (abs(np.log10(abs(outcome.theta[outcome.theta != 0]))) > _MAX_EXPONENT).any():
+        return _furthest_from_zero(objective.sample(2048))
     if len(outcome.theta) > MAX_PARAMETERS or not structure_of(objective.graph).is_linear:
         return None
     # The rank of the columns alone: without the penalty, and where no row's loss has gone flat.
@@ -141,6 +149,14 @@ def column_to_shift(outcome: Outcome) -> tuple[str, float] | None:
             if _rank(shifted, theta) > _rank(sample, theta):
                 return name, offset.flat[abs(offset).argmax()]
     return None
+
+
+def _furthest_from_zero(sample: Objective) -> tuple[str, float] | None:
+    """Return the input whose mean is most standard deviations from zero, if far, and that mean."""
+    columns = {name: sample.rows.columns[name] for name in plain_inputs(sample)}
+    distances = {name: abs(x.mean()) / x.std() for name, x in columns.items() if x.std() > 0}
+    name = max(distances, key=distances.__getitem__, default=None)
+    return (name, columns[name].mean()) if name and distances[name] > _FAR_IN_EXPONENT else None
 
 
 def _rank(objective: Objective, theta: np.ndarray) -> int:
