@@ -20,9 +20,7 @@ from downslope.methods.termination import Ending
 from downslope.problem.objective import Objective
 
 _DEFAULT_EPOCHS = 10
-# Parameters are tested for overflow at places that do not depend on the clock, so that a run that
-# diverges is reproducible: after so many steps at most, then each time it has grown so much.
-_FIRST_TEST, _TEST_GROWTH = 1024, 1.5
+_STEPS_TO_FIRST_TEST = 1024
 
 
 class HandSetMethod(Rule, Protocol):
@@ -98,13 +96,8 @@ class DescentLoop(Looping):
         """Take steps until the budget, a stop rule, the callback or an overflow ends them."""
         cursor, run = self.cursor, self.monitor.run
         each_epoch = bool(self.plateau or self.norms or run.on_epoch)
-        first_test = min(self.stretch / cursor.batch_size, _FIRST_TEST)
-        if self.graph.sparse:  # A test reads every parameter, and a step only a few.
-            first_test = max(first_test, self.graph.layout.size / cursor.batch_size)
         while cursor.position < self.end:
-            taken = cursor.step - self.log.start_step
-            steps = math.ceil(max(first_test, (_TEST_GROWTH - 1) * taken))
-            test_at = min(self.position_after(steps), self.end)
+            test_at = min(self.position_after(self._steps_to_next_test()), self.end)
             for _ in self.pauses(test_at, each_epoch):
                 ends_epoch = each_epoch and cursor.position % cursor.rows == 0
                 if ends_epoch or cursor.position == test_at or cursor.stopped:
@@ -119,6 +112,17 @@ class DescentLoop(Looping):
                 elif run.on_progress and np.isfinite(self.theta).all():
                     self._report(ends_epoch=False)
         return Ending.BUDGET
+
+    def _steps_to_next_test(self) -> int:
+        """Return when to test for overflow. The clock has no say, so a run is reproducible.
+
+        Tests thin out quickly while the run is brief, and then as it grows by half.
+        """
+        taken, batch_size = self.cursor.step - self.log.start_step, self.cursor.batch_size
+        steps = min(max(_STEPS_TO_FIRST_TEST, 15 * taken), self.first_stretch / batch_size)
+        if self.graph.sparse:  # A test reads every parameter, and a step only a few.
+            steps = max(steps, self.graph.layout.size / batch_size)
+        return math.ceil(max(steps, taken / 2))
 
     def _budget(self) -> int:
         epochs, steps = self.method.epochs, self.method.steps

@@ -32,11 +32,12 @@ class Looping:
         compiles = engine.compiles(graph.new_values)
         self.orders = Orders(sampling, rows, seed, compiles, batch) if ordered else None
         self.kernel = engine.loop_kernel(graph.loop, training.rows, ordered, batch)
-        self.stretch = 1.0  # Rows between pauses.
+        self.first_stretch = 1.0
         if compiles:
             update_work = 0 if graph.sparse else graph.layout.size / batch
             row_work = work_per_row(graph.new_values, training.rows)
-            self.stretch = _FIRST_WORK / (row_work + update_work)
+            self.first_stretch = _FIRST_WORK / (row_work + update_work)
+        self.stretch = self.first_stretch  # Rows between pauses.
 
     @property
     def theta(self) -> np.ndarray:

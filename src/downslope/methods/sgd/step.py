@@ -119,7 +119,7 @@ class StepGraph:
     def _numbers(self, objective: Objective) -> dict[str, Any]:
         """Return the run-time inputs, which let other rows or another alpha use the same code."""
         numbers, penalty = objective.shared_inputs(), objective.penalty
-        for block in self.blocks:
+        for block in self.blocks if penalty.given else ():
             for kind, by_entry in (("L1", penalty.l1), ("L2", penalty.l2)):
                 if np.any(strength := block.setting(by_entry)):
                     numbers[f"{block.params.detail}, {kind}"] = strength
