@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from downslope.data.messages import listing
+from downslope.methods.first_order_errors import with_errors_if_at_optimum
 from downslope.methods.information import (
     TOO_MANY,
-    attach_information_if_at_optimum,
     has_too_many_parameters,
     information_at,
     information_at_limit,
@@ -86,7 +86,7 @@ def finish(
                 _in_float64(objective), theta, loss, run.error_kind
             )
     elif first_order and ending.status in ("stopped", "budget"):
-        attach_information_if_at_optimum(solution, objective, run)
+        return with_errors_if_at_optimum(solution, objective, run.error_kind)
     else:
         if ending is Ending.UNBOUNDED:
             diverging = np.isin(objective.model.entry_names(), names)

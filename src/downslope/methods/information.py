@@ -3,7 +3,7 @@
 import numpy as np
 
 from downslope.methods.smoothing import widths_holding, with_smooth_loss
-from downslope.methods.solution import SANDWICHES, ErrorKind, Information, Kind, Run, Solution
+from downslope.methods.solution import SANDWICHES, ErrorKind, Information, Kind
 from downslope.methods.termination import Ending
 from downslope.methods.trust_region.descent import DescentOptions, Outcome, minimise
 from downslope.problem.objective import Objective
@@ -213,21 +213,12 @@ def _add_dispersion(information: Information, at: sandwich.Point, asked: ErrorKi
             information.kind = "sandwich" if dispersion.has_trend(sums) else "overdispersed"
 
 
-def attach_information_if_at_optimum(solution: Solution, objective: Objective, run: Run) -> None:
-    """Give errors to the solution of a first-order method, if it is near a minimum."""
-    theta, size, rows = solution.theta, len(solution.theta), objective.count
-    is_small = rows * size**2 <= 1e6
-    if not is_small and objective.visits[0] < rows * max(4, size):
-        solution.no_errors = (
-            "a pass for the curvature would have cost a large part of so short a run"
-        )
-        return
-    native = objective.engine.native and not is_small
-    exact = objective.on(objective.rows, dtype=np.float64, native=native)
-    exact.visits = [0]
+def information_if_at_optimum(
+    objective: Objective, theta: np.ndarray, loss: float, asked: ErrorKind
+) -> Information | None:
+    """Return the sums for the errors at `theta`, if it is near enough to a minimum."""
     with np.errstate(all="ignore"):
-        near = _curvature_at(exact, theta)
+        near = _curvature_at(objective, theta)
         if near.ending is Ending.CONVERGED and near.record["decrement"] <= _NEAR_ENOUGH:
-            solution.information = _information(exact, theta, solution.loss, run.error_kind, near)
-        else:
-            solution.no_errors = "the fit did not end at an optimum; the default method finds one"
+            return _information(objective, theta, loss, asked, near)
+    return None
