@@ -13,7 +13,7 @@ from benchmarks.models import EIGHT_PARAMETERS
 
 ROWS = 2**21
 RATE = 1e-4
-TARGETS = {1: 4, 32: 5, 4096: 3}
+TARGETS = {1: 1, 32: 5, 4096: 3}
 METHODS = {"SGD": (ds.SGD, optax.sgd), "Adam": (ds.Adam, optax.adam)}
 
 

@@ -23,7 +23,7 @@ from downslope.problem.verification import corrected
 from downslope.results.result import Fitted, Result, Setup
 lazy from downslope.api.checkpoints import Checkpoints
 lazy from downslope.methods.dispersion import with_estimated_alpha
-lazy from downslope.methods.sgd.step import with_schedule_called
+lazy from downslope.methods.sgd.traced_schedules import with_schedule_called
 lazy from downslope.problem.blas import one_blas_thread
 lazy from downslope.problem.rows.clustered import Clustered, Errors
 

@@ -12,8 +12,7 @@ import numpy as np
 
 from downslope.graph.nodes import ROW_COUNT, STEP, Node, Shape, make
 from downslope.graph.programs import Fold, Loop
-from downslope.native.elementary import where
-from downslope.native.ir import Cell, Code, Value
+from downslope.native.ir import Cell, Code, Value, where
 from downslope.native.memory import Buffer, ColumnLayout, Memory, element_of
 from downslope.native.nests import NestWriter
 from downslope.native.plan import KernelPlan, Planner
@@ -43,11 +42,11 @@ class Output(NamedTuple):
 
 class _Driver:
     def __init__(
-        self, dtype: type, layouts: dict[str, ColumnLayout], indirect: bool, one_row: bool
+        self, dtype: type, layouts: dict[str, ColumnLayout], is_shuffled: bool, one_row: bool
     ) -> None:
         self.code = Code()
         self.memory = Memory(self.code, dtype, layouts, len(Slot))
-        self.planner = Planner(self.memory, indirect, one_row)
+        self.planner = Planner(self.memory, is_shuffled, one_row)
         self.real = element_of(dtype)
         self.recording: Value | None = None
         self.order = self.code.arena  # Where position 0 of the order would be, if there is one.
@@ -69,7 +68,7 @@ class _Driver:
             self.code.store(self.memory.buffers[variable].pointer, value)
 
     def tile(self, at: Value, count: Value | int, epoch_start: Value | int) -> Tile:
-        if not self.planner.indirect:
+        if not self.planner.is_shuffled:
             return Tile(count, at - epoch_start)
         if self.planner.one_row:
             return Tile(count, listed_row(self.code, self.order, at), is_shuffled=True)
@@ -83,7 +82,7 @@ class _Driver:
         epoch_start: Value | int,
         end: Value,
     ) -> None:
-        if self.planner.indirect:
+        if self.planner.is_shuffled:
             RowPrefetcher(self.memory, plans, self.order, end).ahead_of(at, count)
         self.run(plans, Stage.ROWS, self.tile(at, count, epoch_start))
 
@@ -131,9 +130,9 @@ class FoldDriver(_Driver):
 
 class LoopDriver(_Driver):
     def __init__(
-        self, loop: Loop, layouts: dict[str, ColumnLayout], indirect: bool, one_row: bool
+        self, loop: Loop, layouts: dict[str, ColumnLayout], is_shuffled: bool, one_row: bool
     ) -> None:
-        super().__init__(loop.dtype, layouts, indirect, one_row)
+        super().__init__(loop.dtype, layouts, is_shuffled, one_row)
         self.loop = _rewritten(loop, one_row)
         self.records = [Output(output_name(i), x.shape, False) for i, x in enumerate(loop.records)]
         for variable, _ in loop.updates:
@@ -156,7 +155,7 @@ class LoopDriver(_Driver):
         self.memory.keep(lambda key: key in state or (isinstance(key, Node) and key.over_rows))
 
     def schedule(self, staged: bool) -> Schedule:
-        """With `staged`, the new state is finished aside before any of the old is replaced."""
+        """Schedule a step. With `staged`, the new state is complete before any is stored."""
         schedule = Schedule(self.planner.one_row)
         updates = dict(self.loop.updates)
         tables = {variable for _, variables in self.loop.sparse for variable in variables}

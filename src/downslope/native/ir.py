@@ -1,8 +1,7 @@
 """Writes one LLVM function as text, through values with Python's operators."""
 
-import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -99,7 +98,7 @@ class Value:
         )
 
     def to(self, element: str, signed: bool = True) -> Value:
-        """The same number in another type."""
+        """Return the same number in another type."""
         if element == self.element:
             return self
         if element == "i1":
@@ -149,29 +148,24 @@ class Value:
         return self.padded(width).lanes([0] * width)
 
 
+def where(condition: Value, chosen: Any, other: Any) -> Value:
+    return condition.code.select(condition, chosen, other)
+
+
+def if_any(rare: Value, usual: Value, mended: Callable[[], Value]) -> Value:
+    """Return `usual`, or `mended()` if any lane is `rare`. Only then do its instructions run."""
+    result = Cell(usual)
+    with usual.code.when(rare.any(), rare=True):
+        result.set(mended())
+    return result.get()
+
+
 def joined(parts: Sequence[Value]) -> Value:
     """Concatenate vectors of one width, whose number is a power of two."""
     if len(parts) == 1:
         return parts[0]
     low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
     return low.lanes(range(2 * low.width), high)
-
-
-def lane_sums(vectors: Sequence[Value]) -> Value:
-    """Return the sum of each vector's lanes, by transposing them as they are added.
-
-    Their number is a power of two, from 2 up to their width.
-    """
-    width, block = vectors[0].width, 1
-    while len(vectors) > 1:
-        kept = [i + width if i & block else i for i in range(width)]
-        swapped = [i ^ block for i in kept]
-        pairs = itertools.batched(vectors, 2, strict=True)
-        vectors, block = [a.lanes(kept, b) + a.lanes(swapped, b) for a, b in pairs], 2 * block
-    (sums,) = vectors
-    while (half := sums.width // 2) >= block:
-        sums = sums.lanes(range(half)) + sums.lanes(range(half, 2 * half))
-    return sums
 
 
 class Cell:
@@ -232,7 +226,7 @@ class Code:
         return value
 
     def typed(self, value: Any, element: str) -> Value:
-        """A Python number as a constant; a value as it is."""
+        """Return a Python number as a constant, and a value as it is."""
         if isinstance(value, Value):
             return value
         if element not in FLOATS:
@@ -280,7 +274,7 @@ class Code:
     def load(
         self, pointer: Value, element: str, width: int = 1, mask: Value | None = None
     ) -> Value:
-        """From consecutive places. Masked-off lanes read zero."""
+        """Load from consecutive places. Masked-off lanes read zero."""
         type = vector_type(element, width)
         if mask is None:
             return self.emit(f"load {type}, {pointer}, align 1", element, width)
@@ -351,7 +345,7 @@ class Code:
 
     @contextmanager
     def forever(self) -> Iterator[str]:
-        """A loop, and the label that leaves it."""
+        """Open an endless loop, and yield the label that leaves it."""
         top, end = self.name(), self.name()
         self.lines += [f"br label %{top}", f"{top}:"]
         with self._block(end):

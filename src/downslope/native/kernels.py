@@ -14,7 +14,7 @@ from downslope.native.jit import MachineCode, object_code
 from downslope.native.memory import LINE, ColumnLayout
 
 _MAX_PROGRAMS = 32  # Each holds about a megabyte. One fit needs a dozen at most.
-_FIXED_SLOTS = len(Slot)
+_FIXED_SLOTS = len(Slot)  # An enumeration is slow to count.
 
 
 class _CompiledKernel:
@@ -116,7 +116,7 @@ class NativeLoop(_Instance):
         self.last_seen: list[tuple[Any, int]] = [(None, 0), (None, 0)]
 
     def address(self, slot: int, array: np.ndarray | None) -> int:
-        """Asking NumPy takes longer than many a short call runs."""
+        """Return an array's address, from memory if possible: NumPy is slow to tell it."""
         seen, address = self.last_seen[slot]
         if seen is None or seen() is not array:
             address = 0 if array is None else array.ctypes.data

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 from downslope.graph.operations import AS_NUMPY, OPERATIONS
-from downslope.native import bessel, elementary, normal
-from downslope.native.elementary import by_lanes, if_any, in_double, signed_like, where
-from downslope.native.ir import FLOATS, Value
+from downslope.native.functions import bessel, elementary, normal
+from downslope.native.functions.arithmetic import in_double, signed_like
+from downslope.native.functions.libraries import by_lanes, by_numpy
+from downslope.native.ir import FLOATS, Value, if_any, where
 
 
 def _intrinsic(name: str) -> Callable[..., Value]:
@@ -20,7 +21,7 @@ def _remainder(a: Value, b: Value) -> Value:
 
 
 def _whole_floor_divide(a: Value, b: Value) -> Value:
-    """For a positive `b`."""
+    """Divide and round down, for a positive `b`."""
     return a.truncated_quotient(b) - (a % b < 0).to("i64")
 
 
@@ -87,7 +88,7 @@ _LONG: dict[str, Callable[..., Value]] = {
     "log, from parts": lambda x, high: elementary.log_edges(x, high, "log"),
     "power, from parts": elementary.power_from_log,
     "remainder": _remainder,
-    **{twin: partial(elementary.by_numpy, name) for name, twin in AS_NUMPY.items()},
+    **{twin: partial(by_numpy, name) for name, twin in AS_NUMPY.items()},
 }
 
 
@@ -104,7 +105,7 @@ def lower(name: str, args: list[Value], may_fuse: bool = True) -> Value:
 
 
 def scalar_guard(is_not_zero: Value, product: Value, zero: Value) -> Value:
-    """A guard matters only to a NaN, and a branch that is hardly ever taken delays nothing."""
+    """Write a product's guard as a branch on NaN, which unlike a selection delays nothing."""
     return if_any(product.is_nan(), product, lambda: where(is_not_zero, product, zero))
 
 
@@ -113,5 +114,5 @@ def is_long(name: str) -> bool:
 
 
 def cost(name: str) -> int:
-    """Roughly, in instructions."""
+    """Return roughly how many instructions an operation takes."""
     return 30 if is_long(name) else 1

@@ -103,7 +103,7 @@ class Memory:
         self._locals: dict[Hashable, tuple[Value, Value, int]] = {}
 
     def width(self, extent: int) -> int:
-        """The lanes used along an axis. Run-time extents are not positive."""
+        """Return the lanes used along an axis. Run-time extents are not positive."""
         return self.lanes if extent <= 0 else min(self.lanes, 1 << (extent - 1).bit_length())
 
     def slot(self, number: int) -> Value:
@@ -118,7 +118,7 @@ class Memory:
         return np.dtype({"float": real, "index": np.int64, "bool": np.uint8}[node.type])
 
     def source(self, node: Node) -> Buffer:
-        """The buffer to read a node from."""
+        """Return the buffer to read a node from."""
         if node not in self.buffers:
             if node.kind == "input" and node.per_row:
                 self.buffers[node] = self.column(node.detail, node.shape, node.type == "index")
@@ -163,7 +163,7 @@ class Memory:
         rows: bool = False,
         inner: int | None = None,
     ) -> Buffer:
-        """Room for an array whose axis `inner` is contiguous; the rows are axis -1."""
+        """Make room for an array whose axis `inner` is contiguous; the rows are axis -1."""
         extents = ({-1: self.tile} if rows else {}) | dict(enumerate(shape))
         if inner not in extents:
             inner = max((axis for axis, n in extents.items() if n > 1), default=None)

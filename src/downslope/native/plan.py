@@ -61,8 +61,8 @@ def _work(plan: KernelPlan) -> int:
     return sum(lowering.cost(x.node.detail) for x in plan.body if x in plan.nest.computes)
 
 
-def lane_stride(item: Entry, buffer: Buffer, lane: int | None, indirect: bool) -> int | None:
-    """How far apart neighbouring lanes are in memory; None if that is not a constant."""
+def lane_stride(item: Entry, buffer: Buffer, lane: int | None, is_shuffled: bool) -> int | None:
+    """Return how far apart neighbouring lanes are in memory; None if that is not a constant."""
     if any(lane in index.axes() for index in item.indices):
         return None
     steps = [
@@ -72,7 +72,7 @@ def lane_stride(item: Entry, buffer: Buffer, lane: int | None, indirect: bool) -
         if key == lane
     ]
     if lane == ROW and item.node.per_row:
-        if buffer.is_data and indirect:
+        if buffer.is_data and is_shuffled:
             return None
         steps.append((buffer.row_stride, 1))
     if not all(isinstance(stride, int) for stride, _ in steps):
@@ -81,8 +81,8 @@ def lane_stride(item: Entry, buffer: Buffer, lane: int | None, indirect: bool) -
 
 
 class Planner:
-    def __init__(self, memory: Memory, indirect: bool, one_row: bool) -> None:
-        self.memory, self.indirect, self.one_row = memory, indirect, one_row
+    def __init__(self, memory: Memory, is_shuffled: bool, one_row: bool) -> None:
+        self.memory, self.is_shuffled, self.one_row = memory, is_shuffled, one_row
         self.plans: list[KernelPlan] = []
 
     def plan_all(self, nests: list[Nest]) -> list[KernelPlan]:
@@ -100,7 +100,7 @@ class Planner:
         return sorted(self.plans, key=lambda plan: plan.nest.stage)
 
     def tile_rows(self, plans: list[KernelPlan]) -> int:
-        """A tile stays in the first-level cache if it can, and else in the second."""
+        """Return as many rows as stay in the first-level cache, or else in the second."""
         arrays = {item.node for plan in plans for item in plan.reads if item.node.per_row}
         row_bytes = max(sum(abs(node.size) for node in arrays), 1) * self.memory.dtype.itemsize
         rows = max(
@@ -150,7 +150,10 @@ class Planner:
             "constant",
         ):
             return False  # Not laid out yet, so it will be laid out to suit.
-        return lane_stride(item, self.memory.source(item.node), lane, self.indirect) not in (0, 1)
+        return lane_stride(item, self.memory.source(item.node), lane, self.is_shuffled) not in (
+            0,
+            1,
+        )
 
     def is_reused(self, item: Entry, nest: Nest) -> bool:
         regular = not item.indices and ENTRIES not in item.node.shape and item.node.type == "float"
@@ -186,7 +189,7 @@ class Planner:
 
     @staticmethod
     def writes_twice(target: Entry, lane: int) -> bool:
-        """Whether two lanes could write to one place."""
+        """Return whether two lanes could write to one place."""
         return any(lane in index.axes() for index in target.indices)
 
     def repack(self, item: Entry, plan: KernelPlan) -> Entry:

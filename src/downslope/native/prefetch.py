@@ -30,13 +30,12 @@ def picked_tables(plans: Iterable[KernelPlan]) -> Tables:
     for plan in (each for each in plans if not each.nest.optional):
         for item in (*plan.reads, *(each.target for each in plan.nest.statements)):
             for index in item.indices[:1]:
-                is_stored = index.node.kind == "input" and ENTRIES in index.node.shape
-                if is_stored and item.node.size > _LARGEST_CACHED_TABLE:
+                if index.is_sparse_input and item.node.size > _LARGEST_CACHED_TABLE:
                     tables.setdefault(index.node, {})[item.node] = None
     return tables
 
 
-def prefetch_later_picks(memory: Memory, tables: Tables, entry: Value) -> None:
+def prefetch_later_picks(memory: Memory, tables: Tables, entry: Value | int) -> None:
     """Ask for what a later entry of a sparse matrix picks, where rows are read as stored."""
     for node, picked in tables.items():
         positions = memory.source(node)

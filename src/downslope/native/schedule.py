@@ -53,8 +53,12 @@ class Entry(NamedTuple):
     def operands(self) -> list[Entry]:
         return [entry(x, build.restrict(self.mapping, x.shape)) for x in self.node.inputs]
 
+    @property
+    def is_sparse_input(self) -> bool:
+        return self.node.kind == "input" and ENTRIES in self.node.shape
+
     def axes(self) -> set[int]:
-        """The loop axes along which it changes."""
+        """Return the loop axes along which it changes."""
         own = {key for _, terms in self.mapping for key, _ in terms if isinstance(key, int)}
         return own.union(*(index.axes() for index in self.indices), [ROW] * self.node.per_row)
 
@@ -75,7 +79,7 @@ def _composed(inner: IndexMap, outer: IndexMap) -> IndexMap:
 
 
 def whole(shape: Shape) -> IndexMap:
-    """An array's place in a nest over its own axes, less those of extent 1."""
+    """Return an array's place in a nest over its own axes, less those of extent 1."""
     axes = iter(range(len(shape)))
     return tuple(Coordinate() if n == 1 else build.along(next(axes)) for n in shape)
 
@@ -102,7 +106,7 @@ class Nest:
     unfused: frozenset[Node] = frozenset()  # These must round as NumPy's do.
 
     def body(self) -> list[Entry]:
-        """The entries of one iteration, each after those that it needs."""
+        """Return the entries of one iteration, each after those that it needs."""
         order: dict[Entry, None] = {}
         roots = [x for each in self.statements for x in (each.value, *each.target.indices)]
         stack = [(root, False) for root in reversed(roots)]
@@ -207,7 +211,7 @@ class Schedule:
             self.need(nest, operand)
 
     def position(self, node: Node, uses: list[tuple[Nest, Entry]]) -> tuple[Stage, int, bool]:
-        """The latest stage and depth before all uses, and whether only records need it."""
+        """Return the latest stage and depth before all uses, and whether only records need it."""
         stage = Stage.AFTER if self.one_row or node in self.late else Stage.BEFORE
         if not self.one_row and (node.per_row or node.over_rows):
             stage = Stage.ROWS
@@ -240,13 +244,13 @@ class Schedule:
         self.compute(host, item)
 
     def must_recompute(self, node: Node, nest: Nest) -> bool:
-        """Sparse entries have no buffer, and a touch must not pay for a whole array."""
+        """Return whether a map cannot be stored: it is sparse, or only a few entries are used."""
         return ENTRIES in node.shape or (
             nest.stage == Stage.TOUCH and (node.size > 1 or (node.per_row and not self.one_row))
         )
 
     def runs_once(self, nest: Nest, item: Entry) -> bool:
-        """Whether a nest would compute each entry once, and with vectors."""
+        """Return whether a nest would compute each entry once, and with vectors."""
         plain = {key for _, terms in item.mapping for key, _ in terms} | (
             {ROW} if item.node.per_row else set()
         )
@@ -285,7 +289,7 @@ class Schedule:
 
 
 def _sparse_matrix(node: Node) -> Any:
-    """The name of the sparse column whose entries a node ranges over, if any."""
+    """Return the name of the sparse column whose entries a node ranges over, if any."""
     if ENTRIES not in node.shape:
         return None
     ragged = ancestry([node], lambda each: ENTRIES in each.shape)
@@ -293,7 +297,7 @@ def _sparse_matrix(node: Node) -> Any:
 
 
 def overwritten_too_soon(nests: Iterable[Nest]) -> Iterator[Node]:
-    """Variables that the commit reads anywhere but in the very iteration that replaces them."""
+    """Yield variables that the commit reads outside the iteration that replaces them."""
     commits = [nest for nest in nests if nest.stage == Stage.COMMIT]
     written = {
         each.target.node: (nest, each.target) for nest in commits for each in nest.statements

@@ -81,7 +81,7 @@ def _return(*cells: Cell) -> None:
 
 
 def _fisher_yates(code: Code) -> None:
-    """A rejected draw swaps an entry with itself, since a branch would often be mispredicted."""
+    """Write the shuffle. A rejected draw swaps an entry with itself, which needs no branch."""
     start, last = (Cell(_argument(code, i)) for i in (0, 1))
     length, size, draws = _argument(code, 2), _argument(code, 3), _argument(code, 4, "ptr")
     with code.forever() as done, code.loop(0, _argument(code, 5)) as at:
@@ -115,7 +115,7 @@ class _Hash:
         return numbers
 
     def inverse(self, hashes: Value) -> Value:
-        """The keys must be those of the last round first, with their factors inverted."""
+        """Undo the hash, given the keys of its last round first, with their factors inverted."""
         for offset, factor in self.keys:
             shifted = hashes >> self.half
             hashes = (hashes ^ shifted ^ shifted >> self.half) * factor - offset & self.mask
@@ -133,7 +133,7 @@ def _lanes() -> int:
 
 @cache
 def _scrambler(rounds: int) -> Callable[[Code], None]:
-    """Its arguments are the entries filled, the first number and the stop, the rows, the hash."""
+    """Write code that stores hashes. It takes the entries filled, a range, the rows, the hash."""
 
     def write(code: Code) -> None:
         filled, last_row = Cell(_argument(code, 0)), (_argument(code, 3) - 1).to("i32")
@@ -148,7 +148,7 @@ def _scrambler(rounds: int) -> Callable[[Code], None]:
 
 @cache
 def _batch_end_finder(rounds: int) -> Callable[[Code], None]:
-    """Its arguments are a batch's first number, its size, the rows, the hash."""
+    """Write code that passes over a batch. It takes its start, its size, the rows, the hash."""
 
     def write(code: Code) -> None:
         at, left = Cell(_argument(code, 0)), Cell(_argument(code, 1))
@@ -166,7 +166,7 @@ def _batch_end_finder(rounds: int) -> Callable[[Code], None]:
 
 @cache
 def _splitter(rounds: int, batches: int) -> Callable[[Code], None]:
-    """Its arguments are where each batch is filled to, two rows, the edges, the inverse hash."""
+    """Write code that deals out rows. It takes each batch's end, a range, the edges, the hash."""
 
     def write(code: Code) -> None:
         filled = [Cell(_argument(code, i)) for i in range(batches)]

@@ -50,8 +50,8 @@ class DescentLoop(Looping):
         training, self.plateau = objective, None
         for rule in method.stop:
             if isinstance(rule, Plateau):
-                training, judge = rule.split(objective, self.seed)
-                self.plateau = PlateauWatch(rule, judge.value)
+                training, validation = rule.split(objective, self.seed)
+                self.plateau = PlateauWatch(rule, validation.value)
         self.norms = [rule for rule in method.stop if isinstance(rule, GradientNorm)]
         _refuse_to_split_mixed_rows(method, objective, training)
         graph = graph or step_graph(method, training)
@@ -164,8 +164,8 @@ class DescentLoop(Looping):
         """Run and record. The first and the last step of a run are recorded whatever the stride."""
         cursor, log, start = self.cursor, self.log, self.cursor.position
         final_batch = self.batch_start(self.end - 1)
-        is_singled_out = cursor.step == log.start_step or start >= final_batch
-        if is_singled_out and cursor.record_every > 1:
+        is_first_or_last = cursor.step == log.start_step or start >= final_batch
+        if is_first_or_last and cursor.record_every > 1:
             own = replace(cursor, record_every=1, recorded=0)
             self.kernel(own, min(end, self.position_after(1)), order, first, log.last)
             cursor.position, cursor.step, cursor.stopped = own.position, own.step, own.stopped

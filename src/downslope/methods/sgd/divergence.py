@@ -9,14 +9,14 @@ from downslope.problem.rows.reading import TARGET
 _MAX_GROWTH = 100  # Times the baseline's loss: beyond any noise of a working rate.
 
 
-def has_diverged(objective: Objective, start: np.ndarray, opening: float, loss: float) -> bool:
+def has_diverged(objective: Objective, start: np.ndarray, first_loss: float, loss: float) -> bool:
     """Return whether `loss` is far above both the start's and that of a model without skill.
 
-    `opening` is roughly the loss at the start, such as a batch's.
+    `first_loss` is roughly the loss at the start, such as a batch's.
     """
     if not np.isfinite(loss):
         return True
-    if loss - opening <= abs(opening):
+    if loss - first_loss <= abs(first_loss):
         return False
     # A start near a perfect fit has a tiny loss, so the baseline shuffles the targets.
     sample = objective.sample(1000, native=False)

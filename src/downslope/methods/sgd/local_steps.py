@@ -59,8 +59,8 @@ class LocalSteps:
         graph, start = step_graph(method, objective), known_start(objective, run.seed)
         state = run.resume_state or ResumeState(run.seed, 0, 0, graph.first_values(start), 1)
         theta = graph.theta(state.values)
-        opening = loss = objective.value(theta)
-        if not np.isfinite(opening):
+        first_loss = loss = objective.value(theta)
+        if not np.isfinite(first_loss):
             raise objective.not_finite_error(start)
         monitor, best = Monitor(objective, run, repr(self)), (theta, loss)
         monitor.steps = state.step
@@ -94,7 +94,7 @@ class LocalSteps:
             monitor.record(theta, loss := objective.value(theta), epoch=done)
             if loss < best[1]:
                 best = theta, loss
-            if has_diverged(objective, start, opening, loss):
+            if has_diverged(objective, start, first_loss, loss):
                 return solution(Ending.DIVERGED)
             history = partial(monitor.history, theta, loss)
             if monitor.report(loss, snapshot, history, ends_epoch=True, done=done / self.rounds):

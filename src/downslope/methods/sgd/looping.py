@@ -18,7 +18,7 @@ _NO_LOG = np.empty((1, 0))
 
 
 class Looping:
-    """A compiled loop and its place in the rows."""
+    """A compiled loop and its place in the rows. A stretch is the rows between two pauses."""
 
     def __init__(
         self, graph: StepGraph, training: Objective, batch_size: int, sampling: str, seed: int
@@ -37,7 +37,7 @@ class Looping:
             update_work = 0 if graph.sparse else graph.layout.size / batch
             row_work = work_per_row(graph.new_values, training.rows)
             self.first_stretch = _FIRST_WORK / (row_work + update_work)
-        self.stretch = self.first_stretch  # Rows between pauses.
+        self.stretch = self.first_stretch
 
     @property
     def theta(self) -> np.ndarray:

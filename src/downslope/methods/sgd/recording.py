@@ -13,8 +13,9 @@ _MAX_BYTES_ON_REQUEST = 1 << 32
 
 
 class LoopLog:
-    """Its `rows` are the steps that are multiples of `cursor.record_every`, as `StepGraph` lays
-    them out. Unless `record` asks for more, they are thinned in place when it is full.
+    """The records of the steps that are multiples of `cursor.record_every`.
+
+    `StepGraph` lays out each row. Unless `record` asks for more, they are thinned when it is full.
     """
 
     def __init__(
@@ -37,7 +38,7 @@ class LoopLog:
         cursor.record_every = every
         self.rows = np.empty((room, width))
         # Two records that thinning must not lose: the first step's, and that of `last_step`.
-        self.opening, self.last = np.full((2, 1, width), np.nan)
+        self.first, self.last = np.full((2, 1, width), np.nan)
         self.last_step = -1
         self.row_counts = np.zeros(cursor.rows, np.int64) if record == "all" else None
 
@@ -56,7 +57,7 @@ class LoopLog:
         cursor = self.cursor
         self.last_step = cursor.step
         if cursor.step == self.start_step + 1:
-            self.opening[...] = self.last
+            self.first[...] = self.last
         if cursor.step % cursor.record_every == 0:
             self.rows[cursor.recorded] = self.last[0]
             cursor.recorded += 1
@@ -64,7 +65,7 @@ class LoopLog:
     def make_room(self) -> None:
         cursor = self.cursor
         if cursor.record_every == 1 and cursor.recorded:
-            self.opening[0] = self.rows[0]
+            self.first[0] = self.rows[0]
         if cursor.recorded < len(self.rows):
             return
         if self.thins:
@@ -86,7 +87,7 @@ class LoopLog:
     def history(self, start: np.ndarray, steps_per_epoch: int) -> FlatHistory:
         """Return the history. Its last entry is the latest step, and NaN if not recorded."""
         cursor, steps = self.cursor, [np.array([self.start_step]), self.steps]
-        entries = [self.opening, self.rows[: cursor.recorded]]
+        entries = [self.first, self.rows[: cursor.recorded]]
         if cursor.step > self.start_step and cursor.step % cursor.record_every:
             steps.append(np.array([cursor.step]))
             entries.append(self.last if self.last_step == cursor.step else self.last * np.nan)

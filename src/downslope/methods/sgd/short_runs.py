@@ -43,7 +43,7 @@ class ShortRuns:
         self.objective, visits = objective, objective.visits[0]
         self.descent = descent = DescentLoop(method, objective, Run(seed), graph)
         self.searched = objective.visits[0] - visits  # Rows read to find starting values.
-        self.first = [(array, array.copy()) for array in descent.kernel.values.values()]
+        self.first_values = [(array, array.copy()) for array in descent.kernel.values.values()]
         reach = descent.batch_start(int(_MAX_STRETCHES * descent.stretch))
         self.limit = min(descent.end, reach)
         if not method.stop and reach < descent.end:
@@ -51,7 +51,7 @@ class ShortRuns:
         # The first batch's loss is the same at any rate.
         self.log = np.full_like(descent.log.rows[:1], np.nan)
         self._advance(min(self.limit, descent.position_after(1)), record_every=1)
-        self.opening = self.log[0, 0]
+        self.first_loss = self.log[0, 0]
 
     def _advance(self, limit: int, record_every: int = FOREVER) -> Cursor:
         descent = self.descent
@@ -66,7 +66,7 @@ class ShortRuns:
         """Return what a whole fit would report, or None if the run is a long one."""
         objective, descent = self.objective, self.descent
         began = time.perf_counter() - objective.engine.compiling[0]
-        for array, first in self.first:
+        for array, first in self.first_values:
             array[...] = first
         descent.load({RATE.detail: rate})
         cursor = self._advance(self.limit)
@@ -75,7 +75,7 @@ class ShortRuns:
         theta = descent.theta
         loss = objective.value(theta)
         status = "stopped" if cursor.stopped else "budget"
-        if not -np.inf < loss <= self.opening or not np.isfinite(theta).all():
+        if not -np.inf < loss <= self.first_loss or not np.isfinite(theta).all():
             status = DOUBTFUL
         passes = (self.searched + cursor.position + objective.count) / objective.count
         seconds = time.perf_counter() - objective.engine.compiling[0] - began

@@ -15,12 +15,11 @@ from downslope.graph.rewrite import substitute
 from downslope.graph.tracer import Traced, lift
 from downslope.methods.sgd.schedules import LearningRate
 from downslope.methods.sgd.stops import Box, StopRule
-from downslope.problem.calls import SmallFunction
+from downslope.methods.sgd.traced_schedules import schedule_node
 from downslope.problem.objective import Objective, loss_sums
 
 RATE, AVERAGE_FROM = variable("learning rate"), variable("average from")
 _MAX_SMALL = 16  # So many parameters share a vector register or two, and have gradients logged.
-_TRIAL_STEPS = [[np.array(step, float)] for step in (0, 1, 7, 60, 500, 4_000, 50_000, 2_000_000)]
 
 
 class Rule(Protocol):
@@ -53,29 +52,13 @@ class ParameterBlock:
         return values[0] if values.strides == (0,) or (values == values[0]).all() else self.of(flat)
 
 
-def with_schedule_called[Method](method: Method, steps: int) -> Method | None:
-    """Return a copy that calls its schedule, if the schedule's trace is wrong within `steps`."""
-    schedule = getattr(method, "learning_rate", None)
-    if not callable(schedule) or type(schedule).__module__.startswith("downslope."):
-        return None
-    function = SmallFunction(schedule, [build.convert(STEP, "float")])
-    taken = np.unique(np.linspace(0, max(steps - 1, 0), 8).round())
-    if function.node(_TRIAL_STEPS).kind == "opaque" or all(
-        function.agrees([np.array(x)]) for x in taken
-    ):
-        return None
-    changed = copy.copy(method)
-    # A stand-in cannot be turned into a float, so this is never traced.
-    setattr(changed, "learning_rate", lambda step: schedule(np.float64(float(step))))  # noqa: B010
-    return changed
-
-
 class StepGraph:
     """The loop that takes a rule's steps. It holds no rows, and without `records` logs nothing."""
 
     def __init__(self, rule: Rule, objective: Objective, records: bool = True) -> None:
         self.rule, self.layout = rule, objective.parameters
         self.has_own_penalty = bool(objective.penalty.own_slopes)
+        self.is_entrywise = self._looks_at_entries_alone()
         self.blocks = self._blocks()
         self.updates: dict[Node, Node] = {}
         self.numbers = self._numbers(objective)
@@ -84,13 +67,12 @@ class StepGraph:
         self.step = Traced(build.convert(STEP, "float"))
         self.rate = Traced(RATE)
         if callable(schedule):
-            factor = SmallFunction(schedule, [self.step.node]).node(_TRIAL_STEPS)
-            self.rate = self.rate * Traced(factor)
+            self.rate = self.rate * Traced(schedule_node(schedule))
 
         penalty = objective.penalty
         own = [penalty.own, *(penalty.own_slopes or [ZERO] * len(self.layout.moving))]
         roots = substitute([*loss_sums(objective.graph, True), *own], self._views())
-        (total, *sums), (own_value, *own_slopes) = roots[: len(own)], roots[len(own) :]
+        (total, *sums), (own_value, *own_gradient) = roots[: len(own)], roots[len(own) :]
         self.per_row = 1 / Traced(ROW_COUNT)
         loss = Traced(total) * self.per_row + Traced(own_value) + penalty.constant
         gradients = []
@@ -100,7 +82,7 @@ class StepGraph:
             summed = self._joined(block, sums)
             gradient = Traced(summed) * self.per_row
             if penalty.own_slopes:
-                gradient = gradient + Traced(self._joined(block, own_slopes))
+                gradient = gradient + Traced(self._joined(block, own_gradient))
             if l1 is not None:
                 loss = loss + (l1 * abs(params)).sum()
             if l2 is not None:
@@ -138,7 +120,7 @@ class StepGraph:
 
     def _blocks(self) -> list[ParameterBlock]:
         """Group the small parameters in one block; or all, if the rule looks across entries."""
-        layout, limit = self.layout, _MAX_SMALL if self._is_entrywise() else np.inf
+        layout, limit = self.layout, _MAX_SMALL if self.is_entrywise else np.inf
         small = [
             i
             for i, each in enumerate(layout.moving)
@@ -164,14 +146,14 @@ class StepGraph:
                 block.mean = variable(f"{name}, mean", block.params.shape)
         return blocks
 
-    def _is_entrywise(self) -> bool:
+    def _looks_at_entries_alone(self) -> bool:
+        """Return whether the rule updates each entry from its own gradient and state."""
         shapes = [(3,), (3,), (), (), *map(np.shape, self.rule.init(np.zeros(3)))]
         outputs = self._apply_rule(
             *(variable(f"trial {i}", shape) for i, shape in enumerate(shapes))
         )
-        self.entrywise = all(x.kind in ("input", "constant", "map") for x in ancestry(outputs))
-        self.entrywise &= all(shape == (3,) for shape in shapes[4:])
-        return self.entrywise
+        is_elementwise = all(x.kind in ("input", "constant", "map") for x in ancestry(outputs))
+        return is_elementwise and all(shape == (3,) for shape in shapes[4:])
 
     def _apply_rule(self, *inputs: Node) -> list[Node]:
         """Trace the rule from (params, gradient, rate, step, *state) to [params, *state]."""
@@ -246,7 +228,7 @@ class StepGraph:
 
     def _is_scattered(self, summed: Node) -> bool:
         """Return whether rows pick a few entries, by the data alone."""
-        if summed.kind != "scatter" or not summed.over_rows or not self.entrywise:
+        if summed.kind != "scatter" or not summed.over_rows or not self.is_entrywise:
             return False
         indices = [build.index_nodes(mapping) for mapping in summed.detail.mappings]
         order = ancestry(index for each in indices for index in each)

@@ -83,12 +83,12 @@ class Plateau:
                 raise ValueError("A validation share needs at least two rows.")
             order = np.random.default_rng(seed).permutation(rows.count)
             held = int(np.clip(round(self.validation * rows.count), 1, rows.count - 1))
-            judge = objective.on(rows.take(np.sort(order[:held])))
+            validation = objective.on(rows.take(np.sort(order[:held])))
             objective = objective.on(rows.take(np.sort(order[held:])))
         else:
             pair = self.validation if isinstance(self.validation, tuple) else (self.validation,)
-            judge = objective.for_other_data(*pair)
-        return objective, replace(judge, penalty=Penalty(None, judge.parameters))
+            validation = objective.for_other_data(*pair)
+        return objective, replace(validation, penalty=Penalty(None, validation.parameters))
 
     def __repr__(self) -> str:
         """Describe the rule without its rows, since a fit keeps this text."""

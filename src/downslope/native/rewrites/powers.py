@@ -10,7 +10,7 @@ from downslope.graph.rewrite import rebuild
 
 
 def with_shared_logarithms(roots: Sequence[Node]) -> list[Node]:
-    """For float64 only. The new operations are known to `lowering`, but not to the graph."""
+    """Rewrite a float64 graph. The new operations are known only to `lowering`."""
     order, new = ancestry(roots), dict[Node, Node]()
     bases = {x.inputs[0] for x in order if x.kind == "map" and x.detail == "power"}
     for old in order:

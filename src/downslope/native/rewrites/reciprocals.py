@@ -10,7 +10,7 @@ from downslope.native.rewrites.products import is_map
 
 
 def with_reciprocals(roots: Sequence[Node]) -> list[Node]:
-    """A quotient whose last bit matters stays as it is."""
+    """Rewrite each such quotient, unless its last bit matters."""
     order, new = ancestry(roots), dict[Node, Node]()
     quotients = [x for x in order if is_map(x, "divide") and x.per_row]
     if not quotients:

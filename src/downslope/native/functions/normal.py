@@ -3,17 +3,16 @@
 import math
 from functools import cache
 
-from downslope.native.elementary import (
+from downslope.native.functions.arithmetic import (
     clamp,
+    economised_even,
     exact_product,
-    exp,
     fma,
     polynomial,
-    shortened_even,
     signed_like,
-    where,
 )
-from downslope.native.ir import Value
+from downslope.native.functions.elementary import exp
+from downslope.native.ir import Value, where
 
 _FARTHEST = 30  # erfc is zero from here on.
 # (1 + 2x) exp(x²) erfc(x) - 1 in powers of (x - 4) / (x + 4), after Shepherd and Laframboise
@@ -33,7 +32,7 @@ _TAIL = (
 def _erf_series() -> list[float]:
     """For erf(x) / x - 1 up to x = 1, in x²."""
     slope = 2 / math.sqrt(math.pi)
-    return shortened_even(
+    return economised_even(
         lambda k: slope * (-1) ** k / (math.factorial(k) * (2 * k + 1)) - (k == 0), 1, 12
     )
 

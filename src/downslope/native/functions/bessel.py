@@ -13,8 +13,9 @@ from numpy.polynomial import chebyshev
 lazy import scipy.fft
 lazy import scipy.special
 
-from downslope.native.elementary import cos, polynomial, sin, where
-from downslope.native.ir import Value
+from downslope.native.functions.arithmetic import polynomial
+from downslope.native.functions.elementary import cos, sin
+from downslope.native.ir import Value, where
 
 _NEAR = 2.5  # Up to here a power series serves, and beyond it a modulated wave.
 _NEAR_TERMS, _FAR_TERMS = 11, 24
@@ -62,9 +63,8 @@ def _far_series(order: int) -> tuple[list[float], list[float]]:
     def factor(share: float) -> complex:
         return complex(scipy.special.hankel1e(order, _NEAR / share)) * math.sqrt(_NEAR / share)
 
-    return _fitted(lambda s: factor(s).real, _FAR_TERMS), _fitted(
-        lambda s: factor(s).imag, _FAR_TERMS
-    )
+    real = _fitted(lambda share: factor(share).real, _FAR_TERMS)
+    return real, _fitted(lambda share: factor(share).imag, _FAR_TERMS)
 
 
 def _fitted(function: Callable[[float], float], terms: int) -> list[float]:

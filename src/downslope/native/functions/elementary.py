@@ -4,15 +4,22 @@ Each reduces its argument to a small range, and sums a short series there.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import cache
-from typing import Any, NamedTuple
-
-from numpy.polynomial import chebyshev
+from typing import NamedTuple
 
 from downslope.native import avx512
-from downslope.native.ir import BITS, Cell, Value
+from downslope.native.functions.arithmetic import (
+    clamp,
+    economised,
+    economised_even,
+    exact_product,
+    exact_sum,
+    fma,
+    polynomial,
+    signed_like,
+)
+from downslope.native.functions.libraries import by_library_where
+from downslope.native.ir import BITS, Value, if_any, where
 
 
 class _Format(NamedTuple):
@@ -43,122 +50,22 @@ LOG10_E = (0.4342944819032518, 1.098319650216765e-17)
 _LN2 = (0.6931471805599453, 2.3190468138462996e-17)
 
 
-def where(condition: Value, chosen: Any, other: Any) -> Value:
-    return condition.code.select(condition, chosen, other)
-
-
-def fma(a: Value, b: Any, c: Any) -> Value:
-    return a.code.intrinsic("fma", a, b, c)
-
-
-def signed_like(size: Value, sign: Value) -> Value:
-    return size.code.intrinsic("copysign", size, sign)
-
-
-def clamp(x: Value, low: float, high: float) -> Value:
-    """NaN passes through."""
-    x = where(x < low, low, x)
-    return where(x > high, high, x)
-
-
-def polynomial(x: Value, coefficients: Sequence[Any]) -> Value:
-    """Estrin's scheme, whose short chain of dependencies matters at a batch of one."""
-    terms = list(coefficients)
-    while len(terms) > 1:
-        pairs = [x * high + low for low, high in zip(terms[::2], terms[1::2], strict=False)]
-        terms, x = pairs + terms[2 * len(pairs) :], x * x
-    return terms[0]
-
-
-def exact_product(a: Value, b: Any) -> tuple[Value, Value]:
-    product = a.rounded_product(b)
-    return product, fma(a, b, -product)
-
-
-def _exact_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
-    total = larger + smaller
-    return total, (larger - total) + smaller
-
-
-def by_lanes(
-    symbol: str, args: Sequence[Value], extra: Sequence[Value] = (), only: Value | None = None
-) -> Value:
-    """Call a scalar function of doubles on each lane, or `only` on some."""
-    code = args[0].code
-    wide = [each.to("double") for each in code.matched(*args)]
-    if wide[0].width == 1:
-        return code.call(symbol, [*wide, *extra], "double").to(args[0].element)
-    cells = [Cell(each) for each in wide]
-    wanted = None if only is None else Cell(only.to("i8").widened(wide[0].width))
-    with (
-        code.loop(0, wide[0].width) as lane,
-        nullcontext() if wanted is None else code.when(wanted.lane(lane).to("i1")),
-    ):
-        value = code.call(symbol, [*(cell.lane(lane) for cell in cells), *extra], "double")
-        code.store(code.offset(cells[0].pointer, "double", lane), value)
-    return cells[0].get().to(args[0].element)
-
-
-def by_numpy(name: str, *args: Value) -> Value:
-    """Call the inner loop of one of NumPy's ufuncs on all the lanes."""
-    code = args[0].code
-    wide = [each.to("double") for each in code.matched(*args)]
-    cells = [Cell(each) for each in (*wide, wide[0])]  # The last takes the result.
-    pointers, steps = (code.local(f"[{len(cells)} x {kind}]") for kind in ("ptr", "i64"))
-    for position, cell in enumerate(cells):
-        code.store(code.offset(pointers, "ptr", position), cell.pointer)
-        code.store(code.offset(steps, "i64", position), code.typed(8, "i64"))
-    count = Cell(code.typed(wide[0].width, "i64"))
-    arguments = [pointers, count.pointer, steps, Value(code, "null", "ptr")]
-    code.lines.append(code.declared(f"numpy.{name}", arguments, "void"))
-    return cells[-1].get().to(args[0].element)
-
-
-def if_any(rare: Value, usual: Value, mended: Callable[[], Value]) -> Value:
-    """Keeps the instructions for unusual arguments out of the usual path."""
-    result = Cell(usual)
-    with usual.code.when(rare.any(), rare=True):
-        result.set(mended())
-    return result.get()
-
-
-def _unless(rare: Value, usual: Value, symbol: str, *args: Value) -> Value:
-    """Leave arguments that hardly occur to the C library."""
-    return if_any(rare, usual, lambda: where(rare, by_lanes(symbol, args, only=rare), usual))
-
-
-def in_double(function: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda *args: function(*(each.to("double") for each in args)).to(args[0].element)
-
-
-def _shortened(taylor: Callable[[int], float], reach: float, terms: int) -> list[float]:
-    """A series for arguments within `reach` of zero, with its later terms spread over the first."""
-    scaled = [taylor(k) * reach**k for k in range(2 * terms + 8)]
-    kept = chebyshev.cheb2poly(chebyshev.poly2cheb(scaled)[:terms])
-    return [float(each) / reach**k for k, each in enumerate(kept)]
-
-
-def shortened_even(taylor: Callable[[int], float], reach: float, terms: int) -> list[float]:
-    """The same for a series in the argument's square."""
-    return _shortened(lambda k: 0 if k % 2 else taylor(k // 2), reach, 2 * terms - 1)[::2]
-
-
 @cache
 def _exp_series(terms: int, table_size: int = 1) -> list[float]:
     """For (exp(r) - 1 - r) / r²."""
-    return _shortened(lambda k: 1 / math.factorial(k + 2), _LN2[0] / 2 / table_size, terms)
+    return economised(lambda k: 1 / math.factorial(k + 2), _LN2[0] / 2 / table_size, terms)
 
 
 @cache
 def _log_series(terms: int) -> list[float]:
     """For 2 (artanh(s) - s) / s³, in s²."""
-    return shortened_even(lambda k: 2 / (2 * k + 3), 3 - math.sqrt(8), terms)
+    return economised_even(lambda k: 2 / (2 * k + 3), 3 - math.sqrt(8), terms)
 
 
 @cache
 def _wave_series(first: int, terms: int) -> list[float]:
     """For (cos(r) - 1) / r² if the `first` power is 2, and (sin(r) - r) / r³ if it is 3; in r²."""
-    return shortened_even(
+    return economised_even(
         lambda k: (-1) ** (k + 1) / math.factorial(2 * k + first), math.pi / 4, terms
     )
 
@@ -166,7 +73,7 @@ def _wave_series(first: int, terms: int) -> list[float]:
 @cache
 def _arctan_series() -> list[float]:
     """For (arctan(t) - t) / t³, in t²."""
-    return shortened_even(lambda k: (-1) ** (k + 1) / (2 * k + 3), math.tan(math.pi / 8), 11)
+    return economised_even(lambda k: (-1) ** (k + 1) / (2 * k + 3), math.tan(math.pi / 8), 11)
 
 
 def _split_exp(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
@@ -240,12 +147,14 @@ def tanh(x: Value) -> Value:
 
 def sinh(x: Value) -> Value:
     grown = expm1(abs(x))
-    return _unless(abs(x) > 700, signed_like((grown + grown / (grown + 1)) * 0.5, x), "sinh", x)
+    return by_library_where(
+        abs(x) > 700, signed_like((grown + grown / (grown + 1)) * 0.5, x), "sinh", x
+    )
 
 
 def cosh(x: Value) -> Value:
     grown = exp(abs(x))
-    return _unless(abs(x) > 700, grown * 0.5 + 0.5 / grown, "cosh", x)
+    return by_library_where(abs(x) > 700, grown * 0.5 + 0.5 / grown, "cosh", x)
 
 
 def _split_log(x: Value) -> tuple[Value, Value]:
@@ -262,17 +171,17 @@ def _split_log(x: Value) -> tuple[Value, Value]:
 
 
 def _is_ordinary(x: Value) -> Value:
-    """Positive, finite and not subnormal."""
+    """Test for numbers that are positive, finite and not subnormal."""
     return (x >= 2.0 ** (1 - _FORMATS[x.element].bias)) & (x < math.inf)
 
 
 def log_edges(x: Value, usual: Value, symbol: str) -> Value:
-    """Zeros and negative numbers are common where a `where` discards the result."""
+    """Correct a logarithm for unusual x. Only subnormal ones are left to the C library."""
 
     def mended() -> Value:
         edge = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
         is_subnormal = (x > 0) & (x < 1) & ~_is_ordinary(x)
-        return _unless(is_subnormal, where(_is_ordinary(x), usual, edge), symbol, x)
+        return by_library_where(is_subnormal, where(_is_ordinary(x), usual, edge), symbol, x)
 
     return if_any(~_is_ordinary(x), usual, mended)
 
@@ -311,12 +220,12 @@ def long_log(x: Value) -> tuple[Value, Value]:
     square = s * s
     rest = s * square * polynomial(square, _log_series(8))
     ln2 = _FORMATS["double"].ln2
-    high, low = _exact_sum(n * ln2[0], s * 2)
-    return _exact_sum(high, rest + (s_low * (square * 2 + 2) + (n * ln2[1] + low)))
+    high, low = exact_sum(n * ln2[0], s * 2)
+    return exact_sum(high, rest + (s_low * (square * 2 + 2) + (n * ln2[1] + low)))
 
 
 def scaled_log(x: Value, factor: tuple[float, float], symbol: str) -> Value:
-    """Exact at powers of the base, which `floor(log10(x))` relies on."""
+    """Return log(x) times a factor: exact at powers of the base, as `floor(log10(x))` needs."""
     high, low = long_log(x)
     return log_edges(x, fma(high, factor[0], high * factor[1] + low * factor[0]), symbol)
 
@@ -336,7 +245,9 @@ def power_from_log(x: Value, y: Value, high: Value, low: Value) -> Value:
         signed = where(whole, where(even, size, signed_like(size, x)), math.nan)
         vanishes = x.equals(0) & (y > 0)
         is_right = (_is_ordinary(abs(x)) & is_moderate) | vanishes
-        return _unless(~is_right, where(vanishes, 0, where(x < 0, signed, size)), "pow", x, y)
+        return by_library_where(
+            ~is_right, where(vanishes, 0, where(x < 0, signed, size)), "pow", x, y
+        )
 
     return if_any(~(_is_ordinary(x) & is_moderate), size, mended)
 
@@ -361,7 +272,7 @@ def _wave(x: Value, quarter_turns: int, symbol: str) -> Value:
     size = where(((n + quarter_turns) & 1).differs(0), cosine, sine)
     sign = ((n + quarter_turns) >> 1) << 63
     usual = (size.cast("bitcast", "i64") ^ sign).cast("bitcast", "double")
-    return _unless(abs(x) > _LARGEST_ANGLE, usual, symbol, x)
+    return by_library_where(abs(x) > _LARGEST_ANGLE, usual, symbol, x)
 
 
 def sin(x: Value) -> Value:
@@ -376,7 +287,7 @@ def tan(x: Value) -> Value:
     n, sine, cosine = _quadrant(x)
     odd = (n & 1).differs(0)
     usual = where(odd, -cosine, sine) / where(odd, sine, cosine)
-    return _unless(abs(x) > _LARGEST_ANGLE, usual, "tan", x)
+    return by_library_where(abs(x) > _LARGEST_ANGLE, usual, "tan", x)
 
 
 def arctan(x: Value) -> Value:
