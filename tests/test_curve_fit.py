@@ -136,3 +136,31 @@ def test_the_exceptions_of_the_model_pass_through(kind, p0):
 def test_without_p0_it_finds_what_scipy_misses():
     x = np.arange(400.0, 601, 5)
     assert_allclose(ds.curve_fit(peak, x, peak(x, 5, 520, 15))[0], [5, 520, 15])
+
+
+def spot(xy, height, x0, y0, width):
+    x, y = xy
+    return (height * np.exp(-((x - x0) ** 2 + (y - y0) ** 2) / width**2)).ravel()
+
+
+def smeared_spot(xy, height, x0, y0, width):
+    """Each row of the image accumulates, which a list of points could not show."""
+    x, y = xy
+    return np.cumsum(height * np.exp(-((x - x0) ** 2 + (y - y0) ** 2) / width**2), -1).ravel()
+
+
+def sheared_spot(xy, height, x0, y0, width):
+    """At the start, where the height is 2, it looks like `spot`."""
+    x, y = xy
+    return spot((x + (height - 2) * np.cumsum(x * 0 + 0.1, -1), y), height, x0, y0, width)
+
+
+@pytest.mark.parametrize("model", [spot, smeared_spot, sheared_spot])
+def test_an_image_on_a_meshgrid(model):
+    grid, start = np.meshgrid(np.arange(12.0), np.arange(9.0)), [2, 5, 4, 2]
+    for seed in range(2):
+        z = model(grid, 2.3, 5.5, 4.2, 2.4) + np.random.default_rng(seed).normal(0, 0.05, 108)
+        theta, covariance = scipy.optimize.curve_fit(model, grid, z, start, ftol=1e-14)
+        found = ds.curve_fit(model, grid, z, start)
+        assert_allclose(found[0], theta, rtol=1e-5)
+        assert_allclose(found[1].diagonal(), covariance.diagonal(), rtol=1e-3)

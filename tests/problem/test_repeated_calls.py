@@ -79,6 +79,29 @@ def test_a_shortcut_serves_other_rows_for_summaries_and_untraced_models(model, m
     assert_allclose(fit.predict(t), model(t, *theta), rtol=1e-6)
 
 
+def of_two_columns(x, a, k, c):
+    return a * np.exp(-k * x[0]) + c * x[1]
+
+
+@pytest.mark.parametrize(
+    ("model", "arrange", "keywords"),
+    [
+        (decay, np.float32, {"maxfev": 10_000, "method": "lm"}),
+        (decay, np.ndarray.tolist, {"nan_policy": "omit", "xtol": 1e-14}),
+        (of_two_columns, lambda t: (t, t**0), {}),
+        (of_two_columns, lambda t: np.array([t, t**0]), {"check_finite": False}),
+    ],
+)
+def test_a_shortcut_serves_the_usual_spellings(model, arrange, keywords, monkeypatch):
+    t, y = noisy_decay(80, seed=1)
+    ds.curve_fit(model, arrange(t[3:]), y[3:], [2, 1, 0], **keywords)
+    forbid(monkeypatch, problem.Problem, "fit")
+    theta, covariance = scipy.optimize.curve_fit(model, arrange(t), y, [2, 1, 0], ftol=1e-14)
+    found = ds.curve_fit(model, arrange(t), y, [2, 1, 0], **keywords)
+    assert_allclose(found[0], theta, rtol=1e-6)
+    assert_allclose(found[1], covariance, rtol=1e-4)
+
+
 @pytest.mark.parametrize("absolute_sigma", [False, True])
 def test_a_shortcut_takes_error_bars_as_scipy_does(absolute_sigma, monkeypatch):
     t, y = noisy_decay(80, seed=1)

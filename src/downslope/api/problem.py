@@ -17,7 +17,7 @@ from downslope.methods.solution import Method
 from downslope.problem.assemble import assemble
 from downslope.problem.options import Options, check_keywords
 from downslope.problem.rows.error_bars import as_keywords
-from downslope.problem.templates import ProblemArguments, key_of, model_key, table_key
+from downslope.problem.templates import ProblemArguments, key_of, table_key
 from downslope.results.absent import Absent
 from downslope.results.result import Setup
 lazy from downslope.problem.constraints.priors import by_entry
@@ -184,10 +184,10 @@ def fit(
     if is_default and seed == 0 and type(init := options.get("init")) is dict:
         given = None
         if len(options) == 1:
-            key = model_key(model), table_key(data), y if type(y) is str else y is None, *init
+            key = table_key(data), y if type(y) is str else y is None, *init
         elif options.keys() <= repeated.KEYWORDS:
             key = key_of(ProblemArguments(model, data, y, given := Options(**options)))
-        shortcut = repeated.shortcuts.get(key)
+        shortcut = key and repeated.shortcut_for(model, key)
         if shortcut and (found := shortcut.fit(model, data, y, init, given)):
             return found
     check_keywords(options, fit)

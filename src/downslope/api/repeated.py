@@ -9,7 +9,7 @@ only when it is asked for. In every other case the call is made in the usual way
 
 import math
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, override
 
@@ -18,6 +18,7 @@ import numpy as np
 from downslope.api.fit import Fit
 from downslope.api.running import Running
 from downslope.data.rows import Rows
+from downslope.graph.caching import bounded_insert
 from downslope.methods.auto import Auto
 from downslope.methods.monitor import Monitor
 from downslope.methods.plan import Solver
@@ -35,15 +36,17 @@ from downslope.methods.trust_region.noise import first_leg, is_final
 from downslope.methods.trust_region_driver.solve import NAME, after_last_step, conclude
 from downslope.problem.model import Model
 from downslope.problem.models.definitions import FunctionModel
+from downslope.problem.models.snapshots import Trace
 from downslope.problem.objective import Objective, updated
 from downslope.problem.options import Options
-from downslope.problem.templates import ProblemArguments, Template, bounded_insert, template_for
+from downslope.problem.templates import ProblemArguments, Template, look_up, templates_for
 from downslope.problem.tracing.summaries import with_summaries
 from downslope.problem.tracing.untraced import with_recorded_call
 from downslope.problem.verification import MAX_CALLED_ROWS, has_mean_loss
 from downslope.results.uncertainty import classical_scale
 
 KEYWORDS = frozenset(("init", "weights", "sigma", "fixed"))  # Those that a shortcut can take.
+_NO_OPTIONS = Options()
 _COST_OF_A_MISS = 4  # A wasted descent on an untraced function undoes the savings of so many hits.
 
 
@@ -74,7 +77,9 @@ class Shortcut:
     ) -> None:
         self.template, self.program, self.options, self.setup = template, program, options, setup
         self.model = template.objective.model
-        layout = self.model.parameters
+        layout, snapshot = self.model.parameters, self.model.snapshot
+        self.must_trace = isinstance(snapshot, Trace) and not snapshot.fingerprint
+        self.constants = layout.fixed_inputs()
         self.names = [name for name in layout.places if name not in layout.fixed]
 
     def minimise(
@@ -89,8 +94,11 @@ class Shortcut:
 
         `given` holds any weights, error bars and fixed values.
         """
-        if given:
-            objective = self.template.filled(ProblemArguments(function, data, y, given))
+        inputs: Mapping[str, np.ndarray | float]
+        if given or self.must_trace:
+            objective = self.template.filled(
+                ProblemArguments(function, data, y, given or _NO_OPTIONS)
+            )
             if objective is None:
                 return None
             rows, inputs = objective.rows, objective.shared_inputs()
@@ -100,7 +108,7 @@ class Shortcut:
             objective = self.template.objective
             if summaries := self.model.summaries:
                 objective = updated(objective, variables=with_summaries(summaries, rows)[1])
-            inputs = objective.variables
+            inputs = objective.variables | self.constants
         if not len(start) < rows.count <= self.max_rows:
             return None
         if (found := minimise_at_once(self.program, rows, start, self.options, inputs)) is None:
@@ -134,6 +142,8 @@ class Shortcut:
         given: Options | None = None,
     ) -> Fit | None:
         began = time.perf_counter()
+        if self.must_trace and not given:
+            given = Options(init)
         found = self.minimise(function, data, y, [*map(init.get, self.names)], given)  # type: ignore[list-item]
         if found is None:
             return None
@@ -239,17 +249,27 @@ class _DeferredFit(Fit):
         return object.__new__, (Fit,), self.__getstate__()
 
 
-shortcuts: dict[Hashable, Shortcut] = {}
+_shortcuts: dict[Hashable, Shortcut] = {}
+
+
+def shortcut_for(model: object, key: Hashable) -> Shortcut | None:
+    """`key` is all that the shortcut depends on besides the model."""
+    return look_up(_shortcuts, model, key)
 
 
 def remember(key: Hashable, call: ProblemArguments, fit: Fit) -> None:
-    """Let later calls with this key take the shortcut, if this call's fit shows that they can."""
-    template, objective = template_for(call), fit.objective
-    if template is None or objective is None:
-        return
-    if key in shortcuts and shortcuts[key].template is template:
-        return
-    layout, plan, snapshot = objective.parameters, Auto().plan(objective), objective.model.snapshot
+    """Let later calls with this key take a shortcut, if this call's fit shows that they can."""
+    for of_model, template in templates_for(call):
+        known = _shortcuts.get((of_model, key))
+        if not (known and known.template is template) and (new := _shortcut(template, fit)):
+            bounded_insert(_shortcuts, (of_model, key), new)
+
+
+def _shortcut(template: Template, fit: Fit) -> Shortcut | None:
+    objective = fit.objective
+    if objective is None or objective.graph != template.objective.graph:
+        return None
+    layout, plan = objective.parameters, Auto().plan(objective)
     options = DescentOptions(plan.tolerance, plan.max_evaluations)
     program = program_of(objective, options)
     are_numbers = not (layout.is_bounded or any(shape for _, shape in layout.places.values()))
@@ -257,17 +277,13 @@ def remember(key: Hashable, call: ProblemArguments, fit: Fit) -> None:
     has_only_summaries = len(objective.variables) == len(objective.model.summaries)
     is_plain = has_one_start and has_only_summaries and not objective.model.output_shape
     if not (program and is_plain and plan.solvers[0] is Solver.TRUST_REGION):
-        return
+        return None
     setup, definition = dict(fit.setup), objective.model.definition
     if objective.model.untraced:
         first = first_leg(objective, options)
         is_quick = first and fit.passes <= first.max_evaluations and objective.count <= MANY_ROWS
-        is_same = template.objective.graph == objective.graph
-        if first and is_quick and is_same and isinstance(definition, FunctionModel):
-            shortcut = UntracedShortcut(template, program, first, setup, definition.function)
-            bounded_insert(shortcuts, key, shortcut)
-        return
-    is_known_unchanged = snapshot is None or getattr(snapshot, "fingerprint", None)
-    is_small = objective.count <= MAX_CALLED_ROWS
-    if is_known_unchanged and is_small and not program.outline.calls_python:
-        bounded_insert(shortcuts, key, Shortcut(template, program, options, setup))
+        if not (first and is_quick and isinstance(definition, FunctionModel)):
+            return None
+        return UntracedShortcut(template, program, first, setup, definition.function)
+    is_small = objective.count <= MAX_CALLED_ROWS and not program.outline.calls_python
+    return Shortcut(template, program, options, setup) if is_small else None

@@ -5,6 +5,7 @@ from functools import lru_cache, wraps
 from typing import Any, cast
 
 _MAX_LIGHT, _MAX_HEAVY = 256, 12
+_MAX_ENTRIES = 128
 
 
 def graph_cache[Function: Callable[..., Any]](function: Function) -> Function:
@@ -23,3 +24,10 @@ def graph_cache[Function: Callable[..., Any]](function: Function) -> Function:
         return light(graph, *rest, **named)
 
     return cast(Function, cached)
+
+
+def bounded_insert[K, V](cache: dict[K, V], key: K, value: V) -> None:
+    """Add an entry to a cache, and drop its oldest if it is full."""
+    for oldest in list(cache)[: max(len(cache) + 1 - _MAX_ENTRIES, 0)]:
+        cache.pop(oldest, None)
+    cache[key] = value

@@ -7,18 +7,21 @@ every mistake in one, is assembled in full.
 """
 
 import math
-from collections.abc import Hashable, Mapping
-from types import FunctionType
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+from types import FunctionType, MethodType
 from typing import NamedTuple
 
 import numpy as np
 
 from downslope.data.categories import Categories
 from downslope.data.rows import Rows
-from downslope.graph.nodes import ancestry
+from downslope.graph.caching import bounded_insert
+from downslope.graph.nodes import Node, ancestry
 from downslope.problem.engines import Engine
 from downslope.problem.formulas.definition import FormulaModel
 from downslope.problem.losses import Loss, is_own_loss
+from downslope.problem.model import Model
 from downslope.problem.models.definitions import Definition, FunctionModel
 from downslope.problem.models.snapshots import Trace
 from downslope.problem.models.whole_numbers import FLOAT32_LIMIT, exceeds
@@ -28,12 +31,11 @@ from downslope.problem.parameters.layout import Values
 from downslope.problem.penalties import Penalty
 from downslope.problem.rows.reading import SIGMA, TARGET, WEIGHTS, row_weight
 from downslope.problem.rows.weighting import has_fractions, weighting_of_rows
-from downslope.problem.tracing.fingerprints import fingerprint
-from downslope.problem.tracing.prediction import has_changed, has_indices
+from downslope.problem.tracing.fingerprints import code_of, fingerprint
+from downslope.problem.tracing.prediction import has_indices, retraced
 from downslope.problem.tracing.summaries import with_summaries
 from downslope.problem.tracing.untraced import is_call_of
 
-_MAX_TEMPLATES = 64
 _MAX_ROWS = 100_000  # Beyond this, assembling in full is a small part of a fit.
 _MAX_MAGNITUDE = 1e150  # Of a value, so that sums of squares do not overflow.
 _NUMBERS = (float, int, np.float64, np.int64)
@@ -61,6 +63,7 @@ class _Column(NamedTuple):
 class Template(NamedTuple):
     objective: Objective  # Without rows, and without the user's function.
     columns: list[_Column]
+    last_traced: list[Node]  # The graph of the last call, where each call is traced.
 
     def filled(self, call: ProblemArguments) -> Objective | None:
         """Return the objective for a call with this template's key, if its values are plain."""
@@ -70,8 +73,10 @@ class Template(NamedTuple):
             return None
         filled = self.objective_on(rows, model, options.init, options.bounds, options.fixed)
         snapshot = filled.model.snapshot
-        if isinstance(snapshot, Trace) and not snapshot.fingerprint and has_changed(filled.model):
-            return None
+        if isinstance(snapshot, Trace) and not snapshot.fingerprint:
+            if (current := self._retraced(filled.model)) is None:
+                return None
+            filled.model = current
         if filled.model.untraced and not is_call_of(filled.graph.prediction, filled.model, rows):
             return None
         if options.penalty is not None:
@@ -79,6 +84,18 @@ class Template(NamedTuple):
         if options.weights is None and options.sigma is None:
             return filled
         return filled if _weigh(filled) else None
+
+    def _retraced(self, model: Model) -> Model | None:
+        """Return the model with its function's present constants, if nothing else has changed."""
+        current = retraced(model)
+        if current is None or not isinstance(current.snapshot, Trace):
+            return None
+        node, is_repeated = current.snapshot.node, self.last_traced == [current.snapshot.node]
+        # Once its constants stay the same, a function repays a template that needs no tracing.
+        if is_repeated and fingerprint(getattr(model.definition, "function", None)):
+            return None
+        self.last_traced[:] = [node]
+        return current
 
     def objective_on(
         self,
@@ -131,13 +148,13 @@ _templates: dict[Hashable, Template] = {}
 
 
 def key_of(call: ProblemArguments) -> Hashable | None:
-    """Return all that a template depends on, or None for a call that can have none."""
-    model, data, y, options = call
-    of_model, of_table = model_key(model), table_key(data)
+    """Return all that a template depends on but the model, or None if the call can have none."""
+    _, data, y, options = call
+    of_table = table_key(data)
     init, fixed = _shapes(options.init), _shapes(options.fixed)
     is_plain_loss = type(options.loss) is str or isinstance(options.loss, Loss)
     bounds = options.bounds
-    if None in (of_model, of_table, init, fixed) or not is_plain_loss:
+    if None in (of_table, init, fixed) or not is_plain_loss:
         return None
     if not (options.tied is options.priors is options.sigma_x is None):
         return None
@@ -151,11 +168,11 @@ def key_of(call: ProblemArguments) -> Hashable | None:
     choices = options.loss, options.dtype, options.engine, tuple(bounds or ())
     if isinstance(y, Categories):
         roles[0] = *y.levels, *map(type, y.levels), y.order
-    return of_model, of_table, init, fixed, *roles, *choices
+    return of_table, init, fixed, *roles, *choices
 
 
 def recalled(key: Hashable, call: ProblemArguments) -> Objective | None:
-    template = _templates.get(key)
+    template = look_up(_templates, call.model, key)
     return None if template is None else template.filled(call)
 
 
@@ -168,7 +185,9 @@ def remember(key: Hashable, call: ProblemArguments, objective: Objective) -> Non
     is_plain = not (has_labels or has_other_inputs or objective.weighting.has_fractions)
     if not is_plain or is_own_loss(graph.loss) or has_indices(graph.prediction):
         return
-    if graph.is_heavy and not objective.calls_python:  # It would keep a large constant alive.
+    snapshot = model.snapshot
+    is_heavy = graph.is_heavy or (isinstance(snapshot, Trace) and snapshot.node.is_heavy)
+    if is_heavy and not objective.calls_python:  # It would keep a large constant alive.
         return
     fixed = model.parameters.fixed_variables.values()
     if not model.untraced and not set(ancestry([graph.prediction])).issuperset(fixed):
@@ -179,11 +198,10 @@ def remember(key: Hashable, call: ProblemArguments, objective: Objective) -> Non
     names = _column_names(call, model.definition)
     if names is None or objective.rows.columns.keys() != names.keys():
         return
-    snapshot = model.snapshot
     if isinstance(snapshot, Trace):
         if not set(snapshot.kinds.values()) <= {"float", "index"}:
             return
-        snapshot = Trace(snapshot.node, snapshot.kinds, None, snapshot.fingerprint)
+        snapshot = replace(snapshot, sample=None)
     definition = model.definition
     if isinstance(definition, FunctionModel):
         definition = updated(definition, function=None)
@@ -193,41 +211,58 @@ def remember(key: Hashable, call: ProblemArguments, objective: Objective) -> Non
     light.engine = Engine(objective.engine.native, model.dtype, model.mixes_rows)
     found = objective.rows.columns
     columns = [_Column(x, name, found[x].dtype, found[x].shape[1:]) for x, name in names.items()]
-    template = Template(light, columns)
+    template = Template(light, columns, [])
     is_supported = all(x.dtype in (_FLOAT64, _INT64) for x in columns)
-    if is_supported and template.rows(call.data, call.y, call.options.weights, call.options.sigma):
-        bounded_insert(_templates, key, template)
+    if not (
+        is_supported and template.rows(call.data, call.y, call.options.weights, call.options.sigma)
+    ):
+        return
+    if by_values := _values_key(call.model):
+        bounded_insert(_templates, (by_values, key), template)
+    if by_code := _code_key(call.model):
+        if isinstance(snapshot, Trace):
+            unproven = updated(light.model, snapshot=replace(snapshot, fingerprint=None))
+            template = Template(updated(light, model=unproven), columns, [])
+        bounded_insert(_templates, (by_code, key), template)
 
 
-def template_for(call: ProblemArguments) -> Template | None:
-    return _templates.get(key_of(call))
+def templates_for(call: ProblemArguments) -> Iterator[tuple[Hashable, Template]]:
+    """Yield the templates that suit a call, each with the model's part of its key."""
+    key = key_of(call)
+    for of_model in (_values_key(call.model), _code_key(call.model)):
+        if template := _templates.get((of_model, key)):
+            yield of_model, template
 
 
-def bounded_insert[T](cache: dict[Hashable, T], key: Hashable, value: T) -> None:
-    """Add an entry to a cache, and drop its oldest if it is full."""
-    for oldest in list(cache)[: max(len(cache) + 1 - _MAX_TEMPLATES, 0)]:
-        cache.pop(oldest, None)
-    cache[key] = value
+def look_up[T](cache: Mapping[Hashable, T], model: object, key: Hashable) -> T | None:
+    """Return the entry for a model that is proven to be the same, or else for one of its code."""
+    return cache.get((_values_key(model), key)) or cache.get((_code_key(model), key))
 
 
-def model_key(model: object) -> Hashable | None:
-    """Return a model's part of a key. A function with no fingerprint is known by its code alone."""
-    if isinstance(model, str):
-        return model
+def _values_key(model: object) -> Hashable | None:
+    """Return a key that is equal only for models that compute the same, if there is one."""
     if isinstance(model, FunctionModel):
-        inner = None if model.variant is None else model_key(model.function)
-        return None if inner is None else (inner, model.variant)
-    if not isinstance(model, FunctionType):
+        inner = model.variant and fingerprint(model.function)
+        return inner and (inner, model.variant)
+    return model if isinstance(model, str) else fingerprint(model)
+
+
+def _code_key(model: object) -> Hashable | None:
+    """Return a key that is equal for functions which take the same arguments in the same way."""
+    if isinstance(model, FunctionModel):  # It never asks what its function takes.
+        return model.variant and (code_of(model.function), model.variant)
+    function = model.__func__ if type(model) is MethodType else model
+    if not isinstance(function, FunctionType):
         return None
-    has_defaults = model.__defaults__ or model.__kwdefaults__
-    return fingerprint(model) or (None if has_defaults or model.__dict__ else model.__code__)
+    has_defaults = function.__defaults__ or function.__kwdefaults__
+    return None if has_defaults or function.__dict__ else (function.__code__, type(model))
 
 
 def _definition(kept: Definition, model: object) -> Definition:
     if isinstance(model, FunctionModel):
         return model
-    if isinstance(kept, FunctionModel) and isinstance(model, FunctionType):
-        return updated(kept, function=model, description=model.__name__)
+    if isinstance(kept, FunctionModel):
+        return updated(kept, function=model, description=getattr(model, "__name__", "f"))
     return kept
 
 

@@ -13,7 +13,9 @@ from downslope.problem.models.definitions import arguments_of
 # They tune SciPy's solvers, and the default method needs no tuning.
 _IGNORED = {"ftol", "xtol", "gtol", "epsfcn", "factor", "diag", "x_scale", "diff_step", "verbose"}
 _IGNORED |= {"tr_solver", "tr_options", "jac_sparsity", "workers"}
-_KEYWORDS = {"maxfev", "max_nfev", "col_deriv", "loss", "f_scale", "callback"}
+_TUNING = _IGNORED | {"maxfev", "max_nfev"}
+_METHODS, _NAN_POLICIES = (None, "lm", "trf", "dogbox"), (None, "raise", "omit")
+_KEYWORDS = {"col_deriv", "loss", "f_scale", "callback"}
 _AMPLE_STEPS = 500  # A larger `maxfev` only asks for many steps, which the default allows.
 NO_BOUNDS = (-np.inf, np.inf)
 
@@ -91,7 +93,7 @@ def bound_arrays(limits: Bounds, count: int) -> np.ndarray:
 
 
 def check_choices(method: str | None, nan_policy: str | None, is_bounded: bool) -> None:
-    if method not in (None, "lm", "trf", "dogbox"):
+    if method not in _METHODS:
         raise ValueError("`method` must be 'trf', 'dogbox' or 'lm'.")
     if method == "lm" and is_bounded:
         raise ValueError(
@@ -99,8 +101,16 @@ def check_choices(method: str | None, nan_policy: str | None, is_bounded: bool) 
         )
     if nan_policy == "propagate":
         raise ValueError("`nan_policy='propagate'` is not supported by this function.")
-    if nan_policy not in (None, "raise", "omit"):
+    if nan_policy not in _NAN_POLICIES:
         raise ValueError("nan_policy must be one of {None, 'raise', 'omit'}")
+
+
+def change_nothing(method: str | None, nan_policy: str | None, keywords: Mapping[str, Any]) -> bool:
+    """Return whether these arguments are valid, and leave a fit of clean data as it is."""
+    are_valid = method in _METHODS and nan_policy in _NAN_POLICIES
+    return are_valid and (
+        not keywords or (keywords.keys() <= _TUNING and not step_budget(keywords))
+    )
 
 
 def step_budget(keywords: Mapping[str, Any]) -> int | None:
@@ -108,7 +118,7 @@ def step_budget(keywords: Mapping[str, Any]) -> int | None:
         return None
     if "args" in keywords:
         raise ValueError("'args' is not a supported keyword argument.")
-    for name in keywords.keys() - _IGNORED - _KEYWORDS:
+    for name in keywords.keys() - _TUNING - _KEYWORDS:
         raise TypeError(f"curve_fit() got an unexpected keyword argument {name!r}")
     budget = keywords.get("maxfev") or keywords.get("max_nfev")
     return int(budget) if budget and budget < _AMPLE_STEPS else None

@@ -1,7 +1,7 @@
 """`curve_fit` itself: it makes a `Problem` of the call, and returns what SciPy would."""
 
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,15 +13,15 @@ from downslope.api.fit import Fit, FitError
 from downslope.api.problem import Problem
 from downslope.methods.auto import Auto
 from downslope.problem.models.definitions import arguments_of
-from downslope.problem.options import Options
 from downslope.problem.rows.reading import MissingValueError
-from downslope.problem.templates import ProblemArguments, model_key
+from downslope.problem.templates import ProblemArguments
 from downslope.scipy_fit.arguments import (
     NO_BOUNDS,
     arrays_among,
     as_floats,
     bound_arrays,
     bounds_by_name,
+    change_nothing,
     check_choices,
     check_enough_points,
     parameter_count,
@@ -31,10 +31,10 @@ from downslope.scipy_fit.arguments import (
     step_budget,
     without_missing_inputs,
 )
+from downslope.scipy_fit.grids import Grid
 from downslope.scipy_fit.model import PositionalModel, as_rows, with_independent_errors
 from downslope.scipy_fit.robust import robust_covariance, robust_loss
-
-_PLAIN_NUMBERS = frozenset((float, int, np.float64))
+from downslope.scipy_fit.shortcut import by_shortcut, shortcut_key
 
 
 def curve_fit(
@@ -59,14 +59,12 @@ def curve_fit(
     have no effect. With `full_output`, `infodict`, `mesg` and `ier` follow.
     """
     key = None
-    is_default = check_finite is method is jac is nan_policy is None and bounds is NO_BOUNDS
-    is_usual = (
-        not absolute_sigma if sigma is None else type(sigma) is np.ndarray and sigma.ndim == 1
-    )
-    if is_default and is_usual and not (full_output or kwargs) and _is_plain_start(p0):
-        key = "curve_fit", model_key(f), len(p0), sigma is None
-        if found := _by_shortcut(key, f, xdata, ydata, p0, sigma, absolute_sigma):
+    has_plain_errors = sigma is not None or not absolute_sigma
+    is_plain = bounds is NO_BOUNDS and jac is None and has_plain_errors and not full_output
+    if is_plain and p0 is not None and change_nothing(method, nan_policy, kwargs):
+        if found := by_shortcut(f, xdata, ydata, p0, sigma, absolute_sigma):
             return found
+        key = shortcut_key(sigma is not None)
     refuse_units(p0)
     start = None if p0 is None else np.array(p0, ndmin=1).ravel().tolist()
     count = parameter_count(f) if start is None else len(start)
@@ -75,6 +73,13 @@ def curve_fit(
     xdata, ydata, sigma = as_floats(xdata, ydata, sigma)
     if not ydata.size:
         raise ValueError("`ydata` must not be empty!")
+    grid = None if callable(jac) or nan_policy == "omit" else Grid.of(f, xdata, ydata.size)
+    if grid and grid.is_pointwise_at(np.ones(count) if start is None else start):
+        others = p0, sigma, absolute_sigma, check_finite, bounds, method, jac
+        keywords = kwargs | {"full_output": full_output, "nan_policy": nan_policy}
+        result = curve_fit(f, grid.points, ydata, *others, **keywords)
+        if grid.is_pointwise_at(result[0]):
+            return result
     omits = nan_policy == "omit" and not check_finite
     if omits:
         xdata, ydata, sigma = without_missing_inputs(xdata, ydata, sigma)
@@ -141,29 +146,6 @@ def curve_fit(
     return popt, pcov, details, fit.result.solution.verdict, 1
 
 
-def _by_shortcut(
-    key: Hashable,
-    f: Callable[..., Any],
-    xdata: object,
-    ydata: object,
-    p0: Sequence[float],
-    sigma: np.ndarray | None,
-    absolute_sigma: bool,
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """Return `popt` and `pcov`, if the call is like an earlier one and all goes well."""
-    shortcut, given = repeated.shortcuts.get(key), None if sigma is None else Options(sigma=sigma)
-    found = shortcut and shortcut.minimise(
-        f, _integers_as_floats(xdata), _integers_as_floats(ydata), p0, given
-    )
-    if not found:
-        return None
-    factor, precision = found.factor, found.objective.precision
-    covariance = factor.dot(factor.T)
-    if precision is not None and not absolute_sigma:
-        covariance *= found.loss * precision / (found.rows.count - len(p0))
-    return found.theta.copy(), covariance
-
-
 def _weighing(error_bars: np.ndarray | float) -> dict[str, Any]:
     """Return the keywords for these error bars. An infinite one has SciPy ignore its point."""
     is_used = ~np.isinf(error_bars)
@@ -179,7 +161,7 @@ def _solve(
     options: Mapping[str, Any],
     budget: int | None,
     callback: Callable[[Fit], None] | None,
-    shortcut_key: Hashable | None,
+    key: Hashable | None,
 ) -> Fit:
     try:
         problem = Problem(model, rows, target, **options)
@@ -189,20 +171,9 @@ def _solve(
         raise MissingValueError(error.place, advice) from None
     except FitError as error:
         raise FitError(f"Optimal parameters not found: {error}", error.fit) from None
-    if shortcut_key and rows.ndim == 1:
-        repeated.remember(shortcut_key, ProblemArguments(model, rows, target, problem.options), fit)
+    if key:
+        repeated.remember(key, ProblemArguments(model, rows, target, problem.options), fit)
     return fit
-
-
-def _integers_as_floats(values: object) -> object:
-    is_whole = type(values) is np.ndarray and values.dtype.kind == "i"
-    return np.asarray(values, float) if is_whole else values
-
-
-def _is_plain_start(p0: object) -> bool:
-    if type(p0) is np.ndarray:
-        return p0.ndim == 1
-    return isinstance(p0, (list, tuple)) and _PLAIN_NUMBERS.issuperset(map(type, p0))
 
 
 def _callback(

@@ -24,7 +24,7 @@ class PositionalModel(FunctionModel):
         self.description = getattr(function, "__name__", "f")
         self.sources = {"xdata": InputSource("xdata", "numbers")}
         self.names = _names(count)
-        self.variant = count if as_xdata is _unchanged else None
+        self.variant = (count, as_xdata) if as_xdata in (_unchanged, _with_rows_last) else None
 
     def parameters(self, levels: Levels, classes: int | None) -> list[Parameter]:
         return [Parameter(name) for name in self.names]
@@ -46,6 +46,10 @@ def _unchanged[T](rows: T) -> T:
     return rows
 
 
+def _with_rows_last(rows: Any) -> Any:
+    return np.moveaxis(rows, 0, -1)
+
+
 def as_rows(
     xdata: Any, count: int, must_be_finite: bool
 ) -> tuple[np.ndarray, Callable[[Any], Any]]:
@@ -62,7 +66,7 @@ def as_rows(
     if shape[:1] == (count,) and (len(shape) == 1 or shape[-1] != count):
         return numbers, _unchanged
     if shape[-1:] == (count,):
-        return np.moveaxis(numbers, -1, 0), lambda rows: np.moveaxis(rows, 0, -1)
+        return np.moveaxis(numbers, -1, 0), _with_rows_last
     if must_be_finite and not is_finite:
         raise ValueError("xdata must not contain infs or NaNs")
 

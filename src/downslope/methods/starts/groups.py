@@ -121,6 +121,7 @@ def _pooled(objective: Objective) -> Objective:
         model=replace(objective.model, parameters=numbers),
         graph=_pooled_graph(objective.graph, numbers.variables),
         penalty=Penalty(None, numbers),
+        variables=objective.shared_inputs(),
     )
 
 

@@ -32,7 +32,8 @@ def roles_of(data: Datasets, rng: np.random.Generator) -> Roles:
         return probed_roles(data[np.array([0])], rng)
     layout = data.objective.parameters
     values = layout.fixed_inputs() | {name: each[0] for name, each in data.inputs.items()}
-    fixed = tuple((x, constant(values[x.detail])) for x in layout.fixed_variables.values())
+    nodes = (*layout.fixed_variables.values(), *layout.constants)
+    fixed = tuple((x, constant(values[x.detail])) for x in nodes)
     return traced_roles(data.objective.graph, fixed)
 
 

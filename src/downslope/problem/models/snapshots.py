@@ -22,6 +22,7 @@ class Trace:
     kinds: Mapping[str, InputKind]
     sample: Rows | None = None  # To check it on again at a solution. Never pickled.
     fingerprint: Hashable | None = None  # The function's, when it was traced. Never pickled.
+    fitted: Node | None = None  # With inputs for the constants that vary. Never pickled.
 
     def __reduce__(self) -> tuple[Callable[..., Trace], tuple[Any, ...]]:
         # Inputs first, so that a deep graph does not make pickle recurse deeply.

@@ -80,6 +80,7 @@ class Parameters:
     """
 
     ties: Ties | None = None
+    constants: Mapping[Node, np.ndarray] = frozendict()  # Those that the graph takes as inputs.
 
     def __init__(
         self,
@@ -117,6 +118,11 @@ class Parameters:
         changed = object.__new__(type(self))
         changed.__dict__ = self.__dict__.copy()
         changed._set_values(init or {}, bounds or {}, fixed or {})
+        return changed
+
+    def with_constants(self, constants: Mapping[Node, np.ndarray]) -> Self:
+        changed = object.__new__(type(self))
+        changed.__dict__ = self.__dict__ | {"constants": constants}
         return changed
 
     def _set_values(self, init: Values, bounds: Values, fixed: Values) -> None:
@@ -210,14 +216,16 @@ class Parameters:
         return self.ties.fill_in(values) if self.ties else values
 
     def inputs(self, theta: np.ndarray) -> dict[str, np.ndarray]:
-        """Return the values of `variables`, and then those of `fixed_variables`."""
+        """Return the values of `variables`, and then `fixed_inputs`."""
         pairs = zip(self.moving, self.variables, strict=True)
         moving = {node.detail: self._part(theta, each.name, each.shape) for each, node in pairs}
         return moving | self.fixed_inputs()
 
     def fixed_inputs(self) -> dict[str, np.ndarray]:
+        """Return the values of `fixed_variables` and of `constants`, by their nodes' names."""
         nodes = self.fixed_variables.items()
-        return {node.detail: self._part(self._values, name, node.shape) for name, node in nodes}
+        fixed = {node.detail: self._part(self._values, name, node.shape) for name, node in nodes}
+        return fixed | {node.detail: value for node, value in self.constants.items()}
 
     def arguments(self, theta: np.ndarray) -> dict[str, Any]:
         """Return what the model is called with."""

@@ -9,7 +9,7 @@ import builtins
 import dis
 import sys
 from collections.abc import Hashable
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
 
 import numpy as np
@@ -104,3 +104,10 @@ def _is_stateless(value: object) -> bool:
         return issubclass(value, np.ndarray)
     name = getattr(value, "name", None)
     return isinstance(name, str) and getattr(sys.modules.get("scipy.stats"), name, None) is value
+
+
+def code_of(function: object) -> Hashable:
+    """Return the code that a call of a function, a method, a partial or an object begins with."""
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__code__", type(function))

@@ -1,5 +1,6 @@
 """The model's prediction as a node: traced if it can be, and otherwise called as it is."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterable, Mapping
@@ -31,7 +32,8 @@ from downslope.problem.models.snapshots import InputKind, RecordedCall, Trace
 from downslope.problem.models.solver_limit import SolverLimitError, solvers_limited
 from downslope.problem.models.whole_numbers import FLOAT32_LIMIT, TracedWhole, exceeds
 from downslope.problem.rows.reading import require
-from downslope.problem.tracing.fingerprints import fingerprint
+from downslope.problem.tracing.constants import generalised
+from downslope.problem.tracing.fingerprints import code_of, fingerprint
 from downslope.problem.tracing.mixing import HAS_ALL_ROWS, as_column, mixes_rows
 from downslope.problem.tracing.ode.checking import agrees_with_scipy, solutions_in
 from downslope.problem.tracing.summaries import with_summaries
@@ -163,10 +165,9 @@ def prediction_node(model: Model, rows: Rows, gradient: Gradient) -> Node:
         if model.levels:
             model.indexed_by = _indexed_by(node, model)
         function = getattr(model.definition, "function", None)
-        code = getattr(function, "__code__", type(function))
+        code = code_of(function)
         model.mixes_rows = node.is_heavy and mixes_rows(node)
         checked = checked_rows(rows, model.mixes_rows) if function or model.mixes_rows else None
-        kept = None if function is None else Trace(node, kinds, checked, fingerprint(function))
         if _verified.get(node, [None])[0] is code:
             model.unconverted = _verified[node][1]
         else:
@@ -180,10 +181,14 @@ def prediction_node(model: Model, rows: Rows, gradient: Gradient) -> Node:
             else:
                 model.untraced = DISAGREES
         if model.untraced is None:
-            model.snapshot, model.summaries = kept, summaries_in((node,))
+            fitted, constants = generalised(node, code)
+            if function is not None:
+                model.snapshot = Trace(node, kinds, checked, fingerprint(function), fitted)
+            model.summaries = summaries_in((node,))
             model.mixes_rows |= any(each.per_row for each in model.summaries)
             if gradient == "auto":
-                return node
+                model.parameters = model.parameters.with_constants(constants)
+                return fitted
     with solvers_limited(has_guesses(model)):
         return opaque_node(model, rows, gradient)
 
@@ -222,6 +227,25 @@ def has_changed(model: Model) -> bool:
         case RecordedCall() as call:
             return not repeats(model, call)
     return False
+
+
+def retraced(model: Model) -> Model | None:
+    """Return a traced model with its function's present constants, or None if more has changed."""
+    kept = model.snapshot
+    assert isinstance(kept, Trace)
+    try:
+        node = trace(model, kept.kinds)
+    except Exception:
+        return None
+    if node is kept.node:
+        return model
+    fitted, constants = generalised(node, code_of(getattr(model.definition, "function", None)))
+    if fitted is not kept.fitted:
+        return None
+    current = copy.copy(model)
+    current.parameters = model.parameters.with_constants(constants)
+    current.snapshot = Trace(node, kept.kinds, fitted=fitted)
+    return current
 
 
 def output_node(model: Model, rows: Rows) -> Node:
