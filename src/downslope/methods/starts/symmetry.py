@@ -50,7 +50,7 @@ def canonical(
         change_where(((beyond < 0) | (beyond > 2 * half)) & np.isfinite(half), changed)
 
     data, entries, signed = project.data, np.arange(len(free)), curved & ~roles.is_position
-    for entry in np.flatnonzero(signed & ~roles.is_phase & (thetas < 0).any(0)):
+    for entry in np.flatnonzero(signed & ~roles.is_phase & (thetas < 0).any(0)).tolist():
         alone, term = entries == entry, signed & (roles.terms == roles.terms[entry])
         # A frequency takes its phase with it, and a width perhaps its skew.
         for flipped in (
@@ -58,10 +58,10 @@ def canonical(
             *(alone | (entries == x) for x in np.flatnonzero(term & ~alone)[:4]),
         ):
             change_where(thetas[:, entry] < 0, np.where(flipped, -thetas, thetas))
-    for entry in np.flatnonzero(curved & roles.is_phase).tolist():
+    for entry in np.flatnonzero(curved & roles.is_phase).tolist().tolist():
         half = math.pi * roles.factor[entry]
         turn(entry, half, -half)
-    for entry in np.flatnonzero(curved & roles.is_periodic & roles.is_position).tolist():
+    for entry in np.flatnonzero(curved & roles.is_periodic & roles.is_position).tolist().tolist():
         node, component = roles.positions[entry]
         first = np.nanmin(data.padded(data.evaluate(node, thetas)[component]), 1)
         turn(entry, _half_period(data, thetas, entry), first)
