@@ -58,10 +58,10 @@ def canonical(
             *(alone | (entries == x) for x in np.flatnonzero(term & ~alone)[:4]),
         ):
             change_where(thetas[:, entry] < 0, np.where(flipped, -thetas, thetas))
-    for entry in np.flatnonzero(curved & roles.is_phase).tolist().tolist():
+    for entry in np.flatnonzero(curved & roles.is_phase).tolist():
         half = math.pi * roles.factor[entry]
         turn(entry, half, -half)
-    for entry in np.flatnonzero(curved & roles.is_periodic & roles.is_position).tolist().tolist():
+    for entry in np.flatnonzero(curved & roles.is_periodic & roles.is_position).tolist():
         node, component = roles.positions[entry]
         first = np.nanmin(data.padded(data.evaluate(node, thetas)[component]), 1)
         turn(entry, _half_period(data, thetas, entry), first)
