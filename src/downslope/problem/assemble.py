@@ -13,7 +13,7 @@ from downslope.data.tables import Table
 from downslope.graph import build
 from downslope.graph.nodes import Node, Shape
 from downslope.problem import templates
-from downslope.problem.binding import Bound, bind
+from downslope.problem.binding import BoundModel, bind
 from downslope.problem.engines import Engine
 from downslope.problem.formulas.definition import FormulaModel, names_in, table_for
 from downslope.problem.links import link_advice
@@ -144,8 +144,8 @@ def _take_in_and_bind(
     data: object,
     table: Table | None,
     extras: Mapping[str, Any],
-    bind_to: Callable[[Intake], Bound],
-) -> tuple[Intake, Bound]:
+    bind_to: Callable[[Intake], BoundModel],
+) -> tuple[Intake, BoundModel]:
     """Read the rows, and bind the model to them.
 
     Rows with missing values are dropped, unless the model turns out to need all its rows.
@@ -154,7 +154,7 @@ def _take_in_and_bind(
     if not intake.survey.dropped or is_dask(data):
         return intake, bind_to(intake)
 
-    def with_every_row() -> tuple[Intake, Bound]:
+    def with_every_row() -> tuple[Intake, BoundModel]:
         whole = take_in(replace(request, missing="weigh zero"), data, table, extras)
         return whole, bind_to(whole)
 

@@ -19,12 +19,12 @@ from downslope.problem.rows.intake import Intake
 from downslope.problem.rows.reading import TARGET, WEIGHTS
 from downslope.problem.tracing.prediction import prediction_node
 from downslope.problem.tracing.untraced import Gradient
-lazy from downslope.problem.constraints.quantities import Rule
+lazy from downslope.problem.constraints.quantities import QuantityRule
 lazy from downslope.problem.constraints.tying import check_tied_names, with_tied_as_fixed, with_ties
 lazy from downslope.problem.groups import Indexes, as_levels, find_indexes
 
 
-class Bound(NamedTuple):
+class BoundModel(NamedTuple):
     model: Model
     rows: Rows  # With codes for the whole numbers that turned out to be levels.
     prediction: Node
@@ -34,12 +34,12 @@ def bind(
     definition: Definition,
     loss: Loss,
     settings: Settings,
-    tied: Mapping[str, Rule],
+    tied: Mapping[str, QuantityRule],
     gradient: Gradient,
     earlier: Model | None,
     intake: Intake,
     is_complex: bool = False,
-) -> Bound:
+) -> BoundModel:
     """Give a definition's parameters their shapes and values, and trace it.
 
     `earlier` is the model of a fit that the rows continue; its parameters' shapes hold.
@@ -99,7 +99,9 @@ def bind(
             indexes = {**indexes, **_index_in(error, model), **find_indexes(draft, rows, {})}
 
 
-def _traced(model: Model, rows: Rows, tied: Mapping[str, Rule], gradient: Gradient) -> Bound:
+def _traced(
+    model: Model, rows: Rows, tied: Mapping[str, QuantityRule], gradient: Gradient
+) -> BoundModel:
     if tied:
         model = replace(model, parameters=with_ties(model, tied))
     indexed_by = model.indexed_by
@@ -111,7 +113,7 @@ def _traced(model: Model, rows: Rows, tied: Mapping[str, Rule], gradient: Gradie
         for name, index in model.indexed_by.items()
         if index not in model.levels or lengths[name] == (len(model.levels[index]),)
     }
-    return Bound(model, rows, prediction)
+    return BoundModel(model, rows, prediction)
 
 
 def _laid_out(model: Model, declared: Sequence[Parameter], settings: Settings) -> Model:

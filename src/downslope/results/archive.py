@@ -130,7 +130,7 @@ class Archive:
     def content(self) -> SavedFit | SavedFits:
         return self._typed(SavedFits if "keys" in self._document else SavedFit, self._document)
 
-    def _typed(self, hint: object, value: Any) -> Any:
+    def _typed(self, hint: Any, value: Any) -> Any:
         """Return `value` as the type that `hint` describes."""
         if hint is Label:
             require(isinstance(value, str | int | float), "a label")

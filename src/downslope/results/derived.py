@@ -19,7 +19,7 @@ from downslope.graph.paths import traced_call
 from downslope.graph.rewrite import substitute
 from downslope.graph.tracer import Traced, lift
 from downslope.problem.agreement import same_but_for_rounding
-from downslope.problem.constraints.quantities import Quantity, Rule
+from downslope.problem.constraints.quantities import Quantity, QuantityRule
 from downslope.problem.model import Model
 from downslope.results.propagation import errors_in, flat_values
 from downslope.results.result import Result
@@ -48,7 +48,7 @@ class Derived(NamedTuple):
 class DerivedQuantity(Quantity):
     """A quantity that takes all of a fit's values as one vector: theta, and then the fixed ones."""
 
-    def __init__(self, rule: Rule, model: Model) -> None:
+    def __init__(self, rule: QuantityRule, model: Model) -> None:
         super().__init__(rule, model)
         self._layout = model.parameters
 

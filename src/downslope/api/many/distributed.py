@@ -26,12 +26,12 @@ from downslope.results.many.store import Results
 from downslope.results.result import Setup
 
 
-class _Chunk(NamedTuple):
+class _DaskBlock(NamedTuple):
     positions: np.ndarray  # Of its fits among all, in the shape of the chunk.
     arrays: list[Any]  # Delayed, in the order of `AlongAxis.arrays`.
 
 
-def _chunks(split: AlongAxis) -> Iterator[_Chunk]:
+def _chunks(split: AlongAxis) -> Iterator[_DaskBlock]:
     """Cut every array at the same places, which leave each fit's rows whole."""
     shape, holders = split.keys.shape, split.holders
     lazy_arrays = [x.values for x in holders if isinstance(x, Separate) and _is_lazy(x)]
@@ -50,7 +50,7 @@ def _chunks(split: AlongAxis) -> Iterator[_Chunk]:
     for index in itertools.product(*(range(len(each) - 1) for each in edges)):
         own = positions[*(slice(x[i], x[i + 1]) for x, i in zip(edges, index, strict=True))]
         if own.size:
-            yield _Chunk(own, [x[index] if isinstance(x, np.ndarray) else x for x in grids])
+            yield _DaskBlock(own, [x[index] if isinstance(x, np.ndarray) else x for x in grids])
 
 
 def _is_lazy(holder: Any) -> bool:

@@ -9,7 +9,7 @@ from downslope.problem.formulas.syntax import parse
 from downslope.problem.model import Model
 from downslope.problem.names import unknown
 
-type Rule = str | Callable[..., Any]
+type QuantityRule = str | Callable[..., Any]
 type EntryIndex = tuple[str, tuple[int, ...]]  # A parameter, and an index into it.
 
 _ENTRY = r"`[^`]*`|[^\W\d]\w*\[[^\[\]]*\]"
@@ -23,7 +23,7 @@ class Quantity:
         arguments: For each name that it uses, the parameter or entry that this stands for.
     """
 
-    def __init__(self, rule: Rule, model: Model, where: str = "The quantity") -> None:
+    def __init__(self, rule: QuantityRule, model: Model, where: str = "The quantity") -> None:
         places = model.parameters.places
         known = {x.name: (x.parameter, x.at) for x in model.entries()}
         known |= {name: (name, ()) for name in places}

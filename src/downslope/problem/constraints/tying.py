@@ -14,7 +14,7 @@ from downslope.graph.paths import traced_call
 from downslope.graph.rewrite import substitute
 from downslope.graph.tracer import Traced, lift
 from downslope.problem.calls import SmallFunction
-from downslope.problem.constraints.quantities import Quantity, Rule
+from downslope.problem.constraints.quantities import Quantity, QuantityRule
 from downslope.problem.formulas.syntax import FUNCTIONS, MAX_CHARACTERS
 from downslope.problem.model import Model
 from downslope.problem.names import unknown
@@ -23,7 +23,7 @@ from downslope.problem.parameters.settings import Settings
 from downslope.problem.parameters.ties import Ties
 
 
-def with_tied_as_fixed(settings: Settings, tied: Mapping[str, Rule]) -> Settings:
+def with_tied_as_fixed(settings: Settings, tied: Mapping[str, QuantityRule]) -> Settings:
     """Return the settings with each tied name fixed, at a value that stands in for its own."""
     for keyword, given in (("fixed", settings.fixed), ("bounds", settings.bounds)):
         for name in given.keys() & tied.keys():
@@ -38,14 +38,14 @@ def with_tied_as_fixed(settings: Settings, tied: Mapping[str, Rule]) -> Settings
     return replace(settings, fixed={**settings.fixed, **stand_ins})
 
 
-def check_tied_names(tied: Mapping[str, Rule], declared: list[Parameter]) -> None:
+def check_tied_names(tied: Mapping[str, QuantityRule], declared: list[Parameter]) -> None:
     known = [label for each in declared for label in each.labels or [each.name]]
     for name in tied:
         if name not in known and name.partition("[")[0] not in known:
             raise unknown(name, "tied", "a parameter of the model", known)
 
 
-def with_ties(model: Model, tied: Mapping[str, Rule]) -> Parameters:
+def with_ties(model: Model, tied: Mapping[str, QuantityRule]) -> Parameters:
     """Return the model's parameters with these ties. The tied names must be fixed already."""
     layout = copy.copy(model.parameters)
     layout.ties = None
@@ -143,7 +143,10 @@ def _assign(nodes: dict[str, Node], layout: Parameters, positions: np.ndarray, v
 
 
 def _as_ties(
-    rules: Mapping[str, Rule], nodes: Mapping[str, Node], layout: Parameters, positions: np.ndarray
+    rules: Mapping[str, QuantityRule],
+    nodes: Mapping[str, Node],
+    layout: Parameters,
+    positions: np.ndarray,
 ) -> Ties:
     inputs = layout.nodes()
     flat = Traced(build.flattened([nodes[name] for name in layout.slices]))
