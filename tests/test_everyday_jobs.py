@@ -3,6 +3,7 @@
 import datetime
 import re
 
+import astropy.units
 import dask.dataframe
 import matplotlib.pyplot as plt
 import numpy as np
@@ -128,6 +129,26 @@ def test_an_exponential_that_overflows_in_dates_says_what_to_subtract(visits):
     table = visits.assign(y=np.exp(-0.1 * visits.day))
     with pytest.raises(ds.FitError, match="Shift it, as in date - 197"):
         ds.fit("y ~ a*exp(-k*date)", table)
+
+
+def test_the_sine_of_degrees_is_refused():
+    degrees = np.linspace(0, 180, 20)
+    table = {"t": degrees * astropy.units.deg, "y": 2 * np.cos(2 * np.deg2rad(degrees - 30))}
+    with pytest.raises(ValueError, match="t is in deg, but the model's cos would take it as rad"):
+        ds.Problem("y ~ a*cos(2*(t - shift))", table)
+    for angle in ("deg2rad(t - 30)", "(t - 30)*pi/180", "w*(t - 30)"):
+        problem = ds.Problem(f"y ~ a*cos(2*{angle}) + 0*w", table)
+        assert problem.loss({"a": 2, "w": np.pi / 180}) == pytest.approx(0)
+
+
+def test_a_short_pulse_in_a_differential_equation_is_not_missed():
+    def dosed(t, rate, k):
+        return odeint(lambda y, t: rate * (7.3 < t < 7.32) - k * y, [1.0], t)[:, 0]
+
+    t = np.linspace(0, 24, 40)
+    y = np.exp(-0.2 * t) + (t > 7.32) * 500 * (1 - np.exp(-0.004)) * np.exp(-0.2 * (t - 7.32))
+    fit = ds.fit(dosed, t, y, init={"rate": 80, "k": 0.1})
+    assert fit.params == pytest.approx({"rate": 100, "k": 0.2}, 1e-4)
 
 
 def test_collinear_booleans_are_undetermined(visits):

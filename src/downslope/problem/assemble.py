@@ -13,6 +13,7 @@ from downslope.data.tables import Table
 from downslope.graph import build
 from downslope.graph.nodes import Node, Shape
 from downslope.problem import templates
+from downslope.problem.angles import check_angles
 from downslope.problem.binding import BoundModel, bind
 from downslope.problem.engines import Engine
 from downslope.problem.formulas.definition import FormulaModel, names_in, table_for
@@ -101,6 +102,7 @@ def _assemble_in_full(
     )
     intake, (fitted, rows, prediction) = _take_in_and_bind(request, data, table, extras, bind_to)
     survey, fitted.notes = intake.survey, (*(table.notes if table else ()), *link_advice(fitted))
+    check_angles(fitted, prediction)
     if (fitted.mixes_rows or (fitted.summaries and survey.dropped)) and is_dask(data):
         raise ValueError(
             f"The model needs all its rows at once ({fitted.untraced or 'it combines them'}), so "

@@ -1,21 +1,22 @@
 """Solves a system at given times: in machine code where there is a compiler, or else in Python."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from downslope.graph.caching import graph_cache
-from downslope.graph.interpret import evaluate_variables
-from downslope.graph.nodes import Node, ancestry
+from downslope.graph.interpret import evaluate, evaluate_variables
+from downslope.graph.nodes import Node, ancestry, column
 from downslope.graph.programs import Fold
+from downslope.graph.rewrite import substitute
 from downslope.graph.routines import run_kernel
 from downslope.problem.engines import can_compile
 from downslope.problem.tracing.ode.radau import Radau
 from downslope.problem.tracing.ode.runge_kutta import RungeKutta
 from downslope.problem.tracing.ode.stepping import IntegrationStatus, Kernel, Path
-from downslope.problem.tracing.ode.systems import TIME, System, state_jacobian
+from downslope.problem.tracing.ode.systems import TIME, System, conditions_on_time, state_jacobian
 lazy from downslope.native.kernels import NativeFold
 lazy from downslope.native.routines import Routine
 
@@ -23,6 +24,7 @@ TOLERANCE = 1e-9
 _SENSITIVITY_TOLERANCE = 1e-6  # Loose, so that the state alone sets nearly all the steps.
 _STEPS_PER_CALL = 5000  # After so many, Python sees Ctrl-C.
 _MIN_STEPS_IF_FORCED = 40  # Longer steps could miss a pulse in an input.
+_SCANNED_TIMES = 1 << 14
 
 
 class Accuracy(NamedTuple):
@@ -100,7 +102,7 @@ class Integrator:
             path.relative[:order] = min(max(accuracy.relative, 1e-13), TOLERANCE)
             path.relative[order:], path.absolute[order:] = _SENSITIVITY_TOLERANCE, np.inf
             path.absolute[:order] = accuracy.absolute
-        longest = abs(end - start) / _MIN_STEPS_IF_FORCED if self.depends_on_time else np.inf
+        longest = _longest_step(self.system, start, end) if self.depends_on_time else np.inf
         path.max_step[0] = min(accuracy.max_step, longest)
         path.times[:count], path.count[0], path.steps[0] = times, count, 0
         path.span[0], path.span[1] = start, end
@@ -112,6 +114,18 @@ class Integrator:
             progress = _to_the_end(run)
         found = self.outputs[:count]
         return found.copy() if progress == IntegrationStatus.ENDED else np.full(found.shape, np.nan)
+
+
+@lru_cache(16)
+def _longest_step(system: System, start: float, end: float) -> float:
+    """Return a step that cannot pass over a pulse, such as that of `rate * (7.3 < t < 7.4)`."""
+    longest = abs(end - start) / _MIN_STEPS_IF_FORCED
+    if not (conditions := conditions_on_time(system)):
+        return longest
+    times, rows = np.linspace(start, end, _SCANNED_TIMES), column("times")
+    values = evaluate(substitute(conditions, {TIME: rows}), {rows: times})
+    changes = np.vstack([np.diff(each.reshape(-1, len(times))) for each in values]).any(0)
+    return min(longest, abs(np.diff(times[1:][changes])).min(initial=np.inf))
 
 
 def _to_the_end(run: Callable[[int], int]) -> int:

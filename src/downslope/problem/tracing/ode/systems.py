@@ -91,6 +91,13 @@ def with_sensitivities(system: System, directions: int) -> System:
     return replace(system, slope=build.flattened([slope, change.node]), constants=new[1])
 
 
+def conditions_on_time(system: System) -> list[Node]:
+    """Return the truth values in the slope that depend on the time alone."""
+    order = ancestry([system.slope])
+    timed, others = dependents(order, [TIME]), dependents(order, [system.state, system.constants])
+    return [x for x in order if x.type == "bool" and x in timed and x not in others]
+
+
 @graph_cache
 def state_jacobian(system: System) -> Node:
     """Return ∂f/∂y for the original state, flattened. Each further block has the same."""
