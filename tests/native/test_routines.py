@@ -120,3 +120,16 @@ class Unsupported:
 def test_what_would_differ_from_python_is_refused(name):
     with pytest.raises(NotImplementedError):
         Routine(getattr(Unsupported(), name), 2)
+
+
+class Total:
+    def __init__(self):
+        self.values = np.arange(5)
+
+    def run(self):
+        return 1 if self.values.sum() > 9 else 0
+
+
+def test_a_routine_without_arguments_keeps_its_size():
+    routine = Routine(Total().run, 5)
+    assert [routine(), routine()] == [1, 1]

@@ -28,6 +28,7 @@ from downslope.results.clusters import Measure, one_entry_each
 
 _FLOAT32_SIZES = (1e-10, 1e15)  # Beyond these, squared differences may vanish or overflow.
 _TYPICAL_ROWS = 256
+_MAX_CONVERTED_VALUES = 1 << 14  # So few are fitted sooner in float64, whose steps are compiled.
 
 
 class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator):
@@ -90,13 +91,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         X, sample_weight = together(X, sample_weight, whole=True)
         given, X = X, one_entry_each(self._read_rows(X, first=True, finite=False, whole=True))
         weights = read_weights(sample_weight, X)
-        rows = Rows({ARRAY: X}, X.shape[0])
-        dtype = (
-            np.float64
-            if is_dask(X)
-            else _arithmetic(X, rows.scattered(_TYPICAL_ROWS).columns[ARRAY])
+        rows, dtype = _in_arithmetic(X)
+        attempts = (
+            self._attempt(rows, seed, weights=weights, dtype=dtype) for seed in self._seeds()
         )
-        attempts = (self._attempt(X, seed, weights=weights, dtype=dtype) for seed in self._seeds())
         centres, fit, found = min(attempts, key=lambda attempt: attempt[1].loss)
 
         total = X.shape[0] if weights is None else float(weights.sum())
@@ -210,6 +208,16 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
 
 def _objective(X: Any, centres: np.ndarray, weights: np.ndarray | None) -> Objective:
     return k_means(X, centres, weights=weights).objective
+
+
+def _in_arithmetic(X: Any) -> tuple[Any, type]:
+    """Return the rows to fit, and the type in which to compute their distances."""
+    if is_dask(X) or is_sparse(X):
+        return X, np.float64
+    if X.size <= _MAX_CONVERTED_VALUES:
+        return X.astype(np.float64, copy=False), np.float64
+    typical = Rows({ARRAY: X}, len(X)).scattered(_TYPICAL_ROWS).columns[ARRAY]
+    return X, _arithmetic(X, typical)
 
 
 def _arithmetic(X: Any, typical: Any) -> type:

@@ -22,7 +22,7 @@ from downslope.problem.engines import Engine
 from downslope.problem.formulas.definition import FormulaModel
 from downslope.problem.losses import Loss, is_own_loss
 from downslope.problem.model import Model
-from downslope.problem.models.definitions import Definition, FunctionModel
+from downslope.problem.models.definitions import Definition, FunctionModel, is_definition
 from downslope.problem.models.snapshots import Trace
 from downslope.problem.models.whole_numbers import FLOAT32_LIMIT, exceeds
 from downslope.problem.objective import Objective, updated
@@ -244,7 +244,9 @@ def _values_key(model: object) -> Hashable | None:
     if isinstance(model, FunctionModel):
         inner = model.variant and fingerprint(model.function)
         return inner and (inner, model.variant)
-    return model if isinstance(model, str) else fingerprint(model)
+    if isinstance(model, str):
+        return model
+    return fingerprint(model) or (getattr(model, "key", None) if is_definition(model) else None)
 
 
 def _code_key(model: object) -> Hashable | None:

@@ -99,8 +99,6 @@ class ClusterData:
         weights, offsets, losses = self._assigning(
             centres, normal=configuration.normal, level=level, far=configuration.far
         )
-        if not np.isfinite(losses.sum()):
-            raise ValueError("The squared distances between rows overflow. Use larger units.")
         if self.origin is not None:
             gaps = self.origin - centres
             for part in range(PARTS):
@@ -113,9 +111,15 @@ class ClusterData:
         weights, loss = self._means(nodes)(centres)
         return weights, float(loss)
 
+    @property
+    def labelled_sums(self) -> tuple[Node, ...]:
+        """The sums of the statistics, and then each row's cluster."""
+        sums = _assignment_sums(self.point, self.objective.graph.weight, self.k)
+        return *sums, nearest(self.point, self.k).label
+
     @cached_property
     def _assigning(self) -> Callable[..., list[np.ndarray]]:
-        return self._means(_assignment_sums(self.point, self.objective.graph.weight, self.k))
+        return self._means(self.labelled_sums[:-1])
 
     def _means(self, nodes: tuple[Node, ...]) -> Callable[..., list[np.ndarray]]:
         sums = self.objective.sums(*nearest(self.point, self.k).labelling(nodes, self.labels))

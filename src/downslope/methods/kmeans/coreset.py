@@ -42,17 +42,19 @@ class Coreset:
         used = UsedColumns(rows, self.configuration.centres)
         start = self.configuration.converted(used.narrow)
         data = ClusterData.of(pose(used.narrow(rows), start.centres, weights))
-        search = LocalSearch(data, self.rng.normal(size=start.centres.shape))
-        clusters = search.settle(start, _GAIN, _MAX_STEPS)
+        with LocalSearch(data, self.rng.normal(size=start.centres.shape)) as search:
+            search.start_at(start)
+            step = search.settle(_GAIN, _MAX_STEPS)
+            configuration = Configuration(*map(np.copy, search.start_at(step)))
 
-        statistics = clusters.statistics
+        statistics = step.statistics
         held = np.nonzero(statistics.weights)
         points = (
             statistics.centres[held[0]]
             + statistics.offsets[held] / statistics.weights[held][:, None]
         )
         return Coreset(
-            clusters.next_configuration((), search.normals).converted(used.widen),
+            configuration.converted(used.widen),
             used.widen(scipy.sparse.csr_array(points)) if is_sparse(X) else points,
             statistics.weights[held] * weights.sum(),
             self.rng,

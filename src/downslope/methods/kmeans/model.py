@@ -37,6 +37,7 @@ class NearestCentre:
 
     def __init__(self, columns: Sequence[str] | None = None) -> None:
         self.columns = None if columns is None else tuple(columns)
+        self.key = NearestCentre, self.columns  # All that its graph depends on, for templates.
         self.constants: dict[str, Any] = {}
         # A column's own name could be that of the parameter.
         self.sources = {

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
 
 import numpy as np
 
 from downslope.graph.nodes import ONE
 from downslope.graph.tracer import Traced
 from downslope.methods.finish import finish
+from downslope.methods.history import EPOCH, GRADIENT_NORM, LOSS, STEP
 from downslope.methods.kmeans.assignment import ClusterData, Configuration
 from downslope.methods.kmeans.model import NearestCentre, squared_distances
 from downslope.methods.kmeans.points import DensePoint, point_of
-from downslope.methods.kmeans.search import LocalSearch, gains_under
+from downslope.methods.kmeans.search import LocalSearch, Step
 from downslope.methods.kmeans.seeding import draw_centres, spectral_centres
-from downslope.methods.kmeans.swaps import Clusters
 from downslope.methods.monitor import Monitor
 from downslope.methods.solution import Solution
 from downslope.methods.termination import Ending
@@ -102,7 +101,7 @@ def solve(
     into.shares = shares
     whole = "rows" if objective.graph.weight is ONE else "weight"
     notes = [f"A cluster has from {shares.min():.1%} to {shares.max():.1%} of the {whole}."]
-    if fit.clusters and not shares.all():
+    if fit.latest and not shares.all():
         notes.append(few_points_note(shares))
     return finish(
         monitor, ending, centres.ravel(), loss, no_errors="k-means gives none", notes=notes
@@ -127,7 +126,7 @@ class _CentresFit:
             centres = draw_centres(self.first_sample, self.rng, spread=start == "k-means++")
         self.normals = self.rng.normal(size=centres.shape)
         self.start = Configuration.undivided(centres, self.normals)
-        self.clusters: Clusters | None = None  # Those of the latest step.
+        self.latest: Step | None = None
 
     def search_samples(self) -> None:
         """Search on each sample in turn. None takes over half of the steps that are left."""
@@ -135,65 +134,63 @@ class _CentresFit:
         for number, sample in enumerate(self._samples()):
             if sample is not self.data:
                 monitor.method_name = f"{NAME}, on growing samples"
-            search, limit = (
-                LocalSearch(sample, self.normals),
-                monitor.steps + monitor.steps_left // 2,
-            )
-            settled = gains_under(_SAMPLE_GAIN * sample.k / sample.count)
-            steps = search.steps(self._configuration(), settled)
-            if number >= _COPIED_SAMPLES:  # Runs of sorted rows can miss whole clusters.
-                steps = takewhile(lambda clusters: not clusters.has_empty, steps)
-            self._follow(steps, limit)
-            if self.clusters and (number == _TRIAL_SAMPLE or sample is self.data):
-                self._follow(self._spectral_trial(search, self.clusters), limit)
-                self._follow(search.trials(self.clusters, self.rng), limit)
+            budget = monitor.steps_left // 2
+            limit = monitor.steps + budget
+            with LocalSearch(sample, self.normals) as search:
+                search.start_at(self.latest or self.start)
+                for step in search.descend(_SAMPLE_GAIN * sample.k / sample.count, budget):
+                    if number >= _COPIED_SAMPLES and step.has_empty:
+                        break  # Runs of sorted rows can miss whole clusters.
+                    self._record(step, sample)
+                if self.latest and (number == _TRIAL_SAMPLE or sample is self.data):
+                    trials = self._trials(search, self.latest)
+                    while monitor.steps < limit and (better := next(trials, None)):
+                        self._record(better._replace(log=better.log[-1:]), sample)
 
-    def _spectral_trial(self, search: LocalSearch, best: Clusters) -> Iterator[Clusters]:
-        """Among much noise, yield the clusters of a spectral start, if they are better."""
+    def _trials(self, search: LocalSearch, best: Step) -> Iterator[Step]:
+        """Yield each improvement by a spectral start, among much noise, and then by swaps."""
         data = search.data
-        if data.k > 1 and best.loss > (1 - _NOISY_SHARE) * best.variance * data.point.width:
+        is_noisy = best.loss > (1 - _NOISY_SHARE) * best.variance * data.point.width
+        if is_noisy and search.has_likely_swap(best):
             centres = spectral_centres(data.on(data.objective.sample(data.count)), self.rng)
             if centres is not None:
-                tried = search.trial(Configuration.undivided(centres, self.normals))
-                if tried.loss < best.loss:
-                    yield tried
+                search.start_at(Configuration.undivided(centres, self.normals))
+                if (tried := search.settle()).loss < best.loss:
+                    yield (best := tried)
+        yield from search.trials(best, self.rng)
 
     def search_all_rows(
         self, data: ClusterData, tolerance: float | None, min_shift: float | None
     ) -> Ending:
-        def settled(clusters: Clusters) -> bool:
-            if self._is_at_rest(clusters):
-                return True
-            if min_shift is not None:
-                shifts = clusters.shifts
-                return bool(np.vdot(shifts, shifts) <= min_shift * clusters.variance)
-            if tolerance is not None:
-                return clusters.gain <= tolerance**2 * data.k / data.count * clusters.loss
-            return data.count > _MAX_ROWS_TO_REST and clusters.gain <= _FINAL_GAIN * clusters.loss
+        def is_settled(step: Step) -> bool:
+            is_short = min_shift is not None and step.squared_shift <= min_shift * step.variance
+            return is_short or self._is_at_rest(step)
 
+        gain = _FINAL_GAIN if data.count > _MAX_ROWS_TO_REST else 0.0
+        if tolerance is not None:
+            gain = tolerance**2 * data.k / data.count
         ending = Ending.RUNNING
-        for clusters in LocalSearch(data, self.normals).steps(self._configuration(), settled):
-            ending = self._take(clusters, is_final=True) or ending
-            if not ending and not self.monitor.steps_left:
-                ending = Ending.BUDGET
-            if ending and not clusters.has_empty:
-                break
+        with LocalSearch(data, self.normals) as search:
+            search.start_at(self.latest or self.start)
+            for step in search.descend(gain if min_shift is None else 0.0, is_settled=is_settled):
+                ending = self._record(step, data, is_final=True) or ending
+                if not ending and not self.monitor.steps_left:
+                    ending = Ending.BUDGET
+                if ending and not step.has_empty:
+                    break
         return ending or Ending.CLUSTERS_SETTLED
 
     def outcome(self, data: ClusterData) -> tuple[np.ndarray, np.ndarray, float]:
         """Return the centres, their clusters' shares, and the loss on all rows."""
-        clusters = self.clusters
-        if clusters and self._is_at_rest(clusters):  # Its pass has measured them.
-            return clusters.statistics.centres, clusters.weights, clusters.loss + clusters.gain
-        centres = data.rounded(clusters.means if clusters else self.start.centres)
+        step = self.latest
+        if step and self._is_at_rest(step):  # Its pass has measured them.
+            return step.statistics.centres, step.weights, step.loss + step.gain
+        centres = data.rounded(step.means if step else self.start.centres).copy()
         shares, loss = data.assign(centres)
-        if clusters and not clusters.has_empty and not shares.all():
-            centres = clusters.statistics.centres  # The last step emptied a cluster: take it back.
+        if step and not step.has_empty and not shares.all():
+            centres = step.statistics.centres  # The last step emptied a cluster: take it back.
             shares, loss = data.assign(centres)
         return centres, shares, loss
-
-    def _configuration(self) -> Configuration:
-        return self.clusters.next_configuration((), self.normals) if self.clusters else self.start
 
     def _samples(self) -> Iterator[ClusterData]:
         """Yield samples of up to half the rows; then all rows, if none was used for trials."""
@@ -207,25 +204,22 @@ class _CentresFit:
         if number <= _TRIAL_SAMPLE:
             yield self.data
 
-    def _follow(self, steps: Iterator[Clusters], limit: int) -> None:
-        while self.monitor.steps < limit and (clusters := next(steps, None)):
-            self._take(clusters, is_final=False)
+    def _record(self, step: Step, rows: ClusterData, is_final: bool = False) -> Ending:
+        """Make a step the latest, and hand its log to the monitor."""
+        monitor, objective, log = self.monitor, self.data.objective, step.log
+        if self.latest is None:
+            monitor.start(self.start.centres.ravel(), log.item(0, LOSS), log.item(0, GRADIENT_NORM))
+        self.latest = step
+        log[:, STEP] += monitor.steps + 1 - log.item(0, STEP)
+        visits = (log[:, EPOCH] - log.item(-1, EPOCH)) * rows.count + objective.visits[0]
+        log[:, EPOCH] = visits / objective.count
+        return monitor.extend(log, is_final)
 
-    def _take(self, clusters: Clusters, is_final: bool) -> Ending:
-        """Record a step, with the loss and the gradient that its pass found before it moved."""
-        half_gradient, loss = (
-            clusters.weights[:, None] * clusters.shifts,
-            clusters.loss + clusters.gain,
-        )
-        gradient_norm = 2 * float(np.vdot(half_gradient, half_gradient)) ** 0.5
-        if self.clusters is None:
-            self.monitor.start(self.start.centres.ravel(), loss, gradient_norm)
-        self.clusters = clusters
-        return self.monitor.step(clusters.means.ravel(), loss, gradient_norm, is_final)
-
-    def _is_at_rest(self, clusters: Clusters) -> bool:
+    def _is_at_rest(self, step: Step) -> bool:
         """Return whether only rounding moves the centres: their own, or that of the sums."""
         precision = float(np.finfo(self.data.objective.engine.dtype).eps)
-        moves = self.data.rounded(clusters.means) - clusters.statistics.centres
-        gain = clusters.weights @ np.vecdot(moves, moves)
-        return bool(gain <= (_SUMS_ROUNDING * precision) ** 2 * clusters.loss)
+        allowed = (_SUMS_ROUNDING * precision) ** 2 * step.loss
+        if step.gain <= allowed:
+            return True
+        moves = self.data.rounded(step.means) - step.statistics.centres
+        return bool(step.weights @ np.vecdot(moves, moves) <= allowed)

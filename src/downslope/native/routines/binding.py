@@ -75,7 +75,7 @@ class Routine:
 
     def __init__(self, method: Callable[..., int], size: int, specialises: bool = False) -> None:
         """With `specialises`, the code that is compiled with full effort is for this size alone."""
-        self.specialises = specialises
+        self.size, self.specialises = size, specialises
         assert isinstance(method, MethodType)
         function, self.owner = method.__func__, method.__self__
         assert isinstance(function, FunctionType)
@@ -87,7 +87,7 @@ class Routine:
         count = function.__code__.co_argcount - 1
         words = (read_word(self.owner, word) for word in self.compiled.words)
         self.table = np.array([*[0] * count, size, *words])
-        self.pack, self.address = struct.Struct(f"{count}q").pack_into, self.table.ctypes.data
+        self.pack, self.address = struct.Struct(f"{count + 1}q").pack_into, self.table.ctypes.data
         self.memory = memoryview(self.table)
 
     def specialise(self) -> None:
@@ -106,7 +106,7 @@ class Routine:
 
     def __call__(self, *arguments: int) -> int:
         compiled, began = self.compiled, time.perf_counter()
-        self.pack(self.memory, 0, *arguments)
+        self.pack(self.memory, 0, *arguments, self.size)  # The last result may have replaced it.
         compiled.run(self.address, None)
         compiled.seconds_left -= time.perf_counter() - began
         if compiled.seconds_left < 0:
