@@ -10,7 +10,7 @@ from sklearn.utils import Tags, check_array, check_random_state
 
 from downslope.api.clusters import k_means
 from downslope.api.fit import Fit
-from downslope.data.rows import Rows, is_sparse, looks_finite
+from downslope.data.rows import Rows, is_sparse
 from downslope.data.scratch import allocate
 from downslope.data.used_columns import UsedColumns
 from downslope.estimators import arguments
@@ -228,4 +228,5 @@ def _arithmetic(X: Any, typical: Any) -> type:
     if is_sparse(X) or not X.dtype == typical.dtype == np.float32:
         return np.float64
     smallest, largest = _FLOAT32_SIZES
-    return np.float32 if smallest < abs(typical).max() < largest and looks_finite(X) else np.float64
+    is_in_range = smallest < abs(typical).max() < largest and np.einsum("ij,ij", X, X) < np.inf
+    return np.float32 if is_in_range else np.float64

@@ -122,7 +122,8 @@ class _CentresFit:
         centres = data.objective.parameters.start.reshape(data.k, -1)
         if start != "init":
             self.first_size = max(_MIN_ROWS, _FIRST_ROWS_EACH * data.k)
-            self.first_sample = data.on(data.objective.sample(self.first_size))
+            is_few = data.count <= self.first_size and data.objective.rows.is_local
+            self.first_sample = data if is_few else data.on(data.objective.sample(self.first_size))
             centres = draw_centres(self.first_sample, self.rng, spread=start == "k-means++")
         self.normals = self.rng.normal(size=centres.shape)
         self.start = Configuration.undivided(centres, self.normals)
