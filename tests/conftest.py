@@ -1,6 +1,11 @@
+import os
 import signal
 
 from hypothesis import HealthCheck, settings
+
+# Each core has a worker, so the peers' idle threads would only spin against the other workers.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 settings.register_profile(
     "seeded",
