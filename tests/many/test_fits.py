@@ -158,3 +158,22 @@ def test_predictions_take_the_scale_and_the_treatment_of_new_levels():
     assert np.isnan(fits.predict(new, unseen="nan")).tolist() == [False, True, False, False]
     with pytest.raises(ValueError, match="7"):
         fits.predict(new)
+
+
+@pytest.mark.parametrize("lacking", ["a", "c"])
+@pytest.mark.parametrize("formula", ["y ~ m[site] + s*x", "y ~ linear(x, site)"])
+def test_a_level_that_a_group_lacks_is_not_predicted(formula, lacking):
+    present = [each for each in "abc" if each != lacking]
+    table = {"site": np.array([*"abc" * 4, *present * 6]), "run": np.repeat([1, 2], 12)}
+    table["x"] = np.cos(np.arange(24.0))
+    table["y"] = table["x"] + (table["site"] == "b") + np.sin(np.arange(24.0) ** 2) / 100
+    fits = ds.fit_each(formula, table, by="run")
+    new = {"x": [0.5, 0.5], "site": ["b", lacking], "run": [2, 2]}
+    for found in (fits[2].predict(new), fits.predict(new)):
+        np.testing.assert_allclose(found, [1.5, np.nan], atol=0.02)
+
+
+def test_an_empty_cell_of_an_interaction_is_not_predicted():
+    table = {"g": [*"aabbaa"], "h": [*"uuuuvv"], "y": [1, 1.2, 2, 2.2, 3, 3.2]}
+    found = ds.fit("y ~ linear(g, h, g*h)", table).predict({"g": [*"ab"], "h": [*"vv"]})
+    np.testing.assert_allclose(found, [3.1, np.nan])

@@ -113,8 +113,7 @@ def _moments(result: Result, node: Node) -> Node:
     """Return the output beside its variance, and its degrees of freedom if those differ."""
     uncertainty, variables = result.uncertainty, result.model.parameters.variables
     slopes = Traced(build.flattened(jacobian(node, variables), len(node.shape)))
-    unresolved = _squared_length(slopes, uncertainty.null_space)
-    is_open = unresolved > 1e-10 * ((slopes / uncertainty.scale) ** 2).sum(-1)
+    is_open = uncertainty.reaches_null_space(slopes)
     variance = _squared_length(slopes, uncertainty.factor)
     if uncertainty.groups:
         variance = variance + uncertainty.group_variance(slopes)

@@ -9,8 +9,11 @@ from numpy.typing import DTypeLike
 
 from downslope.data.rows import Rows
 from downslope.data.scratch import allocate
+from downslope.graph import build
+from downslope.graph.gradient import jacobian
 from downslope.graph.nodes import Node, Shape
 from downslope.graph.summaries import summaries_in
+from downslope.graph.tracer import Traced, lift
 from downslope.problem.engines import Engine, Pass
 from downslope.problem.model import Model
 from downslope.problem.models.snapshots import Trace
@@ -103,7 +106,34 @@ def predict(result: Result, data: object, threads: int | None = None) -> np.ndar
     if is_dask(data):
         model, of_part = result.model, partial(predict, result, threads=1)
         return by_partition(model, of_part, data, model.output_shape, model.dtype)
-    return by_row(result.model, result.solution.theta, data, threads=threads)
+    blanked = partial(_blank_where_undetermined, result) if lacks_levels(result) else None
+    return by_row(result.model, result.solution.theta, data, blanked, threads)
+
+
+def lacks_levels(result: Result) -> bool:
+    """Return whether the fitted rows lacked a level, or a pair of levels, that the model has."""
+    information = result.solution.information
+    if not result.model.levels or information is None or information.inverse_root is not None:
+        return False
+    if information.grouped:
+        return bool((information.is_unused & ~information.is_active).any())
+    if result.uncertainty.lacks_spare_rows or not result.uncertainty.undetermined.any():
+        return False
+    # Without its reference level, a category's coefficients and the intercept are undetermined.
+    names = np.array(result.model.entry_names())[result.uncertainty.undetermined]
+    return all("[" in name or name == "intercept" for name in names)
+
+
+def _blank_where_undetermined(result: Result, node: Node) -> Node:
+    """Return the output, with NaN where other values would have fitted as well."""
+    information, variables = result.solution.information, result.model.parameters.variables
+    assert information is not None
+    slopes = Traced(build.flattened(jacobian(node, variables), len(node.shape)))
+    if information.grouped:
+        is_open = abs(slopes) @ (information.is_unused & ~information.is_active) > 0
+    else:
+        is_open = result.uncertainty.reaches_null_space(slopes)
+    return lift(np.where(is_open, np.nan, Traced(node))).node
 
 
 def response(result: Result, data: object) -> np.ndarray:

@@ -121,6 +121,12 @@ class Uncertainty:
             return (slopes[..., self.undetermined] != 0).any(-1)
         return lengths(slopes @ self.null_space) > 1e-5 * lengths(slopes / self.scale)
 
+    def reaches_null_space(self, slopes: Traced) -> Traced:
+        """As `cannot_determine` for a dense Hessian, but as part of a graph."""
+        directions = self.null_space if self.null_space.size else np.zeros((len(self.scale), 1))
+        unresolved = ((slopes @ directions) ** 2).sum(-1)
+        return unresolved > 1e-10 * ((slopes / self.scale) ** 2).sum(-1)
+
     def group_variance[T: (np.ndarray, Traced)](self, slopes: T) -> T:
         """Return what the groups' own blocks add to the variance of these gradients' quantities."""
         assert self.groups is not None

@@ -25,7 +25,7 @@ from downslope.problem.tracing.prediction import output_node
 from downslope.problem.unseen import Unseen, read_new_rows, treating_unseen
 from downslope.results.derived import flat_values
 from downslope.results.many.store import Results
-from downslope.results.prediction import Scale, is_response, mean_of, predict
+from downslope.results.prediction import Scale, is_response, lacks_levels, mean_of, predict
 
 _MAX_INTERPRETED = 1 << 21  # Rows. On more, compiling the model repays its time.
 
@@ -116,14 +116,18 @@ def _outputs(results: Results, split: Split, fits: np.ndarray, scale: Scale) -> 
     outputs = allocate((int(edges[-1]), *model.output_shape), model.dtype)
     values = flat_values(model, results.params(), len(results))
     engine = Engine(edges[-1] > _MAX_INTERPRETED, model.dtype)
+    irregular = results.solutions if model.levels else ()
+    incomplete = [each for each in irregular if lacks_levels(results.result(each))]
     for block in blocks(edges, BLOCK_ROWS):
         rows, sizes = slice(edges[block.start], edges[block.stop]), np.diff(edges)[block]
         own = np.repeat(fits[block], sizes)
-        if not _together(results, split.part(rows).data, values[own], engine, outputs[rows]):
-            for part in range(block.start, block.stop):
-                if edges[part] < edges[part + 1] and fits[part] not in results.reasons:
-                    span = slice(edges[part], edges[part + 1])
-                    outputs[span] = predict(results.result(fits[part]), split.part(span).data)
+        alone = np.arange(block.start, block.stop)
+        if _together(results, split.part(rows).data, values[own], engine, outputs[rows]):
+            alone = alone[np.isin(fits[block], incomplete)]
+        for part in alone.tolist():
+            if edges[part] < edges[part + 1] and fits[part] not in results.reasons:
+                span = slice(edges[part], edges[part + 1])
+                outputs[span] = predict(results.result(fits[part]), split.part(span).data)
         outputs[rows][results.has_failed[own]] = np.nan
     outputs = mean_of(model, outputs) if is_response(scale) else outputs
     return from_pairs(outputs) if model.is_complex else outputs
