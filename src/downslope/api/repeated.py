@@ -97,19 +97,19 @@ class Shortcut:
         inputs: Mapping[str, np.ndarray | float]
         if given or self.must_trace:
             objective = self.template.filled(
-                ProblemArguments(function, data, y, given or _NO_OPTIONS)
+                ProblemArguments(function, data, y, given or _NO_OPTIONS), self.max_rows
             )
             if objective is None:
                 return None
             rows, inputs = objective.rows, objective.shared_inputs()
         else:
-            if (rows := self.template.rows(data, y)) is None:
+            if (rows := self.template.rows(data, y, most=self.max_rows)) is None:
                 return None
             objective = self.template.objective
             if summaries := self.model.summaries:
                 objective = updated(objective, variables=with_summaries(summaries, rows)[1])
             inputs = objective.variables | self.constants
-        if not len(start) < rows.count <= self.max_rows:
+        if rows.count <= len(start):
             return None
         if (found := minimise_at_once(self.program, rows, start, self.options, inputs)) is None:
             return None
@@ -267,7 +267,9 @@ def remember(key: Hashable, call: ProblemArguments, fit: Fit) -> None:
 
 def _shortcut(template: Template, fit: Fit) -> Shortcut | None:
     objective = fit.objective
-    if objective is None or objective.graph != template.objective.graph:
+    if objective is None or objective.count > MANY_ROWS:
+        return None
+    if objective.graph != template.objective.graph:
         return None
     layout, plan = objective.parameters, Auto().plan(objective)
     options = DescentOptions(plan.tolerance, plan.max_evaluations)
@@ -281,7 +283,7 @@ def _shortcut(template: Template, fit: Fit) -> Shortcut | None:
     setup, definition = dict(fit.setup), objective.model.definition
     if objective.model.untraced:
         first = first_leg(objective, options)
-        is_quick = first and fit.passes <= first.max_evaluations and objective.count <= MANY_ROWS
+        is_quick = first and fit.passes <= first.max_evaluations
         if not (first and is_quick and isinstance(definition, FunctionModel)):
             return None
         return UntracedShortcut(template, program, first, setup, definition.function)

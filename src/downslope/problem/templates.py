@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from downslope.data.categories import Categories
-from downslope.data.rows import Rows
+from downslope.data.rows import Rows, looks_finite
 from downslope.graph.caching import bounded_insert
 from downslope.graph.nodes import Node, ancestry
 from downslope.problem.engines import Engine
@@ -36,7 +36,8 @@ from downslope.problem.tracing.prediction import has_indices, retraced
 from downslope.problem.tracing.summaries import with_summaries
 from downslope.problem.tracing.untraced import is_call_of
 
-_MAX_ROWS = 100_000  # Beyond this, assembling in full is a small part of a fit.
+_MAX_VALUES = 1 << 23  # In a column. Beyond this, assembling in full is a small part of a fit.
+_MAX_CACHED_VALUES = 100_000
 _MAX_MAGNITUDE = 1e150  # Of a value, so that sums of squares do not overflow.
 _NUMBERS = (float, int, np.float64, np.int64)
 _FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)
@@ -65,10 +66,10 @@ class Template(NamedTuple):
     columns: list[_Column]
     last_traced: list[Node]  # The graph of the last call, where each call is traced.
 
-    def filled(self, call: ProblemArguments) -> Objective | None:
+    def filled(self, call: ProblemArguments, most_rows: float = math.inf) -> Objective | None:
         """Return the objective for a call with this template's key, if its values are plain."""
         model, data, y, options = call
-        rows = self.rows(data, y, options.weights, options.sigma)
+        rows = self.rows(data, y, options.weights, options.sigma, most_rows)
         if rows is None:
             return None
         filled = self.objective_on(rows, model, options.init, options.bounds, options.fixed)
@@ -118,9 +119,14 @@ class Template(NamedTuple):
         return filled
 
     def rows(
-        self, data: object, y: object, weights: object = None, sigma: object = None
+        self,
+        data: object,
+        y: object,
+        weights: object = None,
+        sigma: object = None,
+        most: float = math.inf,
     ) -> Rows | None:
-        """Return a call's rows, if they are clean and of the template's types."""
+        """Return a call's rows, if they are clean, of the template's types, and not over `most`."""
         if isinstance(y, Categories):  # Their levels are part of the key.
             y = y.codes if y.codes.min(initial=0) >= 0 else None
         given = {TARGET: y, WEIGHTS: weights, SIGMA: sigma}
@@ -130,11 +136,8 @@ class Template(NamedTuple):
             if values is None or values.dtype is not dtype or not values.ndim:
                 return None
             count = count or len(values)
-            if (
-                values.shape != (count, *shape)
-                or not 0 < count <= _MAX_ROWS
-                or not _is_clean(values)
-            ):
+            is_within_limits = 0 < count <= most and values.size <= _MAX_VALUES
+            if not (values.shape == (count, *shape) and is_within_limits and _is_clean(values)):
                 return None
             columns[key] = values
         if self.objective.graph.loss.target == "counts":
@@ -334,6 +337,8 @@ def _is_clean(values: np.ndarray) -> bool:
     """Return whether an array has no missing or infinite values, and none that need exact sums."""
     if not values.flags.aligned:
         return False
+    if values.dtype is _FLOAT64 and values.size > _MAX_CACHED_VALUES:  # Then one pass is quicker.
+        return looks_finite(values)
     if values.dtype is _FLOAT64:
         return values.min() > -_MAX_MAGNITUDE and values.max() < _MAX_MAGNITUDE
     return not exceeds(values, FLOAT32_LIMIT)
