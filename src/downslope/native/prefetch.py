@@ -17,7 +17,6 @@ _ROWS_AHEAD = 16
 _PICKING_ROWS_AHEAD = 6  # By then, the row's own positions have arrived.
 _ENTRIES_AHEAD = 256
 _LINES_IN_RUN = 9  # Memory serves short runs of several rows sooner than one long run.
-_FORESEEN_STEP = 3  # Rows. The processor follows an ascent in such steps by itself.
 _MAX_LINES = 32  # Of one row: by then the processor has seen where it is going.
 _LARGEST_CACHED_TABLE = 1 << 16  # Entries.
 
@@ -59,15 +58,7 @@ class RowPrefetcher:
         self.tables = picked_tables(plans)
 
     def ahead_of(self, at: Value, count: Value | int) -> None:
-        """Ask for as many later rows as a tile has, unless its own ascend in small steps."""
-        if isinstance(count, int):
-            self.later_rows(at, count)
-            return
-        spread = self.row(at + count - 1) - self.row(at)
-        with self.code.when((spread < 0) | (spread > count * _FORESEEN_STEP)):
-            self.later_rows(at, count)
-
-    def later_rows(self, at: Value, count: Value | int) -> None:
+        """Ask for as many later rows as a tile has."""
         lead = self.code.intrinsic("smax", self.code.typed(count, "i64"), _ROWS_AHEAD)
         with self.code.loop(at, at + count) as position:
             for node in self.columns:
