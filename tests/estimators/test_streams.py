@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import scipy.sparse
 from sklearn import datasets
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
 
@@ -85,3 +86,15 @@ def test_a_stream_goes_on_from_a_classifiers_fit():
     ours = streamed(ds.LinearClassifier(alpha=1e-3).fit(X[:2000], y[:2000]), X[2000:], y[2000:], 50)
     expected = LogisticRegression(alpha=3, tol=1e-8).fit(X, y).predict_proba(X)
     assert ours.predict_proba(X) == pytest.approx(expected, abs=0.01)
+
+
+def test_a_wide_sparse_stream_sorted_by_class():
+    rng, rows, words, length = np.random.default_rng(0), 14_000, 50_000, 100
+    chances = np.exp(rng.normal(0, 0.25, (2, words))) / np.arange(1, words + 1)
+    drawn = [rng.choice(words, rows * length // 2, p=each / each.sum()) for each in chances]
+    parts = np.ones(rows * length), np.concatenate(drawn), np.arange(0, rows * length + 1, length)
+    X, y = scipy.sparse.csr_array(parts, (rows, words)), np.arange(rows) // (rows // 2)
+    is_new = np.arange(rows) % 7 == 0
+    old, new = (X[~is_new], y[~is_new]), (X[is_new], y[is_new])
+    ours = streamed(ds.LinearClassifier(), *old, 500, classes=[0, 1])
+    assert ours.score(*new) > LogisticRegression(alpha=100).fit(*old).score(*new) - 0.01

@@ -76,8 +76,9 @@ def as_csr(matrix: Any, name: str) -> Any:
         raise ValueError(f"The sparse matrix {name!r} must have rows and columns of real numbers.")
     try:
         matrix = _well_formed(matrix)  # SciPy's conversions trust the indices too.
-        is_by_rows, matrix = matrix.format == "csr", scipy.sparse.csr_array(matrix)
-        matrix = matrix if is_by_rows else _well_formed(matrix)
+        if type(matrix) is not scipy.sparse.csr_array:
+            is_by_rows, matrix = matrix.format == "csr", scipy.sparse.csr_array(matrix)
+            matrix = matrix if is_by_rows else _well_formed(matrix)
     except ValueError as error:
         raise ValueError(f"The sparse matrix {name!r} is malformed: {error}.") from None
     if matrix.dtype.itemsize > 8:

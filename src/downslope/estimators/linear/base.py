@@ -109,8 +109,8 @@ class LinearEstimator(Estimator):
         start = self._start(problem)
         w, b = start.as_matrices()
         if self._stream is None:
-            self._stream = OnlineNewton.like(problem.X, len(b), self.fit_intercept)
-            self._stream.reservoir = Reservoir(len(getattr(self, "classes_", ())))
+            stream = self._stream = OnlineNewton.like(problem.X, len(b), self.fit_intercept)
+            stream.reservoir = Reservoir(len(getattr(self, "classes_", ())), stream.stays_sparse)
         self._stream.learn(problem.X, problem.targets, problem.weights, problem.criterion, w, b)
         return Coefficients(start.w, start.b, start.steps + 1)
 

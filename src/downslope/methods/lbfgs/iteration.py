@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import scipy
 
 from downslope.methods.termination import Ending
 
@@ -164,16 +165,16 @@ class LBFGS:
                 for part, whole in zip(parts, pairs, strict=True)
                 if part.curvature > 1e-3 * whole.curvature
             ]
-        direction, alphas = -gradient, []
+        direction, alphas = np.negative(gradient, order="C"), []
         for step, change, curvature in reversed(pairs):
             alphas.append(np.vdot(step, direction) / curvature)
-            direction -= alphas[-1] * change
-        direction = precondition(direction)
+            _add_multiple(direction, -alphas[-1], change)
+        direction = np.ascontiguousarray(precondition(direction))
         if pairs:
             _, change, curvature = pairs[-1]
             direction *= max(curvature / np.vdot(change, precondition(change)), self.min_scaling)
         for (step, change, curvature), alpha in zip(pairs, reversed(alphas), strict=True):
-            direction += (alpha - np.vdot(change, direction) / curvature) * step
+            _add_multiple(direction, alpha - np.vdot(change, direction) / curvature, step)
         return direction
 
     def _line_search(
@@ -211,3 +212,8 @@ class LBFGS:
 
 def _pair(step: np.ndarray, change: np.ndarray) -> CurvaturePair:
     return CurvaturePair(step, change, float(np.vdot(step, change)))
+
+
+def _add_multiple(target: np.ndarray, factor: float, values: np.ndarray) -> None:
+    """Add to a C-ordered array in place, with no temporary."""
+    scipy.linalg.blas.daxpy(values.ravel(), target.ravel(), a=factor)

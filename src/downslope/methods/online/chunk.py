@@ -2,6 +2,7 @@
 and the penalty.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,11 +17,14 @@ from downslope.methods.online.quadratic import (
     FullHessian,
     Hessian,
     Selection,
+    rows_of,
 )
 from downslope.methods.online.sample import Chunk
 from downslope.problem.losses import Loss
 
 _TOLERANCE = 0.01  # In squared standard errors.
+# A diagonal model is so rough that the tolerance may be that for each row, up to so many.
+_MAX_TOLERATED_ROWS = 1000
 _MAX_STEPS, _MAX_HALVINGS = 30, 60
 _SHORT_STEP = 0.2  # In scores. Over this, the curvature of a likelihood changes by a fifth at most.
 _SHORT_ROW = 25  # Entries. Before any data, a score is then expected within five or so.
@@ -43,7 +47,7 @@ class Strengths(NamedTuple):
 
     def balanced(self, position: np.ndarray, gradient: np.ndarray | float = 0.0) -> np.ndarray:
         """Return the loss's gradient that makes a position optimal; at zeros, the nearest one."""
-        if not self.l1.any():
+        if not np.count_nonzero(self.l1):
             return -self.l2 * position
         at_zero = np.clip(gradient, -self.l1, self.l1)
         return np.where(position == 0, at_zero, -self.l1 * np.sign(position) - self.l2 * position)
@@ -64,9 +68,10 @@ class StreamState:
     def count(self, new: Chunk, repeats: float = 1.0) -> None:
         """Count new rows, each of which stands for `repeats` of them."""
         if isinstance(new.X, np.ndarray):
-            self.filled[:-1] += repeats * (new.X != 0).sum(0)
+            is_full = np.count_nonzero(new.X) == new.X.size
+            self.filled[:-1] += repeats * (len(new.X) if is_full else np.count_nonzero(new.X, 0))
         else:
-            np.add.at(self.filled, new.X.indices, repeats * (new.X.data != 0))
+            np.add.at(self.filled, new.X.indices.astype(np.intp), repeats * (new.X.data != 0))
         self.rows += repeats * len(new.y)
         self.weight += new.weights.sum()
 
@@ -85,10 +90,11 @@ class StreamState:
         """
         loss, l1, l2, is_standardised = criterion
         variance = hessian.variances()[:, None]
-        unit = variance if is_standardised else np.ones(variance.shape)
-        found = Strengths(self.weight * l1 * np.sqrt(unit), self.weight * l2 * unit)
+        found = Strengths(*np.empty((2, *variance.shape)))
+        found.l1[:] = self.weight * l1 * (np.sqrt(variance) if is_standardised and l1 else 1)
+        found.l2[:] = self.weight * l2 * (variance if is_standardised else 1)
         if not (loss.is_quadratic and isinstance(hessian, FullHessian)):
-            filled = np.maximum(self.filled[touched, None], 1)
+            filled = np.maximum(self.filled[touched], 1)[:, None]
             one_row = self.weight * variance / filled
             if not loss.is_likelihood:  # It grows slowly, lest large rows undo what was learnt.
                 earlier, least = self.least_size[touched], one_row / filled**2
@@ -126,7 +132,10 @@ class ChunkProblem:
         if criterion.loss.is_likelihood and "classes" not in criterion.loss.target:
             self._back_off()
         self._follow_residuals(len(y) / min(past.rows, _RECENT_ROWS + len(y)))
-        self.earlier, self.earlier_gradient = past.hessian.part(touched), past.gradient[touched]
+        self.earlier, self.earlier_gradient = (
+            past.hessian.part(touched),
+            rows_of(past.gradient, touched),
+        )
         self.reduction = 0.0  # Of the objective, by `minimise`.
 
     def _back_off(self) -> None:
@@ -156,7 +165,7 @@ class ChunkProblem:
             point = self._descend(point.position, max_steps)
             if not self.past.recent[0] < before / 2:
                 break
-        if not np.isfinite(point.loss + point.gradient.sum() + self.hessian.diagonal().sum()):
+        if not math.isfinite(point.loss + (point.gradient + self.hessian.diagonal()).sum()):
             raise OverflowError("The loss of these rows overflows. Use larger units for X or y.")
         self.point = point
         return point.position
@@ -222,7 +231,9 @@ class ChunkProblem:
         if (point := self._exact_step(start)) is not None:
             return point
         lbfgs = LBFGS(self, start, np.inf, max_steps)
-        lbfgs.descend(_TOLERANCE * self.dispersion)
+        is_rough = isinstance(self.hessian, DiagonalHessian)
+        rows = min(len(self.weights), _MAX_TOLERATED_ROWS) if is_rough else 1
+        lbfgs.descend(rows * _TOLERANCE * self.dispersion)
         self.reduction += start.loss - lbfgs.point.loss
         if self.criterion.loss.is_likelihood and lbfgs.steps > 2:
             self._evaluate(lbfgs.point.position)
@@ -239,7 +250,7 @@ class ChunkProblem:
             return None
         reduction = -float(np.vdot(start.gradient, step)) / 2
         self.reduction += reduction
-        return Evaluation(start.position + step, start.loss - reduction, np.zeros_like(step))
+        return Evaluation(start.position + step, start.loss - reduction, 0 * step)
 
     def _remember(self, gradient: np.ndarray) -> None:
         self.past.gradient[self.touched] = gradient
@@ -296,18 +307,18 @@ class ChunkProblem:
     def at(self, position: np.ndarray) -> Evaluation:
         if position is not self.evaluated:
             self._evaluate(position)
-        step, l2_gradient = position - self.origin, self.l2 * position
-        change = self.earlier.times(step)
-        loss = self.losses @ self.weights + np.vdot(self.earlier_gradient + change / 2, step)
-        loss += np.vdot(l2_gradient, position) / 2
+        earlier_gradient, l2_gradient = self.earlier_gradient, self.l2 * position
+        loss = self.losses.dot(self.weights) + np.vdot(l2_gradient, position) / 2
+        if position is not self.origin:
+            step = position - self.origin
+            earlier_gradient = earlier_gradient + self.earlier.times(step)
+            loss += np.vdot(self.earlier_gradient + earlier_gradient, step) / 2
         if self.is_constrained:
-            loss += (self.l1 * abs(position)).sum()
-        gradient = (
-            self.transposed @ (self.first_derivatives * self.weights).T
-            + self.earlier_gradient
-            + change
-        )
-        return Evaluation(position, float(loss), gradient + l2_gradient)
+            loss += np.vdot(abs(position).sum(1), self.l1)
+        gradient = self.transposed @ (self.first_derivatives * self.weights).T
+        gradient += earlier_gradient
+        gradient += l2_gradient
+        return Evaluation(position, float(loss), gradient)
 
     def precondition(self, gradient: np.ndarray) -> np.ndarray:
         return self.preconditioned(gradient)

@@ -40,19 +40,27 @@ class _Evaluator:
         self.results = [np.zeros((self.length, *x.shape)) for x in nodes if x.per_row]
         rows = Rows({"scores": self.scores, "y": self.y}, self.length)
         self.run = Pass(Engine(native=True, threads=1), nodes, rows, self.results)
+        self.spans = self.run.everything
 
     def __call__(
         self, scores: np.ndarray, y: np.ndarray, width: float, inputs: dict[str, float]
     ) -> list[np.ndarray]:
-        self.widths[:], parts = width, []
-        for first in range(0, len(y), self.length):
-            count = min(self.length, len(y) - first)
-            self.scores[:count], self.y[:count] = (x[first : first + count] for x in (scores, y))
-            constants = self.run({WIDTHS: self.widths, **inputs}, np.array([[0, count]]))
-            parts.append([each[:count].copy() for each in self.results])
-        found = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+        count = len(y)
+        if count > self.length:
+            blocks = (slice(first, first + self.length) for first in range(0, count, self.length))
+            parts = zip(*(self(scores[x], y[x], width, inputs) for x in blocks), strict=True)
+            has_rows = [True] * len(self.results) + [False]
+            return [
+                np.concatenate(x, -1) if by_row else x[0]
+                for x, by_row in zip(parts, has_rows, strict=False)
+            ]
+        if count != self.spans[0, 1]:
+            self.spans = np.array([[0, count]])
+        self.widths[:], self.scores[:count], self.y[:count] = width, scores, y
+        constants = self.run({WIDTHS: self.widths, **inputs}, self.spans)
+        found = [each[:count].T.copy() for each in self.results]
         # Only the curvature can be the same for all rows.
-        return [*(each.T for each in found), *(np.reshape(each, (-1, 1)) for each in constants)]
+        return found + [each.reshape(-1, 1) for each in constants]
 
 
 @lru_cache(maxsize=64)

@@ -26,6 +26,11 @@ class Hessians(NamedTuple):
     products: np.ndarray
 
 
+def rows_of(values: np.ndarray, columns: Selection) -> np.ndarray:
+    """Return `values[columns]`, which for a matrix takes NumPy several times as long."""
+    return values[columns] if isinstance(columns, slice) else values.take(columns, 0)
+
+
 def _ratio(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
     return top / np.where(bottom > 0, bottom, np.inf)
 
@@ -39,7 +44,8 @@ def _about_means(sums: np.ndarray, squares: np.ndarray) -> tuple[np.ndarray, np.
 
 def _variances(spread: np.ndarray, squares: np.ndarray) -> np.ndarray:
     """Return the columns' variances; without an intercept, their mean squares in some unit."""
-    return spread.sum(1) / (squares[-1].sum() or np.inf)
+    total = spread[:, 0] if spread.shape[1] == 1 else spread.sum(1)
+    return total / (sum(squares[-1].tolist()) or np.inf)
 
 
 @dataclass
@@ -80,8 +86,11 @@ class FullHessian:
     def factors(self, l2: np.ndarray) -> list[np.ndarray]:
         """Return each output's Cholesky factor, with an L2 penalty added."""
         factors = []
-        for matrix, diagonal in zip(self.products.copy(), (self.diagonal() + l2).T, strict=True):
-            matrix.flat[:: len(matrix) + 1] = np.where(diagonal > 0, diagonal * (1 + _RIDGE), 1)
+        for matrix in self.products.copy():
+            diagonal = matrix.ravel()[:: len(matrix) + 1]
+            diagonal += l2[:, 0]
+            diagonal *= 1 + _RIDGE
+            diagonal += diagonal == 0
             factors.append(scipy.linalg.lapack.dpotrf(matrix.T, overwrite_a=True)[0])
         return factors
 
@@ -117,7 +126,7 @@ class DiagonalHessian:
 
     def part(self, touched: Selection) -> DiagonalHessian:
         return DiagonalHessian(
-            self.sums[touched] * self._trust, self.squares[touched] * self._trust
+            rows_of(self.sums, touched) * self._trust, rows_of(self.squares, touched) * self._trust
         )
 
     def update(self, touched: Selection, new: Hessian) -> None:

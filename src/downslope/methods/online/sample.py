@@ -1,5 +1,6 @@
 """Rows of a stream, and a bounded random sample of those that have gone by."""
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,8 +9,17 @@ import scipy
 
 from downslope.methods.online.quadratic import Design
 
-_MIN_ROWS, _MAX_ROWS, _VALUES = 512, 4096, 1 << 17  # Of a sample.
-_MAX_SHIFT = 0.05  # In the strata's shares of the weight, summed.
+
+class _Limits(NamedTuple):
+    rows: int
+    values: int
+    shift: float  # In the strata's shares of the weight, summed.
+
+
+_MIN_ROWS = 512
+_USUAL = _Limits(4096, 1 << 17, 0.05)
+# Rare columns need many more rows to be learnt from a sample, which then takes long to fit.
+_FOR_SPARSE_CLASSES = _Limits(1 << 16, 1 << 21, 0.2)
 
 
 class Chunk(NamedTuple):
@@ -23,8 +33,16 @@ class Chunk(NamedTuple):
         rows = np.concatenate(X) if isinstance(X[0], np.ndarray) else scipy.sparse.vstack(X, "csr")
         return cls(rows, np.concatenate(y), np.concatenate(weights))
 
-    def take(self, rows: np.ndarray | slice) -> Chunk:
-        return Chunk(self.X[rows], self.y[rows], self.weights[rows])
+    def take(self, rows: np.ndarray) -> Chunk:
+        """Return a copy of some rows, which are given in order."""
+        if isinstance(self.X, np.ndarray):
+            X = self.X.take(rows, 0)
+        elif len(rows) < len(self.y):
+            X = self.X[rows]
+        else:  # SciPy would check the whole matrix again.
+            X = copy.copy(self.X)
+            X.data, X.indices, X.indptr = X.data.copy(), X.indices.copy(), X.indptr.copy()
+        return Chunk(X, self.y.take(rows, 0), self.weights.take(rows))
 
 
 class Reservoir:
@@ -34,7 +52,8 @@ class Reservoir:
     that only falls. The strata are the classes, if y has any.
     """
 
-    def __init__(self, classes: int) -> None:
+    def __init__(self, classes: int, is_sparse: bool) -> None:
+        self.limits = _FOR_SPARSE_CLASSES if classes and is_sparse else _USUAL
         self.counts, self.totals = np.zeros((2, classes or 1))  # Of each stratum's rows and weight.
         self.rng, self.threshold = np.random.default_rng(0), np.inf
         self.chunks: list[Chunk] = []
@@ -58,7 +77,12 @@ class Reservoir:
     @property
     def has_shifted(self) -> bool:
         """Whether the strata's shares have changed much since the last `sample`."""
-        return bool(abs(self.totals / self.totals.sum() - self.sampled_shares).sum() > _MAX_SHIFT)
+        totals, sampled = self.totals.tolist(), self.sampled_shares.tolist()
+        whole = sum(totals)
+        shift = sum(
+            abs(total / whole - share) for total, share in zip(totals, sampled, strict=True)
+        )
+        return shift > self.limits.shift
 
     def sample(self) -> Chunk:
         """Return the rows, weighted so that each stratum counts as it does in the stream."""
@@ -74,7 +98,8 @@ class Reservoir:
 
     def _thin(self) -> Chunk:
         rows, keys = Chunk.joined(self.chunks), np.concatenate(self.keys)
-        self.capacity = min(max(_VALUES * len(keys) // (rows.X.size + 1), _MIN_ROWS), _MAX_ROWS)
+        fitting = self.limits.values * len(keys) // (rows.X.size + 1)
+        self.capacity = min(max(fitting, _MIN_ROWS), self.limits.rows)
         priorities = keys * self.counts[self._strata(rows)]
         if len(keys) > self.capacity:
             least_left_out = np.partition(priorities, self.capacity)[self.capacity]

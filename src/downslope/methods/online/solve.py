@@ -51,6 +51,7 @@ class OnlineNewton:
         self.shape, self.has_intercept = (len(origin) + 1, outputs), has_intercept
         self.is_full = outputs * self.shape[0] ** 2 <= _MAX_FULL_VALUES
         self.past, self.stays_sparse = self._empty_state(), is_sparse and not self.is_full
+        self.places: np.ndarray | None = None  # Working space, with an entry for each column.
         self.influential: list[Chunk] = []  # At most one, with the rows of high leverage.
         self.reservoir: Reservoir | None = None  # Only if it has seen the stream from its start.
         self.probe: tuple[Design, np.ndarray] | None = None  # Rows, and their scores at a refit.
@@ -73,7 +74,8 @@ class OnlineNewton:
             with np.errstate(all="ignore"):
                 problem.minimise()
                 problem.remember()
-        return vars(self) | {"past": past, "influential": [], "reservoir": None, "probe": None}
+        dropped = dict.fromkeys(["reservoir", "probe", "places"])
+        return vars(self) | dropped | {"past": past, "influential": []}
 
     def _empty_state(self) -> StreamState:
         width, outputs = self.shape
@@ -100,7 +102,7 @@ class OnlineNewton:
         whole = Chunk(X, y, np.ones(count) if weights is None else weights)
         pieces = 1 if self.stays_sparse else min(count * X.shape[1] // _PIECE_VALUES + 1, count)
         for first in range(pieces):  # Every piece spans the chunk, which may be sorted.
-            rows = whole if pieces == 1 else whole.take(slice(first, None, pieces))
+            rows = whole if pieces == 1 else whole.take(np.arange(first, count, pieces))
             if weights is not None and not rows.weights.all():
                 rows = rows.take(np.flatnonzero(rows.weights))
             if len(rows.y):
@@ -169,14 +171,20 @@ class OnlineNewton:
         if self.is_full and loss.is_likelihood and "classes" not in loss.target:
             # Under a log link, one such row's loss can outgrow that of all the others.
             is_kept = problem.highest_leverage(_LEVERAGE_ROWS)
-            self.influential, rows = [rows.take(is_kept)], rows.take(~is_kept)
+            self.influential, rows = (
+                [rows.take(*is_kept.nonzero())],
+                rows.take(*(~is_kept).nonzero()),
+            )
             self.latest = criterion, w.copy(), b.copy()
         problem.remember(is_kept)
         if (reservoir := self.reservoir) and not loss.is_quadratic:
             reservoir.add(rows)
-            if reservoir.size and (
-                self._drift(w, b) > _MAX_DRIFT * problem.score_scale or reservoir.has_shifted
-            ):
+            # A sparse classifier's scores always drift, as new columns turn up. No refit helps.
+            has_rare_columns = self.stays_sparse and "classes" in loss.target
+            has_drifted = (
+                not has_rare_columns and self._drift(w, b) > _MAX_DRIFT * problem.score_scale
+            )
+            if reservoir.size and (has_drifted or reservoir.has_shifted):
                 self._refit(reservoir.sample(), criterion, w, b)
 
     def _drift(self, w: np.ndarray, b: np.ndarray) -> float:
@@ -184,7 +192,8 @@ class OnlineNewton:
         if self.probe is None or len(self.probe[1]) < min(_PROBE_ROWS, self.past.rows / 4):
             return np.inf
         X, scores = self.probe
-        return float(abs(X @ w + b - scores).max(1).sum()) / len(scores)
+        changes = abs(X @ w + (b - scores))
+        return float((changes if len(b) == 1 else changes.max(1)).sum()) / len(scores)
 
     def _refit(self, sample: Chunk, criterion: PenalisedLoss, w: np.ndarray, b: np.ndarray) -> None:
         """Fit the kept rows alone, and go on from that if it gains more than chance would."""
@@ -220,17 +229,32 @@ class OnlineNewton:
             np.subtract(X, self.origin, out=design[:, :-1])
             design[:, -1], b = self.has_intercept, b + self.origin @ w
         else:
-            used, indices = np.unique(X.indices, return_inverse=True)
-            parts = (
-                np.insert(X.data.astype(float), X.indptr[1:], self.has_intercept),
-                np.insert(indices, X.indptr[1:], len(used)),
-                X.indptr + np.arange(count + 1),
-            )
-            design = scipy.sparse.csr_array(parts, (count, len(used) + 1))
-            design.sum_duplicates()
-            touched, w = np.concatenate([used, [width]]), w[used]
+            used, design = self._compacted(X)
+            touched, w = np.append(used, width), w.take(used, 0)
         start = np.concatenate([w, b[None]])
         return ChunkProblem(past, touched, design, rows.y, rows.weights, criterion, start)
+
+    def _compacted(self, X: scipy.sparse.csr_array) -> tuple[np.ndarray, scipy.sparse.csr_array]:
+        """Return the columns that the rows use, and the rows in those and the intercept's."""
+        if not X.has_canonical_format:  # The pieces of a cell do not add up once they are squared.
+            X = X.copy()
+            X.sum_duplicates()
+        if self.places is None:
+            self.places = np.zeros(X.shape[1], np.int32)
+        # Without sorting: each column is listed at the one entry whose number it was left with.
+        indices, numbers = X.indices.astype(np.intp), np.arange(X.nnz, dtype=np.int32)
+        self.places[indices] = numbers
+        used = indices[self.places[indices] == numbers]
+        self.places[used] = numbers[: len(used)]
+        starts = X.indptr + np.arange(len(X.indptr), dtype=X.indptr.dtype)
+        is_stored = np.ones(starts[-1], bool)
+        is_stored[starts[1:] - 1] = False
+        values = np.full(len(is_stored), float(self.has_intercept))
+        positions = np.full(len(is_stored), len(used), starts.dtype)
+        values[is_stored], positions[is_stored] = X.data, self.places[indices]
+        return used, scipy.sparse.csr_array(
+            (values, positions, starts), (X.shape[0], len(used) + 1)
+        )
 
     def _write(
         self, position: np.ndarray, touched: Selection, w: np.ndarray, b: np.ndarray
