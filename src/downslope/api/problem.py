@@ -187,7 +187,7 @@ def fit(
             key = table_key(data), y if type(y) is str else y is None, *init
         elif options.keys() <= repeated.KEYWORDS:
             key = key_of(ProblemArguments(model, data, y, given := Options(**options)))
-        shortcut = key and repeated.shortcut_for(model, key)
+        shortcut = repeated.shortcut_for(model, key) if key else None
         if shortcut and (found := shortcut.fit(model, data, y, init, given)):
             return found
     check_keywords(options, fit)

@@ -108,7 +108,7 @@ class Shortcut:
             objective = self.template.objective
             if summaries := self.model.summaries:
                 objective = updated(objective, variables=with_summaries(summaries, rows)[1])
-            inputs = objective.variables | self.constants
+            inputs = {**objective.variables, **self.constants}
         if rows.count <= len(start):
             return None
         if (found := minimise_at_once(self.program, rows, start, self.options, inputs)) is None:

@@ -260,7 +260,7 @@ def _code_key(model: object) -> Hashable | None:
     if not isinstance(function, FunctionType):
         return None
     has_defaults = function.__defaults__ or function.__kwdefaults__
-    return None if has_defaults or function.__dict__ else (function.__code__, type(model))
+    return None if has_defaults or function.__dict__ else (function.__code__, function is model)
 
 
 def _definition(kept: Definition, model: object) -> Definition:

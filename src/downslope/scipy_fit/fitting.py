@@ -76,7 +76,7 @@ def curve_fit(
     grid = None if callable(jac) or nan_policy == "omit" else Grid.of(f, xdata, ydata.size)
     if grid and grid.is_pointwise_at(np.ones(count) if start is None else start):
         others = p0, sigma, absolute_sigma, check_finite, bounds, method, jac
-        keywords = kwargs | {"full_output": full_output, "nan_policy": nan_policy}
+        keywords: dict[str, Any] = kwargs | {"full_output": full_output, "nan_policy": nan_policy}
         result = curve_fit(f, grid.points, ydata, *others, **keywords)
         if grid.is_pointwise_at(result[0]):
             return result

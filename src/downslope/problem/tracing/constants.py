@@ -4,7 +4,6 @@ A loop such as `for T in temperatures: fit(lambda x, a: a * exp(-x / T), ...)` t
 differ only in a number. From the second on they become one graph, and share its machine code.
 """
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +25,7 @@ class Generalised(NamedTuple):
 _steady: dict[int, list[int | None]] = {}
 
 
-def generalised(root: Node, source: Hashable) -> Generalised:
+def generalised(root: Node, source: object) -> Generalised:
     """Replace the constants that have had other values in graphs like this, from this source."""
     order = ancestry([root])
     extents = {x.inputs[1] for x in order if x.kind == "map" and x.detail == "index"}

@@ -106,7 +106,7 @@ def _is_stateless(value: object) -> bool:
     return isinstance(name, str) and getattr(sys.modules.get("scipy.stats"), name, None) is value
 
 
-def code_of(function: object) -> Hashable:
+def code_of(function: object) -> object:
     """Return the code that a call of a function, a method, a partial or an object begins with."""
     while isinstance(function, partial):
         function = function.func
