@@ -103,9 +103,9 @@ class Shortcut:
                 return None
             rows, inputs = objective.rows, objective.shared_inputs()
         else:
-            if (rows := self.template.rows(data, y, most=self.max_rows)) is None:
+            if (clean := self.template.rows(data, y, most=self.max_rows)) is None:
                 return None
-            objective = self.template.objective
+            rows, objective = clean, self.template.objective
             if summaries := self.model.summaries:
                 objective = updated(objective, variables=with_summaries(summaries, rows)[1])
             inputs = {**objective.variables, **self.constants}

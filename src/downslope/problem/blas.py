@@ -1,18 +1,19 @@
 """Keeps BLAS to one thread during a fit: its last bits depend on how many it has."""
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
-lazy from threadpoolctl import ThreadpoolController
+lazy from threadpoolctl import LibController, ThreadpoolController
 
 
 @cache
-def _controller() -> Any:
-    return ThreadpoolController()
+def _libraries(has_scipys: bool) -> list[LibController]:
+    """Return the BLAS libraries that are loaded. SciPy brings one of its own."""
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 class _Limit:
@@ -20,7 +21,7 @@ class _Limit:
 
     def __init__(self) -> None:
         self.lock, self.users = threading.Lock(), 0
-        self.original: Any = None
+        self.originals: list[tuple[LibController, int]] = []
 
 
 _limit = _Limit()
@@ -32,7 +33,10 @@ if hasattr(os, "register_at_fork"):
 def one_blas_thread() -> Iterator[None]:
     with _limit.lock:
         if not _limit.users:
-            _limit.original = _controller().limit(limits=1, user_api="blas")
+            libraries = _libraries("scipy.linalg" in sys.modules)
+            _limit.originals = [(x, count) for x in libraries if (count := x.num_threads) != 1]
+            for library, _ in _limit.originals:
+                library.set_num_threads(1)
         _limit.users += 1
     try:
         yield
@@ -40,4 +44,5 @@ def one_blas_thread() -> Iterator[None]:
         with _limit.lock:
             _limit.users -= 1
             if not _limit.users:
-                _limit.original.restore_original_limits()
+                for library, count in _limit.originals:
+                    library.set_num_threads(count)
