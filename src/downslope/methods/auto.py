@@ -13,6 +13,7 @@ from downslope.methods.termination import Ending
 from downslope.methods.trust_region.block_sums import block_layout
 from downslope.methods.trust_region.sparsity import row_width
 from downslope.methods.trust_region_driver.solve import solve as solve_by_trust_region
+from downslope.problem.blas import one_blas_thread
 from downslope.problem.objective import Objective, RowGraph
 from downslope.problem.structure import structure_of
 from downslope.problem.tracing.ode.checking import solutions_in
@@ -82,7 +83,8 @@ class Auto:
                     solution = solve_by_trust_region(objective, monitor, plan)
                 case Solver.LBFGS:
                     steps = None if number else plan.lbfgs_steps
-                    solution = solve_by_lbfgs(objective, monitor, self.tolerance, steps)
+                    with one_blas_thread(with_scipy=True):
+                        solution = solve_by_lbfgs(objective, monitor, self.tolerance, steps)
                 case Solver.SCHEDULE_FREE:
                     options = ScheduleFreeAdam.stopping_at(self.stop) if self.stop else None
                     solution = solve_by_schedule_free_adam(

@@ -1,5 +1,6 @@
 """Keeps BLAS to one thread during a fit: its last bits depend on how many it has."""
 
+import importlib
 import os
 import sys
 import threading
@@ -30,12 +31,14 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def one_blas_thread() -> Iterator[None]:
+def one_blas_thread(with_scipy: bool = False) -> Iterator[None]:
+    """`with_scipy` loads SciPy's BLAS first, for a block that would otherwise load it unlimited."""
+    if with_scipy:
+        importlib.import_module("scipy.linalg")
     with _limit.lock:
-        if not _limit.users:
-            libraries = _libraries("scipy.linalg" in sys.modules)
-            _limit.originals = [(x, count) for x in libraries if (count := x.num_threads) != 1]
-            for library, _ in _limit.originals:
+        for library in _libraries("scipy.linalg" in sys.modules):
+            if (count := library.num_threads) != 1:
+                _limit.originals.append((library, count))
                 library.set_num_threads(1)
         _limit.users += 1
     try:
@@ -43,6 +46,6 @@ def one_blas_thread() -> Iterator[None]:
     finally:
         with _limit.lock:
             _limit.users -= 1
-            if not _limit.users:
-                for library, count in _limit.originals:
-                    library.set_num_threads(count)
+            while _limit.originals and not _limit.users:
+                library, count = _limit.originals.pop()
+                library.set_num_threads(count)
