@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import scipy.optimize
 import scipy.special
 
 import downslope as ds
@@ -40,6 +41,36 @@ def _sampled(rows, rng):
     x = np.linspace(-1, 1, rows)
     y = rng.binomial(1, scipy.special.expit(0.3 + x))
     return ds.fit(LINE, {"x": x, "y": y}, weights=rng.lognormal(0, 0.7, rows), loss="logit")
+
+
+def _chance(x):
+    return scipy.special.expit(0.3 + 2 * x)
+
+
+def _margins(rows, rng):
+    x = rng.uniform(-2, 2, rows)
+    return ds.fit(LINE, {"x": x, "y": rng.random(rows) < _chance(x)}, loss="hinge")
+
+
+def _least_expected_hinge():
+    x = np.linspace(-2, 2, 20_001)
+
+    def expected(values):
+        score, chance = values[0] + values[1] * x, _chance(x)
+        return np.mean(chance * np.maximum(1 - score, 0) + (1 - chance) * np.maximum(1 + score, 0))
+
+    found = scipy.optimize.minimize(expected, [0, 1], method="Nelder-Mead", tol=1e-7)
+    return dict(zip("ab", found.x.tolist(), strict=True))
+
+
+def _three_classes(rows, rng):
+    x = rng.normal(size=rows)
+    y = (np.stack([0 * x, 0.3 + x, -x], 1) + rng.gumbel(size=(rows, 3))).argmax(1)
+    if len(set(y)) < 3:
+        return _three_classes(rows, rng)
+    return ds.fit(
+        lambda x, a, b, c, d: np.stack([0 * x, a + b * x, c + d * x], 1), x, y, loss="softmax"
+    )
 
 
 def _rates(rows, rng):
@@ -102,6 +133,11 @@ def _cases() -> Iterator[tuple[str, Case]]:
     yield "proportions, 5 doses of 50", Case(partial(_proportions, 5, 50), score)
     yield "logit, 50 rows", Case(partial(_proportions, 50, 1), score)
     yield "logit, 100 rows with sampling weights", Case(partial(_sampled, 100), score)
+    hinge = _least_expected_hinge()
+    for rows in (20, 50, 300):
+        yield f"hinge, {rows} rows", Case(partial(_margins, rows), hinge)
+        classes = {"a": 0.3, "b": 1.0, "c": 0.0, "d": -1.0}
+        yield f"softmax, {rows} rows", Case(partial(_three_classes, rows), classes)
     yield "rates, 8 rows", Case(partial(_rates, 8), score)
     for rows, dispersion in ((10, 1), (10, 4), (30, 4)):
         counts = Case(partial(_counts, rows, dispersion), {"a": 3.0, "b": 1.0})

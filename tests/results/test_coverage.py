@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import downslope as ds
+
 SIMULATION = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "coverage.py"))
 
 
@@ -25,3 +27,15 @@ SIMULATION = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "cove
 def test_default_intervals_cover(name, draws):
     shares = SIMULATION["coverage"](SIMULATION["CASES"][name], draws)
     assert 0.93 <= np.mean(list(shares.values())) <= 0.98
+
+
+X = np.linspace(-1, 1, 12)
+
+
+@pytest.mark.parametrize(
+    ("loss", "y"), [("hinge", X > 0.3), (ds.EpsilonInsensitive(0.3), X + np.cos(9 * X) / 10)]
+)
+def test_rows_that_all_lie_within_the_margin_give_no_interval(loss, y):
+    fit = ds.fit("y ~ a + b*x", {"x": X, "y": y}, loss=loss)
+    assert np.isnan([*fit.stderr.values(), *fit.confint()["b"]]).all()
+    assert "beyond the margin" in str(fit)

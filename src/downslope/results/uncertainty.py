@@ -145,7 +145,7 @@ class Uncertainty:
             )
         self.rank, kind = grouped.rank if grouped else inverse.shape[1], information.kind
         self.dispersion = self._dispersion(information, precision)
-        if information.dof is not None and (reason := self._why_too_few_rows()):
+        if information.dof is not None and (reason := self._why_too_few_rows(information)):
             self.why_none = reason
             return
         self.kind = kind
@@ -191,9 +191,13 @@ class Uncertainty:
             else math.inf
         )
 
-    def _why_too_few_rows(self) -> str:
-        """Return why no interval for a quantile could be trusted, or nothing if one can."""
-        quantile = self.model.loss.quantile
+    def _why_too_few_rows(self, information: Information) -> str:
+        """Return why no interval could be trusted, or nothing if one can."""
+        loss = self.model.loss
+        needed_loss = (self.rank + 1) * loss.min_loss_for_errors
+        if needed_loss and information.data_loss * self.counted < needed_loss:
+            return "too few rows lie beyond the margin, within which the loss is zero"
+        quantile = loss.quantile
         if quantile is None:
             return ""
         needed = math.ceil(round((self.rank + 1) / min(quantile, 1 - quantile), 6))

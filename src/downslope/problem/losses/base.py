@@ -77,6 +77,11 @@ class Loss:
         return None
 
     @property
+    def min_loss_for_errors(self) -> float:
+        """If it is zero within a margin, the total loss that errors need for each parameter."""
+        return 0.0
+
+    @property
     def smoothing_width(self) -> float:
         """If it is a piecewise linear loss with rounded corners, their width."""
         return 0.0

@@ -101,10 +101,14 @@ class EpsilonInsensitive(Loss):
             prediction - y - self.epsilon, 0
         )
 
+    @property
+    def min_loss_for_errors(self) -> float:
+        return self.epsilon / 3
+
 
 class Hinge(Loss):
     name, target = "hinge", "two classes"
-    prediction_scale = 1.0
+    prediction_scale = min_loss_for_errors = 1.0
 
     def __call__(self, prediction: Any, y: Any) -> Any:
         return np.maximum(1 - (2 * y - 1) * prediction, 0)
