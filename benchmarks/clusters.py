@@ -5,7 +5,7 @@ from functools import partial
 import faiss
 import numpy as np
 from sklearn.cluster import KMeans, MiniBatchKMeans
-from sklearn.datasets import load_digits, load_iris, make_blobs
+from sklearn.datasets import load_digits, load_iris, load_wine, make_blobs
 from sklearn.metrics import pairwise_distances_argmin
 
 import downslope as ds
@@ -78,6 +78,8 @@ def rows():
     yield fit_row("10,000 x 8, 20 clusters", blobs(10_000, 8, 20, 2.0), 20, 1, small)
     yield fit_row("digits, 10 clusters", load_digits().data, 10, 1, small)
     yield fit_row("iris, 3 clusters", load_iris().data, 3, 1, small)
+    yield fit_row("wine, 3 clusters", load_wine().data, 3, 1, small)
+    yield fit_row("500 x 10, 8 clusters", blobs(500, 10, 8), 8, 1, small)
     yield from predict_row("16, 64 clusters", million, 64)
     stream = million[:200_000]
     yield race(
@@ -86,4 +88,5 @@ def rows():
         {"MiniBatchKMeans": partial(streamed, stream, 64, MiniBatchKMeans)},
         partial(inertia, stream),
         AS_GOOD,
+        target=1,
     )

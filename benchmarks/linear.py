@@ -106,12 +106,12 @@ def dense_fits():
     }
     for name, form in forms.items():
         yield logistic(f"Logistic, 1M x 20, {name}", form(X), labels, ["lbfgs"])
-    for rows, columns in [(100, 2), (10_000, 20), (1_000_000, 2), (500_000, 200), (100_000, 1000)]:
+    small = [(100, 2), (1000, 10), (1000, 50), (10_000, 20), (5000, 100)]
+    for rows, columns in [*small, (1_000_000, 2), (500_000, 200), (100_000, 1000)]:
         X, labels, _ = dense(rows, columns)
         usable = peers if columns < 100 else ["lbfgs"]
-        target = 2 if X.size > 1e6 else 1
-        yield logistic(f"Logistic, {rows:,} x {columns:,}", X, labels, usable, target)
-    for rows, classes in [(300_000, 10), (50_000, 100)]:
+        yield logistic(f"Logistic, {rows:,} x {columns:,}", X, labels, usable)
+    for rows, classes in [(2000, 5), (300_000, 10), (50_000, 100)]:
         X, labels, _ = dense(rows, 20, classes)
         yield logistic(f"Softmax, {rows:,} x 20, {classes} classes", X, labels, ["lbfgs"])
 
@@ -176,7 +176,7 @@ def streams():
             lambda through=through: through(ds.LinearClassifier(alpha=1e-4)),
             {"SGDClassifier": lambda through=through: through(SGDClassifier("log_loss"))},
             class_objective(X, labels, 1e-4),
-            target=1,
+            target=2,
             seconds=SECONDS,
         )
 
@@ -208,10 +208,12 @@ def penalty_paths():
 
 
 def lasso():
-    for rows, columns in [(1000, 50), (100_000, 100)]:
+    """Coordinate descent is at its best on independent columns, and slow on correlated ones."""
+    for rows, columns, kind in [(1000, 50, "independent"), (1000, 50, ""), (100_000, 100, "")]:
         X, _, y = dense(rows, columns)
+        X = np.random.default_rng(0).standard_normal(X.shape) if kind else X
         yield race(
-            f"Lasso, {rows:,} x {columns:,}",
+            f"Lasso, {rows:,} x {columns:,} {kind}".strip(),
             lambda X=X, y=y: ds.LinearRegressor(alpha=0.01, l1_ratio=1).fit(X, y),
             {"Lasso": lambda X=X, y=y: Lasso(0.01).fit(X, y)},
             lambda m, X=X, y=y: np.mean((m.predict(X) - y) ** 2) / 2 + 0.01 * abs(m.coef_).sum(),

@@ -7,6 +7,7 @@ import pytest
 import scipy.sparse
 from sklearn import datasets
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
+from sklearn.metrics import log_loss
 
 import downslope as ds
 
@@ -34,7 +35,6 @@ def test_counts_with_outlying_rows(is_sorted):
     [
         (datasets.load_wine, "log_loss", 10),
         (datasets.load_iris, "hinge", 10),
-        (datasets.load_digits, "log_loss", 100),
     ],
 )
 def test_a_stream_sorted_by_class(load, loss, size):
@@ -98,3 +98,11 @@ def test_a_wide_sparse_stream_sorted_by_class():
     old, new = (X[~is_new], y[~is_new]), (X[is_new], y[is_new])
     ours = streamed(ds.LinearClassifier(), *old, 500, classes=[0, 1])
     assert ours.score(*new) > LogisticRegression(alpha=100).fit(*old).score(*new) - 0.01
+
+
+def test_a_sorted_streams_probabilities_stay_sound():
+    X, y = datasets.load_digits(return_X_y=True)
+    X, y = X[np.argsort(y, kind="stable")], np.sort(y)
+    ours = streamed(ds.LinearClassifier(), X, y, 100, classes=range(10))
+    assert ours.score(X, y) > 0.94
+    assert log_loss(y, ours.predict_proba(X)) < 0.1

@@ -1,4 +1,4 @@
-"""What every estimator shares: reading its input, weights and labels, and running a fit."""
+"""What every estimator shares: its settings, reading X and y, and running a fit."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -7,27 +7,28 @@ from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.metrics import accuracy_score, r2_score
-from sklearn.utils import Tags, assert_all_finite, check_array, check_random_state, column_or_1d
-from sklearn.utils.class_weight import compute_class_weight
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.metrics import r2_score
+from sklearn.utils import Tags, check_array, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from downslope.api.fit import Fit, concluded
 from downslope.api.running import Running
-from downslope.data.categories import as_categories
-from downslope.data.columns import as_column
-from downslope.data.messages import listing
-from downslope.data.rows import as_csr, is_sparse, looks_finite
-from downslope.data.units import in_unit, unit_of, without_unit
+from downslope.data.rows import as_csr, is_sparse
+from downslope.data.units import in_unit, unit_of
 from downslope.estimators.arguments import Allowed
 from downslope.estimators.blocks import (
     as_blocks,
     beside,
-    class_totals,
-    looked_up,
     made_up_rows,
+)
+from downslope.estimators.reading import (
+    FLOATS,
+    is_float_matrix,
+    one_for_each_row,
+    require_finite,
+    together,
+    unmasked,
 )
 from downslope.methods.auto import Auto
 from downslope.methods.sgd.local_steps import LocalSteps
@@ -36,20 +37,17 @@ from downslope.methods.sgd.stops import Plateau
 from downslope.methods.solution import ResumeState
 from downslope.problem.names import unknown
 from downslope.problem.objective import Objective
-from downslope.problem.partitions import aligned, each_block, in_memory, is_dask
-from downslope.problem.rows.reading import MissingValueError, Reading
+from downslope.problem.partitions import in_memory, is_dask
 from downslope.results.recipes import keywords_of
 
-_FLOATS = (np.float64, np.float32)
 _METHOD = "method__"
 
 
 class Estimator(BaseEstimator):
-    """Subclasses have the arguments `method` and `random_state`, and list their mixin first."""
+    """Subclasses have the arguments `method` and `random_state`."""
 
     method: Any
     random_state: Any
-    classes_: np.ndarray  # Only of fitted classifiers.
     _allowed: ClassVar[dict[str, Allowed]] = {}  # The values that each argument may take.
     _units: Mapping[str, str | None] = {}  # Of the first X and y. Later ones are converted.
 
@@ -83,7 +81,7 @@ class Estimator(BaseEstimator):
                 )
 
     def _plain(self, values: Any, name: str) -> Any:
-        """X or y without the mask and the unit that scikit-learn would ignore."""
+        """Return X or y without a mask, and in the unit that it first had."""
         unit = unit_of(values)
         if name not in self._units:
             self._units = {**self._units, name: str(unit) if unit else None}
@@ -92,7 +90,7 @@ class Estimator(BaseEstimator):
     def _read_rows(
         self, X: Any, *, first: bool = False, finite: bool = True, whole: bool = False
     ) -> Any:
-        """X as a float array or a CSR matrix, which is not copied if it is one already.
+        """Return X as a float array or a CSR matrix. It is not copied if it is one already.
 
         The `first` rows set the columns that later ones must have. A `Problem` looks for NaN
         itself, so rows on their way to one need no `finite` check. For a `whole` fit, and not a
@@ -107,19 +105,19 @@ class Estimator(BaseEstimator):
             X = as_blocks(X).astype(dtype)
         elif is_sparse(X) and X.ndim == 2 and X.dtype.kind != "c":
             X = as_csr(X, "X")  # SciPy and scikit-learn trust its indices.
-        if first and _is_float_matrix(X):  # scikit-learn's validation outlasts a small fit.
+        if first and is_float_matrix(X):  # scikit-learn's validation outlasts a small fit.
             self.n_features_in_ = X.shape[1]
             self.__dict__.pop("feature_names_in_", None)
         elif not (whole and is_dask(X)) and (first or not self._is_ready(X)):
             X = validate_data(
-                self, X, reset=first, accept_sparse="csr", dtype=_FLOATS, ensure_all_finite=False
+                self, X, reset=first, accept_sparse="csr", dtype=FLOATS, ensure_all_finite=False
             )
         if finite:
             require_finite(X, "X")
         return X
 
     def _read_new_rows(self, X: Any, *, finite: bool = True) -> Any:
-        """For `predict` and its like."""
+        """Read X for a method that needs a fitted estimator."""
         # scikit-learn's own test takes longer than predicting a row does.
         is_fitted = getattr(self, "__sklearn_is_fitted__", lambda: False)
         if not is_fitted():
@@ -127,56 +125,23 @@ class Estimator(BaseEstimator):
         return self._read_rows(X, finite=finite)
 
     def _is_ready(self, X: Any) -> bool:
-        """scikit-learn's validation takes far longer than predicting a few rows does."""
+        """Return whether X can skip scikit-learn's validation, which outlasts a prediction."""
         return (
-            _is_float_matrix(X)
+            is_float_matrix(X)
             and X.shape[1] == self.n_features_in_
             and not hasattr(self, "feature_names_in_")
         )
 
     def _read_targets(self, y: Any, X: Any, *, several: bool = False) -> np.ndarray:
-        """Finite numbers, one for each row; or a row of them, if `several` are allowed."""
+        """Return y as finite numbers: one for each row, or `several`."""
         y = self._given_y(y, X)
         if is_dask(y):
             y = y.astype(np.float64)
-        elif type(y) is not np.ndarray or y.dtype not in _FLOATS or y.ndim != 1:
-            y = check_array(y, dtype=_FLOATS, ensure_2d=False, input_name="y", estimator=self)
+        elif type(y) is not np.ndarray or y.dtype not in FLOATS or y.ndim != 1:
+            y = check_array(y, dtype=FLOATS, ensure_2d=False, input_name="y", estimator=self)
             y = y if several else column_or_1d(y, warn=True)
         require_finite(y, "y")
-        return _one_for_each_row(y, X, "y")
-
-    def _read_labels(self, y: Any, X: Any, *, first: bool, classes: Any = None) -> np.ndarray:
-        """Each label's position in `classes_`, which the `first` labels set, or else `classes`."""
-        y = self._given_y(y, X)
-        if not (type(y) is np.ndarray or is_dask(y)) or y.ndim != 1:
-            y = column_or_1d(y, warn=True)
-        require_finite(_one_for_each_row(y, X, "y"), "y")
-        if not first and classes is not None and set(classes) != set(self.classes_.tolist()):
-            raise ValueError(f"classes must stay {listing(self.classes_.tolist())}.")
-        if not first and type(y) is np.ndarray and y.dtype.kind == self.classes_.dtype.kind != "O":
-            codes = self.classes_.searchsorted(y)
-            if (self.classes_.take(codes, mode="clip") == y).all():
-                return codes
-        present, codes = _distinct(y)
-        if first:
-            if present.dtype.kind in "fO":  # Thrice, or so many distinct labels draw a warning.
-                check_classification_targets(np.tile(present, 3))
-            known = present if classes is None else np.unique(classes)
-            if len(known) < 2:
-                raise ValueError(
-                    f"A classifier needs two classes or more, but y has one class: {known[0]}. "
-                    "For a stream, name them all in partial_fit(X, y, classes=...)."
-                )
-            self.classes_ = known
-        if np.array_equal(present, self.classes_):
-            return codes
-        strangers = sorted(set(present.tolist()) - set(self.classes_.tolist()))
-        if strangers:
-            raise ValueError(
-                f"y has {listing(strangers)}, but the classes are "
-                f"{listing(self.classes_.tolist())}. Give partial_fit all the classes at first."
-            )
-        return looked_up(np.searchsorted(self.classes_, present), codes)
+        return one_for_each_row(y, X, "y")
 
     def _given_y(self, y: Any, X: Any) -> Any:
         if y is None:
@@ -185,7 +150,7 @@ class Estimator(BaseEstimator):
         return beside(X, self._plain(y, "y"))
 
     def _seed(self) -> int:
-        """None gives one result every time, as a fit's default seed does."""
+        """Return `random_state` as a number. None is 0, a fit's default seed."""
         if self.random_state is None or isinstance(self.random_state, Integral):
             return int(self.random_state or 0)
         return int(check_random_state(self.random_state).randint(2**31))
@@ -196,7 +161,7 @@ class Estimator(BaseEstimator):
         return self._finish(objective, method, errors, None)
 
     def _validation_rows(self, X: Any, y: Any) -> tuple[Any, Any]:
-        """A stop rule's rows, in the form that the training rows are fitted in."""
+        """Return a stop rule's rows in the form that the training rows are fitted in."""
         return X, y
 
     def _run_one_epoch(self, objective: Objective, resume_state: ResumeState | None) -> Fit:
@@ -213,21 +178,28 @@ class Estimator(BaseEstimator):
     def _is_hand_set(self) -> bool:
         return isinstance(self.method, Descent | LocalSteps)
 
-    def _finish(self, objective: Objective, method: Any, errors: str | None, mark: Any) -> Fit:
+    def _finish(
+        self,
+        objective: Objective,
+        method: Any,
+        errors: str | None,
+        resume_state: ResumeState | None,
+    ) -> Fit:
         setup = {"method": method, "seed": self._seed(), "errors": errors}
-        return Fit(concluded(Running(objective, setup, progress=False).finish(mark)).result)
+        return Fit(concluded(Running(objective, setup, progress=False).finish(resume_state)).result)
+
+    def _score(self, metric: Callable[..., float], X: Any, y: Any, weights: Any) -> float:
+        X, y, weights = together(X, y, weights, whole=True)
+        predicted = self.predict(X)
+        y, weights = self._given_y(y, X), beside(X, unmasked(weights, "sample_weight"))
+        y, predicted, weights = in_memory(y, predicted, weights)
+        return metric(y, predicted, sample_weight=weights)
 
 
-class Regressor(RegressorMixin):
+class Regressor(RegressorMixin, Estimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The coefficient of determination, R², of the predictions."""
-        return _score(r2_score, self, X, y, sample_weight)
-
-
-class Classifier(ClassifierMixin):
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of the rows that are classified rightly."""
-        return _score(accuracy_score, self, X, y, sample_weight)
+        """Return the coefficient of determination, R², of the predictions."""
+        return self._score(r2_score, X, y, sample_weight)
 
 
 def _with_settings(method: Any, changes: dict[str, Any]) -> Any:
@@ -238,40 +210,8 @@ def _with_settings(method: Any, changes: dict[str, Any]) -> Any:
     return kind(**settings | changes)
 
 
-def _score(metric: Callable[..., float], estimator: Any, X: Any, y: Any, weights: Any) -> float:
-    X, y, weights = together(X, y, weights, whole=True)
-    predicted = estimator.predict(X)
-    y, weights = estimator._given_y(y, X), beside(X, unmasked(weights, "sample_weight"))
-    y, predicted, weights = in_memory(y, predicted, weights)
-    return metric(y, predicted, sample_weight=weights)
-
-
-def together(X: Any, *others: Any, whole: bool) -> tuple[Any, ...]:
-    """X and the values for its rows, kept in one order if they are Dask collections.
-
-    For a `whole` fit they stay where they live; a stream's chunk is computed.
-    """
-    if not is_dask(X):
-        return X, *others
-    return tuple(aligned(X, *others)) if whole else in_memory(X, *others)
-
-
-def unmasked(values: Any, name: str) -> Any:
-    """Return the numbers of a quantity or a masked array. A masked entry is missing, so refused."""
-    values = without_unit(values)
-    is_list = isinstance(values, list | tuple)
-    if np.ma.is_masked(values) or (is_list and any(map(np.ma.is_masked, values))):
-        reading = Reading(None)
-        reading.add(name, values, name)
-        try:
-            reading.missing_rows(allowed=False)
-        except MissingValueError as error:
-            raise MissingValueError(error.place, "Leave out the rows that are masked") from None
-    return np.asarray(values) if unit_of(values) or np.ma.isMA(values) else values
-
-
 def with_validation_rows(method: Any, read: Callable[[Any, Any], tuple[Any, Any]]) -> Any:
-    """A copy of `method` in which `read` has prepared the pair (X, y) of a `Plateau`."""
+    """Return a copy of `method` in which `read` has prepared the pair (X, y) of a `Plateau`."""
 
     def prepared(rule: Any) -> Any:
         has_pair = isinstance(rule, Plateau) and isinstance(rule.validation, tuple)
@@ -283,72 +223,3 @@ def with_validation_rows(method: Any, read: Callable[[Any, Any], tuple[Any, Any]
         method = copy.copy(method)
         method.stop = [prepared(rule) for rule in method.stop]
     return method
-
-
-def require_finite(values: Any, name: str) -> None:
-    if is_dask(values):
-        each_block(lambda block, _: require_finite(block, name), values)
-    elif not looks_finite(values):
-        assert_all_finite(values, input_name=name)
-
-
-def _is_float_matrix(X: Any) -> bool:
-    """Return whether X can be used as it is."""
-    is_matrix = type(X) is np.ndarray or (is_sparse(X) and X.format == "csr")
-    return is_matrix and X.dtype in _FLOATS and X.ndim == 2 and 0 not in X.shape
-
-
-def _one_for_each_row(values: np.ndarray, X: Any, name: str) -> np.ndarray:
-    if len(values) != X.shape[0]:
-        raise ValueError(f"X has {X.shape[0]:,} rows, but {name} has {len(values):,}.")
-    return values
-
-
-def _distinct(labels: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted labels, and each row's position among them."""
-    if is_dask(labels):
-        present = np.unique(np.concatenate(each_block(lambda x, _: _distinct(x)[0], labels)))
-        return present, labels.map_blocks(present.searchsorted, meta=np.empty(0, np.intp))
-    if labels.dtype.kind not in "fiubUO" or len(labels) < 4000:  # Sorting so few is quicker.
-        try:
-            return np.unique(labels, return_inverse=True)
-        except TypeError:
-            raise ValueError("y has missing labels, or labels of mixed types.") from None
-    found = as_categories(as_column(labels, "y"))
-    if found.codes.min() < 0:
-        raise ValueError(f"y is missing (NaN) at row {found.codes.argmin()}.")
-    return np.array(found.levels, labels.dtype), found.codes
-
-
-def read_weights(sample_weight: Any, X: Any) -> np.ndarray | None:
-    if sample_weight is None:
-        return None
-    weights = beside(X, unmasked(sample_weight, "sample_weight"))
-    weights = weights.astype(np.float64) if is_dask(weights) else np.asarray(weights, np.float64)
-    weights = np.full(X.shape[0], weights) if weights.ndim == 0 else weights
-    if weights.ndim != 1:
-        raise ValueError(f"sample_weight needs a number for each row, not shape {weights.shape}.")
-    require_finite(_one_for_each_row(weights, X, "sample_weight"), "sample_weight")
-    if weights.min() < 0:
-        raise ValueError(f"sample_weight is negative at row {int(weights.argmin())}.")
-    if not weights.any():
-        raise ValueError("Every sample_weight is zero; at least one weight must be positive.")
-    return weights
-
-
-def weigh_classes(
-    class_weight: Any,
-    classes: np.ndarray,
-    codes: np.ndarray,
-    weights: np.ndarray | None,
-    totals: np.ndarray,
-) -> np.ndarray | None:
-    """The rows' weights times their classes'. Adds the rows to each class's `totals` so far."""
-    if class_weight is None:
-        return weights
-    totals += class_totals(codes, weights, len(classes))
-    if isinstance(class_weight, str) and class_weight == "balanced":
-        factors = totals.sum() / (len(classes) * np.where(totals > 0, totals, np.inf))
-    else:
-        factors = compute_class_weight(class_weight, classes=classes, y=classes)
-    return read_weights(looked_up(factors, codes) * (1 if weights is None else weights), codes)

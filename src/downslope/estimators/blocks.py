@@ -14,7 +14,7 @@ from downslope.problem.partitions import each_block, is_dask
 
 
 def as_blocks(collection: Any) -> Any:
-    """A Dask array of whole rows, in blocks of known length."""
+    """Return a Dask array of whole rows, in blocks of known length."""
     if hasattr(collection, "map_partitions"):
         collection = collection.map_partitions(np.asarray)
     elif np.ma.isMA(collection._meta):  # Masked entries become NaN, and so are refused.
@@ -25,14 +25,14 @@ def as_blocks(collection: Any) -> Any:
 
 
 def beside(X: Any, values: Any) -> Any:
-    """Values for the rows of X. They stay in Dask only if X is there too."""
+    """Return values for the rows of X. They stay in Dask only if X is there too."""
     if not is_dask(values):
         return values
     return as_blocks(values) if is_dask(X) else np.asarray(values)
 
 
 def looked_up(table: np.ndarray, codes: Any) -> Any:
-    """`table[codes]`."""
+    """Return `table[codes]`, lazily for Dask."""
     if not is_dask(codes):
         return table[codes]
     return partitions.lazily(partial(np.take, table, axis=0), codes, table.shape[1:], table.dtype)
@@ -43,12 +43,12 @@ def class_totals(codes: Any, weights: Any, count: int) -> np.ndarray:
 
 
 def as_labels(codes: Any, count: int, X: Any) -> Any:
-    """For a `Problem`. A chunk need not hold every class, but a whole collection does."""
+    """Return codes as a `Problem`'s y. A chunk may lack a class, so they name them all."""
     return codes if is_dask(X) else Categories(codes, tuple(range(count)))
 
 
 def lazy_on_dask[Method: Callable[..., np.ndarray]](method: Method) -> Method:
-    """Makes a method that has a result for each row give a Dask array for a Dask collection."""
+    """Make a method that has a result for each row give a Dask array for a Dask collection."""
 
     @wraps(method)
     def either(estimator: Any, X: Any) -> Any:
@@ -62,7 +62,7 @@ def lazy_on_dask[Method: Callable[..., np.ndarray]](method: Method) -> Method:
 
 
 def made_up_rows(collection: Any) -> Any:
-    """A few rows with a Dask collection's columns and types, without computing anything."""
+    """Return a few rows with a Dask collection's columns and types, computing nothing."""
     if hasattr(collection, "columns"):
         return collection._meta_nonempty
     return np.ones((1, *collection.shape[1:]), collection.dtype)

@@ -14,8 +14,9 @@ from downslope.data.rows import Rows, is_sparse
 from downslope.data.scratch import allocate
 from downslope.data.used_columns import UsedColumns
 from downslope.estimators import arguments
-from downslope.estimators.base import Estimator, read_weights, together
+from downslope.estimators.base import Estimator
 from downslope.estimators.blocks import lazy_on_dask
+from downslope.estimators.reading import read_weights, together
 from downslope.methods.kmeans.coreset import Coreset
 from downslope.methods.kmeans.lloyd import Lloyd
 from downslope.methods.kmeans.model import ARRAY, CENTRES
@@ -134,17 +135,17 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
 
     @lazy_on_dask
     def predict(self, X: Any) -> np.ndarray:
-        """Each row's nearest centre."""
+        """Return each row's nearest centre."""
         return self._measure(self._read_new_rows(X)).labels()
 
     @lazy_on_dask
     def transform(self, X: Any) -> np.ndarray:
-        """Each row's distance from every centre."""
+        """Return each row's distance from every centre."""
         X = self._read_new_rows(X)
         return self._measure(X).distances(X.dtype)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The negative of these rows' inertia, so that more is better."""
+        """Return the negative of these rows' inertia, so that more is better."""
         X, sample_weight = together(X, sample_weight, whole=False)
         X = self._read_new_rows(X)
         return -self._measure(X).inertia(read_weights(sample_weight, X))
@@ -154,7 +155,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         return len(self.cluster_centers_)
 
     def _seeds(self) -> list[int]:
-        """One for each attempt."""
+        """Return a seed for each attempt."""
         seed, is_drawn = self._seed(), isinstance(self.init, str) or callable(self.init)
         if self.n_init == "auto" or not is_drawn:
             return [seed]
@@ -221,9 +222,9 @@ def _in_arithmetic(X: Any) -> tuple[Any, type]:
 
 
 def _arithmetic(X: Any, typical: Any) -> type:
-    """float32 if X and some typical points have it, and their squares keep within its range.
+    """Return float32 if X and some typical points have it and their squares fit in it.
 
-    Never for sparse rows, whose distances are differences of larger sums.
+    Sparse rows always get float64, since their distances are differences of larger sums.
     """
     if is_sparse(X) or not X.dtype == typical.dtype == np.float32:
         return np.float64

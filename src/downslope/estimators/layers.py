@@ -53,7 +53,7 @@ class Network:
 
 
 def typical_sizes(widths: Sequence[int], inputs: Scaling) -> Layers:
-    """Weights of this size pass on a signal about as strong as the one that they take."""
+    """Return sizes at which each layer's weights keep the strength of their signal."""
     sizes = {}
     for depth, (fan_in, width) in enumerate(itertools.pairwise(widths)):
         power = fan_in if depth else max(inputs.power, 1)
@@ -88,7 +88,7 @@ class Examples:
         return 1.0 if self.classes else 2.0
 
     def problem(self, network: Network, layers: Layers, strength: float) -> Problem:
-        """`strength` is alpha over the number of rows."""
+        """Return the problem of fitting these layers. `strength` is alpha over the rows."""
         return Problem(
             network,
             self.inputs.scaled_blocks(self.X, self.dtype)
@@ -103,10 +103,10 @@ class Examples:
         )
 
     def best_alpha(self, network: Network, layers: Layers, method: Method, seed: int) -> float:
-        """Weaken the penalty until held-out rows begin to suffer."""
+        """Return the alpha with the least held-out loss, trying ever weaker ones until it rises."""
         rows = np.arange(len(self.y)) if self.weights is None else np.flatnonzero(self.weights)
         order, held = np.random.default_rng(seed).permutation(rows), int(_HELD_OUT * len(rows))
-        judge, training = (
+        held_out, training = (
             self._take(order[:held]).problem(network, layers, 0),
             self._take(order[held:]),
         )
@@ -114,7 +114,7 @@ class Examples:
         for alpha in _ALPHAS:
             problem = training.problem(network, layers, alpha / training.count)
             fit = problem.fit(method, seed=seed, errors=None, progress=False)
-            losses.append(judge.loss(fit.params))
+            losses.append(held_out.loss(fit.params))
             if losses[-1] > _CLEARLY_WORSE * min(losses):
                 break
         return float(_ALPHAS[np.argmin(losses)])

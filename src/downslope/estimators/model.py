@@ -13,8 +13,9 @@ from downslope.api.fit import Fit, FitError
 from downslope.data.inputs import as_table
 from downslope.data.rows import is_sparse
 from downslope.data.tables import MemoryTable, match_name
-from downslope.estimators.base import Estimator, Regressor, read_weights, together
+from downslope.estimators.base import Regressor
 from downslope.estimators.blocks import made_up_rows
+from downslope.estimators.reading import read_weights, together
 from downslope.estimators.targets import Target
 from downslope.methods.information import MAX_PARAMETERS
 from downslope.methods.lbfgs.sums import column_means
@@ -32,7 +33,7 @@ from downslope.problem.partitions import is_dask
 from downslope.problem.rows.reading import MissingValueError
 
 
-class ModelRegressor(Regressor, Estimator):
+class ModelRegressor(Regressor):
     """Fits `model(X, ...)`, or a model whose arguments are named like a data frame's columns.
 
     Args:
@@ -79,11 +80,11 @@ class ModelRegressor(Regressor, Estimator):
         return self._take(X, y, sample_weight, first=True, partial=False)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Learn from these rows. Earlier ones count by a parabola fitted to their loss."""
+        """Learn from these rows. Earlier ones count by a quadratic model of their loss."""
         return self._take(X, y, sample_weight, first=not hasattr(self, "fit_"), partial=True)
 
     def predict(self, X: Any) -> np.ndarray:
-        """On the scale of y: the loss's link and the formula's left side are undone."""
+        """Predict on the scale of y: the loss's link and the formula's left side are undone."""
         check_is_fitted(self, "fit_")
         X = self._read(X, first=False, finite=True)
         expected = _expected_target(self.fit_, X)
@@ -126,7 +127,7 @@ class ModelRegressor(Regressor, Estimator):
             init = {
                 name: x for name, x in self.params_.items() if name not in earlier.parameters.fixed
             }
-            penalties = penalties if is_hand_set else [*penalties, self._past(total)]
+            penalties = penalties if is_hand_set else [*penalties, self._earlier_penalty(total)]
         options = Options(init, self.loss, penalties, weights, bounds=self.bounds, fixed=self.fixed)
         try:
             objective = assemble(self._definition(init), X, y, options, earlier)
@@ -154,7 +155,7 @@ class ModelRegressor(Regressor, Estimator):
         return X, self._fitted_targets(y, X)
 
     def _definition(self, init: Any) -> Any:
-        """y comes apart from X, so only a formula's right side is fitted.
+        """Return the model to fit: of a formula only the right side, since y is given apart.
 
         If X has the target among its columns too, `linear(...)` must not take it.
         """
@@ -185,22 +186,22 @@ class ModelRegressor(Regressor, Estimator):
             squares = column_means(objective, solution.theta, by_curvature=True)[2]
             self._curvature = weight * squares + (0 if self._curvature is None else self._curvature)
 
-    def _past(self, weight: float) -> Callable[..., Any]:
-        """The earlier rows' loss, as a penalty beside the mean loss of rows of this `weight`."""
+    def _earlier_penalty(self, weight: float) -> Callable[..., Any]:
+        """Return the earlier rows' loss as a penalty on the mean loss of rows of this `weight`."""
         layout, centre = self.fit_.result.model.parameters, self.fit_.result.solution.theta
         places = sorted(layout.places, key=lambda name: layout.places[name][0].start)
         assert self._curvature is not None
         curvature = self._curvature / weight
 
-        def parabola(**params: Any) -> Any:
+        def earlier_loss(**params: Any) -> Any:
             step = np.concatenate([np.ravel(params[x]) for x in places])[: len(centre)] - centre
             return (curvature @ step if curvature.ndim == 2 else curvature * step) @ step / 2
 
-        return parabola
+        return earlier_loss
 
 
 def _expected_target(fit: Fit, X: Any) -> Any:
-    """The mean of the target, where the model gives its logarithm or the scores of its classes."""
+    """Return the mean of the target, where the model gives its logarithm or classes' scores."""
     loss = fit.result.model.loss
     if fit.classes is None:
         return np.exp(fit.predict(X)) if isinstance(loss, LogPoisson) else fit.predict(X)

@@ -7,9 +7,11 @@ import scipy
 from sklearn.utils import Tags
 
 from downslope.estimators import arguments
-from downslope.estimators.base import Classifier, Regressor, read_weights, together, weigh_classes
+from downslope.estimators.base import Regressor
 from downslope.estimators.blocks import as_labels, lazy_on_dask
+from downslope.estimators.classes import Classifier
 from downslope.estimators.perceptron import Perceptron
+from downslope.estimators.reading import read_weights, together
 from downslope.estimators.scaling import Scaling
 from downslope.problem.losses import Softmax
 
@@ -49,7 +51,7 @@ class MLPRegressor(Regressor, Perceptron):
         return self._take(X, y, sample_weight, partial=False)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """One pass over these rows."""
+        """Make one pass over these rows."""
         return self._take(X, y, sample_weight, partial=True)
 
     def _take(self, X: Any, y: Any, sample_weight: Any, partial: bool) -> Self:
@@ -66,15 +68,15 @@ class MLPRegressor(Regressor, Perceptron):
         def standardised(y: Any) -> Any:
             return ((y - targets.moments.mean) / targets.moments.scale).astype(X.dtype)
 
-        def read_other(y: Any, X: Any) -> Any:
+        def read_validation(y: Any, X: Any) -> Any:
             return standardised(self._read_targets(y, X, several=True).reshape(X.shape[0], -1))
 
-        self._learn(X, standardised(y), weights, 0, partial, read_other)
+        self._learn(X, standardised(y), weights, 0, partial, read_validation)
         self._targets = targets
         return self
 
     def _unscaling(self) -> tuple[np.ndarray, np.ndarray]:
-        """The factor and offset. A target that never varied is predicted exactly."""
+        """Return the factor and offset that undo the scaling of y. A constant y has no factor."""
         moments = self._targets.moments
         return moments.scale * moments.varies, moments.mean
 
@@ -142,7 +144,7 @@ class MLPClassifier(Classifier, Perceptron):
         return self._take(X, y, sample_weight, None, partial=False)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """One pass over these rows. The first call needs `classes`, unless y has them all."""
+        """Make one pass over these rows. The first call needs `classes`, unless y has them all."""
         return self._take(X, y, sample_weight, classes, partial=True)
 
     def _take(self, X: Any, y: Any, sample_weight: Any, classes: Any, partial: bool) -> Self:
@@ -150,18 +152,16 @@ class MLPClassifier(Classifier, Perceptron):
         X, y, sample_weight = together(X, y, sample_weight, whole=not partial)
         X = self._read_rows(X, first=first, whole=not partial)
         codes = self._read_labels(y, X, first=first, classes=classes)
-        weights, count = read_weights(sample_weight, X), len(self.classes_)
-        if first or not partial:
-            self._totals = np.zeros(count)
-        weights = weigh_classes(self.class_weight, self.classes_, codes, weights, self._totals)
+        weights = self._weights_with_classes(sample_weight, codes, restarts=first or not partial)
+        count = len(self.classes_)
         self.n_outputs_, self.out_activation_ = (
             (1, "logistic") if count == 2 else (count, "softmax")
         )
 
-        def read_other(y: Any, X: Any) -> Any:
+        def read_validation(y: Any, X: Any) -> Any:
             return as_labels(self._read_labels(y, X, first=False), count, X)
 
-        self._learn(X, codes, weights, count, partial, read_other)
+        self._learn(X, codes, weights, count, partial, read_validation)
         return self
 
     @lazy_on_dask
@@ -178,6 +178,6 @@ class MLPClassifier(Classifier, Perceptron):
         return self.classes_[likeliest]
 
     def _scores(self, X: Any) -> np.ndarray:
-        """A column for each class."""
+        """Return the scores, with a column for each class."""
         outputs = self._outputs(X)
         return np.hstack([np.zeros_like(outputs), outputs]) if self.n_outputs_ == 1 else outputs

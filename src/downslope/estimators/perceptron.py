@@ -34,7 +34,7 @@ from downslope.problem.partitions import NEEDS_LOCAL_STEPS, is_dask
 
 _STREAM_RATE = InversePower(0.01, 0.5, scale=300)  # It never falls so far that learning ends.
 _STREAM_BATCH = 32
-# With fewer rows, none can be spared to judge alpha by; with more, it matters little.
+# With fewer rows, none can be spared to choose alpha by; with more, it matters little.
 _MIN_ROWS, _MAX_ROWS = 30, 10_000
 _PATIENCE = 10  # Epochs, for early stopping with a hand-set method.
 _WEAK_ALPHA, _USUAL_ALPHA = 0.01, 1.0
@@ -104,7 +104,7 @@ class Perceptron(Estimator):
         return hasattr(self, "_layers")
 
     def _is_first(self, goes_on: bool) -> bool:
-        """Whether the rows that come begin a new network."""
+        """Check the settings, and return whether these rows begin a new network."""
         self._check_arguments()
         if not goes_on and self.__sklearn_is_fitted__():
             del self._layers
@@ -117,9 +117,9 @@ class Perceptron(Estimator):
         weights: Any,
         classes: int,
         partial: bool,
-        read_other: Callable[[Any, Any], Any],
+        read_validation: Callable[[Any, Any], Any],
     ) -> None:
-        """`read_other(y, X)` prepares the targets of validation rows as `y` was prepared."""
+        """Fit the network. `read_validation(y, X)` prepares other targets as `y` was prepared."""
         if is_dask(X) and not isinstance(self.method, LocalSteps):
             raise TypeError(NEEDS_LOCAL_STEPS)
         first, seed = not self.__sklearn_is_fitted__(), self._seed()
@@ -138,7 +138,7 @@ class Perceptron(Estimator):
             rows = self._read_rows(other_X)
             if is_sparse(rows) != is_sparse(X):
                 rows = rows.toarray() if is_sparse(rows) else scipy.sparse.csr_array(rows)
-            return inputs.table(rows, dtype), read_other(other_y, rows)
+            return inputs.table(rows, dtype), read_validation(other_y, rows)
 
         method = self._stream_method() if partial else self._fit_method(sizes, examples)
         method = with_validation_rows(method, validation_rows)
@@ -191,12 +191,12 @@ class Perceptron(Estimator):
             epochs=self.max_iter,
             patience=self.n_iter_no_change,
             validation=float(self.validation_fraction) if self.early_stopping else None,
-            least_gain=examples.loss_factor * self.tol,
-            units=np.concatenate([size.ravel() for size in sizes.values()]),
+            min_gain=examples.loss_factor * self.tol,
+            scales=np.concatenate([size.ravel() for size in sizes.values()]),
         )
 
     def _stopping_early(self) -> Method:
-        """The hand-set method, judged by held-out rows. Its own `Plateau` keeps its settings."""
+        """Return the hand-set method with a `Plateau` on held-out rows: its own, if it has one."""
         if isinstance(self.method, LocalSteps):
             raise ValueError("early_stopping needs a stop rule, and LocalSteps takes none.")
         method = copy.copy(self.method)
@@ -208,14 +208,14 @@ class Perceptron(Estimator):
         return method
 
     def _stream_method(self) -> Method:
-        """One pass over the chunk."""
+        """Return the method that makes one pass over a chunk."""
         if self._is_hand_set:
             return self._one_epoch()
         batch = _STREAM_BATCH if self.batch_size == "auto" else int(self.batch_size)
         return Adam(_STREAM_RATE, beta2=0.99, batch_size=batch, epochs=1)
 
     def _outputs(self, X: Any) -> np.ndarray:
-        """The last layer, on the scale that it was fitted on."""
+        """Return the last layer, on the scale that it was fitted on."""
         return Network(self.activation).outputs(self._read_new_rows(X), self._inputs, self._layers)
 
     def _in_users_units(self) -> list[np.ndarray]:

@@ -40,7 +40,7 @@ class Scaling:
 
     @cached_property
     def shift(self) -> np.ndarray:
-        """It grows smoothly with the share of values, lest it flip between a stream's chunks."""
+        """What is taken from each column. It is smooth in the share of zeros, for streams' sake."""
         return np.maximum(2 * self.moments.filled - 1, 0) * self.moments.mean
 
     @cached_property
@@ -55,13 +55,13 @@ class Scaling:
         return float((moments.variance + (moments.mean - self.shift) ** 2) @ self.gain**2)
 
     def scaled_blocks(self, X: Any, dtype: Any) -> Any:
-        """The input of a network, from a Dask array."""
+        """Return the input of a network from a Dask array."""
         if is_sparse(X._meta):
             return X.map_blocks(lambda block: self.table(block, dtype)["X"], meta=X._meta)
         return ((X - self.shift) * self.gain).astype(dtype)
 
     def table(self, X: Any, dtype: Any) -> dict[str, Any]:
-        """The inputs of a network. Dense rows stay in place, and are scaled as they are read.
+        """Return the inputs of a network. Dense rows stay in place, and are scaled when read.
 
         The shift and gain are columns, not constants, so that other data needs no compiling.
         """

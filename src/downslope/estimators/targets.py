@@ -46,7 +46,7 @@ class Target:
 
     @classmethod
     def of(cls, formula: str, columns: Collection[str]) -> Target | None:
-        """Return None if the left side is empty, or y as it is."""
+        """Return a formula's transformation, or None if its left side is empty or a plain name."""
         left = parse(formula).target
         if left is None or left.bare_name:
             return None

@@ -8,13 +8,14 @@ import numpy as np
 
 from downslope.data.rows import Rows, is_sparse, looks_finite
 from downslope.estimators import arguments
-from downslope.estimators.base import Estimator, require_finite, together
+from downslope.estimators.base import Estimator
 from downslope.estimators.linear.problem import Coefficients, LinearProblem, linear
+from downslope.estimators.reading import require_finite, together
 from downslope.graph.nodes import column, variable
 from downslope.graph.tracer import Traced
-from downslope.methods.online.chunk import PenalisedLoss
 from downslope.methods.online.sample import Reservoir
 from downslope.methods.online.solve import OnlineNewton
+from downslope.methods.online.state import PenalisedLoss
 from downslope.methods.solution import ResumeState
 from downslope.problem import losses
 from downslope.problem.engines import Engine, Pass

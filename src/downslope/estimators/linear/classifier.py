@@ -7,8 +7,8 @@ import scipy
 from sklearn.utils.metaestimators import available_if
 
 from downslope.estimators import arguments
-from downslope.estimators.base import Classifier, read_weights, weigh_classes
 from downslope.estimators.blocks import as_labels, lazy_on_dask, looked_up
+from downslope.estimators.classes import Classifier
 from downslope.estimators.linear.base import LinearEstimator
 from downslope.graph.operations import expit
 from downslope.problem import losses
@@ -66,10 +66,7 @@ class LinearClassifier(Classifier, LinearEstimator):
     def _take(self, X: Any, y: Any, sample_weight: Any, classes: Any, partial: bool) -> Self:
         X, y, sample_weight, first = self._begin(X, y, sample_weight, partial)
         codes = self._read_labels(y, X, first=first, classes=classes)
-        weights, count = read_weights(sample_weight, X), len(self.classes_)
-        if first:
-            self._totals = np.zeros(count)
-        weights = weigh_classes(self.class_weight, self.classes_, codes, weights, self._totals)
+        weights, count = self._weights_with_classes(sample_weight, codes, first), len(self.classes_)
         self._outputs = () if count == 2 else (count,)
         loss: losses.Loss = losses.Logit() if count == 2 else losses.Softmax()
         loss = losses.Hinge() if self.loss == "hinge" else loss

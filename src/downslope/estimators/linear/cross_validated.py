@@ -13,13 +13,13 @@ from sklearn.model_selection import check_cv
 from sklearn.utils.metaestimators import available_if
 
 from downslope.estimators import arguments
-from downslope.estimators.base import require_finite, together
 from downslope.estimators.linear.base import LinearEstimator
 from downslope.estimators.linear.classifier import LinearClassifier
 from downslope.estimators.linear.paths import null_model, path_solver, paths_by_runs
 from downslope.estimators.linear.problem import LinearProblem
 from downslope.estimators.linear.regressor import LinearRegressor
-from downslope.methods.online.chunk import PenalisedLoss
+from downslope.estimators.reading import require_finite, together
+from downslope.methods.online.state import PenalisedLoss
 from downslope.methods.paths.folds import Paths, Penalties, TrainTestRows
 from downslope.methods.paths.smooth import SmoothPaths
 from downslope.problem import losses

@@ -11,15 +11,15 @@ import numpy as np
 from downslope.api.fit import Fit
 from downslope.api.problem import Problem
 from downslope.data.categories import Categories
-from downslope.data.rows import Rows, looks_finite
+from downslope.data.rows import Rows, is_sparse, looks_finite
 from downslope.data.used_columns import UsedColumns
-from downslope.estimators.base import require_finite
 from downslope.estimators.blocks import as_labels
+from downslope.estimators.reading import require_finite
 from downslope.methods.dispersion import estimate_alpha
 from downslope.methods.finish import centre_classes
-from downslope.methods.online.chunk import PenalisedLoss
 from downslope.methods.online.quadratic import Hessians
 from downslope.methods.online.solve import OnlineNewton
+from downslope.methods.online.state import PenalisedLoss
 from downslope.methods.paths.direct import Optimum, lasso, maximum_likelihood, suits_bfgs
 from downslope.methods.paths.linear_loss import LinearLoss
 from downslope.methods.plan import CHEAP_NONSMOOTH_HESSIAN
@@ -34,6 +34,7 @@ from downslope.problem.structure import structure_of
 type Runner = Callable[[Objective], Fit]
 
 _MANY_COLUMNS = 5000  # Among so many, one that is mostly zeros is rare; among fewer, it takes more.
+_MAX_CELLS_MADE_DENSE = 1 << 16  # So few gain nothing by being sparse.
 _MIN_COLUMNS_TO_NARROW = 1 << 21  # On fewer, empty ones cost less than compiling anew does.
 
 
@@ -76,7 +77,7 @@ class LinearProblem:
 
     @cached_property
     def column_sizes(self) -> np.ndarray:
-        """Each column's standard deviation; but rare ones count as if they were less rare.
+        """Each column's standard deviation, enlarged for the rare ones.
 
         Standardised, a word that occurs once would be all but free, and enough such words fit
         anything.
@@ -180,17 +181,20 @@ class LinearProblem:
         return Rows({"X": self.X, TARGET: self.targets} | weights, self.X.shape[0])
 
     def _solve_directly(self) -> Optimum | None:
-        if not isinstance(self.X, np.ndarray):
+        X = self.X
+        if is_sparse(X) and math.prod(X.shape) <= _MAX_CELLS_MADE_DENSE:
+            X = X.toarray()
+        if not isinstance(X, np.ndarray):
             return None
         loss, l1, l2, is_standardised = self.criterion
         if loss.is_quadratic and l1:
-            y = self.y.reshape(len(self.X), -1)
-            return lasso(self.X, y, self.weights, self.has_intercept, l1, l2)
+            y = self.y.reshape(len(X), -1)
+            return lasso(X, y, self.weights, self.has_intercept, l1, l2)
         outputs = math.prod(self.outputs)
-        if l1 or not suits_bfgs(self.X, loss, outputs):
+        if l1 or not suits_bfgs(X, loss, outputs):
             return None
         strengths = l2 * self.column_sizes**2 if is_standardised else l2
-        function = LinearLoss(self.X, self.targets, self.weights, loss, outputs, self.has_intercept)
+        function = LinearLoss(X, self.targets, self.weights, loss, outputs, self.has_intercept)
         return maximum_likelihood(function, strengths)
 
     def _solve_by(self, run: Runner) -> Coefficients:

@@ -7,10 +7,11 @@ import numpy as np
 from sklearn.utils import Tags
 
 from downslope.estimators import arguments
-from downslope.estimators.base import Regressor, read_weights
+from downslope.estimators.base import Regressor
 from downslope.estimators.blocks import lazy_on_dask
 from downslope.estimators.linear.base import LinearEstimator
 from downslope.estimators.linear.problem import LinearProblem
+from downslope.estimators.reading import read_weights
 from downslope.problem import losses
 from downslope.problem.losses import Family, Gamma, LogLink, NegativeBinomial, Tweedie
 

@@ -1,11 +1,7 @@
-"""One chunk of a stream as a small problem: the earlier rows' quadratic model, the new losses
-and the penalty.
-"""
+"""The problem of one chunk: its losses, the earlier rows' quadratic model, and the penalty."""
 
 import math
 from collections import deque
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,96 +11,17 @@ from downslope.methods.online.quadratic import (
     Design,
     DiagonalHessian,
     FullHessian,
-    Hessian,
     Selection,
     rows_of,
 )
-from downslope.methods.online.sample import Chunk
-from downslope.problem.losses import Loss
+from downslope.methods.online.state import PenalisedLoss, StreamState
 
 _TOLERANCE = 0.01  # In squared standard errors.
 # A diagonal model is so rough that the tolerance may be that for each row, up to so many.
 _MAX_TOLERATED_ROWS = 1000
 _MAX_STEPS, _MAX_HALVINGS = 30, 60
 _SHORT_STEP = 0.2  # In scores. Over this, the curvature of a likelihood changes by a fifth at most.
-_SHORT_ROW = 25  # Entries. Before any data, a score is then expected within five or so.
-_SIZED_ROWS = 10  # Fewer say little of the size of a column.
 _RECENT_ROWS = 100  # The size of the residuals follows about so many.
-
-
-class PenalisedLoss(NamedTuple):
-    loss: Loss
-    l1: float = 0.0
-    l2: float = 0.0
-    is_standardised: bool = False  # Whether the penalty is on standardised columns' coefficients.
-
-
-class Strengths(NamedTuple):
-    """Those of the penalties on each entry, beside the summed loss."""
-
-    l1: np.ndarray
-    l2: np.ndarray
-
-    def balanced(self, position: np.ndarray, gradient: np.ndarray | float = 0.0) -> np.ndarray:
-        """Return the loss's gradient that makes a position optimal; at zeros, the nearest one."""
-        if not np.count_nonzero(self.l1):
-            return -self.l2 * position
-        at_zero = np.clip(gradient, -self.l1, self.l1)
-        return np.where(position == 0, at_zero, -self.l1 * np.sign(position) - self.l2 * position)
-
-
-@dataclass
-class StreamState:
-    """A summary of the earlier rows. Arrays have a row for each column, then the intercept."""
-
-    hessian: Hessian
-    gradient: np.ndarray  # The quadratic model's, at the present coefficients.
-    filled: np.ndarray  # The rows in which a column was not zero.
-    least_size: np.ndarray  # The least of its typical squares, over `filled` squared; 0 if unknown.
-    recent: np.ndarray  # New rows' mean loss (of a likelihood, curvature) and squared gradient.
-    weight: float = 0.0
-    rows: float = 0.0
-
-    def count(self, new: Chunk, repeats: float = 1.0) -> None:
-        """Count new rows, each of which stands for `repeats` of them."""
-        if isinstance(new.X, np.ndarray):
-            is_full = np.count_nonzero(new.X) == new.X.size
-            self.filled[:-1] += repeats * (len(new.X) if is_full else np.count_nonzero(new.X, 0))
-        else:
-            np.add.at(self.filled, new.X.indices.astype(np.intp), repeats * (new.X.data != 0))
-        self.rows += repeats * len(new.y)
-        self.weight += new.weights.sum()
-
-    def penalty(
-        self,
-        criterion: PenalisedLoss,
-        hessian: Hessian,
-        touched: Selection,
-        row_length: float,
-        unit_curvature: float = 1.0,
-    ) -> Strengths:
-        """Return the criterion's penalty, with a floor that keeps early rows from being overfitted.
-
-        An expansion at an overfitted point would mislead for long. So a column is held back by the
-        weight of a row in which it occurs, or of several if the rows are long.
-        """
-        loss, l1, l2, is_standardised = criterion
-        variance = hessian.variances()[:, None]
-        found = Strengths(*np.empty((2, *variance.shape)))
-        found.l1[:] = self.weight * l1 * (np.sqrt(variance) if is_standardised and l1 else 1)
-        found.l2[:] = self.weight * l2 * (variance if is_standardised else 1)
-        if not (loss.is_quadratic and isinstance(hessian, FullHessian)):
-            filled = np.maximum(self.filled[touched], 1)[:, None]
-            one_row = self.weight * variance / filled
-            if not loss.is_likelihood:  # It grows slowly, lest large rows undo what was learnt.
-                earlier, least = self.least_size[touched], one_row / filled**2
-                least = np.where(earlier > 0, np.fmin(earlier, least), least)
-                self.least_size[touched] = np.where(filled >= _SIZED_ROWS, least, 0)
-                one_row = least * filled**2
-            floor = max(row_length / _SHORT_ROW, 1) * unit_curvature * one_row
-            np.maximum(found.l2, floor, out=found.l2)
-        found.l1[-1] = found.l2[-1] = 0
-        return found
 
 
 class ChunkProblem:
@@ -153,18 +70,7 @@ class ChunkProblem:
 
     def minimise(self, max_steps: int = _MAX_STEPS) -> np.ndarray:
         """Return the position with the least objective. Raises `OverflowError` on overflow."""
-        is_first = self.past.rows == len(self.weights)
         point = self._descend(self.evaluated, max_steps)
-        # The first residuals are those of a model that knew nothing, and give the wrong scale.
-        while (
-            is_first and self.criterion.loss.of_residual and self.past.rows > 2 * len(self.origin)
-        ):
-            before, self.width = self.past.recent[0], 0.0
-            self._evaluate(point.position)
-            self._follow_residuals(1.0)
-            point = self._descend(point.position, max_steps)
-            if not self.past.recent[0] < before / 2:
-                break
         if not math.isfinite(point.loss + (point.gradient + self.hessian.diagonal()).sum()):
             raise OverflowError("The loss of these rows overflows. Use larger units for X or y.")
         self.point = point
@@ -181,8 +87,6 @@ class ChunkProblem:
         """Add the rows to the quadratic model, which is then about the position of `minimise`."""
         position = self.point.position
         gradient = self.point.gradient - self.l2 * position
-        if isinstance(self.hessian, DiagonalHessian):  # It would overshoot on what is left over.
-            gradient = self.strengths.balanced(position, gradient)
         if is_left_out is not None:
             self._evaluate(position)
             left_out = self.weights * is_left_out
@@ -235,9 +139,6 @@ class ChunkProblem:
         rows = min(len(self.weights), _MAX_TOLERATED_ROWS) if is_rough else 1
         lbfgs.descend(rows * _TOLERANCE * self.dispersion)
         self.reduction += start.loss - lbfgs.point.loss
-        if self.criterion.loss.is_likelihood and lbfgs.steps > 2:
-            self._evaluate(lbfgs.point.position)
-            self._add_curvature()
         return lbfgs.point
 
     def _exact_step(self, start: Evaluation) -> Evaluation | None:

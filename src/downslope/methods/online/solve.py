@@ -17,7 +17,7 @@ import numpy as np
 import scipy
 
 from downslope.data.rows import Rows, is_sparse
-from downslope.methods.online.chunk import ChunkProblem, PenalisedLoss, StreamState
+from downslope.methods.online.chunk import ChunkProblem
 from downslope.methods.online.quadratic import (
     Design,
     DiagonalHessian,
@@ -26,6 +26,7 @@ from downslope.methods.online.quadratic import (
     Selection,
 )
 from downslope.methods.online.sample import Chunk, Reservoir
+from downslope.methods.online.state import PenalisedLoss, StreamState
 from downslope.problem.rows.reading import TARGET, WEIGHTS
 
 _MAX_FULL_VALUES = 1 << 17  # Of the curvature matrices. Factoring them takes about a millisecond.

@@ -1,1 +1,1 @@
-"""Solves a linear model for a series of penalties, each from the solution before it."""
+"""Solves a linear model of rows in memory for a series of penalties, or for a single one."""

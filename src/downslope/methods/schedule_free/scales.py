@@ -12,7 +12,7 @@ from downslope.graph.caching import graph_cache
 from downslope.graph.gradient import gradient
 from downslope.graph.nodes import Node, column
 from downslope.graph.tracer import Traced
-from downslope.methods.schedule_free.tables import picks
+from downslope.methods.schedule_free.tables import indexed_axes
 from downslope.problem.objective import Objective, RowGraph
 from downslope.problem.rows.reading import TARGET
 from downslope.problem.structure import structure_of
@@ -23,9 +23,8 @@ _DRAWS, _FINAL_DRAWS = 2, 12  # Scales need only be right to within a factor of 
 _MAX_ROUNDS = 12
 _PERTURBATION = 0.3  # Of a scale. The Jacobian is measured nearby, since it vanishes at a saddle.
 _MAX_CHANGE = 1e3  # Of a scale in one round: a derivative far from the point says little about it.
-_NONLINEARITY = (
-    0.6  # The share of an effect that a straight line may miss. A rectifier's is about half.
-)
+# The share of an effect that a straight line may miss. A rectifier's is about half.
+_NONLINEARITY = 0.6
 _SHRINK, _MAX_SHRINKS = 4.0, 16
 
 
@@ -151,7 +150,7 @@ class ScaleEstimator:
         self, theta: np.ndarray, scales: np.ndarray, error: float, draws: int
     ) -> np.ndarray:
         """Return the scales that follow from the Jacobian at points within `scales` of theta."""
-        layout, picked = self.layout, picks(self.graph)
+        layout, picked = self.layout, indexed_axes(self.graph)
         squares = [np.zeros(each.shape) for each in layout.moving]
         for _ in range(draws):
             self.signs[...] = self.rng.choice([-1.0, 1.0], self.signs.shape)

@@ -33,8 +33,8 @@ _TOLERANCE = 1e-3  # Of the loss.
 _TOLERANCE_BEFORE_POLISH = 0.05  # From here on, steps on all rows gain more in a pass.
 _POLISH_TOLERANCE, _MAX_POLISH_STEPS = 1e-6, 1000
 _PATIENCE_STEPS, _MIN_PATIENCE, _MAX_PATIENCE = 200, 3, 20  # The last two are in epochs.
-_JUDGED_ROWS = 1 << 14  # They show a scaled problem's progress as well as all rows do.
-_STALE = 10  # Scales are measured again once the errors have shrunk so many times.
+_MONITORED_ROWS = 1 << 14  # They show a scaled problem's progress as well as all rows do.
+_RESCALE = 10  # Scales are measured again once the errors have shrunk so many times.
 _MAX_STAGES = 30  # By then the rate has fallen to nothing.
 
 
@@ -46,8 +46,8 @@ class ScheduleFreeAdam:
         epochs: A budget.
         patience, validation: As in `Plateau`.
         tolerance: The share of the loss that a gain must pass, as in `Plateau`.
-        least_gain: What the loss must fall by in an epoch, on average, for a stage to go on.
-        units: Each entry's typical size, from a caller that has scaled the problem and drawn a
+        min_gain: What the loss must fall by in an epoch, on average, for a stage to go on.
+        scales: Each entry's typical size, from a caller that has scaled the problem and drawn a
             sound start. The descent is then a single stage.
     """
 
@@ -56,8 +56,8 @@ class ScheduleFreeAdam:
     patience: int | None = None
     validation: object = None
     tolerance: float | None = None
-    least_gain: float | None = None
-    units: np.ndarray | None = None
+    min_gain: float | None = None
+    scales: np.ndarray | None = None
 
     @classmethod
     def stopping_at(cls, rule: Plateau) -> ScheduleFreeAdam:
@@ -82,7 +82,7 @@ def solve(
     with np.errstate(all="ignore"):
         fit = _StagedFit(objective, monitor, tolerance, options or ScheduleFreeAdam())
         ending = fit.descend()
-        loss = fit.least if fit.judge is objective else objective.value(fit.best)
+        loss = fit.best_loss if fit.monitored is objective else objective.value(fit.best)
     history = fit.history()
     return finish(
         monitor, ending, fit.best, loss, notes=fit.notes, first_order=True, history=history
@@ -101,7 +101,7 @@ def _negligible_gain(objective: Objective, share: float) -> tuple[float, float]:
 
 
 class _StagedFit:
-    """Keeps the `best` point so far, whose loss on the rows that `judge` it is `least`."""
+    """Keeps the `best` point so far, and its `best_loss` on the rows that are `monitored`."""
 
     def __init__(
         self,
@@ -116,26 +116,30 @@ class _StagedFit:
         seed = monitor.run.seed
         self.rng = np.random.default_rng(seed)
         self.start = shared_start(objective, seed)
-        self.training, self.judge = Plateau(1, options.validation).split(objective, seed)
-        enough = max(_JUDGED_ROWS, objective.count // 8)
-        if options.units is not None and self.judge is objective and 2 * enough < objective.count:
-            self.judge = objective.part(enough, self.rng)
+        self.training, self.monitored = Plateau(1, options.validation).split(objective, seed)
+        enough = max(_MONITORED_ROWS, objective.count // 8)
+        if (
+            options.scales is not None
+            and self.monitored is objective
+            and 2 * enough < objective.count
+        ):
+            self.monitored = objective.part(enough, self.rng)
         self.loop = ScheduleFreeLoop(self.training, monitor, options.batch_size)
-        self.best, self.least = self.start, self.judge.value(self.start)
-        if not np.isfinite(self.least):
+        self.best, self.best_loss = self.start, self.monitored.value(self.start)
+        if not np.isfinite(self.best_loss):
             raise objective.not_finite_error(self.start)
-        monitor.start(self.start, self._training_loss(self.start, self.least, 0))
+        monitor.start(self.start, self._training_loss(self.start, self.best_loss, 0))
         # Tables of parameters have a well-defined optimum, which noisy steps near only slowly.
-        is_plain = options.units is None and options.validation is None
+        is_plain = options.scales is None and options.validation is None
         self.will_polish = is_plain and has_smooth_tables(objective.graph)
         self.plateau, self.epochs, self.notes = self._new_plateau(), 0, list[str]()
         if options.validation is None and structure_of(objective.graph).has_layers:
             self.notes.append(_ON_TRAINING_ROWS)
 
     def descend(self) -> Ending:
-        if self.options.units is None:
+        if self.options.scales is None:
             return self._descend_in_stages()
-        settings = self.loop.with_best_rate(RunSettings(self.start, self.options.units))
+        settings = self.loop.with_best_rate(RunSettings(self.start, self.options.scales))
         while (ending := self._stage(settings, None)) is Ending.NOT_FINITE and settings.rate > 0:
             settings = RunSettings(self.best, settings.scales, settings.rate / RATE_FACTOR)
         return ending
@@ -146,15 +150,15 @@ class _StagedFit:
         if settings.loss and not self.training.gradient(settings.theta).any():
             return Ending.NO_EFFECT
         for _ in range(_MAX_STAGES):
-            before, ending = self.least, self._stage(settings, scaler)
+            before, ending = self.best_loss, self._stage(settings, scaler)
             if ending in (Ending.CALLBACK, Ending.BUDGET):
                 return ending
             if ending is Ending.PLATEAU:
                 if self.will_polish and self.best is not self.start:
                     return self._polish()
                 # With too high a rate, the loss stays above its best and gains nothing either.
-                is_noisy = self.plateau.gains(self.least, self.plateau.latest)
-                if not is_noisy and not self.plateau.gains(self.least, before):
+                is_noisy = self.plateau.gains(self.best_loss, self.plateau.latest)
+                if not is_noisy and not self.plateau.gains(self.best_loss, before):
                     return ending
             if ending is Ending.RUNNING:
                 settings = self.loop.with_best_rate(RunSettings(self.best, scaler.at(self.best)))
@@ -173,13 +177,13 @@ class _StagedFit:
 
         given = settings_at(self.start)
         cleared = without_random_draws(self.objective.parameters, self.start)
-        saturates = (abs(self.start - cleared) > _STALE * given.scales).any()
+        saturates = (abs(self.start - cleared) > _RESCALE * given.scales).any()
         error = scaler.typical_error(given.theta)
-        swamps = error > _STALE * scaler.typical_error(scaler.with_intercept_fitted(cleared))
-        if not saturates and not swamps:
+        adds_error = error > _RESCALE * scaler.typical_error(scaler.with_intercept_fitted(cleared))
+        if not saturates and not adds_error:
             return given
         fresh = settings_at(cleared)
-        if not fresh.loss < min(given.loss, self.least):
+        if not fresh.loss < min(given.loss, self.best_loss):
             return given
         self.notes.append(
             "The random starting values did not suit the data's scale, so were redrawn."
@@ -189,12 +193,12 @@ class _StagedFit:
     def _new_plateau(self) -> PlateauWatch:
         options, epochs = self.options, _PATIENCE_STEPS // self.loop.steps_per_epoch
         patience = options.patience or min(max(epochs, _MIN_PATIENCE), _MAX_PATIENCE)
-        if options.least_gain is None:
+        if options.min_gain is None:
             share = _TOLERANCE_BEFORE_POLISH if self.will_polish else self.share or _TOLERANCE
             tolerance, slack = _negligible_gain(self.objective, share)
         else:
-            tolerance, slack = 0.0, options.least_gain * patience
-        return PlateauWatch(Plateau(patience, None, tolerance), self.judge.value, slack)
+            tolerance, slack = 0.0, options.min_gain * patience
+        return PlateauWatch(Plateau(patience, None, tolerance), self.monitored.value, slack)
 
     def _stage(self, settings: RunSettings, scaler: ScaleEstimator | None) -> Ending:
         """Run epochs at one rate. `RUNNING` means that the scales must be measured again."""
@@ -203,7 +207,7 @@ class _StagedFit:
         loop.restart(settings)
         first_error = scaler.typical_error(settings.theta) if scaler else 0.0
         while monitor.steps_left and self.epochs != self.options.epochs:
-            theta = loop.take(loop.steps_per_epoch, lambda: self._report(self.least))
+            theta = loop.take(loop.steps_per_epoch, lambda: self._report(self.best_loss))
             has_levelled_off = plateau(theta)
             if not np.isfinite(plateau.latest):
                 return Ending.NOT_FINITE
@@ -211,7 +215,11 @@ class _StagedFit:
                 return ending
             if has_levelled_off and monitor.steps_left:  # Else the epoch may have been cut short.
                 return Ending.PLATEAU
-            if scaler and theta is self.best and _STALE * scaler.typical_error(theta) < first_error:
+            if (
+                scaler
+                and theta is self.best
+                and _RESCALE * scaler.typical_error(theta) < first_error
+            ):
                 return Ending.RUNNING
         return Ending.BUDGET
 
@@ -247,23 +255,23 @@ class _StagedFit:
 
     def _end_epoch(self, theta: np.ndarray, loss: float) -> Ending:
         self.epochs += 1
-        if loss < self.least:
-            self.best, self.least = theta, loss
+        if loss < self.best_loss:
+            self.best, self.best_loss = theta, loss
         loss = self._training_loss(theta, loss, self.epochs)
         self.monitor.record(theta, loss, epoch=self.epochs)
         return self._report(loss, ends_epoch=True)
 
-    def _training_loss(self, theta: np.ndarray, judged_loss: float, epoch: int) -> float:
-        """Return the loss on training rows. One that was judged on others is recorded apart."""
+    def _training_loss(self, theta: np.ndarray, monitored_loss: float, epoch: int) -> float:
+        """Return the loss on training rows. One from held-out rows is recorded apart."""
         if self.options.validation is None:
-            return judged_loss
-        self.monitor.validation.append((self.monitor.steps, epoch, judged_loss))
+            return monitored_loss
+        self.monitor.validation.append((self.monitor.steps, epoch, monitored_loss))
         return self.loop.trial_loss(theta)
 
     def history(self) -> FlatHistory:
         """Return the steps so far, with the best point last."""
         is_held_out = self.options.validation is not None
-        loss = self.loop.trial_loss(self.best) if is_held_out else self.least
+        loss = self.loop.trial_loss(self.best) if is_held_out else self.best_loss
         return self.monitor.history(self.best, loss)
 
     def _report(self, loss: float, ends_epoch: bool = False) -> Ending:

@@ -7,7 +7,7 @@ import numpy as np
 from downslope.graph import build
 from downslope.graph.nodes import constant
 from downslope.graph.rewrite import substitute
-from downslope.methods.schedule_free.tables import picks
+from downslope.methods.schedule_free.tables import indexed_axes
 from downslope.methods.starts.multistart import known_start
 from downslope.problem.objective import Objective
 from downslope.problem.parameters.layout import Parameter, Parameters
@@ -69,7 +69,7 @@ def without_symmetry(
         return theta
     # An entry that no row uses, such as that of a user without ratings, keeps its start.
     in_use = replace(objective, penalty=Penalty(None, layout)).gradient(moved) != 0
-    tables = picks(objective.graph)
+    tables = indexed_axes(objective.graph)
     for each, node in zip(layout.moving, layout.variables, strict=True):
         if tables[node]:
             entries = layout.slices[each.name]

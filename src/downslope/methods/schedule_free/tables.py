@@ -16,7 +16,7 @@ _POOR = 5  # Times the typical group's loss. Chance alone seldom does that to te
 
 
 @graph_cache
-def picks(graph: RowGraph) -> dict[Node, set[tuple[int, Node]]]:
+def indexed_axes(graph: RowGraph) -> dict[Node, set[tuple[int, Node]]]:
     """Return for each parameter the axes along which rows pick entries, and their indices."""
     found: dict[Node, set[tuple[int, Node]]] = {variable: set() for variable in graph.variables}
     for view in (node for node in ancestry([graph.prediction]) if node.kind == "view"):
@@ -39,8 +39,8 @@ def has_smooth_tables(graph: RowGraph) -> bool:
     is_smooth = (
         not structure_of(model_alone).is_nonsmooth and not structure_of(graph).is_piecewise_linear
     )
-    in_every_row = sum(node.size for node, picked in picks(graph).items() if not picked)
-    return is_smooth and any(picks(graph).values()) and in_every_row <= _MAX_SHARED
+    in_every_row = sum(node.size for node, picked in indexed_axes(graph).items() if not picked)
+    return is_smooth and any(indexed_axes(graph).values()) and in_every_row <= _MAX_SHARED
 
 
 def with_poor_groups_refitted(
@@ -51,7 +51,7 @@ def with_poor_groups_refitted(
     Of thousands of groups a few end in a poor minimum, such as a peak of no width.
     """
     graph, layout = objective.graph, objective.parameters
-    used = set().union(*picks(graph).values())
+    used = set().union(*indexed_axes(graph).values())
     if len(used) != 1 or not graph.loss.of_residual:
         return theta
     ((axis, index),) = used
@@ -60,7 +60,7 @@ def with_poor_groups_refitted(
 
     def tables(flat: np.ndarray) -> list[np.ndarray]:
         arrays = zip(graph.variables, layout.inputs(flat).values(), strict=False)
-        return [np.moveaxis(array, axis, 0) for node, array in arrays if picks(graph)[node]]
+        return [np.moveaxis(array, axis, 0) for node, array in arrays if indexed_axes(graph)[node]]
 
     def losses(point: np.ndarray) -> np.ndarray:
         nodes = [build.convert(index, "float"), graph.weighted(graph.unweighted)]
