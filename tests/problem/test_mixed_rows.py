@@ -105,3 +105,25 @@ def test_other_uses_are_called(model):
 def test_a_summed_likelihood_is_still_refused():
     with pytest.raises(ValueError, match="Leave out the sum"):
         ds.fit(lambda x, m: np.sum((x - m) ** 2), np.arange(9.0), loss="model")
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_slope_that_is_the_same_in_every_row_is_combined_like_any_other(name):
+    def model(t, b, c):
+        return OPERATIONS[name](t, np.exp(-t) + b, t + c, 0.7)
+
+    t, params = np.linspace(0, 3, 12), {"b": 0.6, "c": 1.3}
+    slopes = ds.Problem(model, t, t, init=params, engine="numpy").gradient(params)
+    expected = scipy.optimize.approx_fprime([0.6, 1.3], lambda p: np.mean((model(t, *p) - t) ** 2))
+    assert_allclose(list(slopes.values()), expected, rtol=1e-4, atol=1e-6)
+
+
+def test_a_convolved_baseline_has_scipys_covariance():
+    def model(t, a, k, c):
+        return np.convolve(a * np.exp(-k * t) + c, FIXED, "same")
+
+    t = np.linspace(0, 5, 60)
+    y = model(t, 3, 0.8, 0.5) + np.random.default_rng(0).normal(0, 0.03, 60)
+    expected = scipy.optimize.curve_fit(model, t, y, [2, 1, 1])
+    for ours, theirs in zip(ds.curve_fit(model, t, y, [2, 1, 1]), expected, strict=True):
+        assert_allclose(ours, theirs, rtol=1e-3)

@@ -72,11 +72,19 @@ class AlongRows(ColumnFunction):
         for position, tangent in enumerate(tangents[: self.operands]):
             if tangent:
                 source = node.inputs[position]
+                if source.per_row and not tangent.per_row:  # As that of `x + c` in c.
+                    tangent = _on_rows_of(source, tangent)
                 unit_axes = (1,) * (len(node.shape) - len(source.shape) + (not source.per_row))
                 inputs = list(node.inputs)
                 inputs[position] = build.reshape(tangent, shape[:1] + unit_axes + source.shape)
                 terms.append(build.opaque(self, inputs, shape))
         return build.add_all(terms)
+
+
+def _on_rows_of(column: Node, value: Node) -> Node:
+    """Return a value that has no rows, repeated for each row of a column."""
+    inputs = [build.reshape(value, (*value.shape, 1)), column]
+    return build.opaque(AlongRows(_at_every_row, (), (False, True), 1), inputs, value.shape)
 
 
 def _along_rows(
