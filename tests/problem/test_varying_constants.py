@@ -90,3 +90,12 @@ def test_formulas_searches_and_many_fits_take_constants_too():
         fits = ds.fit_each(enclosed(c), T, [Y, Y])
         found = [values(pickle.loads(pickle.dumps(fit))), values(fits[1])]
         assert_allclose(found, [theta, theta], rtol=1e-6)
+
+
+def test_priors_take_constants_too():
+    for c in (0.31, 0.37, 0.43):
+        fit = ds.fit(enclosed(c), T, Y, init=START, sigma=0.1, priors={"k": (0.5, 0.02)})
+        expected = scipy.optimize.least_squares(
+            lambda p, c=c: np.append((decay(T, *p, c) - Y) / 0.1, (p[1] - 0.5) / 0.02), [2, 1]
+        )
+        assert_allclose(values(fit), expected.x, rtol=1e-5)

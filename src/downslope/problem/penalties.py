@@ -154,7 +154,7 @@ class Penalty:
 
     def evaluate(self, nodes: Sequence[Node], theta: np.ndarray) -> list[np.ndarray]:
         layout = self.parameters
-        inputs = (*layout.variables, *layout.fixed_variables.values())
+        inputs = (*layout.variables, *layout.fixed_variables.values(), *layout.constants)
         known = dict(zip(inputs, layout.inputs(theta).values(), strict=True))
         return evaluate_variables(nodes, known | self.inputs)
 

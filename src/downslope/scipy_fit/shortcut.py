@@ -21,7 +21,8 @@ def by_shortcut(
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """Return `popt` and `pcov`, or None if anything about the call or its descent is irregular."""
     x, y = _plain_floats(xdata), _plain_floats(ydata)
-    is_plain_start = p0.ndim == 1 if type(p0) is np.ndarray else _holds_numbers(p0)
+    is_array = type(p0) is np.ndarray
+    is_plain_start = p0.ndim == 1 and p0.dtype.kind in "fiu" if is_array else _holds_numbers(p0)
     if x is None or y is None or y.ndim != 1 or y.size not in x.shape or not is_plain_start:
         return None
     try:
