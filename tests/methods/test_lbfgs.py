@@ -275,3 +275,40 @@ def test_it_goes_on_from_where_the_trust_region_stalled(monkeypatch):
     assert "L-BFGS" in result.result.solution.method
     assert result.loss == pytest.approx(expected.loss)
     assert result.steps <= expected.steps + 1
+
+
+def rare_levels():
+    rng = np.random.default_rng(0)
+    parts = np.ones(5000), rng.zipf(1.4, 5000) % 700, np.arange(5001)
+    X = scipy.sparse.csr_array(parts, (5000, 700))
+    return X, rng.poisson(np.exp(X @ rng.normal(0, 1.5, 700) - 1))
+
+
+def test_rare_levels_without_events_diverge():
+    with pytest.warns(ds.UnboundedWarning):
+        fit(*rare_levels(), loss="log_poisson", errors=None)
+
+
+def test_a_penalty_that_smooths_levels_beside_an_intercept():
+    X, y = rare_levels()
+    result = fit(X, y, penalty=lambda w: 1e-4 * np.sum(np.diff(w) ** 2), errors=None)
+    differences = np.diff(np.eye(700), axis=0)
+    expected = np.linalg.solve(X.T @ X + 0.5 * differences.T @ differences, X.T @ y)
+    assert result.params["w"] + result.params["b"] == pytest.approx(expected, abs=1e-4)
+    assert result.steps < 120
+
+
+def test_a_ridge_on_more_columns_than_rows_in_unequal_units():
+    rng = np.random.default_rng(0)
+    X = (rng.normal(size=(100, 500)) + rng.normal(size=(100, 1))) * np.logspace(-1, 1, 500)
+    y = rng.normal(size=100)
+    result = fit(X, y, penalty=ds.L2(0.01, on="w"), errors=None)
+    assert result.params["w"] == pytest.approx(ridge(X, y, 0.01, np.ones(100)), abs=1e-6)
+    assert result.steps < 500
+
+
+def test_an_offset_in_y_costs_an_absolute_loss_few_steps():
+    X, y = sparse_data()
+    plain, offset = (fit(X, y + each, loss="absolute", errors=None) for each in (0, 1e7))
+    assert offset.loss == pytest.approx(plain.loss)
+    assert offset.steps < 1.5 * plain.steps

@@ -16,7 +16,6 @@ _EPSILON = np.finfo(float).eps
 _SHARED_CURVATURE = 0.1
 # A likelihood's curvature in a column, per row: under the first, its rows are beyond all doubt.
 _SATURATED, _MIN_CURVATURE = 1e-10, 1e-14
-_FADED = 0.1  # Once a column's curvature falls by more, the pairs overstate it.
 _FAST = 0.05  # If two steps shrink the reduction so much, better correlations would not repay.
 
 
@@ -80,12 +79,10 @@ class CentredObjective(Coordinates):
         if not loss.is_quadratic:
             totals, *columns = sums.column_means(self.objective, theta, True, **self.variables)
             means, squares = (each[self.places] for each in columns)
-            weight, before = means[self.intercept].sum(0), self.preconditioner.inverse
+            weight = means[self.intercept].sum(0)
             if loss.is_likelihood and (weight > 0).all():
                 self._recentre(means / weight, point, pairs)
             self._set_curvature(totals, self.centred_squares(means, squares, weight), weight)
-            if loss.is_likelihood:
-                _fade(pairs, before / self.preconditioner.inverse)
         is_fast = len(pairs) > 2 and pairs[-1].curvature < _FAST * pairs[-3].curvature
         if not self.is_constrained and not (is_fast and self.preconditioner.dense):
             self.preconditioner.measure_correlations(steps)
@@ -134,15 +131,3 @@ class CentredObjective(Coordinates):
         for step, gradient in [(point.position, point.gradient), *(x[:2] for x in pairs)]:
             step[self.intercept] += np.vecdot(shift.T, step.T)
             gradient -= shift * gradient[self.intercept].sum(0)
-
-
-def _fade(pairs: deque[CurvaturePair], ratios: np.ndarray) -> None:
-    """Shrink the gradient's old changes in entries whose curvature has shrunk by these ratios."""
-    faded = np.nonzero(ratios < _FADED)
-    if not len(faded[0]):
-        return
-    for _ in range(len(pairs)):
-        step, change, _ = pairs.popleft()
-        change[faded] *= ratios[faded]
-        if (curvature := float(np.vdot(step, change))) > 0:
-            pairs.append(CurvaturePair(step, change, curvature))

@@ -56,13 +56,15 @@ class Preconditioner:
         diagonal = diagonal + self._inflated_l2(diagonal)
         if space.l2[space.intercept].any():
             diagonal += space.centres**2 * space.l2[space.intercept].sum(0)
+        ridge = space.l2
         if space.objective.penalty.own_slopes:
-            diagonal += self._penalty_curvature()
+            own = self._penalty_curvature()
+            diagonal, ridge = diagonal + own, ridge + own
         flat = ~(diagonal > 0)
         if flat.any():
             diagonal[flat] = 1.0 if flat.all() else diagonal[~flat].mean()
         self.inverse = 1 / diagonal
-        self.categories = [self._against_intercept(levels, weight) for levels in space.categories]
+        self.categories = [self._against_intercept(x, weight, ridge) for x in space.categories]
 
     def measure_correlations(self, passes: int) -> None:
         """Factor the dense columns' correlations, on a sample that costs no more than `passes`."""
@@ -120,15 +122,18 @@ class Preconditioner:
         totals, counts = np.bincount(space.owners, by_column), np.bincount(space.owners)
         return abs(totals / counts)[space.owners, None]
 
-    def _against_intercept(self, levels: np.ndarray, weight: np.ndarray) -> _RankOne:
+    def _against_intercept(
+        self, levels: np.ndarray, weight: np.ndarray, ridge: np.ndarray
+    ) -> _RankOne:
         """Return the term for raising all levels of a category while lowering the intercept.
 
         Only the reference level resists that, so the diagonal far overstates its curvature.
+        `ridge` is the penalties' curvature in each entry.
         """
         space = self.coordinates
-        shares, l2 = space.centres[levels], space.l2[levels] / weight
+        shares, l2 = space.centres[levels], ridge[levels] / weight
         rises = shares / np.maximum(shares + l2, 1e-300)
         moved = np.vecdot(rises.T, shares.T)
-        curvature = weight * np.maximum(1 - moved, 1e-12) + space.l2[space.intercept[0]]
+        curvature = weight * np.maximum(1 - moved, 1e-12) + ridge[space.intercept[0]]
         members = np.append(levels, space.intercept)
         return _RankOne(members, np.vstack([rises, moved - 1]), curvature)
