@@ -15,6 +15,7 @@ from downslope.native.routines import Routine
 
 _RIDGE = 1e-12  # Of the diagonal, in the factor only: the columns need not be independent.
 _SLACK = 1 + 1e-10  # A gradient within this factor of the penalty may exceed it only by rounding.
+_MIN_FREED, _MAX_HALVINGS = 16, 6
 MAX_FREE_ENTRIES = 4000  # Their factor takes 128 MB.
 _MAX_COMPILED = 128  # Entries. On more, LAPACK's speed repays Python's overhead.
 
@@ -100,8 +101,21 @@ class L1Quadratic:
                 break
             least = value
             signs = np.where(x == 0, -np.sign(gradient), np.sign(x))
-            self._free(excess > excess.max() / 4)
+            self._free(self._most_promising(excess))
         return 0
+
+    def _most_promising(self, excess: np.ndarray) -> np.ndarray:
+        """Return a mask of the greatest excesses: about as many as are free already, at most.
+
+        Of correlated columns, nearly all look promising, and would have to be fixed again.
+        """
+        greatest = excess.max()
+        margin = 0.75 * greatest
+        for _ in range(_MAX_HALVINGS):
+            if (excess > greatest - margin).sum() <= max(self.count, _MIN_FREED):
+                break
+            margin /= 2
+        return excess > greatest - margin
 
     def _descend(self, gradient: np.ndarray, signs: np.ndarray) -> bool:
         """Minimise over the free entries, fixing each that reaches zero. False means overflow."""
