@@ -110,7 +110,7 @@ def test_a_summed_likelihood_is_still_refused():
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_slope_that_is_the_same_in_every_row_is_combined_like_any_other(name):
     def model(t, b, c):
-        return OPERATIONS[name](t, np.exp(-t) + b, t + c, 0.7)
+        return np.cumsum(OPERATIONS[name](t, np.exp(-t) + b, t + c, 0.7) + b)
 
     t, params = np.linspace(0, 3, 12), {"b": 0.6, "c": 1.3}
     slopes = ds.Problem(model, t, t, init=params, engine="numpy").gradient(params)

@@ -15,7 +15,7 @@ lazy import scipy
 from downslope.graph import build
 from downslope.graph.caching import graph_cache
 from downslope.graph.errors import MixesRowsError
-from downslope.graph.nodes import Node, ancestry
+from downslope.graph.nodes import ZERO, Node, ancestry
 from downslope.graph.opaque import ColumnFunction
 from downslope.graph.rebinding import replaces
 from downslope.graph.stand_ins import RULES, StandIn
@@ -78,12 +78,14 @@ class AlongRows(ColumnFunction):
                 inputs = list(node.inputs)
                 inputs[position] = build.reshape(tangent, shape[:1] + unit_axes + source.shape)
                 terms.append(build.opaque(self, inputs, shape))
-        return build.add_all(terms)
+        return build.add_all(terms) if terms else build.broadcast(ZERO, shape)
 
 
 def _on_rows_of(column: Node, value: Node) -> Node:
     """Return a value that has no rows, repeated for each row of a column."""
-    inputs = [build.reshape(value, (*value.shape, 1)), column]
+    # The rows of an input will do, and then the result does not seem to depend on parameters.
+    plain = (x for x in ancestry([column]) if x.kind == "input" and x.per_row and not x.shape)
+    inputs = [build.reshape(value, (*value.shape, 1)), next(plain, column)]
     return build.opaque(AlongRows(_at_every_row, (), (False, True), 1), inputs, value.shape)
 
 
