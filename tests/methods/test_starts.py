@@ -81,6 +81,16 @@ def test_samples_do_not_lose_a_narrow_peak_that_the_start_has(seed):
     assert "searched" not in str(fit)
 
 
+@pytest.mark.parametrize(("height", "width"), [(0.134, 1.0), (5, 0.0015)])
+def test_a_peak_that_only_all_the_rows_show(height, width):
+    def model(x, h, m, s, c):
+        return h * np.exp(-0.5 * ((x - m) / s) ** 2) + c
+
+    rng = np.random.default_rng(1)
+    x, truth = np.sort(rng.uniform(0, 100, 400_000)), (height, rng.uniform(10, 90), width, 2)
+    assert_as_good_as_the_truth(model, x, model(x, *truth) + rng.normal(size=len(x)), truth)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_wild_outliers(seed):
     x, truth, rng = np.linspace(0, 10, 200), (1, 5, 0.3), np.random.default_rng(seed)

@@ -6,6 +6,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from downslope.data.rows import Rows
+from downslope.graph import build
+from downslope.graph.nodes import column
 from downslope.methods.smoothing import WIDTHS, smoothed, with_smooth_loss
 from downslope.methods.starts.datasets import Datasets, plain_inputs
 from downslope.methods.starts.residuals import residuals_at
@@ -15,6 +17,7 @@ from downslope.problem.structure import structure_of
 _NEIGHBOURS = 2  # On each side. A median of five survives two wild rows together.
 _WILD = 7.5  # Median absolute residuals: five standard deviations of normal noise.
 _BINS, MAX_SORTED_ROWS, _MORE_ROWS = 8192, 1 << 21, 16
+_BIN_WEIGHT = column("weight of a bin", (), "float")
 
 
 def with_smoothing(data: Datasets) -> Datasets:
@@ -77,7 +80,11 @@ def closer_look(objective: Objective, sample: Objective, theta: np.ndarray) -> O
         else x[edges + sizes // 2]
         for name, x in columns.items()
     }
-    return objective.on(Rows(means, len(edges)))
+    # Without weights, the noise of a fine bin would outweigh a feature in the coarse ones.
+    means[_BIN_WEIGHT.detail] = sizes / sizes.mean()
+    weight = build.apply("multiply", objective.graph.weight, _BIN_WEIGHT)
+    binned = objective.on(Rows(means, len(edges)))
+    return replace(binned, graph=replace(objective.graph, weight=weight))
 
 
 def _most_prominent_run(residuals: np.ndarray) -> tuple[int, int]:
