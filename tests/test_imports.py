@@ -25,6 +25,13 @@ ds.fit(lambda t, a, k: a * np.exp(-k * t), x, y, init={"a": 1, "k": 2})
 unused = {"scipy", "pyarrow", "numpy.ma", "numpy.random", "downslope.problem.formulas.syntax"}
 assert not unused & sys.modules.keys()
 """,
+    "a time prepended to those of an ODE": """
+import numpy as np
+from scipy.integrate import odeint
+t = np.linspace(1, 5, 20)
+model = lambda t, k: odeint(lambda y, _: -k * y, 1, np.append(0, t))[1:, 0]
+assert ds.Problem(model, t, np.exp(-t), init={"k": 1}).objective.model.untraced is None
+""",
     "star import, pickling and help": """
 import pickle, pydoc
 from downslope import *

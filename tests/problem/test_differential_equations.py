@@ -124,7 +124,12 @@ def test_times_may_repeat_or_be_unsorted_where_scipy_allows():
 
 @pytest.mark.parametrize(
     "from_zero",
-    [lambda t: np.concatenate([[0], t]), lambda t: np.insert(t, 0, 0), lambda t: np.append(0, t)],
+    [
+        lambda t: np.concatenate([[0], t]),
+        lambda t: np.insert(t, 0, 0),
+        lambda t: np.append(0, t),
+        lambda t: np.r_[0, t],
+    ],
 )
 def test_a_start_before_the_first_row_may_be_prepended(from_zero):
     def model(t, dose, ka, ke):

@@ -14,8 +14,8 @@ from downslope.graph.paths import traced_call
 from downslope.graph.rebinding import holds_traced, replaces
 from downslope.graph.tracer import Traced, lift
 from downslope.problem.tracing.mixing import has_parameters, require_all_rows
+from downslope.problem.tracing.ode.prepending import Prepended  # Not lazy: it registers rules.
 lazy from downslope.problem.tracing.ode.integration import Accuracy
-lazy from downslope.problem.tracing.ode.prepending import Prepended
 lazy from downslope.problem.tracing.ode.solution import Interface, OdeSolution
 lazy from downslope.problem.tracing.ode.systems import TIME, separated, state_variable
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from downslope.graph.errors import MixesRowsError
-from downslope.graph.stand_ins import RULES, StandIn
+from downslope.graph.errors import MixesRowsError, UntraceableError
+from downslope.graph.rebinding import replaces_instances
+from downslope.graph.stand_ins import RULES, StandIn, holds_traced
 from downslope.graph.tracer import Traced, lift
 
 
@@ -64,3 +65,18 @@ for _join in (np.concatenate, np.hstack):
     )
 _trace_prepending(np.append, lambda first, rest, *_: (first, rest))
 _trace_prepending(np.insert, _inserted)
+
+
+class _Concatenator:
+    """Stands for `np.r_`."""
+
+    def __getitem__(self, key: object) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        if not holds_traced(parts):
+            return np.r_[key]
+        if any(isinstance(each, slice | str) for each in parts):
+            raise UntraceableError("it gives np.r_ a range or a directive")
+        return np.concatenate([x if np.ndim(x) else lift(x).reshape(1) for x in parts])
+
+
+replaces_instances("numpy", "RClass")(lambda _: _Concatenator())
