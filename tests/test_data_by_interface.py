@@ -108,6 +108,12 @@ def test_estimators_convert_units(estimator):
     assert estimator.score(1000 * X[:, None] * u.nm, 1000 * Y * u.mJy) == pytest.approx(1)
 
 
+def test_a_new_rows_error_bar_is_converted_to_the_unit_of_y():
+    fit = ds.fit(line, X, Y * u.Jy, sigma=1e-9)
+    low, high = fit.interval([2], kind="prediction", sigma=100 * u.mJy)
+    assert_allclose([low, high], [[5 - 0.196], [5 + 0.196]], rtol=1e-5)
+
+
 def test_a_parameter_is_converted_to_the_unit_of_the_data():
     fit = ds.fit("y ~ a*(x - x0)", {"x": X * u.micron, "y": Y}, fixed={"x0": -500 * u.nm})
     assert fit.params == pytest.approx({"a": 2, "x0": -0.5})

@@ -7,6 +7,7 @@ import numpy as np
 lazy import scipy.special
 lazy import scipy.stats
 
+from downslope.data.units import in_unit, unit_of, without_unit
 from downslope.graph import build
 from downslope.graph.gradient import jacobian
 from downslope.graph.indexing import stack
@@ -17,6 +18,7 @@ from downslope.problem.formulas.definition import table_for
 from downslope.problem.losses import Loss, Tweedie
 from downslope.problem.models.definitions import column_named
 from downslope.problem.partitions import is_dask
+from downslope.problem.rows.reading import TARGET
 from downslope.results.prediction import by_partition, by_row
 from downslope.results.result import Result, Setup
 from downslope.results.uncertainty import ONLY_SHARED, critical_value
@@ -166,7 +168,11 @@ def _as_numbers(
             column = column_named(value, table, name)
             value = table.read([column], numbers=[column])[column]
         if value is not None:
-            found[name] = _for_each_row(np.asarray(value, float), name, centre)
+            numbers = np.asarray(without_unit(value), float)
+            if name == "sigma":
+                fitted = (result.model.units or {}).get(TARGET)
+                numbers = in_unit(numbers, unit_of(value), fitted, name, "y", is_difference=True)
+            found[name] = _for_each_row(numbers, name, centre)
     return Noise(**found)
 
 
