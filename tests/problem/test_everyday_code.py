@@ -340,3 +340,13 @@ def test_text_that_indexes_a_constant_is_still_text():
     offsets, g = np.array([1.0, 5.0]), np.array(["b", "a"] * 9)
     fit = ds.fit(lambda g, a: offsets[g] + a * (np.asarray(g) == "a"), {"g": g}, [5.0, 4.0] * 9)
     assert fit.params["a"] == pytest.approx(3)
+
+
+def test_a_vectorized_function_is_a_model():
+    @np.vectorize
+    def model(x, a, k):
+        return a * math.exp(-k * x) if x > 1 else a
+
+    x = np.linspace(0, 4, 20)
+    fit = ds.fit(model, x, model(x, 3.0, 0.7), engine="numpy")
+    assert fit.params == pytest.approx({"a": 3, "k": 0.7})

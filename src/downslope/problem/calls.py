@@ -28,6 +28,7 @@ _TRIAL_ROWS = 7
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     """Return the signature, even if an annotation is imported only for type checking."""
+    function = function.pyfunc if isinstance(function, np.vectorize) else function
     return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
 
 
