@@ -242,6 +242,6 @@ def _refuse_to_split_mixed_rows(
     is_whole = min(method.batch_size, training.rows.count) == rows and method.sampling != "replace"
     if objective.model.mixes_rows and not is_whole:
         raise ValueError(
-            f"The model's result for a row depends on other rows ({objective.model.untraced}), so "
-            f"it cannot be fitted in batches. Use batch_size={rows}, or the default method."
+            "The model's result for a row depends on other rows, so it cannot be fitted in "
+            f"batches. Use batch_size={rows}, or the default method."
         )
