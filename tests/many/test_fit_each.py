@@ -384,3 +384,9 @@ def test_spans_of_one_objective(plates, keywords):
     fits = fit_spans(jobs_for, 3, whole.setup, ds.Fit, block=2)
     assert_same(fits, 1, ds.fit(FORMULA, plates[20:], sigma="w", **keywords))
     assert_same(fits, 2, ds.fit(FORMULA, plates, sigma="w", fixed={"k": 0.7}, **keywords))
+
+
+def test_every_parameter_may_be_fixed_for_each_fit():
+    x, b = np.arange(5.0), np.arange(1.0, 4)
+    fits = ds.fit_each(lambda x, b: b * x, x, np.outer(b, x) + 2, fixed={"b": b})
+    assert fits.loss == pytest.approx([4, 4, 4])

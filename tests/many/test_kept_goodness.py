@@ -71,3 +71,15 @@ def test_rows_that_changed_after_the_fit_are_not_measured(cube):
     copy = pickle.loads(pickle.dumps(fits))
     assert copy[0, 0].result.goodness is None
     assert copy[0, 1].result.goodness.r_squared > 0.999
+
+
+@pytest.mark.parametrize("options", [{"loss": "negative_binomial"}, {"priors": {"c": (2, 0.5)}}])
+def test_each_fit_has_the_alpha_and_the_weight_of_priors_that_it_estimated(options):
+    t = np.linspace(0, 4, 50)
+    y = np.random.default_rng(0).negative_binomial(4, 4 / (4 + decay(t, **START)), (2, 50))
+    fits = ds.fit_each(decay, t, y, init=START, **options)
+    alone = ds.fit(decay, t, y[1], init=START, **options)
+    assert fits[1].aic == pytest.approx(alone.aic)
+    assert pickle.loads(pickle.dumps(fits))[1].aic == pytest.approx(alone.aic)
+    limits = [each.confint(method="profile")["c"] for each in (fits[1], alone)]
+    assert limits[0] == pytest.approx(limits[1], rel=1e-4)

@@ -9,7 +9,7 @@ import numpy as np
 from downslope.api.fit import Fit, watching
 from downslope.api.many.fits import Fits
 from downslope.api.many.problems import BY_ROW, CommonArguments, Problems, common_objective
-from downslope.api.many.runner import Runner
+from downslope.api.many.runner import Runner, as_fitted
 from downslope.api.many.splitting import along_axis, into_groups
 from downslope.api.running import Running
 from downslope.data.splits.axes import AlongAxis
@@ -92,12 +92,14 @@ def fit_each(
     results = Results.blank(first.model, len(split.edges) - 1, first.penalty.of_user)
     if is_lazy:
         objective_of = fit_blocks(problems, results, setup, watcher)
-        measure = partial(measure_blocks, problems, results)
+        measure = partial(measure_blocks, problems, results, setup)
     else:
-        objective_of, measure = problems.objective_of, partial(problems.keep_goodness, results)
+        objective_of = problems.objective_of
+        measure = partial(problems.keep_goodness, results, setup)
         runner = Runner(results, objective_of, setup, threads, progress, watcher)
         runner.run(problems.blocks(results, runner.can_batch))
-    return Fits(Fit, results, split.keys, setup, objective_of, measure)
+    fitted = partial(as_fitted, objective_of, results, setup)
+    return Fits(Fit, results, split.keys, setup, fitted, measure)
 
 
 def _set_up(

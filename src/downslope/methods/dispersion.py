@@ -17,7 +17,7 @@ from downslope.graph.tracer import Traced
 from downslope.methods.auto import Auto
 from downslope.methods.plan import default_tolerance
 from downslope.methods.solution import Run
-from downslope.problem.losses import ALPHA, MIN_ALPHA, NegativeBinomial
+from downslope.problem.losses import ALPHA, MIN_ALPHA, Loss, NegativeBinomial
 from downslope.problem.objective import Objective, RowGraph, updated
 
 _MAX_ROUNDS = _MAX_NEWTON_STEPS = 50
@@ -27,7 +27,11 @@ _MIN_TOLERANCE = 1e-6  # Standard errors.
 
 def with_estimated_alpha(objective: Objective, seed: int) -> Objective:
     """Return the objective, and its model, at the estimate of alpha."""
-    loss = NegativeBinomial(estimate_alpha(objective, seed), is_estimate=True)
+    alpha = estimate_alpha(objective, seed)
+    return with_alpha_of(objective, NegativeBinomial(alpha, is_estimate=True))
+
+
+def with_alpha_of(objective: Objective, loss: Loss) -> Objective:
     variables = {**objective.variables, **loss.run_time_inputs}
     return updated(objective, model=updated(objective.model, loss=loss), variables=variables)
 

@@ -96,10 +96,10 @@ def fit_blocks(
     return objective_of
 
 
-def measure_blocks(problems: Problems, results: Results) -> None:
+def measure_blocks(problems: Problems, results: Results, setup: Setup) -> None:
     """Add each fit's goodness to its results, from the rows where they live."""
     assert isinstance(problems.split, AlongAxis)
-    common = _Common(problems.call, _emptied(problems.split), problems.common, {}, None)
+    common = _Common(problems.call, _emptied(problems.split), problems.common, setup, None)
     with suppress(Exception):  # The cluster may have closed. The fits can still be saved.
         _update_by_chunk(problems, results, common, _measure_chunk, results.only)
 
@@ -163,5 +163,5 @@ def _measure_chunk(
     results: Results,
 ) -> Results:
     split = common.split.with_arrays(arrays, tuple(shape))
-    Problems(common.call, split, settings, common.model).keep_goodness(results)
+    Problems(common.call, split, settings, common.model).keep_goodness(results, common.setup)
     return results

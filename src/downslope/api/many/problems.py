@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from downslope.api.many.runner import FitBlock, keep_goodness_of
+from downslope.api.many.runner import FitBlock, as_fitted, keep_goodness_of
 from downslope.data.categories import Categories, as_categories
 from downslope.data.splits.split import Part, Split, blocks
 from downslope.graph.nodes import ancestry
@@ -35,6 +35,7 @@ from downslope.problem.rows.reading import (
 from downslope.problem.rows.screening import unusable_rows
 from downslope.problem.tracing.summaries import inputs_for_spans
 from downslope.results.many.store import Results, has_knots
+from downslope.results.result import Setup
 
 # The keywords that can hold rows.
 BY_ROW = {"y": TARGET, "weights": WEIGHTS, "sigma": SIGMA, "trials": TRIALS, "clusters": CLUSTERS}
@@ -115,12 +116,12 @@ class Problems:
                 block, is_batched = FitBlock(fits), False
             yield block
 
-    def keep_goodness(self, results: Results) -> None:
+    def keep_goodness(self, results: Results, setup: Setup) -> None:
         """Read the rows again, and add each fit's goodness to its results."""
         has_batches = len(results.solutions) + len(results.reasons) < len(results)
         scratch = Results.blank(self.common, len(results), [])
         again = self.blocks(scratch, lambda _: True) if has_batches else ()
-        keep_goodness_of(results, again, self.objective_of)
+        keep_goodness_of(results, again, partial(as_fitted, self.objective_of, results, setup))
 
     def _block(self, fits: slice, results: Results, is_batched: bool) -> FitBlock:
         screened = _Screened(self.call, self.common.definition, self.split, fits)

@@ -21,6 +21,8 @@ from downslope.problem.objective import Objective
 from downslope.problem.verification import corrected
 from downslope.results.many.store import FAILED, Results, last_entry
 from downslope.results.result import Setup
+lazy from downslope.methods.dispersion import with_alpha_of
+lazy from downslope.methods.weighing_priors import with_priors_weighed
 lazy from downslope.results.many.goodness import measure_all
 
 
@@ -155,6 +157,21 @@ class Runner:
         self._done += fits
         if self._bar:
             self._bar.show_count(self._done, len(self.results))
+
+
+def as_fitted(
+    objective_of: Callable[[int], Objective], results: Results, setup: Setup, position: int
+) -> Objective:
+    """Return one fit's objective with what the fit estimated: alpha, and the weight of priors."""
+    objective = objective_of(position)
+    if position in results.reasons:
+        return objective
+    if objective.priors:
+        at_solution = objective.with_parameters(start=results.columns["theta"][position].copy())
+        objective = with_priors_weighed(at_solution, Run(error_kind=error_kind(setup["errors"])))
+    if objective.graph.loss.shape_parameters:
+        objective = with_alpha_of(objective, results.model_of(position).loss)
+    return objective
 
 
 def keep_goodness_of(

@@ -175,7 +175,7 @@ class Results:
         layout = self.model.parameters
         for name, values in (("low", low), ("high", high)):
             if name not in self.columns:
-                self.columns[name] = np.tile(getattr(layout, name), (len(self), 1))
+                self.columns[name] = np.full((len(self), layout.size), getattr(layout, name))
             self.columns[name][at] = values
 
     def _scales(self, at: slice | np.ndarray) -> np.ndarray:
