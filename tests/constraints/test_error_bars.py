@@ -201,3 +201,11 @@ def test_criteria_and_residuals_leave_out_missing_cells():
     fit = ds.fit(model, X, y, sigma=bars, missing="drop")
     densities = scipy.stats.norm.logpdf(y, fit.predict(X), bars)
     assert_allclose(fit.log_likelihood, np.nansum(densities))
+
+
+def test_scaled_residuals_on_given_rows_allow_for_error_bars_on_the_input():
+    fit = ds.fit(lambda x, a, b: a * x + b, X, Y, sigma=BAR_Y, sigma_x=BAR_X)
+    a, b = fit.params.values()
+    found = fit.residuals(X, Y, kind="pearson", sigma=BAR_Y, sigma_x=BAR_X)
+    assert_allclose(found, (Y - a * X - b) / np.hypot(BAR_Y, a * BAR_X))
+    assert_allclose(fit.residuals(X, Y), Y - a * X - b)

@@ -170,9 +170,9 @@ class Fit:
 
         Args:
             kind: Also "pearson" and "deviance", which are scaled by the rows' variances.
-            rows: With `data`, the `weights`, `sigma` or `trials` that the fit took as arrays.
+            rows: With `data`, any `weights`, error bars or `trials` that the fit took as arrays.
         """
-        unneeded = ("weights", "sigma") if kind == "response" else ()
+        unneeded = ("weights", "sigma", "sigma_x") if kind == "response" else ()
         return residuals(
             self.result, objective_on(self._parts, data, {"y": y, **rows}, unneeded), kind
         )

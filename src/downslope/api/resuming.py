@@ -87,19 +87,19 @@ def objective_on(
 ) -> Objective:
     """Return the fit's own objective, or the same one on `data`, without its penalty.
 
-    `rows` replace the fit's y, weights, sigma and trials. Those that are `unneeded` are left out.
+    `rows` replace the fit's y, weights, error bars and trials. The `unneeded` are left out.
     """
-    for name in rows.keys() - {"y", "weights", "sigma", "trials"}:
-        raise TypeError(f"{name!r} is not one of weights, sigma and trials.")
+    for name in rows.keys() - {"y", "weights", "sigma", "sigma_x", "trials"}:
+        raise TypeError(f"{name!r} is not one of weights, sigma, sigma_x and trials.")
     given = {name: value for name, value in rows.items() if value is not None}
     if data is None:
         if fit.objective is None or given:
             reason = "They go with other rows" if given else "A saved fit keeps no rows"
             raise ValueError(f"{reason}, so give `data`.")
         return fit.objective
-    left_out = dict.fromkeys([*unneeded, "penalty", "priors", "sigma_x", "clusters"])
+    left_out = dict.fromkeys([*unneeded, "penalty", "priors", "clusters"])
     setup = {"y": None} | fit.setup | left_out | {"loss": fit.result.model.loss} | given
-    for name in ("y", "weights", "sigma", "trials"):
+    for name in ("y", "weights", "sigma", "sigma_x", "trials"):
         for absent in absent_from(setup.get(name)):
             raise TypeError(f"The fit did not keep {absent}, so give `{name}` again.")
     return _objective(fit, data, setup | {"gradient": "auto"})
