@@ -81,5 +81,6 @@ def test_each_fit_has_the_alpha_and_the_weight_of_priors_that_it_estimated(optio
     alone = ds.fit(decay, t, y[1], init=START, **options)
     assert fits[1].aic == pytest.approx(alone.aic)
     assert pickle.loads(pickle.dumps(fits))[1].aic == pytest.approx(alone.aic)
+    assert np.isfinite(alone.bootstrap(2)[1].aic)
     limits = [each.confint(method="profile")["c"] for each in (fits[1], alone)]
     assert limits[0] == pytest.approx(limits[1], rel=1e-4)

@@ -103,7 +103,8 @@ def interval(
         return _around(centre, multiple * np.sqrt(variance + scatter))
     _check_implies_noise(loss)
     weight = _weight_of_new_rows(result, setup, given)
-    variance = variance + uncertainty.dispersion * loss.variance(centre) / weight
+    with np.errstate(divide="ignore"):  # A row of no weight could be anywhere.
+        variance = variance + uncertainty.dispersion * loss.variance(centre) / weight
     if loss.domain == (-np.inf, np.inf):
         return _around(centre, multiple * np.sqrt(variance))
     information = uncertainty.information

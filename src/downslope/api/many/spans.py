@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
 from downslope.api.many.fits import FitMaker, Fits
-from downslope.api.many.runner import FitBlock, Runner, keep_goodness_of
+from downslope.api.many.runner import FitBlock, Runner, as_fitted, keep_goodness_of
 from downslope.data.splits.keys import GridKeys
 from downslope.methods.many import Jobs
 from downslope.problem.objective import Objective
@@ -43,6 +43,7 @@ def fit_spans[F: FitLike](
     first = jobs_of(0).objective
     results, layout = Results.blank(first.model, count, first.penalty.of_user), first.parameters
     runner = Runner(results, objective_of, setup, threads, progress)
+    fitted = partial(as_fitted, objective_of, results, setup)
 
     def blocks() -> Iterator[FitBlock]:
         for number, fits in enumerate(ranges):
@@ -53,10 +54,10 @@ def fit_spans[F: FitLike](
             yield FitBlock(fits, jobs if runner.can_batch(jobs.objective) else None, members)
 
     def measure() -> None:
-        keep_goodness_of(results, blocks(), objective_of)
+        keep_goodness_of(results, blocks(), fitted)
 
     runner.run(blocks())
-    return Fits(make_fit, results, GridKeys((count,), 1), setup, objective_of, measure)
+    return Fits(make_fit, results, GridKeys((count,), 1), setup, fitted, measure)
 
 
 def own_objective(jobs: Jobs, job: int) -> Objective:
