@@ -147,7 +147,8 @@ class Estimator(BaseEstimator):
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
-        return beside(X, self._plain(y, "y"))
+        is_plain = type(y) is np.ndarray and "y" in self._units
+        return y if is_plain else beside(X, self._plain(y, "y"))
 
     def _seed(self) -> int:
         """Return `random_state` as a number. None is 0, a fit's default seed."""

@@ -28,7 +28,7 @@ _MAX_COLUMNS = 2000
 _MAX_WIDE_VALUES = 1 << 22  # Wide rows are copied.
 _MIN_PIVOT = 1e-9  # Of its diagonal entry. Under this, a Gram matrix has lost too many digits.
 # Of the loss, before two last steps. scikit-learn's checks compare fits to a few rows more closely.
-_TOLERANCE, _TOLERANCE_ON_FEW, _FEW_ROWS = 1e-10, 1e-18, 100
+_TOLERANCE, _TOLERANCE_ON_FEW, _FEW_ROWS = 1e-10, 1e-18, 50
 _SETTLED = 0.1  # The share by which the first of those may change a row's curvature.
 
 
