@@ -39,6 +39,20 @@ def test_columns_too_alike_for_float32_or_for_float64(closeness):
     assert ours.predict_proba(alike) == pytest.approx(logistic(X, y), abs=1e-5)
 
 
+@pytest.mark.parametrize("unit", [1e-25, 1e25])
+def test_columns_whose_squares_do_not_fit_in_float32(unit):
+    X, y, _ = data()
+    ours = ds.LinearClassifier(alpha=0).fit(unit * X, y)
+    assert ours.predict_proba(unit * X) == pytest.approx(logistic(X, y), abs=1e-5)
+
+
+def test_a_lasso_with_no_intercept_to_take_up_an_offset():
+    X, _, rng = data(0, 300, 3)
+    y = X @ [1, -1, 0] + 0.01 * rng.normal(size=len(X))
+    ours = ds.LinearRegressor(alpha=1e-4, l1_ratio=1, fit_intercept=False).fit(X + 1e9, y)
+    assert ours.coef_ == pytest.approx([1, -1, 0], abs=0.01)
+
+
 def test_a_level_with_one_class_has_no_finite_coefficient():
     X, y, _ = data()
     X[:, 0] = (y == 1) & (np.arange(len(y)) < 20)

@@ -15,6 +15,7 @@ from downslope.native.routines import Routine
 
 _RIDGE = 1e-12  # Of the diagonal, in the factor only: the columns need not be independent.
 _SLACK = 1 + 1e-10  # A gradient within this factor of the penalty may exceed it only by rounding.
+_MIN_PIVOT = 1e-9  # Of its diagonal entry.
 _MIN_FREED, _MAX_HALVINGS = 16, 6
 MAX_FREE_ENTRIES = 4000  # Their factor takes 128 MB.
 _MAX_COMPILED = 128  # Entries. On more, LAPACK's speed repays Python's overhead.
@@ -78,10 +79,15 @@ class L1Quadratic:
             ridge = new_ridge
         return np.array(solutions)
 
-    def least_pivot(self) -> float:
-        """Return the least share of a free entry's curvature that earlier ones do not explain."""
+    def is_accurate(self) -> bool:
+        """Return whether the Hessian had the digits for the last minimiser. `l1` must be positive.
+
+        The free entries must not be nearly collinear, and no other may be worth freeing.
+        """
         curvatures = self.hessian.diagonal()[self.order[: self.count]]
-        return float((self.factor.diagonal()[: self.count] ** 2 / curvatures).min(initial=1.0))
+        gradient = self.gradient + self.hessian @ (self.x - self.origin)
+        has_pivots = (self.factor.diagonal()[: self.count] ** 2 > _MIN_PIVOT * curvatures).all()
+        return bool(has_pivots and (abs(gradient) <= 1.001 * self.l1).all())
 
     def _solve(self, has_new_hessian: int) -> int:
         x, sizes = self.x, np.sqrt(abs(self.hessian.diagonal()))

@@ -79,10 +79,12 @@ def _line_search(
 
 
 def _inverse_hessian(function: LinearLoss, x: np.ndarray) -> np.ndarray | None:
-    """Return its upper triangle, or None if the columns are too nearly collinear."""
+    """Return its upper triangle, or None if the columns are too nearly collinear or too small."""
     size, (columns, outputs) = len(x), function.shape
     for dtype in (np.float32, np.float64) if size >= _MIN_SIZE_IN_FLOAT32 else (np.float64,):
         hessian = function.hessian(x, np.arange(size), dtype)
+        if not _is_in_range(function.latest_hessian[0].diagonal(), dtype):
+            continue
         if function.is_softmax:  # It is flat in a shift of all classes, as the gradient is too.
             blocks = np.einsum("iaib->iab", hessian.reshape(columns, outputs, columns, outputs))
             blocks += (hessian.diagonal().reshape(columns, outputs).sum(1) / outputs**2)[
@@ -94,3 +96,8 @@ def _inverse_hessian(function: LinearLoss, x: np.ndarray) -> np.ndarray | None:
         if not failed and (factor.diagonal() ** 2 / diagonal).min() > _MIN_PIVOTS[dtype]:
             return scipy.linalg.lapack.dpotri(factor, overwrite_c=True)[0]
     return None
+
+
+def _is_in_range(squares: np.ndarray, dtype: type) -> bool:
+    """Return whether sums of squares, other than zeros, are safely above their type's underflow."""
+    return bool(((squares == 0) | (squares > 1e8 * float(np.finfo(dtype).tiny))).all())

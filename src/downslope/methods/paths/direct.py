@@ -26,7 +26,6 @@ _MAX_ROWS = 200_000  # On more, the default method's growing samples save more p
 _MAX_STEPS_PER_HESSIAN = 25  # If one costs more, L-BFGS is done sooner.
 _MAX_COLUMNS = 2000
 _MAX_WIDE_VALUES = 1 << 22  # Wide rows are copied.
-_MIN_PIVOT = 1e-9  # Of its diagonal entry. Under this, a Gram matrix has lost too many digits.
 # Of the loss, before two last steps. scikit-learn's checks compare fits to a few rows more closely.
 _TOLERANCE, _TOLERANCE_ON_FEW, _FEW_ROWS = 1e-10, 1e-18, 50
 _SETTLED = 0.1  # The share by which the first of those may change a row's curvature.
@@ -54,7 +53,7 @@ def lasso(
     with one_blas_thread(), suppress(TooManyEntriesError):
         solver = kind(X, y, weights, has_intercept)
         (found,) = solver.whole_path(Penalties(np.array([l1]), np.array([l2])))
-        if solver.least_pivot > _MIN_PIVOT and np.isfinite(found).all():
+        if solver.is_accurate and np.isfinite(found).all():
             hessians = solver.hessians() if isinstance(solver, LeastSquaresPaths) else None
             return Optimum(found, 1, hessians)
     return None

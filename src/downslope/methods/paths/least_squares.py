@@ -138,7 +138,7 @@ class LeastSquaresPaths:
         (covariance, means), width = self._covariance(gram), self.width
         path = np.empty((len(penalties.l1), width + 1, self.y.shape[1]))
         doubled = 2 * covariance[:width]
-        path[:, :-1], self.least_pivot = _solved(doubled[:, :width], -doubled[:, width:], penalties)
+        path[:, :-1], self.is_accurate = _solved(doubled[:, :width], -doubled[:, width:], penalties)
         path[:, -1] = means[width:] - means[:width] @ path[:, :-1]
         return path
 
@@ -199,17 +199,17 @@ class WideLeastSquaresPaths:
 
     def _path(self, rows: np.ndarray | slice, penalties: Penalties) -> np.ndarray:
         (X, x_means), (y, y_means) = (self._centred(each, rows) for each in (self.X, self.y))
-        path, self.least_pivot = _solved(GramOperator(X), -X.T @ y, penalties)
+        path, self.is_accurate = _solved(GramOperator(X), -X.T @ y, penalties)
         return np.concatenate([path, (y_means - x_means @ path)[:, None]], 1)
 
 
 def _solved(
     hessian: np.ndarray | GramOperator, gradients: np.ndarray, penalties: Penalties
-) -> tuple[np.ndarray, float]:
-    """Return the path for each column of gradients, and the least relative pivot at their ends."""
-    path, pivot = np.empty((len(penalties.l1), *gradients.shape)), 1.0
+) -> tuple[np.ndarray, bool]:
+    """Return the path for each column of gradients, and whether their ends are accurate."""
+    path, is_accurate = np.empty((len(penalties.l1), *gradients.shape)), True
     for output, gradient in enumerate(gradients.T):
         quadratic = L1Quadratic(hessian, gradient, np.zeros(len(gradient)))
         path[..., output] = quadratic.path(*penalties)
-        pivot = min(pivot, quadratic.least_pivot())
-    return path, pivot
+        is_accurate &= quadratic.is_accurate()
+    return path, is_accurate

@@ -24,6 +24,7 @@ from downslope.problem.losses import Loss
 _MIN_ROWS_EACH = 16  # In a Hessian, for each entry. A step then shrinks the error about fourfold.
 _STEPS_FOR_SAMPLE = 4  # Beyond that, a Hessian has the rows that take as long as so many steps.
 _ORIGIN_ROWS = 32
+_TINY = np.finfo(float).tiny
 _BLOCK_VALUES, _MIN_BLOCK_ROWS = 1 << 16, 1024  # A Hessian takes its rows in blocks.
 
 
@@ -145,10 +146,14 @@ class LinearLoss:
             )
         else:
             matrix = self._by_outputs(sample, entries, roots, curvatures[drawn], dtype)
-        if len(drawn) < len(rows) and len(missed := np.flatnonzero(matrix.diagonal() <= 0)):
-            # The sample has none of the few rows in which these columns differ.
-            squares = self._design(rows, columns[missed], np.float64) ** 2
-            matrix[missed, missed] = shares @ (squares * diagonals[:, outputs[missed]])
+        (missed,) = ((matrix.diagonal() <= 0) & (columns < len(self.origin))).nonzero()
+        if len(missed):  # The sample has no row in which they differ, or their squares underflow.
+            values = self.X[:, columns[missed]][rows]
+            values = (
+                values - self.origin[columns[missed]] if isinstance(values, np.ndarray) else values
+            )
+            exact = shares @ (values**2 * diagonals[:, outputs[missed]])
+            matrix[missed, missed] = np.maximum(exact, _TINY * (shares @ abs(values) > 0))
         self.latest_hessian = matrix, self.mean_curvature
         return matrix + np.diag(self.l2[entries])
 
