@@ -206,3 +206,8 @@ def test_pictures_show_no_point_where_the_target_is_missing():
     fit = ds.fit(lambda x, a: a * np.cumsum(x), X, np.where(BAD, np.nan, Y), missing="drop")
     points = fit.plot().collections[0].get_offsets()
     assert_allclose(np.ma.compress_rows(np.ma.masked_invalid(points)), np.c_[X, Y][~BAD])
+
+
+def test_a_column_of_periods_counts_in_days():
+    frame = pd.DataFrame({"t": pd.period_range("1970-01-01", periods=5), "y": np.arange(5.0)})
+    assert ds.fit("y ~ a*t", frame).params["a"] == pytest.approx(1)

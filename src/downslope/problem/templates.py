@@ -328,8 +328,8 @@ def _as_array(values: object) -> np.ndarray | None:
         return values
     if type(values) is list and all(type(each) in _NUMBERS for each in values):
         return np.array(values)
-    if _is_pandas(values, "Series") and type(array := values.values) is np.ndarray:  # type: ignore[attr-defined]
-        return array
+    if _is_pandas(values, "Series") and isinstance(values.dtype, np.dtype):  # type: ignore[attr-defined]
+        return values.values  # type: ignore[attr-defined]
     return None
 
 
