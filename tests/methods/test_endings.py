@@ -110,12 +110,19 @@ def test_redundancy_is_not_blamed_on_an_offset():
         ("a*exp(-k*t) + c", 3 - 0.4 * X, {"a": 2, "k": 0.3, "c": 1}),
         ("a*t/(k + t)", 2 * X, {"a": 10, "k": 5}),
         ("a*tanh(k*t)", 0.5 * X, {"a": 3, "k": 0.2}),
+        ("a*(1 - exp(-t/k))", 3 * X, {"a": 10, "k": 5}),
     ],
 )
 def test_a_curve_fitted_to_its_own_limit_is_unbounded(formula, y, start, has_start):
     with pytest.warns(ds.UnboundedWarning, match="'a'"):
         fit = ds.fit(f"y ~ {formula}", {"t": X, "y": y}, init=start if has_start else None)
     assert fit.status == "unbounded"
+
+
+def test_a_valley_in_which_large_terms_cancel_is_followed_to_its_limit():
+    x, start = np.linspace(0, 1, 10), {"a": -10, "tau": 3, "c": 11}
+    with pytest.warns(ds.UnboundedWarning, match="'tau'"):
+        ds.fit("y ~ a*exp(-t/tau) + c", {"t": x, "y": 1 + 3 * x}, init=start)
 
 
 def test_an_exact_fit_with_large_terms_is_no_divergence():

@@ -1,6 +1,7 @@
 """Finds out what is wrong with a descent that did not end at a regular minimum."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -24,6 +25,7 @@ _FAR_IN_EXPONENT = 10  # Likewise, for a column that can make an exponential ove
 _MAX_EXPONENT = 300  # Of ten. A parameter beyond it has run into the limits of float64.
 _VALLEY_INFLATION = 1e6  # Of the variance. Along a less flat direction, steps make headway.
 _STRIDE, _MAX_STRIDES_BACK = 4, 40  # The factor between the points of a profile.
+_NUDGE = 1e-6  # Of an entry, or of the predictions. A second difference then shows only rounding.
 _PROFILE = DescentOptions(1e-6, 200, first_radius=1.0)
 
 
@@ -80,47 +82,76 @@ def follow_valley(outcome: Outcome, options: DescentOptions) -> tuple[np.ndarray
     if not used.any() or record["inflation"] < _VALLEY_INFLATION:
         return None
     weakest = np.zeros(len(theta))
-    weakest[used] = abs(_spectrum(outcome, used)[0].right[:, -1])
+    weakest[used] = _spectrum(outcome, used)[0].right[:, -1]
+    tangent = weakest / np.where(record["sensitivity"] > 0, record["sensitivity"], 1)
     is_open = np.isinf(np.where(theta > 0, layout.high, layout.low)) & (theta != 0)
-    for entry in np.argsort(-weakest * is_open)[: min(3, is_open.sum())]:
-        here, ahead = record, _profiled(objective, theta, entry, _STRIDE)
-        while _is_lower(ahead, here) and objective.visits[0] < options.max_visits:
-            here, ahead = ahead, _profiled(objective, ahead["theta"], entry, _STRIDE)
-        is_level = not (_is_lower(ahead, here) or _is_lower(here, ahead))
+    for entry in np.argsort(-abs(weakest) * is_open)[: min(3, is_open.sum())]:
+        valley = _Valley(outcome, tangent, entry)
+        here, ahead = record, valley.profiled(theta, _STRIDE)
+        while valley.is_lower(ahead, here) and objective.visits[0] < options.max_visits:
+            here, ahead = ahead, valley.profiled(ahead["theta"], _STRIDE)
+        is_level = not (valley.is_lower(ahead, here) or valley.is_lower(here, ahead))
         if here is not record:
             return (ahead["theta"], True) if is_level else (here["theta"], False)
-        if is_level and _has_levelled_off(objective, record, entry):
+        if is_level and valley.has_levelled_off(record):
             return ahead["theta"], True
     return None
 
 
-def _has_levelled_off(objective: Objective, end: np.void, entry: int) -> bool:
-    """Return whether a level profile ends a falling one: further back, it rises gently."""
-    behind = end
-    for _ in range(_MAX_STRIDES_BACK):
-        behind = _profiled(objective, behind["theta"], entry, 1 / _STRIDE)
-        if _is_lower(end, behind):
-            return behind["total"] - end["total"] < _STRIDE**6 * _margin(end, behind)
-    return False
+class _Valley:
+    """The profile of the loss in one entry, from a point where it has this `tangent`."""
 
+    def __init__(self, outcome: Outcome, tangent: np.ndarray, entry: int) -> None:
+        self.objective, self.entry = outcome.objective, entry
+        relative = tangent / outcome.theta
+        # Along the valley, each entry goes as this power of the one that is profiled.
+        self.powers = np.nan_to_num(relative / relative[entry], posinf=0, neginf=0)
+        self.rounding = self._rounding(outcome)
 
-def _is_lower(first: np.void, second: np.void) -> bool:
-    return first["total"] < second["total"] - _margin(first, second)
+    def _rounding(self, outcome: Outcome) -> float:
+        """Return what the model's own rounding adds to the total, as in 1 - exp(-x/huge)."""
+        sample, theta = self.objective.sample(256, native=False), outcome.theta
+        curvature, sensitivity = outcome.record["curvature"], outcome.record["sensitivity"]
+        predict = partial(sample.by_row, [sample.graph.prediction])
+        (here,) = predict(theta)
+        step = _NUDGE * np.fmin(abs(theta), np.sqrt(curvature) * here.std() / sensitivity)
+        low, high = sample.parameters.low, sample.parameters.high
+        step *= (low <= theta - step) & (theta + step <= high)
+        bend = predict(theta - step)[0] - 2 * here + predict(theta + step)[0]
+        found = curvature * np.mean(np.square(bend))
+        return found if np.isfinite(found) else 0.0
 
+    def profiled(self, theta: np.ndarray, factor: float) -> np.void:
+        """Return the outcome of minimising over the other entries, with this one scaled and held.
 
-def _margin(*outcomes: np.void) -> float:
-    """Return the difference in their totals that rounding and the tolerance can explain."""
-    return sum(
-        100 * x["noise"] + 1e-9 * x["dispersion"] + EPSILON**2 * x["magnitude"] for x in outcomes
-    )
+        They start both where they are and along the tangent, which keeps large terms cancelling.
+        """
+        layout, is_held = self.objective.parameters, np.arange(len(theta)) == self.entry
+        along = np.where(self.powers > 0, 1 + self.powers * (factor - 1), factor**self.powers)
+        factors = np.where(is_held, factor, [np.ones(len(theta)), along])
+        starts = np.clip(factors * theta, layout.low, layout.high)
+        low, high = (np.where(is_held, starts, each) for each in (layout.low, layout.high))
+        found = minimise_many(self.objective, starts, _PROFILE, low, high)
+        return found[found["total"].argmin()]
 
+    def has_levelled_off(self, end: np.void) -> bool:
+        """Return whether a level profile ends a falling one: further back, it rises gently."""
+        behind = end
+        for _ in range(_MAX_STRIDES_BACK):
+            behind = self.profiled(behind["theta"], 1 / _STRIDE)
+            if self.is_lower(end, behind):
+                return behind["total"] - end["total"] < _STRIDE**6 * self._margin(end, behind)
+        return False
 
-def _profiled(objective: Objective, theta: np.ndarray, entry: int, factor: float) -> np.void:
-    """Return the outcome of minimising over the other entries, with this one scaled and held."""
-    layout, is_held = objective.parameters, np.arange(len(theta)) == entry
-    start = np.clip(np.where(is_held, factor * theta, theta), layout.low, layout.high)
-    low, high = (np.where(is_held, start, each) for each in (layout.low, layout.high))
-    return minimise_many(objective, start[None], _PROFILE, low, high)[0]
+    def is_lower(self, first: np.void, second: np.void) -> bool:
+        return first["total"] < second["total"] - self._margin(first, second)
+
+    def _margin(self, *outcomes: np.void) -> float:
+        """Return the difference in their totals that rounding and the tolerance can explain."""
+        return 100 * self.rounding + sum(
+            100 * x["noise"] + 1e-9 * x["dispersion"] + EPSILON**2 * x["magnitude"]
+            for x in outcomes
+        )
 
 
 def column_to_shift(outcome: Outcome) -> tuple[str, float] | None:
