@@ -126,7 +126,7 @@ def test_overdispersion_that_varies_does_not_exaggerate_a_comparison():
 
 
 def test_an_exponential_that_overflows_in_dates_says_what_to_subtract(visits):
-    table = visits.assign(y=np.exp(-0.1 * visits.day))
+    table = visits.assign(y=np.exp(-0.1 * visits.day))[:12]
     with pytest.raises(ds.FitError, match="Shift it, as in date - 197"):
         ds.fit("y ~ a*exp(-k*date)", table)
 
