@@ -165,3 +165,10 @@ def test_models_that_are_not_nested_get_no_test(small):
 def test_fits_of_different_rows_are_refused(other):
     with pytest.raises(ValueError, match="different rows"):
         ds.compare(ds.fit("y ~ linear(x)", FRAME), ds.fit("y ~ linear(x, z)", other))
+
+
+def test_the_likelihood_of_an_exact_fit_follows_from_its_loss():
+    t = np.linspace(0, 5, 30)
+    fit = ds.fit(lambda t, a, k: a * np.exp(-k * t), t, 2 * np.exp(-t), init={"a": 1, "k": 0.5})
+    with np.errstate(divide="ignore"):
+        assert fit.log_likelihood == pytest.approx(-15 * (np.log(2 * np.pi * fit.loss) + 1))

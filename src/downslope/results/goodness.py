@@ -70,6 +70,8 @@ def row_terms(graph: RowGraph, checked: tuple[Node, ...]) -> tuple[Node, ...]:
     deviance, density = loss.deviance(prediction, y), None
     if loss.target == "none":
         density = -weight * scale * Traced(graph.unweighted)
+    elif loss.is_quadratic:  # `measures_from` adds the residuals' part.
+        density = loss.log_density(y, y, weight * scale)
     elif loss.has_dispersion:  # Its weights are precisions.
         density = loss.log_density(prediction, y, weight * scale)
     elif (single := loss.log_density(prediction, y, lift(1.0))) is not None:
@@ -134,6 +136,9 @@ def measures_from(
     _, deviance, log_likelihood, squares, deviations, weights = sums[:6]
     r_squared = meaningless = np.full(np.shape(deviance), np.nan)
     if loss.is_quadratic:
+        # From the fit's own loss: an exact fit's residuals differ each time they are computed.
+        chi_square = _precision(loss, facts) * facts.data_loss * facts.rows
+        log_likelihood = log_likelihood - np.nan_to_num(chi_square) / 2
         cells, means = tuple(range(np.ndim(deviance), np.ndim(weights))), deviations / weights
         spread = squares - np.nansum(deviations * means, cells)
         level = np.nansum(weights * np.square(facts.centre + means), cells)
