@@ -137,3 +137,11 @@ def test_the_diagnosis_names_the_entries_of_a_group_with_one_row():
     fit = ds.fit("y ~ a[g]*exp(-k*t) + c[g]", data, init=START)
     outcome = minimise(fit.objective, fit.result.solution.theta, DescentOptions(1e-6, 5))
     assert np.flatnonzero(undetermined(outcome)).tolist() == [0, 401]
+
+
+def test_a_slope_for_every_level_of_a_regression_has_its_error():
+    data = decays(400)
+    fit = ds.fit("y ~ linear(cat(g), t*cat(g))", data)
+    t, y = (data[name].reshape(400, 8) for name in "ty")
+    squares = sum(np.polyfit(*rows, 1, full=True)[1][0] for rows in zip(t, y, strict=True))
+    assert_allclose(fit.stderr["t*g[7]"], np.sqrt(squares / (3200 - 800) / (8 * t[7].var())))

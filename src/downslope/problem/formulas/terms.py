@@ -102,6 +102,8 @@ class _Cells:
                 table = with_average_entries(table, count, axis)
             values = table.reshape(-1, *self.parameter.shape[1:])
             positions = np.arange(math.prod(counts))
+        elif positions.all():  # The codes themselves then index it, which shows the blocks.
+            values, positions = values[1:], positions - 1
         cell = columns[0].codes
         for each in columns[1:]:
             cell = cell * len(each.levels) + each.codes
