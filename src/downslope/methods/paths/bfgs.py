@@ -83,7 +83,7 @@ def _inverse_hessian(function: LinearLoss, x: np.ndarray) -> np.ndarray | None:
     size, (columns, outputs) = len(x), function.shape
     for dtype in (np.float32, np.float64) if size >= _MIN_SIZE_IN_FLOAT32 else (np.float64,):
         hessian = function.hessian(x, np.arange(size), dtype)
-        if not _is_in_range(function.latest_hessian[0].diagonal(), dtype):
+        if not _is_in_range(hessian.diagonal(), dtype):
             continue
         if function.is_softmax:  # It is flat in a shift of all classes, as the gradient is too.
             blocks = np.einsum("iaib->iab", hessian.reshape(columns, outputs, columns, outputs))
