@@ -261,6 +261,25 @@ def test_an_opaque_peak(seed):
     )
 
 
+@pytest.mark.parametrize(
+    ("curve", "x", "truth"),
+    [
+        (lambda x, a, b, c: c + a * np.exp(-x * b / 1.6e-16), (0, 2), (3, 4e-16, 1)),
+        (lambda x, a, b, c: c + a * np.exp(-b / (1.38e-23 * x)), (280, 350), (1e11, 1.1e-19, 1)),
+        (lambda x, a, b, c: a * ((x > b) & (x < c)), (100, 200), (-1, 131.1, 142.2)),
+    ],
+    ids=["tiny rate", "Arrhenius", "window"],
+)
+@pytest.mark.parametrize("seed", range(2))
+def test_an_opaque_model_whose_parameters_have_no_effect_near_one(curve, x, truth, seed):
+    def model(x, a, b, c):
+        return curve(np.array(x.tolist()), a, b, c)
+
+    x = np.linspace(*x, 60)
+    y = noisy(curve, x, truth, 0.02)
+    assert ds.fit(model, x, y, seed=seed).loss <= np.mean((curve(x, *truth) - y) ** 2)
+
+
 def test_an_opaque_knee_in_calendar_years():
     def model(x, knee, level, before, after):
         return np.array([level + (before if v < knee else after) * (v - knee) for v in x.tolist()])

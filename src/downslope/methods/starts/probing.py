@@ -2,7 +2,8 @@
 
 If a change of x's units can be undone by scaling each parameter to a power, those powers are its
 units. If a shift of x can be undone by shifting a parameter equally, that is a position. Both are
-linear equations in the model's derivatives at any point, so x and theta are chosen near 1.
+linear equations in the model's derivatives at any point, so x and theta are chosen near 1,
+unless an entry has no effect at that size.
 """
 
 import math
@@ -20,6 +21,10 @@ _MAX_PROBED = 32  # Entries.
 _STEPS = (1e-5, 1e-2)  # Relative. The second is for a noisy function, such as an ODE solver.
 _SPAN = (0.2, 4.0)  # Of the x on which the model is probed.
 _RANDOM_POINTS = 10  # At most of them a narrow or steep model is flat, and shows nothing.
+# Relative changes in the model's values: under the first an entry is idle, and between the others
+# it is neither faint nor saturated.
+_IDLE_EFFECT, _MIN_EFFECT, _MAX_EFFECT = 1e-4, 0.01, 0.6
+_FACTORS = [10.0 ** (sign * power) for power in range(40) for sign in (-1, 1)][1:]
 
 type _Columns = dict[Node, np.ndarray]
 
@@ -48,6 +53,7 @@ def probed_roles(data: Datasets, rng: np.random.Generator) -> Roles:
         return roles
     random_points = Guesser(data, roles, rng).draw(_RANDOM_POINTS, 1.0)[0]
     probe = _Probe(data, [x for x in inputs if x.detail in names], rng)
+    roles.factor[:] = probe.factor
     if graph.target.per_row:
         is_linear[:] = probe.linear_entries(random_points)
     main = next((x for x in probe.columns if x.detail == main_input(objective)), None)
@@ -70,14 +76,39 @@ class _Probe:
             _, ranks = np.unique(data.column(node)[0], return_inverse=True)
             evenly = np.interp(ranks, [0, max(ranks.max(), 1)], _SPAN)
             self.columns[node] = evenly.reshape(*node.shape, -1)
-        theta = rng.permutation(np.geomspace(0.7, 2.3, len(self.low)))
-        theta = np.where(self.high <= 0, -theta, theta)
-        inside = self.low + (self.high - self.low) * abs(theta) / 3
-        is_outside = (theta <= self.low) | (theta >= self.high)
-        self.theta = np.where(is_outside & np.isfinite(inside), inside, theta).clip(
-            self.low, self.high
-        )
+        sizes = rng.permutation(np.geomspace(0.7, 2.3, len(self.low)))
+        self.theta, self.factor = self._within_bounds(sizes), np.ones(len(sizes))
+        if idle := self._idle_entries(self.theta):
+            mirrored = self._within_bounds(3 - sizes)  # A window is empty if its ends are swapped.
+            if len(fewer := self._idle_entries(mirrored)) < len(idle):
+                self.theta, idle = mirrored, fewer
+        for entry in idle:
+            self._rescale(entry)
         self.centre = self(self.theta)
+
+    def _within_bounds(self, sizes: np.ndarray) -> np.ndarray:
+        theta = np.where(self.high <= 0, -sizes, sizes)
+        inside = self.low + (self.high - self.low) * sizes / 3
+        is_outside = (theta <= self.low) | (theta >= self.high)
+        return np.where(is_outside & np.isfinite(inside), inside, theta).clip(self.low, self.high)
+
+    def _effect(self, entry: int, theta: np.ndarray, here: np.ndarray) -> float:
+        """Return the relative change in the model's values, `here`, when an entry grows a third."""
+        return abs(self(self.scaled(entry, 1.3, theta)) - here).max() / abs(here).max()
+
+    def _idle_entries(self, theta: np.ndarray) -> list[int]:
+        free, here = np.flatnonzero(self.low < self.high).tolist(), self(theta)
+        return [i for i in free if not self._effect(i, theta, here) > _IDLE_EFFECT]
+
+    def _rescale(self, entry: int) -> None:
+        """Find the size at which an entry has an effect, as E has in exp(-E/(1.4e-23*x))."""
+        for factor in _FACTORS:
+            theta = self.scaled(entry, factor)
+            if not self.low[entry] < theta[entry] < self.high[entry]:
+                continue
+            if _MIN_EFFECT < self._effect(entry, theta, self(theta)) < _MAX_EFFECT:
+                self.theta, self.factor[entry] = theta, factor
+                return
 
     def __call__(self, theta: np.ndarray, columns: _Columns | None = None) -> np.ndarray:
         prediction, theta = self.data.objective.graph.prediction, theta.clip(self.low, self.high)
@@ -177,14 +208,14 @@ class _Probe:
             if i in roles.positions or len(x) != len(self.centre):
                 continue
             power = roles.powers[i, column]
-            theta = self.scaled(i, rate**-power / abs(self.theta[i]))
+            theta = self.scaled(i, self.factor[i] * rate**-power / abs(self.theta[i]))
             change = self(self.scaled(i, 1.001, theta)) - self(theta)
             signs = np.sign(change[abs(change) > 1e-6 * abs(change).max()])
             if np.count_nonzero(np.diff(signs)) > 2 + turns:
                 found = strongest_frequencies(x[None], np.sign(change)[None], 1).turns[0, 0]
                 usual = np.array([1, 2, math.pi, math.tau])
                 factor = usual[abs(np.log(usual * turns / found)).argmin()]
-                roles.is_periodic[i], roles.factor[i] = True, factor**power
+                roles.is_periodic[i], roles.factor[i] = True, self.factor[i] * factor**power
                 coupling = roles.coupling[roles.is_linear]
                 partners = (coupling[:, [i]] & coupling).any(0)
                 roles.is_periodic |= partners & ~roles.powers.any(1)
