@@ -99,3 +99,30 @@ def test_priors_take_constants_too():
             lambda p, c=c: np.append((decay(T, *p, c) - Y) / 0.1, (p[1] - 0.5) / 0.02), [2, 1]
         )
         assert_allclose(values(fit), expected.x, rtol=1e-5)
+
+
+def test_what_needs_the_rows_again_uses_the_function_as_it_was_fitted():
+    instrument = Instrument(0.31)
+    fit = ds.fit(instrument.signal, T, Y, init=START)
+    fits = ds.fit_each(instrument.signal, T, [Y, Y], init=START)
+    limits, expected = fit.confint(method="profile")["k"], Y - decay(T, *values(fit), 0.31)
+    instrument.level = 0.9
+    assert_allclose([fit.residuals(T, Y), fits[1].residuals()], [expected] * 2, atol=1e-6)
+    assert_allclose(fits[1].confint(method="profile")["k"], limits, rtol=1e-5)
+    assert_allclose(values(fit.resume(T, Y)), values(fit), rtol=1e-6)
+
+
+def test_rows_that_were_overwritten_after_the_fit_are_refused():
+    y = Y.copy()
+    fit = ds.fit(enclosed(0.31), T, y, init=START)
+    y *= 2
+    for method in (fit.residuals, fit.profile, fit.bootstrap):
+        with pytest.raises(ValueError, match="Was the data changed"):
+            method()
+
+
+def test_rounding_in_an_exact_fit_is_not_taken_for_overwritten_rows():
+    z = np.linspace(0, 1, 200)
+    data = {"t": 1.7e9 + 20 * z, "y": np.sin(10 * z)}
+    fit = ds.fit("y ~ sin(w*t + p)", data, init={"w": 0.5, "p": 0.1 - 0.85e9})
+    assert abs(fit.residuals()).max() < 1e-6

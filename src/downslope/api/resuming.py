@@ -14,9 +14,10 @@ from downslope.methods.kmeans.model import NearestCentre
 from downslope.methods.sgd.rules import Descent
 from downslope.methods.solution import FlatHistory, Run, Solution
 from downslope.methods.weighing_priors import with_priors_weighed
-from downslope.problem.objective import Objective
+from downslope.problem.objective import Objective, loss_sums
 from downslope.problem.options import Options
-from downslope.results.goodness import check_same_loss
+from downslope.problem.rows.reading import TARGET
+from downslope.results.goodness import check_same_loss, for_one_pass
 from downslope.results.objectives import objective_of
 from downslope.results.recipes import absent_from, described
 from downslope.results.result import Fitted, Result, Setup
@@ -63,13 +64,26 @@ def fitted_objective(fit: Fitted, data: object, rows: dict[str, Any]) -> Objecti
     if data is None:
         if fit.objective is None or rows:
             raise ValueError("This needs the rows that were fitted, so give them as data=.")
-        return fit.objective
+        return _unchanged(fit.result, fit.objective)
     setup: Setup = {"y": None} | fit.setup | {"method": None, "gradient": "auto"} | rows
     _require_whole(setup)
     objective, theta = _objective(fit, data, setup), fit.result.solution.theta
     if objective.priors:
         objective = with_priors_weighed(objective, Run(error_kind=error_kind(setup["errors"])))
     check_same_loss(fit.result, objective, objective.value(theta) - objective.penalty.value(theta))
+    return objective
+
+
+def _unchanged(result: Result, objective: Objective) -> Objective:
+    """Return a fit's own objective, unless the user's arrays, which it shares, were overwritten."""
+    if result.solution.status == "converged":
+        nodes, theta = loss_sums(objective.graph, False), result.solution.theta
+        (total,) = for_one_pass(objective, nodes).sums(nodes)(theta)
+        loss, kept = total / objective.count, result.solution.loss - objective.penalty.value(theta)
+        y = objective.rows.scattered(16).columns.get(TARGET, np.zeros(1))
+        # Where large terms cancel, rounding alone moves the loss by more than the check allows.
+        if not np.isclose(loss, kept, rtol=0.01, atol=1e-8 * y.var()):
+            check_same_loss(result, objective, float(loss))
     return objective
 
 
@@ -96,7 +110,7 @@ def objective_on(
         if fit.objective is None or given:
             reason = "They go with other rows" if given else "A saved fit keeps no rows"
             raise ValueError(f"{reason}, so give `data`.")
-        return fit.objective
+        return _unchanged(fit.result, fit.objective)
     left_out = dict.fromkeys([*unneeded, "penalty", "priors", "clusters"])
     setup = {"y": None} | fit.setup | left_out | {"loss": fit.result.model.loss} | given
     for name in ("y", "weights", "sigma", "sigma_x", "trials"):

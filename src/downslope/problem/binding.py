@@ -17,7 +17,7 @@ from downslope.problem.parameters.layout import Parameter, Parameters, as_number
 from downslope.problem.parameters.settings import Settings, by_position
 from downslope.problem.rows.intake import Intake
 from downslope.problem.rows.reading import TARGET, WEIGHTS
-from downslope.problem.tracing.prediction import prediction_node
+from downslope.problem.tracing.prediction import has_changed, prediction_as_fitted, prediction_node
 from downslope.problem.tracing.untraced import Gradient
 lazy from downslope.problem.constraints.quantities import QuantityRule
 lazy from downslope.problem.constraints.tying import check_tied_names, with_tied_as_fixed, with_ties
@@ -78,9 +78,8 @@ def bind(
 
     if earlier:
         model = replace(model_with(earlier.parameters), indexed_by=dict(earlier.indexed_by))
-        return _traced(
-            _laid_out(model, earlier.parameters.declared, settings), rows, tied, gradient
-        )
+        model = _laid_out(model, earlier.parameters.declared, settings)
+        return _traced(model, rows, tied, gradient, earlier)
 
     may_have_groups = not settings.are_plain or any(
         rows.columns[name].dtype.kind != "f" for name in definition.sources
@@ -100,12 +99,19 @@ def bind(
 
 
 def _traced(
-    model: Model, rows: Rows, tied: Mapping[str, QuantityRule], gradient: Gradient
+    model: Model,
+    rows: Rows,
+    tied: Mapping[str, QuantityRule],
+    gradient: Gradient,
+    earlier: Model | None = None,
 ) -> BoundModel:
     if tied:
         model = replace(model, parameters=with_ties(model, tied))
     indexed_by = model.indexed_by
-    prediction = prediction_node(model, rows, gradient)
+    if earlier and gradient == "auto" and has_changed(earlier):
+        prediction = prediction_as_fitted(model, earlier, rows)
+    else:
+        prediction = prediction_node(model, rows, gradient)
     # Tracing does not see fixed parameters, and sees arrays that are indexed by position too.
     lengths = {each.name: each.shape[:1] for each in model.parameters.declared}
     model.indexed_by = indexed_by | {

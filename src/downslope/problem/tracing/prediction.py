@@ -193,6 +193,15 @@ def prediction_node(model: Model, rows: Rows, gradient: Gradient) -> Node:
         return opaque_node(model, rows, gradient)
 
 
+def prediction_as_fitted(model: Model, earlier: Model, rows: Rows) -> Node:
+    """Stand in for `prediction_node`, where the function has changed since an earlier fit."""
+    node = _kept_node(earlier, input_kinds(model, rows))
+    check_indices(node, model, rows)
+    model.snapshot, model.unconverted = earlier.snapshot, earlier.unconverted
+    model.summaries, model.mixes_rows = summaries_in((node,)), earlier.mixes_rows
+    return node
+
+
 def _check_summaries(root: Node, kinds: Mapping[str, InputKind], rows: Rows) -> None:
     """Refuse functions of all the rows where they would be rounded, or an index unchecked."""
     summaries = summaries_in((root,))
