@@ -64,7 +64,8 @@ def contest(job, model, x, y, start, target, exact=None):
 
     peer = {"curve_fit": lambda: scipy.optimize.curve_fit(model, x, y, start)[0]}
     loss = lambda values: np.mean(((exact or model)(x, *values) - y) ** 2)  # noqa: E731
-    return race(job, ours, peer, loss, 0.05**2 / len(x), target, 0.5)
+    # Long enough to outlast the pause in which a new integrator is optimised.
+    return race(job, ours, peer, loss, 0.05**2 / len(x), target, 2.0)
 
 
 def beside_diffrax(y):

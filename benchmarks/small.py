@@ -108,7 +108,12 @@ def with_options():
         fit = ds.fit(model, x, y, init=start, fixed={"c": 0.5 + 1e-14 * next(values)})
         return [*fit.params.values()][:2], fit.stderr
 
+    def enclosing(fit):
+        c = 0.5 + 1e-14 * next(values)
+        return fit(lambda x, a, k: model(x, a, k, c), x, y, [2, 1])
+
     jobs = {
+        "with a new constant in its closure each time": enclosing,
         "with error bars": lambda fit: fit(model, x, y, p0, sigma),
         "with bounds": lambda fit: fit(model, x, y, p0, bounds=(0, 10)),
         "with no start": lambda fit: fit(model, x, y),
@@ -122,7 +127,7 @@ def with_options():
         lambda: scipy.optimize.curve_fit(lambda x, a, k: model(x, a, k, 0.5), x, y, [2, 1]),
     )
     for job, calls in pairs.items():
-        ours, theirs = (timed(call, 0.1) for call in calls)
+        ours, theirs = (timed(call, 0.3) for call in calls)
         is_same = np.allclose(ours.result[0], theirs.result[0], rtol=1e-4)
         aim = None if "start" in job else 1
         yield Row(f"100 rows, {job}", ours.best, "curve_fit", theirs.best, is_same, ours.first, aim)
