@@ -14,7 +14,7 @@ demo: environment
 
 test: environment
 	$(call install,[test])
-	$(RUN) -m pytest -n 2
+	$(RUN) -m pytest -n 2 --dist worksteal
 
 lint: environment
 	$(call install,[lint])

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -18,3 +19,7 @@ settings.load_profile("seeded")
 
 # A run in the background inherits an ignored Ctrl-C, and the endless fits that test it would hang.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection walks all the peers' modules.
